@@ -1,0 +1,26 @@
+"""What to replay and how, free of any training framework."""
+
+from cl_replay.replay.buffers import Buffer, Everything, PerClass, Reservoir, TaskBalanced
+from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
+from cl_replay.replay.recipe import Recipe, ReviewRecipe
+from cl_replay.replay.similarity import FeatureDistance, GivenDissimilar, GradientCosine, Probe, Similarity
+
+__all__ = [
+    "Buffer",
+    "Everything",
+    "FeatureDistance",
+    "GivenDissimilar",
+    "GradientCosine",
+    "LeastSimilarFirst",
+    "NewestFirst",
+    "OldestFirst",
+    "PerClass",
+    "Probe",
+    "RandomOrder",
+    "Recipe",
+    "Reservoir",
+    "ReviewOrder",
+    "ReviewRecipe",
+    "Similarity",
+    "TaskBalanced",
+]

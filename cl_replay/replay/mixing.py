@@ -1,0 +1,38 @@
+"""How one epoch draws batches from new data and memory.
+
+Rows `0 .. new - 1` are the new samples and the next `memory` rows are the replayed ones.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def union(new: int, memory: int, batch_size: int, rng: torch.Generator) -> list[Tensor]:
+    """Every row once."""
+    return _cut(torch.randperm(new + memory, generator=rng), batch_size)
+
+
+def repeat(new: int, memory: int, batch_size: int, rng: torch.Generator) -> list[Tensor]:
+    """Every new row once, and the memory as many whole times as it fits into the new data, at least once."""
+    rows = torch.cat([torch.arange(new), torch.arange(new, new + memory).repeat(max(1, new // memory))])
+    return _cut(rows[torch.randperm(len(rows), generator=rng)], batch_size)
+
+
+def share(new: int, memory: int, batch_size: int, rng: torch.Generator, fraction: float) -> list[Tensor]:
+    """Every new row once, with `fraction` of each batch taken in turn from reshuffles of the memory."""
+    slots = min(max(1, round(batch_size * fraction)), batch_size - 1)
+    parts = torch.randperm(new, generator=rng).split(batch_size - slots)
+    counts = [math.ceil(len(part) * slots / (batch_size - slots)) for part in parts]
+    passes = [torch.randperm(memory, generator=rng) for _ in range(math.ceil(sum(counts) / memory))]
+    replayed = (new + torch.cat(passes)[: sum(counts)]).split(counts)
+    return [torch.cat(pair) for pair in zip(parts, replayed, strict=True)]
+
+
+def _cut(rows: Tensor, batch_size: int) -> list[Tensor]:
+    batches = list(rows.split(batch_size))
+    # A lone last sample has no batch statistics, and would get a whole step to itself.
+    if batch_size > 1 and len(batches) > 1 and len(batches[-1]) == 1:
+        batches[-2:] = [torch.cat(batches[-2:])]
+    return batches

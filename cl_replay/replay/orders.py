@@ -1,0 +1,45 @@
+"""The order in which old tasks are reviewed."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from cl_replay.replay.plan import Context
+from cl_replay.replay.similarity import GradientCosine, Similarity
+from cl_replay.settings import Configurable
+
+
+class ReviewOrder(Configurable, ABC):
+    @abstractmethod
+    def arrange(self, tasks: list[int], context: Context) -> list[int]: ...
+
+
+class OldestFirst(ReviewOrder):
+    """The papers' order."""
+
+    def arrange(self, tasks: list[int], context: Context) -> list[int]:
+        return sorted(tasks)
+
+
+class NewestFirst(ReviewOrder):
+    """The most recent task first."""
+
+    def arrange(self, tasks: list[int], context: Context) -> list[int]:
+        return sorted(tasks, reverse=True)
+
+
+class RandomOrder(ReviewOrder):
+    """A new seeded shuffle at each task."""
+
+    def arrange(self, tasks: list[int], context: Context) -> list[int]:
+        return [tasks[i] for i in torch.randperm(len(tasks), generator=context.generator).tolist()]
+
+
+class LeastSimilarFirst(ReviewOrder):
+    """By rising similarity to the new task."""
+
+    def __init__(self, similarity: Similarity = GradientCosine()) -> None:
+        self.similarity = similarity
+
+    def arrange(self, tasks: list[int], context: Context) -> list[int]:
+        return sorted(tasks, key=context.scores(self.similarity).__getitem__) if tasks else []

@@ -1,0 +1,95 @@
+"""The contract between a strategy and the engines that carry it out."""
+
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from cl_replay.errors import UsageError, require
+from cl_replay.replay.similarity import Probe, Similarity
+from cl_replay.seeding import generator
+from cl_replay.settings import Configurable
+
+
+@dataclass
+class Plan:
+    """Stages in order, each a list of the tasks whose data is trained together.
+
+    A stage that names the new task is a learning stage. Any other is a review.
+    """
+
+    stages: list[list[int]]
+    reason: str = ""
+    scores: dict[str, dict[int, float]] = field(default_factory=dict)
+    """Filled in by the engine: for each measure that the strategy asked for, each old task's score."""
+
+
+class Context:
+    """All that a strategy may know when a task arrives.
+
+    Attributes:
+        task: The new task's number, from 0.
+        sizes: The samples at hand for each task: the old tasks' memory, then the new task's data.
+        old: The old tasks that have any memory, oldest first.
+    """
+
+    def __init__(self, sizes: Sequence[int], probe: Probe = Probe(), seed: int = 0) -> None:
+        self.sizes = tuple(sizes)
+        self.task = len(sizes) - 1
+        self.old = [task for task in range(self.task) if sizes[task]]
+        self._probe = probe
+        self._seed = seed
+        self._generator: torch.Generator | None = None
+        self._scores: dict[str, dict[int, float]] = {}
+
+    @property
+    def generator(self) -> torch.Generator:
+        """For a strategy's own draws; seeded by the run and the task."""
+        if self._generator is None:
+            self._generator = generator(self._seed, "plan", self.task)
+        return self._generator
+
+    def scores(self, similarity: Similarity) -> dict[int, float]:
+        """How alike each task in `old` is to the new one. Scores are recorded with the plan."""
+        if not self.old:
+            return {}
+        name = type(similarity).__name__
+        scores = [float(score) for score in similarity.scores(self._probe, self.task, self.old)]
+        require(all(map(math.isfinite, scores)), f"{name} gave the scores {scores} at task {self.task}")
+        self._scores[name] = dict(zip(self.old, scores, strict=True))
+        return dict(self._scores[name])
+
+
+class Strategy(Configurable, ABC):
+    """Decides what is trained together, and in what order. It trains nothing and keeps no state."""
+
+    @abstractmethod
+    def plan(self, context: Context) -> Plan: ...
+
+    def check(self, num_tasks: int) -> None:
+        """Refuse, before training, settings that do not fit the stream."""
+
+
+def make_plan(strategy: Strategy, context: Context) -> Plan:
+    """The strategy's plan, checked, with its scores, and without the tasks and stages that have no data."""
+    plan = strategy.plan(context)
+    who = f"{type(strategy).__name__}.plan at task {context.task}"
+    try:
+        stages = [[operator.index(task) for task in stage] for stage in plan.stages]
+    except (AttributeError, TypeError) as error:
+        raise UsageError(f"{who} must return a Plan of lists of task numbers, not {plan!r}") from error
+    for stage in stages:
+        if len(set(stage)) != len(stage) or not all(0 <= task <= context.task for task in stage):
+            raise UsageError(f"{who}: stage {stage} may name only tasks 0 to {context.task}, each once")
+    require(any(context.task in stage for stage in stages), f"{who}: no stage trains the new task")
+    stages = [[task for task in stage if context.sizes[task]] for stage in stages]
+    return Plan([stage for stage in stages if stage], plan.reason, context._scores)
+
+
+def format_stages(stages: Sequence[Sequence[int]], new: int) -> str:
+    """Such as `[new + 0 + 2] [1]`."""
+    names = [["new" if task == new else str(task) for task in stage] for stage in stages]
+    return " ".join(f"[{' + '.join(stage)}]" for stage in names)

@@ -1,0 +1,86 @@
+"""How alike a new task and the old ones are. A higher score always means more alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import UsageError, require_tasks
+from cl_replay.settings import Configurable
+
+
+class Probe:
+    """What an engine can measure at the current weights: on the new task's data, or an old task's memory."""
+
+    name = "this engine"
+
+    def gradient(self, task: int) -> Tensor:
+        """The gradient of the summed loss over the shared parameters, as one vector."""
+        raise UsageError(f"{self.name} has no gradients to compare: choose another similarity")
+
+    def features(self, task: int) -> Tensor:
+        """The shared features, one row a sample."""
+        raise UsageError(f"{self.name} has no features to compare: choose another similarity")
+
+
+class Similarity(Configurable, ABC):
+    default_threshold = 0.0
+    """Below this score a task is dissimilar, unless the strategy sets its own threshold."""
+
+    @abstractmethod
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        """One score for each task in `old`."""
+
+    def check(self, num_tasks: int) -> None:
+        """Refuse, before training, settings that do not fit the stream."""
+
+
+class GradientCosine(Similarity):
+    """The cosine between the loss gradients of the new data and of an old task's memory."""
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        gradient = probe.gradient(new).double()
+        # The default epsilon would shrink the cosine of a well-fitted memory's tiny gradient toward 0.
+        return [
+            float(torch.cosine_similarity(gradient, probe.gradient(task).double(), dim=0, eps=1e-100))
+            for task in old
+        ]
+
+
+class FeatureDistance(Similarity):
+    """Minus the Fréchet distance between Gaussians with diagonal covariance fitted to two tasks' features.
+
+    It needs no head. The squared distance is divided by the tasks' mean total variance, so it has no unit.
+    """
+
+    default_threshold = -0.5
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        def moments(task: int) -> tuple[Tensor, Tensor]:
+            return torch.std_mean(probe.features(task).double(), dim=0, correction=0)
+
+        new_std, new_mean = moments(new)
+        scores = []
+        for std, mean in map(moments, old):
+            distance = (mean - new_mean).square().sum() + (std - new_std).square().sum()
+            variance = (std.square().sum() + new_std.square().sum()) / 2
+            scores.append(-float(distance / variance.clamp_min(1e-100)))
+        return scores
+
+
+class GivenDissimilar(Similarity):
+    """Scores the listed tasks -1 and all others 1.
+
+    Args:
+        tasks: The old tasks that count as dissimilar to any new one.
+    """
+
+    def __init__(self, tasks: Sequence[int]) -> None:
+        self.tasks = tuple(tasks)
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        return [-1.0 if task in self.tasks else 1.0 for task in old]
+
+    def check(self, num_tasks: int) -> None:
+        require_tasks("similarity.tasks", self.tasks, num_tasks)

@@ -1,0 +1,102 @@
+"""Objects as plain data, so that a checkpoint can hold its settings and a resume can compare them."""
+
+import dataclasses
+import inspect
+import math
+import os
+import pkgutil
+from collections.abc import Mapping
+from typing import Any, Self
+
+from cl_replay.errors import UsageError, require
+
+
+class Configurable:
+    """Remembers its constructor's arguments, whatever a subclass does with them."""
+
+    _given: tuple[tuple[Any, ...], dict[str, Any]]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        instance.__dict__["_given"] = (args, kwargs)
+        return instance
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def arguments(self) -> dict[str, Any]:
+        args, kwargs = self._given
+        bound = inspect.signature(self.__init__).bind(*args, **kwargs)  # type: ignore[misc]
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            kind = bound.signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                named.update(value)
+            elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
+                named[name] = value
+        return named
+
+
+def describe(value: Any) -> Any:
+    """`value` in strings, numbers, lists and dicts. Other objects are reduced to their class's name."""
+    if isinstance(value, Configurable):
+        return {"class_path": _path(type(value)), "init_args": describe(value.arguments())}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"class_path": _path(type(value)), "init_args": describe(fields)}
+    if isinstance(value, Mapping):
+        return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [describe(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if hasattr(value, "tolist"):
+        return describe(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}  # JSON has no infinity
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    return {"object": _path(value if inspect.isroutine(value) else type(value))}
+
+
+def rebuild(described: Any, field: str) -> Any:
+    """The inverse of `describe`."""
+    if isinstance(described, list):
+        return [rebuild(item, field) for item in described]
+    if not isinstance(described, dict):
+        return described
+    if described.keys() == {"float"}:
+        return float(described["float"])
+    if described.keys() == {"object"}:
+        raise UsageError(f"{field} was a {described['object']} object, which is not stored: pass {field}=...")
+    if described.keys() == {"class_path", "init_args"}:
+        cls = import_object(field, described["class_path"])
+        ours = isinstance(cls, type) and (issubclass(cls, Configurable) or dataclasses.is_dataclass(cls))
+        require(ours, f"{field}: {described['class_path']} is not a class of settings")
+        return cls(**rebuild(described["init_args"], field))
+    return {key: rebuild(item, field) for key, item in described.items()}
+
+
+def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any]]:
+    """Where two descriptions differ, by the dotted names of their flags."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return {} if old == new else {field: (old, new)}
+    if old.get("class_path") != new.get("class_path"):
+        return {field: (old.get("class_path"), new.get("class_path"))}
+    found = {}
+    for key in {**old, **new}:
+        name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
+        found.update(differences(old.get(key), new.get(key), name))
+    return found
+
+
+def import_object(field: str, path: str) -> Any:
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise UsageError(f"{field}: cannot import {path!r} ({error})") from error
+
+
+def _path(named: Any) -> str:
+    return f"{named.__module__}.{named.__qualname__}"
