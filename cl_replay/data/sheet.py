@@ -1,0 +1,34 @@
+"""A picture of what each task's training samples look like."""
+
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torchvision.utils import make_grid
+
+from cl_replay.data.task_stream import TaskStream
+from cl_replay.errors import require
+
+
+def draw_sheet(stream: TaskStream, path: Path, columns: int = 10) -> None:
+    """A row of samples for each task, and under a corrupted task the same samples as they are trained on."""
+    tasks, _ = stream.clean_tasks()
+    require(tasks[0].train.x.ndim == 4, "a sheet needs images, and this stream holds feature vectors")
+    rows = []
+    for number, task in enumerate(tasks):
+        by_class = task.train.y.argsort(stable=True)
+        task.train = task.train.take(by_class[torch.linspace(0, len(by_class) - 1, columns).long()])
+        task.test = task.test.take(slice(1))
+        rows.append((f"task {number}", task.train.x))
+        if chain := stream.corruptions.get(number):
+            steps = [f"{step.name}:{step.strength:g}" for step in chain]
+            rows.append(("\n".join([f"task {number} with", *steps]), stream.corrupted(task, number).train.x))
+    figure = Figure(figsize=(0.8 * columns + 1.8, 0.85 * len(rows)), layout="constrained")
+    for axes, (title, images) in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
+        scale = (0, 255) if images.dtype == torch.uint8 else None
+        grid = make_grid(images[:, :3].float(), columns, 1, normalize=True, value_range=scale, pad_value=1)
+        axes.imshow(grid.permute(1, 2, 0).numpy(), interpolation="nearest")
+        axes.set_ylabel(title, rotation=0, ha="right", va="center")
+        axes.set(xticks=[], yticks=[], frame_on=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=110)

@@ -1,0 +1,53 @@
+"""What every data module offers a continual module."""
+
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from typing import Any
+
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from cl_replay.seeding import resolve_seed
+from cl_replay.settings import Configurable
+
+
+class Stream(Configurable, LightningDataModule, ABC):
+    """A sequence of tasks. After `setup`, `sizes` holds each task's number of training samples."""
+
+    sizes: list[int]
+    fingerprint: str
+
+    def __init__(self, seed: int | None) -> None:
+        super().__init__()
+        self.seed = resolve_seed(seed)
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "seed": self.seed}
+
+    # Lightning asks the data module for loaders, but they follow from the module's plan.
+
+    def train_dataloader(self) -> Any:
+        return self.trainer.lightning_module.train_dataloader()  # type: ignore[union-attr]
+
+    def test_dataloader(self) -> Any:
+        return self.trainer.lightning_module.test_dataloader()  # type: ignore[union-attr]
+
+    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
+        return batch  # Batches are made on the device.
+
+    @abstractmethod
+    def labels(self, task: int) -> Tensor:
+        """The classes of a task's training samples, for the buffer."""
+
+    @abstractmethod
+    def facts(self) -> dict[str, Any]:
+        """What `results.json` records of the data."""
+
+
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """A checksum that tells a resumed run whether its data is still the same."""
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
+    return f"{checksum:08x}"

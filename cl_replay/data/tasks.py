@@ -1,0 +1,54 @@
+"""One task's samples in memory."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cl_replay.data.sources import Label
+from cl_replay.errors import require
+
+
+class Samples(NamedTuple):
+    x: Tensor
+    y: Tensor
+
+    def take(self, rows: Tensor | slice) -> "Samples":
+        return Samples(self.x[rows], self.y[rows])
+
+
+@dataclass
+class Task:
+    """Labels are positions in `classes`."""
+
+    train: Samples
+    test: Samples
+    classes: list[Label]
+    names: list[str]
+
+
+def hold_out(task: Task, fraction: float, rng: torch.Generator) -> Task:
+    """Replace the test set by `fraction` of each class of the training set, at least one sample of each."""
+    held = torch.zeros(len(task.train.y), dtype=torch.bool)
+    for label, name in enumerate(task.names):
+        rows = (task.train.y == label).nonzero().flatten()
+        require(len(rows) > 1, f"data.validation: class {name} has one sample, so none can be held out")
+        count = min(max(1, round(fraction * len(rows))), len(rows) - 1)
+        held[rows[torch.randperm(len(rows), generator=rng)[:count]]] = True
+    return replace(task, train=task.train.take(~held), test=task.train.take(held))
+
+
+def channel_statistics(tasks: list[Task]) -> tuple[list[float], list[float]]:
+    """The training set's mean and deviation for each channel, or for each feature of a vector."""
+    channels = tasks[0].train.x.shape[1]
+    total, squares, count = torch.zeros(channels).double(), torch.zeros(channels).double(), 0
+    for task in tasks:
+        for chunk in task.train.x.split(512):
+            values = chunk.transpose(0, 1).reshape(channels, -1).double()
+            total += values.sum(1)
+            squares += values.square().sum(1)
+            count += values.shape[1]
+    mean = total / count
+    std = (squares / count - mean.square()).clamp_min(0).sqrt()
+    return mean.tolist(), torch.where(std > 1e-6 * mean.abs(), std, 1).tolist()

@@ -1,0 +1,110 @@
+"""Backbones are described before the data is known, and built for its shape."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch import nn
+from torchvision.models.resnet import BasicBlock
+
+from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.settings import Configurable, import_object
+
+
+class Backbone(Configurable, ABC):
+    @abstractmethod
+    def build(self, shape: Sequence[int]) -> nn.Module:
+        """A module from batches of samples of `shape` to features."""
+
+
+class ResNet18(Backbone):
+    """ResNet-18 without its last layer.
+
+    Args:
+        stem: A 3x3 convolution as is usual on CIFAR, the same with stride 2, or ImageNet's 7x7 with pooling.
+        width: The channels of the first block; there are 8 times as many features.
+    """
+
+    def __init__(self, stem: Literal["3x3", "3x3-stride2", "7x7"] = "3x3", width: int = 64) -> None:
+        require_choice("backbone.stem", stem, ["3x3", "3x3-stride2", "7x7"])
+        require(width > 0, f"backbone.width must be above 0, not {width}")
+        self.stem = stem
+        self.width = width
+
+    def build(self, shape: Sequence[int]) -> nn.Module:
+        require(len(shape) == 3, f"ResNet18 needs images, not samples of shape {tuple(shape)}: use MLP")
+        kernel, stride = {"3x3": (3, 1), "3x3-stride2": (3, 2), "7x7": (7, 2)}[self.stem]
+        layers: list[nn.Module] = [
+            nn.Conv2d(shape[0], self.width, kernel, stride, kernel // 2, bias=False),
+            nn.BatchNorm2d(self.width),
+            nn.ReLU(inplace=True),
+        ]
+        if self.stem == "7x7":
+            layers.append(nn.MaxPool2d(3, 2, 1))
+        layers += [BasicBlock(self.width, self.width), BasicBlock(self.width, self.width)]
+        for narrow in (self.width, 2 * self.width, 4 * self.width):
+            wide = 2 * narrow
+            shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), nn.BatchNorm2d(wide))
+            layers += [BasicBlock(narrow, wide, 2, shortcut), BasicBlock(wide, wide)]
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+class MLP(Backbone):
+    """Fully connected layers with ReLU.
+
+    Args:
+        hidden: The layers' widths.
+        dropout: The probability of dropping a hidden unit.
+    """
+
+    def __init__(self, hidden: Sequence[int] = (400, 400), dropout: float = 0.0) -> None:
+        require(all(width > 0 for width in hidden), f"backbone.hidden must be above 0, not {hidden}")
+        require(0 <= dropout < 1, f"backbone.dropout must be from 0 to below 1, not {dropout}")
+        self.hidden = hidden
+        self.dropout = dropout
+
+    def build(self, shape: Sequence[int]) -> nn.Module:
+        layers: list[nn.Module] = [nn.Flatten()]
+        for before, after in zip([math.prod(shape), *self.hidden], self.hidden, strict=False):
+            layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
+            if self.dropout:
+                layers.append(nn.Dropout(self.dropout))
+        return nn.Sequential(*layers)
+
+
+class Imported(Backbone):
+    """A network from any class or function, such as `torchvision.models.resnet18`.
+
+    Args:
+        path: What to call.
+        args: Its arguments, such as `{weights: DEFAULT}`.
+        weights: A file with a state dict to load into it.
+        drop: A layer to remove once the weights are loaded, such as `fc`.
+    """
+
+    def __init__(
+        self,
+        path: str,
+        args: dict[str, Any] | None = None,
+        weights: str | None = None,
+        drop: str | None = None,
+    ) -> None:
+        self.path = path
+        self.args = args or {}
+        self.weights = weights
+        self.drop = drop
+
+    def build(self, shape: Sequence[int]) -> nn.Module:
+        create = import_object("backbone.path", self.path)
+        try:
+            module = create(**self.args)
+            if self.weights:
+                module.load_state_dict(torch.load(Path(self.weights).expanduser(), "cpu", weights_only=True))
+            if self.drop:
+                module.set_submodule(self.drop, nn.Identity(), strict=True)
+        except (TypeError, AttributeError, RuntimeError) as error:
+            raise UsageError(f"backbone {self.path}: {error}") from error
+        return module

@@ -1,0 +1,84 @@
+"""A backbone with heads."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim.swa_utils import update_bn
+
+from cl_replay.errors import UsageError
+
+
+class Network(nn.Module):
+    """Normalises raw samples, then runs the backbone and all heads once for a batch of mixed tasks.
+
+    The heads are groups of rows of one linear layer. So a step costs the same with 100 tasks as with 5, and
+    no parameter is ever without a gradient. Outputs that a sample may not use are masked with `-inf`.
+    """
+
+    mean: Tensor
+    std: Tensor
+    owns: Tensor
+    hidden: Tensor
+
+    def __init__(
+        self,
+        backbone: nn.Module,
+        shape: Sequence[int],
+        outputs: Sequence[Sequence[int]],
+        shared_head: bool,
+        mean: Sequence[float],
+        std: Sequence[float],
+    ) -> None:
+        super().__init__()
+        self.backbone = backbone
+        self.shared_head = shared_head
+        per_channel = (-1, *[1] * (len(shape) - 1))
+        self.register_buffer("mean", torch.tensor(mean).view(per_channel))
+        self.register_buffer("std", torch.tensor(std).view(per_channel))
+        owns = torch.zeros(len(outputs), max(map(max, outputs)) + 1, dtype=torch.bool)
+        for task, units in enumerate(outputs):
+            owns[task, list(units)] = True
+        self.register_buffer("owns", owns, persistent=False)
+        self.register_buffer("hidden", ~owns)
+        self.heads = nn.Linear(self._count_features(shape), owns.shape[1])
+        for layer in backbone.modules():
+            if isinstance(layer, nn.Conv2d):
+                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def reveal(self, task: int) -> None:
+        """Let a shared head use the classes of tasks up to `task`."""
+        if self.shared_head:
+            self.hidden[:] = ~self.owns[: task + 1].any(0)
+
+    def unused_outputs(self, tasks: Iterable[int]) -> Tensor:
+        return self.hidden[list(tasks)].all(0)
+
+    def normalize(self, x: Tensor) -> Tensor:
+        return (x.to(self.mean.dtype) - self.mean).div_(self.std)
+
+    def features(self, x: Tensor) -> Tensor:
+        return self.backbone(self.normalize(x)).flatten(1)
+
+    def forward(self, x: Tensor, task: Tensor | int) -> Tensor:
+        return self.heads(self.features(x)).masked_fill(self.hidden[task], -torch.inf)
+
+    def batch_norms(self) -> nn.Module:
+        return nn.ModuleList(layer for layer in self.modules() if isinstance(layer, _BatchNorm))
+
+    def reestimate_statistics(self, batches: Iterable[Tensor]) -> None:
+        """Replace BatchNorm's statistics by their average over `batches`."""
+        update_bn(map(self.normalize, batches), self.backbone)
+
+    @torch.no_grad()
+    def _count_features(self, shape: Sequence[int]) -> int:
+        self.backbone.eval()
+        try:
+            return self.features(torch.zeros(2, *shape)).shape[1]
+        except (RuntimeError, AttributeError) as error:
+            raise UsageError(
+                f"the backbone gives no features for samples of shape {shape}: {error}"
+            ) from error
+        finally:
+            self.backbone.train()
