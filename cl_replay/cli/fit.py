@@ -1,0 +1,71 @@
+"""`cl-replay fit`."""
+
+import shlex
+import sys
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from cl_replay.cli.parser import StreamCLI
+from cl_replay.errors import UsageError
+from cl_replay.training import RunFolder, StreamProgress
+from cl_replay.training.csv_log import CsvLog
+from cl_replay.training.guards import check_trainer
+from cl_replay.training.results import format_results
+from cl_replay.training.run_folder import LAST
+
+
+def fit(arguments: list[str]) -> None:
+    cli = StreamCLI("fit", "Train on a stream of tasks, or resume a run.", arguments)
+    model, stream, options = cli.build("model"), cli.build("data"), vars(cli.build("trainer"))
+    folder = RunFolder(
+        cli.config["run_dir"],
+        cli.config["keep_task_checkpoints"],
+        save_checkpoints=options["enable_checkpointing"] is not False,
+        config=cli.config_text(),
+    )
+    trainer = _trainer(options, folder)
+    check_trainer(trainer)
+    try:
+        trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
+    except SystemExit as stop:
+        # Lightning exits with 0 on SIGTERM, which schedulers take for success, and with 1 on Ctrl-C.
+        _say_how_to_resume(trainer, folder)
+        sys.exit(143 if isinstance(stop, SIGTERMException) else 130)
+    if trainer.is_global_zero:
+        print(f"\n{format_results(model)}")
+        if folder.is_open:
+            print(f"Saved in {folder.path}")
+    if not model.finished:
+        _say_how_to_resume(trainer, folder)
+
+
+def _trainer(options: dict[str, Any], folder: RunFolder) -> Trainer:
+    callbacks, plugins = _as_list(options["callbacks"]), _as_list(options["plugins"])
+    if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
+        callbacks.append(StreamProgress())
+    if SLURMEnvironment.detect() and not plugins:
+        # Lightning's own requeueing saves inside an epoch.
+        plugins.append(SLURMEnvironment(auto_requeue=False))
+    loggers = [] if options["logger"] is False else [CsvLog(folder)]
+    if not isinstance(options["logger"], bool):
+        loggers += _as_list(options["logger"])
+    chosen = {"callbacks": [*callbacks, folder], "plugins": plugins, "logger": loggers or False}
+    try:
+        return Trainer(**{**options, **chosen, "enable_checkpointing": True})
+    except (MisconfigurationException, ValueError) as error:
+        raise UsageError(f"trainer: {error}") from error
+
+
+def _as_list(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _say_how_to_resume(trainer: Trainer, folder: RunFolder) -> None:
+    if trainer.is_global_zero and folder.is_open and folder.file(LAST).exists():
+        more = " --trainer.max_steps -1" if trainer.max_steps != -1 else ""
+        command = f"cl-replay fit --ckpt_path {shlex.quote(str(folder.file(LAST)))}{more}"
+        print(f"Stopped. To carry on: {command}", file=sys.stderr)

@@ -1,0 +1,38 @@
+"""Picks the command. Only the chosen one is imported, so that `--help` is quick."""
+
+import argparse
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from cl_replay.errors import UsageError
+
+COMMANDS = {
+    "fit": ("fit:fit", "train on a stream of tasks, or resume a run"),
+    "test": ("inference:test", "measure a checkpoint on every task that it has learned"),
+    "predict": ("inference:predict", "write a checkpoint's predictions as CSV"),
+    "samples": ("inference:samples", "draw each task's samples, with their corruptions"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    parser = argparse.ArgumentParser(
+        prog="cl-replay",
+        description="Concurrent, sequential and hybrid replay for continual learning.",
+        epilog="Each command has its own --help. To see a first run: cl-replay fit",
+    )
+    parser.add_argument("--version", action="version", version=version("cl-replay"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    target, _ = COMMANDS[parser.parse_args(arguments[:1]).command]
+    try:
+        pkgutil.resolve_name(f"cl_replay.cli.{target}")(arguments[1:])
+    except (UsageError, OSError) as error:
+        message = error.strerror if isinstance(error, OSError) and not error.filename else None
+        print(f"error: {' '.join(str(message or error).split())}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -1,0 +1,139 @@
+"""LightningCLI, with presets, and with flags that beat configs in any order."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jsonargparse import Namespace
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
+
+from cl_replay.data.sources import NAMES
+from cl_replay.data.stream import Stream
+from cl_replay.errors import UsageError, require
+from cl_replay.presets import find_config, preset_names
+from cl_replay.training import checkpoints
+from cl_replay.training.continual import ContinualModule
+
+CONFIG_FORMAT = 1
+# These say which run to carry on. A saved config leaves them out, so that it starts a new run.
+NOT_SAVED = ("ckpt_path", "run_dir", "config")
+TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", "enable_model_summary": False}
+
+
+class Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise UsageError(message) from ex
+
+
+class StreamCLI(LightningCLI):
+    """Parses a command's arguments. Nothing is built until `build` is called."""
+
+    def __init__(self, command: str, description: str, arguments: list[str], **extra: dict[str, Any]) -> None:
+        logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+        logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+        # As under `python -m`, a class path may name a module in the current folder.
+        if "" not in sys.path:
+            sys.path.append("")
+        self.extra = extra
+        epilog = (
+            f"Presets: {', '.join(preset_names())}. For the model's and the data's settings, "
+            "see --model.help Classifier and --data.help TaskStream, or add --print_config."
+        )
+        super().__init__(
+            ContinualModule,
+            Stream,
+            subclass_mode_model=True,
+            subclass_mode_data=True,
+            save_config_callback=None,
+            trainer_defaults=TRAINER_DEFAULTS,
+            seed_everything_default=0,
+            parser_class=Parser,
+            parser_kwargs={"prog": f"cl-replay {command}", "description": description, "epilog": epilog},
+            args=arguments,
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument(
+            "--format", type=int, default=CONFIG_FORMAT, help="The version of the config format."
+        )
+        parser.add_argument(
+            "--ckpt_path", type=str | None, help="A checkpoint. Its config is the default one."
+        )
+        parser.add_argument("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
+        parser.add_argument(
+            "--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from."
+        )
+        for name, options in self.extra.items():
+            parser.add_argument(f"--{name}", **options)
+        parser.set_defaults(
+            model={"class_path": "cl_replay.training.Classifier"},
+            data={"class_path": "cl_replay.data.TaskStream"},
+        )
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(configs_first(args))
+        found = self.config["format"]
+        require(found <= CONFIG_FORMAT, f"this config has format {found}, from a later cl_replay")
+        require(self.config["seed_everything"] is not False, "seed_everything cannot be off: give a number")
+        source = self.config.get("data.init_args.source")
+        if source and source.lower() not in NAMES and Path(source).expanduser().exists():
+            # So that the saved config works from any folder.
+            self.config["data.init_args.source"] = str(Path(source).expanduser().absolute())
+
+    def instantiate_classes(self) -> None:
+        """Left to `build`, since each command needs other parts."""
+
+    def build(self, part: str) -> Any:
+        others = {"model", "data"} - {part}
+        config = Namespace(**{key: value for key, value in vars(self.config).items() if key not in others})
+        try:
+            return self.parser.instantiate(config)[part]
+        except ValueError as error:
+            cause = error
+            while not isinstance(cause, UsageError) and isinstance(cause.__cause__, ValueError):
+                cause = cause.__cause__
+            raise UsageError(str(cause)) from error
+
+    def config_text(self) -> str:
+        config = self.config.clone()
+        for key in (*NOT_SAVED, *self.extra):
+            config.pop(key, None)
+        return self.parser.dump(config, skip_unset=False)
+
+
+def configs_first(arguments: list[str]) -> list[str]:
+    """The same arguments with every config in front, presets as paths, and the default config filled in."""
+    configs, flags, printing = [], [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        if flag in ("-c", "--config"):
+            name = value if equals else next(remaining, None)
+            require(name, "--config needs a file or a preset's name")
+            configs.append(str(find_config(str(name))))
+        elif flag == "--print_config":
+            printing.append(argument)
+        else:
+            require(
+                flag.split(".")[0] not in ("--optimizer", "--lr_scheduler"),
+                f"{flag} would act on the whole stream: set model.learning.optimizer, lr or scheduler",
+            )
+            flags.append(argument)
+    if not configs:
+        configs = _default_config(flags)
+    return [*(f"--config={config}" for config in configs), *flags, *printing]
+
+
+def _default_config(flags: list[str]) -> list[str]:
+    words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])]
+    if "--ckpt_path" in words[:-1]:
+        path = words[words.index("--ckpt_path") + 1]
+        stored = checkpoints.read_checkpoint(path).get(checkpoints.CONFIG)
+        require(stored, f"{path} was not written by cl-replay fit, so it holds no config: add --config")
+        return [str(stored)]
+    names = {word.replace(".init_args", "") for word in words}
+    return [] if names & {"--data", "--data.source", "--data.benchmark"} else [str(find_config("demo"))]

@@ -1,0 +1,7 @@
+"""Lightning modules that carry plans out, and the callbacks around them."""
+
+from cl_replay.training.classifier import Classifier
+from cl_replay.training.progress import StreamProgress
+from cl_replay.training.run_folder import RunFolder
+
+__all__ = ["Classifier", "RunFolder", "StreamProgress"]

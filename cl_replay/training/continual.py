@@ -1,0 +1,358 @@
+"""A whole stream of tasks as one `Trainer.fit`: the cursor that the classifier and the regressor share."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor
+
+from cl_replay.data.stream import Stream
+from cl_replay.errors import require, require_choice
+from cl_replay.replay.buffers import Buffer, Memory
+from cl_replay.replay.plan import Context, Strategy, make_plan
+from cl_replay.replay.recipe import Recipe
+from cl_replay.replay.similarity import Probe
+from cl_replay.seeding import derive_seed, generator, resolve_seed
+from cl_replay.settings import Configurable, describe, rebuild
+from cl_replay.training import checkpoints, guards
+from cl_replay.training.history import Cursor, History, Row, TrainingClock
+from cl_replay.training.optimization import StageOptimizer
+
+Evaluate = Literal["task", "stage", "never"]
+
+
+@dataclass
+class Epoch:
+    """A loader that gives the same batches however often Lightning starts it."""
+
+    length: int
+    start: Callable[[], Iterator[Any]]
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.start()
+
+
+class ContinualModule(Configurable, LightningModule, ABC):
+    """Asks the strategy for a plan at each task, and trains its stages one epoch at a time."""
+
+    stream_class: ClassVar[type[Stream]]
+    measure: ClassVar[str]
+    """What the matrix holds: `accuracy` or `error`."""
+
+    def __init__(
+        self,
+        replay: Strategy,
+        buffer: Buffer,
+        learning: Recipe,
+        review: Recipe,
+        evaluate: Evaluate,
+        seed: int | None,
+    ) -> None:
+        super().__init__()
+        require(isinstance(replay, Strategy), f"model.replay must be a Strategy object, not {replay!r}")
+        require_choice("model.evaluate", evaluate, ["task", "stage", "never"])
+        self.replay = replay
+        self.recipes = {"learning": learning, "review": review}
+        for kind, recipe in self.recipes.items():
+            recipe.check(f"model.{kind}")
+        self.evaluate = evaluate
+        self.seed = resolve_seed(seed)
+        self.memory = Memory(buffer, self.seed)
+        self.cursor = Cursor()
+        self.history = History()
+        self.epoch_loss: float | None = None
+        self._stage_optimizer = StageOptimizer()
+        self._batches_done = 0
+        self._mid_epoch = False
+
+    # What an engine supplies.
+
+    @abstractmethod
+    def load_batches(self, batches: list[Tensor]) -> Iterator[Any]:
+        """The data of each batch of row numbers. Rows count through `self.stage_positions()`."""
+
+    @abstractmethod
+    def batch_loss(self, batch: Any) -> Tensor: ...
+
+    @abstractmethod
+    def probe(self) -> Probe: ...
+
+    @abstractmethod
+    def measure_tasks(self, count: int) -> list[float]:
+        """The accuracy or error on each of the first `count` tasks."""
+
+    @abstractmethod
+    def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
+        """The headline metrics of a matrix. The first must depend on the last row alone."""
+
+    def on_task_start(self) -> None:
+        """Before the task is planned."""
+
+    def on_task_end(self) -> None:
+        """After the task has entered the memory, and before it is evaluated."""
+
+    # Where the run stands.
+
+    @property
+    def finished(self) -> bool:
+        return self.cursor.task == len(self.stream.sizes)
+
+    @property
+    def stages(self) -> list[list[int]]:
+        return self.history.plans[self.cursor.task]["stages"]
+
+    @property
+    def stage(self) -> list[int]:
+        return self.stages[self.cursor.stage]
+
+    @property
+    def stage_kind(self) -> str:
+        return "learning" if self.cursor.task in self.stage else "review"
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.recipes[self.stage_kind]
+
+    @property
+    def stage_epochs(self) -> int:
+        return 1 if self.trainer.fast_dev_run else self.recipe.epochs  # type: ignore[attr-defined]
+
+    def positions(self, task: int) -> Tensor:
+        """The samples at hand in a task's training set: all of the new task's, or an old one's memory."""
+        return torch.arange(self.stream.sizes[task]) if task == self.cursor.task else self.memory.kept[task]
+
+    def stage_positions(self) -> dict[int, Tensor]:
+        """The new task first, then by age, so the order in which a stage names its tasks does not matter."""
+        return {
+            task: self.positions(task)
+            for task in sorted(self.stage, key=lambda t: (t != self.cursor.task, t))
+        }
+
+    def metrics(self, rows: list[Row] | None = None) -> dict[str, float | None]:
+        rows = (self.history.matrix if rows is None else rows) or [[None]]
+        matrix = torch.tensor(
+            [[math.nan if x is None else x for x in row] for row in rows], dtype=torch.float64
+        )
+        return {name: None if x.isnan() else float(x) for name, x in self.summarize(matrix).items()}
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "seed": self.seed}
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the run's outcome, as plain data."""
+        flags = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")
+        trainer = {flag: getattr(self.trainer, flag) for flag in flags}
+        trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
+        return describe({"model": self, "data": self.stream, "trainer": trainer})
+
+    # Lightning's hooks, in the order of their calls.
+
+    def setup(self, stage: str) -> None:
+        stream = self.trainer.datamodule  # type: ignore[attr-defined]
+        wanted = f"{type(self).__name__} needs datamodule={self.stream_class.__name__}(...)"
+        require(isinstance(stream, self.stream_class), f"{wanted}, not {type(stream).__name__}")
+        self.stream: Any = stream
+        self.replay.check(len(stream.sizes))
+        guards.silence_stray_warnings()
+        if stage == "fit":
+            guards.check_trainer(self.trainer)
+            guards.adapt_trainer(self.trainer)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        if self._stage_optimizer.running:
+            return self._stage_optimizer.optimizer
+        # Lightning wants one before there is a plan. It never takes a step.
+        return torch.optim.SGD(self.parameters())
+
+    def on_fit_start(self) -> None:
+        require(not self._mid_epoch, "these weights are from inside an epoch: resume from last.ckpt")
+        self.trainer.should_stop = self.finished
+        self._clock = TrainingClock(self.history)
+        self._callers_rng = torch.get_rng_state()
+
+    def train_dataloader(self) -> Any:
+        if self.finished:
+            return Epoch(1, lambda: iter(()))  # Never read, but Lightning warns of an empty loader.
+        if len(self.history.plans) == self.cursor.task:
+            self._plan_task()
+        sizes = {task: len(positions) for task, positions in self.stage_positions().items()}
+        new = sizes.pop(self.cursor.task, 0)
+        batches = self.recipe.batches(new, sum(sizes.values()), self.epoch_generator("shuffle"))
+        batches = batches[: int(self.trainer.fast_dev_run) or None]  # type: ignore[attr-defined]
+        self._batch_sizes = [len(batch) for batch in batches]
+        return Epoch(len(batches), lambda: self.load_batches(batches))
+
+    def epoch_generator(self, purpose: str) -> torch.Generator:
+        return generator(self.seed, purpose, *asdict(self.cursor).values())
+
+    def on_train_epoch_start(self) -> None:
+        if not self._stage_optimizer.running:
+            steps = math.ceil(len(self._batch_sizes) / self.trainer.accumulate_grad_batches)
+            trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
+            # Lightning cannot clip for a fused optimizer under mixed precision.
+            fuse = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+            self._stage_optimizer.start(self.stage_kind, self.recipe, trained, steps, fuse)
+            self.trainer.strategy.setup_optimizers(self.trainer)
+        torch.manual_seed(derive_seed(self.seed, "dropout", *asdict(self.cursor).values(), self.global_rank))
+        self._losses: list[Tensor] = []
+        self._batches_done = 0
+        self._mid_epoch = True
+
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        loss = self.batch_loss(batch)
+        # By position, because some optimizers evaluate a batch more than once.
+        self._losses[batch_idx:] = [loss.detach()]
+        self._batches_done = batch_idx + 1
+        return loss
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        rate = self._stage_optimizer.optimizer.param_groups[0]["lr"]
+        super().optimizer_step(*args, **kwargs)
+        self._stage_optimizer.advance_schedule("step", self._losses[-1])
+        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+        step = self.global_step + 1  # Lightning counts this step once we return.
+        if every and step % every == 0 and self.trainer.loggers:
+            loss = self.trainer.strategy.reduce(self._losses[-1].clone())
+            self._log({"train/loss": float(loss), "train/lr": float(rate)}, step)
+
+    def on_train_epoch_end(self) -> None:
+        if self._batches_done < len(self._batch_sizes):
+            return  # Cut short by max_steps or max_time: a resume trains this epoch again.
+        self._close_epoch()
+        self.cursor.epoch += 1
+        if self.cursor.epoch == self.stage_epochs:
+            self._close_stage()
+        self._mid_epoch = False
+        self._clock.tick()
+        self.trainer.should_stop |= self.finished
+
+    def on_fit_end(self) -> None:
+        torch.set_rng_state(self._callers_rng)
+
+    def test_dataloader(self) -> range:
+        return range(1)  # One step, in which `measure_tasks` runs its own loop.
+
+    def test_step(self, batch: Any, batch_idx: int) -> None:
+        require(self.history.plans, "there is nothing to test: this model has not been trained")
+        row = self.measure_tasks(len(self.history.plans))
+        name, mean = next(iter(self.metrics([list(row)] * len(row)).items()))
+        values = {name: mean, **self._by_task(row)}
+        self.log_dict(
+            {f"test/{key}": value for key, value in values.items() if value is not None}, batch_size=1
+        )
+
+    # The steps between epochs.
+
+    def _plan_task(self) -> None:
+        task = self.cursor.task
+        self.on_task_start()
+        context = Context([*self.memory.sizes, self.stream.sizes[task]], self.probe(), self.seed)
+        # Scores may differ between devices by rounding, and plans must not.
+        plan = self.trainer.strategy.broadcast(make_plan(self.replay, context))
+        self.history.plans.append({"task": task, **describe(asdict(plan)), "sizes": list(context.sizes)})
+
+    def _close_epoch(self) -> None:
+        sizes = torch.tensor(self._batch_sizes)
+        mean = (torch.stack(self._losses).cpu().double() * sizes).sum() / sizes.sum()
+        self.epoch_loss = float(self.trainer.strategy.reduce(mean.float().to(self.device)))
+        weights_finite = (
+            torch.stack([parameter.detach().sum() for parameter in self.parameters()]).isfinite().all()
+        )
+        require(
+            math.isfinite(self.epoch_loss) and weights_finite,
+            f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "
+            f"epoch {self.cursor.epoch + 1}: lower model.{self.stage_kind}.lr",
+        )
+        self._stage_optimizer.advance_schedule("epoch", self.epoch_loss)
+        self.history.samples_trained += sum(self._batch_sizes)
+        self._log({"train/epoch_loss": self.epoch_loss})
+        if self.trainer.world_size > 1:
+            # Each process has updated its BatchNorm statistics on its own part of the last batch.
+            for buffer in self.buffers():
+                torch.distributed.broadcast(buffer, src=0)
+
+    def _close_stage(self) -> None:
+        self._stage_optimizer.finish()
+        task, stage = self.cursor.task, self.cursor.stage
+        if self.evaluate == "stage":
+            self.history.after_stage.append({"task": task, "stage": stage, "row": self._measure_row()})
+        if stage + 1 < len(self.stages):
+            self.cursor = Cursor(task, stage + 1)
+            return
+        self.memory.add_task(self.stream.labels(task))
+        self.on_task_end()
+        row = self._measure_row()
+        self.history.matrix.append(row)
+        self._log({"task": task, **self.metrics(), **self._by_task(row)})
+        self.cursor = Cursor(task + 1)
+
+    def _measure_row(self) -> Row:
+        with self._clock.paused():
+            row = [] if self.evaluate == "never" else self.measure_tasks(self.cursor.task + 1)
+        return [*row, *[None] * (len(self.stream.sizes) - len(row))]
+
+    def _by_task(self, row: Row | list[float]) -> dict[str, float | None]:
+        return {f"{self.measure}/task_{task}": value for task, value in enumerate(row)}
+
+    def _log(self, values: dict[str, float | None], step: int | None = None) -> None:
+        # Straight to the loggers: `self.log` is slow, and rounds to single precision.
+        defined = {name: value for name, value in values.items() if value is not None}
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in defined.items()})
+        for logger in self.trainer.loggers:
+            logger.log_metrics(defined, step=step or self.global_step)
+
+    # Checkpoints.
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.close_epoch(checkpoint)
+        checkpoint.get("callbacks", {}).pop("Timer", None)  # max_time starts anew on a resume.
+        if "optimizer_states" in checkpoint:
+            checkpoint["optimizer_states"] = []  # Lightning would load them into the stand-in optimizer.
+        checkpoint[checkpoints.KEY] = {
+            "format": checkpoints.FORMAT,
+            "settings": self.settings(),
+            "fingerprint": self.stream.fingerprint,
+            "mid_epoch": self._mid_epoch,
+            "cursor": asdict(self.cursor),
+            "history": asdict(self.history),
+            "memory": self.memory.state_dict(),
+            "optimizer": self._stage_optimizer.state_dict() if "optimizer_states" in checkpoint else None,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        saved = checkpoint[checkpoints.KEY]
+        self.cursor = Cursor(**saved["cursor"])
+        self.history = History(**saved["history"])
+        self.memory.load_state_dict(saved["memory"])
+        self._mid_epoch = saved["mid_epoch"]
+        if saved["optimizer"] is not None:
+            self._stage_optimizer.load_state_dict(saved["optimizer"])
+        if self._trainer is not None and self.trainer.state.fn != "predict":
+            only = "" if self.trainer.state.fn == "fit" else "data"
+            changed = checkpoints.compare_run(checkpoint, self.settings(), self.stream.fingerprint, only)
+            if changed:
+                self.history.forks.append({"at_task": self.cursor.task, "changed": changed})
+
+    @classmethod
+    def load_from_checkpoint(  # type: ignore[override]
+        cls, checkpoint_path: str | Path, map_location: Any = "cpu", **overrides: Any
+    ) -> Self:
+        """The module as it was saved, with no need for its data. `overrides` replace its arguments."""
+        checkpoint = checkpoints.read_checkpoint(checkpoint_path)
+        saved = checkpoint[checkpoints.KEY]["settings"]["model"]["init_args"]
+        arguments = {name: rebuild(value, name) for name, value in saved.items() if name not in overrides}
+        return cls(**arguments, **overrides).restore(checkpoint).to(map_location)
+
+    def restore(self, checkpoint: dict[str, Any]) -> Self:
+        """Load a checkpoint for inference, outside a trainer."""
+        self.on_load_checkpoint(checkpoint)
+        self.load_state_dict(checkpoint["state_dict"], assign=True)
+        return self.eval()

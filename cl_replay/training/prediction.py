@@ -1,0 +1,73 @@
+"""A trained classifier's predictions, as rows with the data's own class names."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cl_replay.data.sources import read_samples
+from cl_replay.data.task_stream import TaskStream, pad
+from cl_replay.errors import require, require_tasks
+from cl_replay.settings import describe
+from cl_replay.training import checkpoints
+from cl_replay.training.classifier import Classifier
+
+
+def predict_file(
+    model: Classifier, checkpoint: dict[str, Any], path: Path, task: int | None
+) -> list[dict[str, Any]]:
+    layout, learned = model.layout, len(model.history.plans)
+    if task is None:
+        require(
+            layout.scenario == "class", f"say which task's classes to choose from: --task 0 to {learned - 1}"
+        )
+    else:
+        require_tasks("--task", [task], learned)
+    data_settings = checkpoint[checkpoints.KEY]["settings"]["data"]["init_args"]
+    x = pad(read_samples(path), data_settings.get("pad_to"))
+    require(
+        (list(x.shape[1:]), str(x.dtype)) == (layout.shape, layout.dtype),
+        f"{path} holds {x.dtype} samples of shape {list(x.shape[1:])}, "
+        f"but the model was trained on {layout.dtype} of shape {layout.shape}",
+    )
+    return _predict(model, x, task or 0)
+
+
+def predict_stream(
+    model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None
+) -> list[dict[str, Any]]:
+    learned = len(model.history.plans)
+    tasks = range(learned) if task is None else [task]
+    require_tasks("--task", tasks, learned)
+    stream.setup()
+    checkpoints.compare_run(checkpoint, {"data": describe(stream)}, stream.fingerprint, only="data")
+    rows = []
+    for number in tasks:
+        x, y = stream.test[number]
+        names = _output_names(model, number)
+        for row, label in zip(_predict(model, x, number), y.tolist(), strict=True):
+            rows.append({"task": number, **row, "label": names[label]})
+    return rows
+
+
+@torch.no_grad()
+def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
+    names = _output_names(model, task)
+    probabilities, outputs = torch.cat([model.network(part, task) for part in x.split(128)]).softmax(1).max(1)
+    return [
+        {"sample": index, "prediction": names[output], "probability": round(probability, 6)}
+        for index, (output, probability) in enumerate(
+            zip(outputs.tolist(), probabilities.tolist(), strict=True)
+        )
+    ]
+
+
+def _output_names(model: Classifier, task: int) -> dict[int, str]:
+    """Where tasks share an output, it takes its name from `task`."""
+    layout = model.layout
+    return {
+        output: name
+        for number in (*range(len(layout.outputs)), task)
+        for output, name in zip(layout.outputs[number], layout.names[number], strict=True)
+    }

@@ -1,0 +1,137 @@
+"""The files of one run."""
+
+import itertools
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from cl_replay.errors import UsageError, require
+from cl_replay.files import write_json, write_text
+from cl_replay.training import checkpoints
+from cl_replay.training.results import collect_results
+
+LAST = "last.ckpt"
+
+
+class RunFolder(Checkpoint):
+    """Writes `last.ckpt` after each whole epoch, and `results.json` after each task.
+
+    Args:
+        path: The folder. By default that of the `last.ckpt` being resumed, or a new one below the trainer's
+            `default_root_dir`.
+        keep_task_checkpoints: Also keep `task-N.ckpt` after each task, from which other runs can fork.
+        save_checkpoints: Whether to write any checkpoint.
+        config: The text of `config.yaml`, which the checkpoints then hold too.
+    """
+
+    def __init__(
+        self,
+        path: str | Path | None = None,
+        keep_task_checkpoints: bool = False,
+        save_checkpoints: bool = True,
+        config: str | None = None,
+    ) -> None:
+        require(save_checkpoints or not keep_task_checkpoints, "keep_task_checkpoints needs checkpointing on")
+        self.path = None if path is None else Path(path).expanduser()
+        self.keep_task_checkpoints = keep_task_checkpoints
+        self.save_checkpoints = save_checkpoints
+        self.config = config
+        self.is_open = False
+        self._lock: FileLock | None = None
+        self._saving_fork_point = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        # Not in `setup`: by now the settings and checkpoint are accepted, so a refused run leaves nothing.
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        self.path = trainer.strategy.broadcast(
+            self._open(trainer, pl_module) if trainer.is_global_zero else None
+        )
+        self.is_open = True
+        self._saved = vars(pl_module.cursor).copy()
+        if self.config is not None and trainer.is_global_zero:
+            write_text(self.file("config.yaml"), self.config)
+        self._write_results(trainer, pl_module)
+        if pl_module.finished and not self.file(LAST).exists():
+            self._save(trainer, LAST)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.is_open:
+            self._save(trainer, LAST)  # So that a run can resume even if its first epoch never ends.
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self.is_open or vars(pl_module.cursor) == self._saved:
+            return
+        task = self._saved["task"]
+        self._saved = vars(pl_module.cursor).copy()
+        task_ended = pl_module.cursor.task > task
+        # A resume rewrites the results but not an earlier checkpoint, hence this order.
+        if task_ended and self.keep_task_checkpoints:
+            self._save(trainer, f"task-{task}.ckpt")
+        self._save(trainer, LAST)
+        if task_ended:
+            self._write_results(trainer, pl_module)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint[checkpoints.CONFIG] = self.config
+        checkpoint[checkpoints.FORK_POINT] = self._saving_fork_point
+
+    def teardown(self, *args: Any, **kwargs: Any) -> None:
+        if self._lock is not None:
+            self._lock.release()
+
+    def on_exception(self, *args: Any) -> None:
+        self.teardown()
+
+    def file(self, name: str) -> Path:
+        assert self.path is not None, "the folder is chosen when fit starts"
+        return self.path / name
+
+    def _open(self, trainer: Trainer, module: Any) -> Path:
+        resumed = Path(trainer.ckpt_path).expanduser() if trainer.ckpt_path else None
+        path = self.path
+        if path is None and resumed is not None and resumed.name == LAST:
+            path = resumed.parent
+        if path is None:
+            name = f"{datetime.now():%Y%m%d-%H%M%S}-{type(module.replay).__name__.lower()}"
+            path = _new_folder(Path(trainer.default_root_dir), name)
+        path.mkdir(parents=True, exist_ok=True)
+        self._lock = FileLock(path / ".lock", timeout=0)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise UsageError(f"another process is training in {path}") from None
+        last = path / LAST
+        require(
+            not last.exists() or (resumed is not None and resumed.samefile(last)),
+            f"{path} already holds a run: carry it on with ckpt_path {last}, or choose another folder",
+        )
+        return path
+
+    def _save(self, trainer: Trainer, name: str) -> None:
+        if not self.save_checkpoints:
+            return
+        for logger in trainer.loggers:
+            logger.save()  # A resume will not log these rows again.
+        self._saving_fork_point = name != LAST
+        trainer.save_checkpoint(self.file(name), weights_only=False)
+        self._saving_fork_point = False
+
+    def _write_results(self, trainer: Trainer, module: Any) -> None:
+        if trainer.is_global_zero:
+            write_json(self.file("results.json"), collect_results(module))
+
+
+def _new_folder(root: Path, name: str) -> Path:
+    for attempt in itertools.count(1):
+        path = root / (name if attempt == 1 else f"{name}-{attempt}")
+        try:
+            path.mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return path

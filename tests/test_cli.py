@@ -1,0 +1,204 @@
+import csv
+import signal
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import yaml
+from PIL import Image
+from support import cli, refused, results, start_python
+
+from cl_replay.presets import preset_names
+
+
+def printed_config(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        cli("fit", "--print_config", *arguments)
+    assert stop.value.code == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+def logged(folder):
+    return list(csv.DictReader((Path(folder) / "metrics.csv").read_text().splitlines()))
+
+
+def test_a_run_reads_well_and_logs_what_it_saves(config, capsys):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        cli("fit", "--config", config)
+    out, err = capsys.readouterr()
+    [folder] = Path("runs").iterdir()
+    found = results(folder)
+    assert ([str(each.message) for each in caught], err) == ([], "")
+    assert "Task 1: [new] [0]  (1 of 1 old tasks scored below 1)" in out
+    assert "task 2, stage 2/2 (review), epoch 2/2" in out
+    assert f"ACC {100 * found['acc']:.2f}   BWT {100 * found['bwt']:.2f}" in out
+    assert (found["format"], found["complete"], found["matrix"][0][1:]) == (1, True, [None, None])
+    assert found["acc"] == pytest.approx(np.mean(found["matrix"][-1]))
+    assert found["train_seconds"] > 0
+    rows = [row for row in logged(folder) if row["task"]]
+    assert rows[0]["bwt"] == ""
+    for name in ("acc", "bwt", "bwt_final", "forgetting"):
+        assert float(rows[-1][name]) == found[name]
+    assert [float(rows[-1][f"accuracy/task_{task}"]) for task in range(3)] == found["matrix"][-1]
+
+
+def test_a_resume_stays_in_its_folder_and_the_config_alone_starts_a_new_run(config, capsys):
+    cli("fit", "--config", config, "--trainer.max_steps", 10)
+    [folder] = Path("runs").iterdir()
+    assert f"cl-replay fit --ckpt_path {folder}/last.ckpt --trainer.max_steps -1" in capsys.readouterr().err
+    early = [row["train/epoch_loss"] for row in logged(folder)]
+    cli(
+        "fit",
+        "--config",
+        folder / "config.yaml",
+        "--ckpt_path",
+        folder / "last.ckpt",
+        "--trainer.max_steps",
+        -1,
+    )
+    assert list(Path("runs").iterdir()) == [folder]
+    assert [row["train/epoch_loss"] for row in logged(folder)][: len(early)] == early
+    before = {path: path.read_bytes() for path in folder.iterdir()}
+
+    cli("fit", "--config", folder / "config.yaml")
+    [other] = set(Path("runs").iterdir()) - {folder}
+    assert results(other)["matrix"] == results(folder)["matrix"]
+    assert logged(other) == logged(folder)
+    assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_resume_with_other_flags_is_refused_and_changes_nothing(config, capsys):
+    cli("fit", "--config", config, "--run_dir", "run", "--trainer.max_steps", 6)
+    before = {path: path.read_bytes() for path in Path("run").iterdir()}
+    line = refused(capsys, "fit", "--ckpt_path", "run/last.ckpt", "--model.learning.lr", 0.2)
+    assert "model.learning.lr was 0.05 and is now 0.2" in line
+    assert "already holds a run" in refused(capsys, "fit", "--config", config, "--run_dir", "run")
+    assert {path: path.read_bytes() for path in Path("run").iterdir()} == before
+
+
+def test_fork_with_one_flag(config):
+    cli("fit", "--config", config, "--run_dir", "parent", "--keep_task_checkpoints", "true")
+    cli("fit", "--ckpt_path", "parent/task-1.ckpt", "--model.replay", "Sequential")
+    [fork] = map(results, Path("runs").iterdir())
+    assert fork["matrix"][:2] == results("parent")["matrix"][:2]
+    assert fork["plans"][2]["stages"] == [[2], [0], [1]]
+
+
+def test_a_users_strategy_and_backbone_by_class_path(config):
+    Path("mine.py").write_text("""
+from torch import nn
+from cl_replay import Plan, Strategy
+
+class Recent(Strategy):
+    def __init__(self, tasks: int = 2):
+        self.count = tasks
+
+    def plan(self, context):
+        return Plan([[context.task, *context.old[-self.count:]]])
+
+class Net(nn.Sequential):
+    def __init__(self, width: int):
+        super().__init__(nn.Flatten(), nn.Linear(192, width))
+""")
+    strategy = ["--model.replay", "mine.Recent", "--model.replay.tasks", 1]
+    backbone = ["--model.backbone", "mine.Net", "--model.backbone.width", 7]
+    cli("fit", "--config", config, "--run_dir", "run", *strategy, *backbone)
+    assert results("run")["plans"][2]["stages"] == [[2, 1]]
+    cli("predict", "--ckpt_path", "run/last.ckpt", "--output", "out.csv")
+    assert len(Path("out.csv").read_text().splitlines()) == 43
+
+
+def test_test_and_predict_agree_with_the_run(config, npz, capsys):
+    cli("fit", "--config", config, "--run_dir", "run", "--model.learning.lr", 0.002)
+    found = results("run")
+    capsys.readouterr()
+    cli("test", "--ckpt_path", "run/last.ckpt")
+    numbers = [line.split()[-1] for line in capsys.readouterr().out.splitlines()[1:]]
+    assert numbers == [f"{100 * value:.2f}" for value in (found["acc"], *found["matrix"][-1])]
+    assert found["acc"] < 1
+
+    cli("predict", "--ckpt_path", "run/last.ckpt", "--task", 1)
+    rows = list(csv.DictReader(capsys.readouterr().out.splitlines()))
+    assert np.mean([row["prediction"] == row["label"] for row in rows]) == found["matrix"][-1][1]
+
+    data = np.load(npz)
+    np.save("new.npy", data["x_test"][np.isin(data["y_test"], found["class_order"][2:4])])
+    cli("predict", "--ckpt_path", "run/last.ckpt", "--task", 1, "--input", "new.npy")
+    again = csv.DictReader(capsys.readouterr().out.splitlines())
+    assert [row["prediction"] for row in again] == [row["prediction"] for row in rows]
+    assert "--task" in refused(capsys, "predict", "--ckpt_path", "run/last.ckpt", "--input", "new.npy")
+
+
+def test_a_sheet_has_a_row_more_for_a_corrupted_task(config):
+    cli("samples", "--config", config, "--output", "clean.png")
+    cli("samples", "--config", config, "--data.corruptions", "{1: [rotation]}")
+    heights = [np.asarray(Image.open(name)).shape[0] for name in ("clean.png", "samples.png")]
+    assert heights[1] / heights[0] == pytest.approx(4 / 3, abs=0.01)
+
+
+@pytest.mark.parametrize("preset", preset_names())
+def test_a_preset_changes_strategy_with_one_flag_in_any_position(preset, capsys):
+    before = printed_config(capsys, "--model.replay", "Sequential", "--config", preset)
+    assert before == printed_config(capsys, f"--config={preset}", "--model.replay=Sequential")
+    assert before["model"]["init_args"]["replay"]["class_path"] == "cl_replay.Sequential"
+
+
+def test_defaults_are_the_demo_or_with_a_source_the_papers(capsys):
+    assert printed_config(capsys) == printed_config(capsys, "--config", "demo")
+    model = printed_config(capsys, "--data.source", "cifar100")["model"]["init_args"]
+    keys = ("epochs", "batch_size", "lr", "momentum", "weight_decay", "decay_at", "decay")
+    assert [model["learning"][key] for key in keys] == [30, 128, 0.05, 0.9, 1e-4, [20], 0.1]
+    assert [model["review"][key] for key in keys] == [30, 64, 0.001, 0.9, 1e-3, [12, 24], 0.1]
+    assert (model["backbone"]["init_args"]["width"], model["buffer"]["init_args"]) == (64, {"samples": 50})
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--model.learning.epoch_count", 3], "epoch_count"),
+        (["--data.num_taks", 3], "num_taks"),
+        (["--model.replay", "Hybird"], "Hybird"),
+        (["--data.corruptions", "{9: [fog]}"], "data.corruptions names task 9, but tasks run from 0 to 2"),
+        (["--data.corruptions", "{1: ['fog:6']}"], "data.corruptions.1: fog's severity"),
+        (["--data.corruptions", "{1: [glas_blur]}"], "did you mean 'glass_blur'"),
+        (["--model.replay.at_tasks", "[5]"], "replay.at_tasks names task 5"),
+        (["--model.review.optimizer", "Nope"], "model.review: optimizer"),
+        (["--model.buffer.samples", -1], "buffer.samples"),
+        (["--trainer.max_epochs", 1000], "model.learning.epochs"),
+        (["--optimizer", "Adam"], "model.learning.optimizer"),
+        (["--data.source", "nowhere.npz"], "nowhere.npz"),
+        (["--config", "cifar"], "neither a file nor a preset"),
+        (["--ckpt_path", "nowhere.ckpt"], "nowhere.ckpt"),
+        (["--format", 2], "later cl_replay"),
+    ],
+)
+def test_mistakes_are_refused_before_training(config, capsys, flags, named):
+    assert named in refused(capsys, "fit", "--config", config, *flags)
+    assert not Path("runs").exists()
+
+
+def test_a_misspelt_key_in_a_file_is_refused(config, capsys):
+    Path("typo.yaml").write_text("model:\n  learning:\n    batchsize: 8\n")
+    assert "batchsize" in refused(capsys, "fit", "--config", config, "--config", "typo.yaml")
+
+
+@pytest.mark.parametrize(("stop", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
+def test_a_signal_leaves_a_run_that_resumes(config, stop, code):
+    long = ["fit", "--config", config, "--model.learning.epochs", 40]
+    process = start_python("-m", "cl_replay", *long, "--run_dir", "run")
+    while not Path("run/metrics.csv").exists() and process.poll() is None:
+        time.sleep(0.01)
+    process.send_signal(stop)
+    _, err = process.communicate(timeout=60)
+    assert (process.returncode, err.strip()) == (
+        code,
+        "Stopped. To carry on: cl-replay fit --ckpt_path run/last.ckpt",
+    )
+    assert not results("run")["complete"]
+    cli("fit", "--ckpt_path", "run/last.ckpt")
+    cli(*long, "--run_dir", "whole")
+    assert results("run")["plans"] == results("whole")["plans"]
+    assert results("run")["matrix"] == results("whole")["matrix"]
