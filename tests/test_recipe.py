@@ -36,9 +36,7 @@ def test_steps_are_as_documented(mixing, new, memory, steps, replayed):
     st.integers(2, 70),
 )
 def test_new_samples_come_once_and_replayed_ones_evenly(mixing, new, memory, batch_size):
-    counts = torch.cat(epoch(new, memory, mixing=mixing, batch_size=batch_size)).bincount(
-        minlength=new + memory
-    )
+    counts = torch.cat(epoch(new, memory, mixing=mixing, batch_size=batch_size)).bincount(minlength=new + memory)
     assert len(counts) == new + memory
     assert (counts[:new] == 1).all()
     assert not memory or counts[new:].max() - counts[new:].min() <= (mixing == "share")
@@ -49,8 +47,9 @@ def test_a_share_of_each_batch_is_memory():
     assert [(len(batch), int((batch >= 60).sum())) for batch in batches] == [(16, 4)] * 5
 
 
-def test_a_lone_last_sample_joins_the_batch_before():
-    assert [len(batch) for batch in epoch(0, 129, batch_size=64)] == [64, 65]
+@pytest.mark.parametrize(("count", "sizes"), [(129, [64, 33, 32]), (159, [64, 48, 47]), (160, [64, 64, 32])])
+def test_no_batch_is_under_half_the_size(count, sizes):
+    assert [len(batch) for batch in epoch(0, count, batch_size=64)] == sizes
 
 
 def test_fused_sgd_takes_a_late_first_gradient():

@@ -79,7 +79,7 @@ def test_heads_outside_a_stage_do_not_change(npz, optimizer):
 
 
 @pytest.mark.parametrize("batch_norm", ["frozen", "update"])
-@pytest.mark.parametrize(("memory", "batches"), [(0, []), (1, [1]), (5, [5]), (65, [65])])
+@pytest.mark.parametrize(("memory", "batches"), [(0, []), (1, [1]), (5, [5]), (65, [33, 32])])
 def test_reviews_of_awkward_sizes(memory, batches, batch_norm):
     x, y = np.random.default_rng(0).integers(256, size=(160, 4, 4), dtype=np.uint8), np.arange(160) % 4
     np.savez("data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
@@ -96,9 +96,7 @@ def test_batch_norm_in_review(npz, batch_norm):
     means = {}
 
     def note(module):
-        means.setdefault(
-            (module.cursor.task, module.cursor.stage), module.network.backbone[1].running_mean.clone()
-        )
+        means.setdefault((module.cursor.task, module.cursor.stage), module.network.backbone[1].running_mean.clone())
 
     fit(tiny_model(review={"batch_norm": batch_norm}), tiny_stream(npz), on("on_train_epoch_start", note))
     assert torch.equal(means[1, 1], means[2, 0]) == (batch_norm == "frozen")
@@ -118,9 +116,7 @@ def test_strategies_share_all_that_the_seed_decides(npz):
     runs = []
     for strategy in (Finetune(), Concurrent(), Sequential(), ALWAYS_REVIEW):
         starts = {}
-        note = on(
-            "on_train_epoch_start", lambda m, starts=starts: starts.setdefault(m.cursor.task, weights(m))
-        )
+        note = on("on_train_epoch_start", lambda m, starts=starts: starts.setdefault(m.cursor.task, weights(m)))
         torch.manual_seed(len(runs))
         model = fit(tiny_model(strategy, backbone=TinyNet(dropout=0.2)), tiny_stream(npz, augment=True), note)
         runs.append((model, starts))
@@ -155,18 +151,14 @@ def test_gradient_cosine_equals_a_direct_calculation(npz):
     def gradient(module, rows):
         x, y = module.stream.train.take(rows)
         loss = torch.nn.functional.cross_entropy(module(x, int(y[0]) // 2), y % 2)
-        return torch.cat(
-            [g.flatten() for g in torch.autograd.grad(loss, module.network.backbone.parameters())]
-        )
+        return torch.cat([g.flatten() for g in torch.autograd.grad(loss, module.network.backbone.parameters())])
 
     def note(module):
         if module.cursor.task == 2 and not expected:
             module.eval()
             new = gradient(module, torch.arange(80, 120))
             for task, kept in enumerate(module.memory.kept):
-                expected[str(task)] = float(
-                    torch.cosine_similarity(new, gradient(module, 40 * task + kept), 0)
-                )
+                expected[str(task)] = float(torch.cosine_similarity(new, gradient(module, 40 * task + kept), 0))
 
     model = fit(tiny_model(), tiny_stream(npz), on("on_train_epoch_start", note))
     assert model.history.plans[2]["scores"]["GradientCosine"] == pytest.approx(expected, abs=1e-5)
@@ -219,9 +211,7 @@ def test_flags_that_cannot_work_are_refused(npz, callbacks, flags, message):
 def test_mixed_precision_with_and_without_clipping(npz, clip):
     fused = set()
     note = on("on_before_optimizer_step", lambda _, optimizer: fused.add(bool(optimizer.defaults["fused"])))
-    model = fit(
-        tiny_model(Concurrent()), tiny_stream(npz), note, precision="bf16-mixed", gradient_clip_val=clip
-    )
+    model = fit(tiny_model(Concurrent()), tiny_stream(npz), note, precision="bf16-mixed", gradient_clip_val=clip)
     assert fused == {clip is None}
     assert model.metrics()["acc"] > 0.7
 

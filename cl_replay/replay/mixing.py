@@ -23,7 +23,7 @@ def repeat(new: int, memory: int, batch_size: int, rng: torch.Generator) -> list
 def share(new: int, memory: int, batch_size: int, rng: torch.Generator, fraction: float) -> list[Tensor]:
     """Every new row once, with `fraction` of each batch taken in turn from reshuffles of the memory."""
     slots = min(max(1, round(batch_size * fraction)), batch_size - 1)
-    parts = torch.randperm(new, generator=rng).split(batch_size - slots)
+    parts = _cut(torch.randperm(new, generator=rng), batch_size - slots)
     counts = [math.ceil(len(part) * slots / (batch_size - slots)) for part in parts]
     passes = [torch.randperm(memory, generator=rng) for _ in range(math.ceil(sum(counts) / memory))]
     replayed = (new + torch.cat(passes)[: sum(counts)]).split(counts)
@@ -32,7 +32,8 @@ def share(new: int, memory: int, batch_size: int, rng: torch.Generator, fraction
 
 def _cut(rows: Tensor, batch_size: int) -> list[Tensor]:
     batches = list(rows.split(batch_size))
-    # A lone last sample has no batch statistics, and would get a whole step to itself.
-    if batch_size > 1 and len(batches) > 1 and len(batches[-1]) == 1:
-        batches[-2:] = [torch.cat(batches[-2:])]
+    # A few leftover samples would get a whole step and their own BatchNorm statistics. That upsets
+    # training, and would strike one strategy and spare another by the accident of their sizes.
+    if len(batches) > 1 and 2 * len(batches[-1]) < batch_size:
+        batches[-2:] = torch.cat(batches[-2:]).tensor_split(2)
     return batches
