@@ -136,7 +136,7 @@ def test_a_sheet_has_a_row_more_for_a_corrupted_task(config):
     cli("samples", "--config", config, "--output", "clean.png")
     cli("samples", "--config", config, "--data.corruptions", "{1: [rotation]}")
     heights = [np.asarray(Image.open(name)).shape[0] for name in ("clean.png", "samples.png")]
-    assert heights[1] / heights[0] == pytest.approx(4 / 3, abs=0.01)
+    assert heights[1] / heights[0] == pytest.approx(4 / 3, abs=0.03)
 
 
 @pytest.mark.parametrize("preset", preset_names())

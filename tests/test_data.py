@@ -116,16 +116,12 @@ def test_crop_and_flip_reaches_every_shift_and_flip():
 
 def test_validation_has_every_class_and_is_never_trained_on(npz):
     stream, trained = tiny_stream(npz, validation=0.05), []
-    model = fit(
-        tiny_model(), stream, on("on_train_batch_start", lambda _, batch, __: trained.extend(batch.x))
-    )
+    model = fit(tiny_model(), stream, on("on_train_batch_start", lambda _, batch, __: trained.extend(batch.x)))
     assert sorted(torch.cat([test.y for test in stream.test]).tolist()) == list(range(6))
     held = {image.numpy().tobytes() for test in stream.test for image in test.x}
     whole = {image.tobytes() for image in np.load(npz)["x_train"].transpose(0, 3, 1, 2)}
     assert {image.numpy().tobytes() for image in trained} == whole - held
-    buffered = [
-        stream.train.x[start + kept] for start, kept in zip(stream.starts, model.memory.kept, strict=False)
-    ]
+    buffered = [stream.train.x[start + kept] for start, kept in zip(stream.starts, model.memory.kept, strict=False)]
     assert not held & {image.numpy().tobytes() for image in torch.cat(buffered)}
     assert stream.facts()["evaluated_on"] == "validation"
 

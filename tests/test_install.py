@@ -21,9 +21,7 @@ def test_presets_and_the_demo_work_outside_the_checkout(way, tmp_path):
     env = {"PYTHONPATH": str(tmp_path / "site")}
     folder, _ = run_python("-c", "from cl_replay.presets import FOLDER; print(FOLDER)", env=env)
     assert Path(folder.strip()).is_relative_to(tmp_path)
-    printed, _ = run_python(
-        "site/bin/cl-replay", "fit", "--config", "cifar100-cpu", "--print_config", env=env
-    )
+    printed, _ = run_python("site/bin/cl-replay", "fit", "--config", "cifar100-cpu", "--print_config", env=env)
     assert "stem: 3x3-stride2" in printed
     out, err = run_python("site/bin/cl-replay", "fit", "--run_dir", "demo", env=env)
     assert ("(review)" in out, err) == (True, "")

@@ -31,9 +31,7 @@ def test_a_pretrained_frozen_backbone_stays_as_it_was(npz):
     pretrained = torchvision.models.shufflenet_v2_x0_5()
     torch.save(pretrained.state_dict(), "pretrained.pt")
     backbone = Imported("torchvision.models.shufflenet_v2_x0_5", weights="pretrained.pt", drop="fc")
-    model = fit(
-        tiny_model(Sequential(), backbone=backbone, freeze_backbone=True), tiny_stream(npz, num_tasks=2)
-    )
+    model = fit(tiny_model(Sequential(), backbone=backbone, freeze_backbone=True), tiny_stream(npz, num_tasks=2))
     pretrained.fc = nn.Identity()
     assert same_weights(model.network.backbone, pretrained)
     assert model.network.heads.in_features == 1024

@@ -56,9 +56,7 @@ def test_a_run_equals_the_hand_written_loop(npz, strategy, plans):
     [network], remaining = start, iter(epochs)
     heads = [nn.Linear(16, 2).double() for _ in plans]
     for task, head in enumerate(heads):
-        head.load_state_dict(
-            {name: x[2 * task : 2 * task + 2] for name, x in network.heads.state_dict().items()}
-        )
+        head.load_state_dict({name: x[2 * task : 2 * task + 2] for name, x in network.heads.state_dict().items()})
 
     train_by_hand(network.backbone, heads, network.mean, network.std, plans, remaining)
 

@@ -103,9 +103,7 @@ def test_a_finished_run_trains_no_more(npz):
 def test_a_fork_equals_a_run_with_that_strategy(npz):
     fit(tiny_model(Concurrent()), tiny_stream(npz), RunFolder("parent", keep_task_checkpoints=True))
     before = outcome("parent")
-    fork = fit(
-        tiny_model(Sequential()), tiny_stream(npz), folder := RunFolder(), ckpt_path="parent/task-0.ckpt"
-    )
+    fork = fit(tiny_model(Sequential()), tiny_stream(npz), folder := RunFolder(), ckpt_path="parent/task-0.ckpt")
     assert same_weights(fork, fit(tiny_model(Sequential()), tiny_stream(npz)))
     assert results(folder.path)["forks"] == [{"at_task": 1, "changed": ["model.replay"]}]
     assert outcome("parent") == before

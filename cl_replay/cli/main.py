@@ -12,6 +12,7 @@ COMMANDS = {
     "fit": ("fit:fit", "train on a stream of tasks, or resume a run"),
     "test": ("inference:test", "measure a checkpoint on every task that it has learned"),
     "predict": ("inference:predict", "write a checkpoint's predictions as CSV"),
+    "theory": ("theory:theory", "exact and simulated forgetting in linear regression"),
     "samples": ("inference:samples", "draw each task's samples, with their corruptions"),
 }
 

@@ -18,6 +18,8 @@ from cl_replay.training.continual import ContinualModule
 CONFIG_FORMAT = 1
 # These say which run to carry on. A saved config leaves them out, so that it starts a new run.
 NOT_SAVED = ("ckpt_path", "run_dir", "config")
+# As flags, not parser defaults: those would hand the classifier's default recipes on to any other class.
+DEFAULT_CLASSES = ("--model=cl_replay.training.Classifier", "--data=cl_replay.data.TaskStream")
 TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", "enable_model_summary": False}
 
 
@@ -57,25 +59,17 @@ class StreamCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument(
-            "--format", type=int, default=CONFIG_FORMAT, help="The version of the config format."
-        )
-        parser.add_argument(
-            "--ckpt_path", type=str | None, help="A checkpoint. Its config is the default one."
-        )
+        parser.add_argument("--format", type=int, default=CONFIG_FORMAT, help="The version of the config format.")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint. Its config is the default one.")
         parser.add_argument("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
         parser.add_argument(
             "--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from."
         )
         for name, options in self.extra.items():
             parser.add_argument(f"--{name}", **options)
-        parser.set_defaults(
-            model={"class_path": "cl_replay.training.Classifier"},
-            data={"class_path": "cl_replay.data.TaskStream"},
-        )
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args(configs_first(args))
+        self.config = parser.parse_args([*DEFAULT_CLASSES, *configs_first(args)])
         found = self.config["format"]
         require(found <= CONFIG_FORMAT, f"this config has format {found}, from a later cl_replay")
         require(self.config["seed_everything"] is not False, "seed_everything cannot be off: give a number")

@@ -68,9 +68,7 @@ def read_benchmark(benchmark: Any) -> list[Task]:
     trains = [_read(experience.dataset) for experience in benchmark.train_stream]
     tests = [_read(experience.dataset) for experience in benchmark.test_stream]
     if len(tests) != len(trains):
-        require(
-            len(tests) == 1, f"the benchmark has {len(trains)} training but {len(tests)} test experiences"
-        )
+        require(len(tests) == 1, f"the benchmark has {len(trains)} training but {len(tests)} test experiences")
         # With one test set for all, a task is tested on its own classes.
         tests = [tests[0].take(torch.isin(tests[0].y, train.y)) for train in trains]
     tasks = []

@@ -103,9 +103,7 @@ def _from_library(picture: Image.Image, corruption: Corruption, seed: int) -> Im
     # These two take a seed and ignore NumPy's global one, which all the others use.
     own_seed = {"seed": seed} if corruption.name in ("glass_blur", "impulse_noise") else {}
     with _numpy_seeded(seed):
-        pixels = imagecorruptions.corrupt(
-            np.array(picture), int(corruption.strength), corruption.name, **own_seed
-        )
+        pixels = imagecorruptions.corrupt(np.array(picture), int(corruption.strength), corruption.name, **own_seed)
     return Image.fromarray(pixels)
 
 

@@ -31,4 +31,4 @@ def draw_sheet(stream: TaskStream, path: Path, columns: int = 10) -> None:
         axes.set_ylabel(title, rotation=0, ha="right", va="center")
         axes.set(xticks=[], yticks=[], frame_on=False)
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=110, bbox_inches="tight")

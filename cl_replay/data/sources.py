@@ -56,9 +56,7 @@ def read_npz(path: Path) -> dict[str, np.ndarray]:
         with np.load(path, allow_pickle=False) as file:
             return dict(file)
     except (ValueError, zipfile.BadZipFile) as error:
-        raise UsageError(
-            f"cannot read {path}, which must hold arrays of numbers or strings: {error}"
-        ) from error
+        raise UsageError(f"cannot read {path}, which must hold arrays of numbers or strings: {error}") from error
 
 
 def read_samples(path: Path) -> Tensor:
@@ -92,9 +90,7 @@ def as_samples(where: str, x: np.ndarray) -> Tensor:
 
 
 def _as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
-    require(
-        y.shape in ((count,), (count, 1)), f"{where} needs {count} labels, one a sample, not shape {y.shape}"
-    )
+    require(y.shape in ((count,), (count, 1)), f"{where} needs {count} labels, one a sample, not shape {y.shape}")
     y = y.reshape(count)
     if y.dtype.kind in "SU":
         return np.char.decode(y) if y.dtype.kind == "S" else y

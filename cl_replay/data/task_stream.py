@@ -116,9 +116,7 @@ class TaskStream(Stream):
         self.test = [Samples(task.test.x, unit[task.test.y]) for unit, task in zip(units, tasks, strict=True)]
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
         classes, names = [task.classes for task in tasks], [task.names for task in tasks]
-        self.layout = Layout(
-            list(first.shape[1:]), str(first.dtype), scenario, outputs, classes, names, mean, std
-        )
+        self.layout = Layout(list(first.shape[1:]), str(first.dtype), scenario, outputs, classes, names, mean, std)
 
     def to(self, device: torch.device) -> None:
         self.train = Samples(self.train.x.to(device), self.train.y.to(device))
@@ -149,9 +147,7 @@ class TaskStream(Stream):
             rngs = (generator(self.seed, "validation", number) for number in range(len(tasks)))
             tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
         if self.pad_to is not None:
-            tasks = [
-                replace(task, train=self._padded(task.train), test=self._padded(task.test)) for task in tasks
-            ]
+            tasks = [replace(task, train=self._padded(task.train), test=self._padded(task.test)) for task in tasks]
         return tasks, scenario
 
     def corrupted(self, task: Task, number: int) -> Task:
@@ -187,9 +183,7 @@ class TaskStream(Stream):
         if self.class_order is None:
             order = torch.randperm(len(source.classes), generator=generator(self.seed, "classes")).tolist()
         else:
-            known = {
-                name: i for names in (source.names, map(str, source.classes)) for i, name in enumerate(names)
-            }
+            known = {name: i for names in (source.names, map(str, source.classes)) for i, name in enumerate(names)}
             for label in self.class_order:
                 require(str(label) in known, f"data.class_order: {self.source} has no class {label!r}")
             order = [known[str(label)] for label in self.class_order]
@@ -207,8 +201,6 @@ class TaskStream(Stream):
 def pad(x: Tensor, side: int | None) -> Tensor:
     if side is None:
         return x
-    require(
-        x.ndim == 4 and max(x.shape[2:]) <= side, f"data.pad_to {side} cannot hold shape {tuple(x.shape[1:])}"
-    )
+    require(x.ndim == 4 and max(x.shape[2:]) <= side, f"data.pad_to {side} cannot hold shape {tuple(x.shape[1:])}")
     down, across = side - x.shape[2], side - x.shape[3]
     return functional.pad(x, [across // 2, across - across // 2, down // 2, down - down // 2])

@@ -77,8 +77,6 @@ class Network(nn.Module):
         try:
             return self.features(torch.zeros(2, *shape)).shape[1]
         except (RuntimeError, AttributeError) as error:
-            raise UsageError(
-                f"the backbone gives no features for samples of shape {shape}: {error}"
-            ) from error
+            raise UsageError(f"the backbone gives no features for samples of shape {shape}: {error}") from error
         finally:
             self.backbone.train()

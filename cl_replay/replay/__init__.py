@@ -3,7 +3,14 @@
 from cl_replay.replay.buffers import Buffer, Everything, PerClass, Reservoir, TaskBalanced
 from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
-from cl_replay.replay.similarity import FeatureDistance, GivenDissimilar, GradientCosine, Probe, Similarity
+from cl_replay.replay.similarity import (
+    FeatureDistance,
+    GivenDissimilar,
+    GradientCosine,
+    Probe,
+    Similarity,
+    TrueGap,
+)
 
 __all__ = [
     "Buffer",
@@ -23,4 +30,5 @@ __all__ = [
     "ReviewRecipe",
     "Similarity",
     "TaskBalanced",
+    "TrueGap",
 ]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.similarity import Probe, Similarity
+from cl_replay.replay.similarity import GroundTruth, Probe, Similarity
 from cl_replay.seeding import generator
 from cl_replay.settings import Configurable
 
@@ -25,6 +25,8 @@ class Plan:
     reason: str = ""
     scores: dict[str, dict[int, float]] = field(default_factory=dict)
     """Filled in by the engine: for each measure that the strategy asked for, each old task's score."""
+    sizes: list[int] = field(default_factory=list)
+    """Filled in by the engine: the samples that were at hand for each task."""
 
 
 class Context:
@@ -34,9 +36,13 @@ class Context:
         task: The new task's number, from 0.
         sizes: The samples at hand for each task: the old tasks' memory, then the new task's data.
         old: The old tasks that have any memory, oldest first.
+        plans: The plans of the earlier tasks.
     """
 
-    def __init__(self, sizes: Sequence[int], probe: Probe = Probe(), seed: int = 0) -> None:
+    def __init__(
+        self, sizes: Sequence[int], probe: Probe = Probe(), seed: int = 0, plans: Sequence[Plan] = ()
+    ) -> None:
+        self.plans = tuple(plans)
         self.sizes = tuple(sizes)
         self.task = len(sizes) - 1
         self.old = [task for task in range(self.task) if sizes[task]]
@@ -51,6 +57,14 @@ class Context:
         if self._generator is None:
             self._generator = generator(self._seed, "plan", self.task)
         return self._generator
+
+    @property
+    def drew_randomly(self) -> bool:
+        return self._generator is not None
+
+    def ground_truth(self) -> GroundTruth:
+        """For an oracle. Only linear tasks have one."""
+        return self._probe.ground_truth()
 
     def scores(self, similarity: Similarity) -> dict[int, float]:
         """How alike each task in `old` is to the new one. Scores are recorded with the plan."""
@@ -86,7 +100,7 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
             raise UsageError(f"{who}: stage {stage} may name only tasks 0 to {context.task}, each once")
     require(any(context.task in stage for stage in stages), f"{who}: no stage trains the new task")
     stages = [[task for task in stage if context.sizes[task]] for stage in stages]
-    return Plan([stage for stage in stages if stage], plan.reason, context._scores)
+    return Plan([stage for stage in stages if stage], plan.reason, context._scores, list(context.sizes))
 
 
 def format_stages(stages: Sequence[Sequence[int]], new: int) -> str:

@@ -2,7 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,18 +12,34 @@ from cl_replay.errors import UsageError, require_tasks
 from cl_replay.settings import Configurable
 
 
+class GroundTruth(NamedTuple):
+    """What an oracle knows of linear tasks, future ones included."""
+
+    norms: np.ndarray
+    gaps: np.ndarray
+    dim: int
+    noise: float
+
+    @classmethod
+    def of(cls, vectors: np.ndarray, dim: int, noise: float) -> "GroundTruth":
+        """The squared norms of the true vectors, and the squared distances between them."""
+        gaps = np.stack([np.square(vectors - vector).sum(1) for vector in vectors])
+        return cls(np.square(vectors).sum(1), gaps, dim, noise)
+
+
 class Probe:
     """What an engine can measure at the current weights: on the new task's data, or an old task's memory."""
 
-    name = "this engine"
-
     def gradient(self, task: int) -> Tensor:
         """The gradient of the summed loss over the shared parameters, as one vector."""
-        raise UsageError(f"{self.name} has no gradients to compare: choose another similarity")
+        raise UsageError("there are no gradients to compare: choose another similarity")
 
     def features(self, task: int) -> Tensor:
         """The shared features, one row a sample."""
-        raise UsageError(f"{self.name} has no features to compare: choose another similarity")
+        raise UsageError("there are no features to compare: choose another similarity")
+
+    def ground_truth(self) -> GroundTruth:
+        raise UsageError("this strategy or similarity needs true vectors, which only linear tasks have")
 
 
 class Similarity(Configurable, ABC):
@@ -67,6 +85,16 @@ class FeatureDistance(Similarity):
             variance = (std.square().sum() + new_std.square().sum()) / 2
             scores.append(-float(distance / variance.clamp_min(1e-100)))
         return scores
+
+
+class TrueGap(Similarity):
+    """Minus the squared distance between two linear tasks' true vectors."""
+
+    default_threshold = -0.5
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        # Rounded, so that gaps which are equal by construction tie, and a gap at the threshold is not below it.
+        return (-probe.ground_truth().gaps[new, list(old)].round(12)).tolist()
 
 
 class GivenDissimilar(Similarity):

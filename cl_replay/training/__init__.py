@@ -2,6 +2,7 @@
 
 from cl_replay.training.classifier import Classifier
 from cl_replay.training.progress import StreamProgress
+from cl_replay.training.regressor import Regressor
 from cl_replay.training.run_folder import RunFolder
 
-__all__ = ["Classifier", "RunFolder", "StreamProgress"]
+__all__ = ["Classifier", "Regressor", "RunFolder", "StreamProgress"]

@@ -29,9 +29,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         with atomic_file(Path(path)) as file:
             file.write(content.getbuffer())
 
-    def load_checkpoint(
-        self, path: Any, map_location: Any = None, weights_only: Any = None
-    ) -> dict[str, Any]:
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return read_checkpoint(path)
 
 
@@ -50,9 +48,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         raise UsageError(f"{path} is not a cl_replay checkpoint: it does not load as plain data") from error
     require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
     version = checkpoint[KEY]["format"]
-    require(
-        version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}"
-    )
+    require(version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}")
     return checkpoint
 
 

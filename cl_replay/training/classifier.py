@@ -106,9 +106,7 @@ class Classifier(ContinualModule):
         with seeded(self.seed, "weights"):
             backbone = self._build_backbone(layout.shape)
             shared_head = layout.scenario != "task"
-            self.network = Network(
-                backbone, layout.shape, layout.outputs, shared_head, layout.mean, layout.std
-            )
+            self.network = Network(backbone, layout.shape, layout.outputs, shared_head, layout.mean, layout.std)
         if self.freeze_backbone:
             backbone.requires_grad_(False)
 
@@ -123,9 +121,7 @@ class Classifier(ContinualModule):
         if self.recipe.batch_norm == "frozen":
             self.network.batch_norms().eval()
         idle = self.network.unused_outputs(self.stage).nonzero().flatten()
-        self._idle_heads = [
-            (weight, idle, weight.detach()[idle]) for weight in self.network.heads.parameters()
-        ]
+        self._idle_heads = [(weight, idle, weight.detach()[idle]) for weight in self.network.heads.parameters()]
 
     def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
         rows = torch.cat([self.stream.starts[task] + kept for task, kept in self.stage_positions().items()])
@@ -155,13 +151,9 @@ class Classifier(ContinualModule):
             weight.data.index_copy_(0, idle, values)
 
     def on_task_end(self) -> None:
-        rows = torch.cat(
-            [start + kept for start, kept in zip(self.stream.starts, self.memory.kept, strict=False)]
-        )
+        rows = torch.cat([start + kept for start, kept in zip(self.stream.starts, self.memory.kept, strict=False)])
         if self.reestimate_batch_norm and len(rows) > 1:
-            rows = rows[
-                torch.randperm(len(rows), generator=generator(self.seed, "statistics", self.cursor.task))
-            ]
+            rows = rows[torch.randperm(len(rows), generator=generator(self.seed, "statistics", self.cursor.task))]
             # Batches of one size, since each counts the same in the average.
             batches = rows.tensor_split(math.ceil(len(rows) / max(4, self.recipes["learning"].batch_size)))
             self.network.reestimate_statistics(self._fetch(batch).x for batch in batches)
@@ -175,9 +167,7 @@ class Classifier(ContinualModule):
             self.network,
             list(self.network.backbone.parameters()),
             batches,
-            lambda batch: functional.cross_entropy(
-                self.network(batch.x, batch.task), batch.y, reduction="sum"
-            ),
+            lambda batch: functional.cross_entropy(self.network(batch.x, batch.task), batch.y, reduction="sum"),
             lambda batch: self.network.features(batch.x),
         )
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from cl_replay.data.stream import Stream
 from cl_replay.errors import require, require_choice
 from cl_replay.replay.buffers import Buffer, Memory
-from cl_replay.replay.plan import Context, Strategy, make_plan
+from cl_replay.replay.plan import Context, Plan, Strategy, make_plan
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import derive_seed, generator, resolve_seed
@@ -131,16 +131,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def stage_positions(self) -> dict[int, Tensor]:
         """The new task first, then by age, so the order in which a stage names its tasks does not matter."""
-        return {
-            task: self.positions(task)
-            for task in sorted(self.stage, key=lambda t: (t != self.cursor.task, t))
-        }
+        return {task: self.positions(task) for task in sorted(self.stage, key=lambda t: (t != self.cursor.task, t))}
 
     def metrics(self, rows: list[Row] | None = None) -> dict[str, float | None]:
         rows = (self.history.matrix if rows is None else rows) or [[None]]
-        matrix = torch.tensor(
-            [[math.nan if x is None else x for x in row] for row in rows], dtype=torch.float64
-        )
+        matrix = torch.tensor([[math.nan if x is None else x for x in row] for row in rows], dtype=torch.float64)
         return {name: None if x.isnan() else float(x) for name, x in self.summarize(matrix).items()}
 
     def arguments(self) -> dict[str, Any]:
@@ -245,27 +240,24 @@ class ContinualModule(Configurable, LightningModule, ABC):
         row = self.measure_tasks(len(self.history.plans))
         name, mean = next(iter(self.metrics([list(row)] * len(row)).items()))
         values = {name: mean, **self._by_task(row)}
-        self.log_dict(
-            {f"test/{key}": value for key, value in values.items() if value is not None}, batch_size=1
-        )
+        self.log_dict({f"test/{key}": value for key, value in values.items() if value is not None}, batch_size=1)
 
     # The steps between epochs.
 
     def _plan_task(self) -> None:
         task = self.cursor.task
         self.on_task_start()
-        context = Context([*self.memory.sizes, self.stream.sizes[task]], self.probe(), self.seed)
+        earlier = [Plan(plan["stages"], plan["reason"], sizes=plan["sizes"]) for plan in self.history.plans]
+        context = Context([*self.memory.sizes, self.stream.sizes[task]], self.probe(), self.seed, earlier)
         # Scores may differ between devices by rounding, and plans must not.
         plan = self.trainer.strategy.broadcast(make_plan(self.replay, context))
-        self.history.plans.append({"task": task, **describe(asdict(plan)), "sizes": list(context.sizes)})
+        self.history.plans.append({"task": task, **describe(asdict(plan))})
 
     def _close_epoch(self) -> None:
         sizes = torch.tensor(self._batch_sizes)
         mean = (torch.stack(self._losses).cpu().double() * sizes).sum() / sizes.sum()
         self.epoch_loss = float(self.trainer.strategy.reduce(mean.float().to(self.device)))
-        weights_finite = (
-            torch.stack([parameter.detach().sum() for parameter in self.parameters()]).isfinite().all()
-        )
+        weights_finite = torch.stack([parameter.detach().sum() for parameter in self.parameters()]).isfinite().all()
         require(
             math.isfinite(self.epoch_loss) and weights_finite,
             f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "

@@ -46,9 +46,7 @@ def check_trainer(trainer: Trainer) -> None:
         if isinstance(callback, callbacks.ModelCheckpoint) and (
             callback._every_n_train_steps or callback._train_time_interval
         ):
-            raise UsageError(
-                "a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume"
-            )
+            raise UsageError("a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume")
     strategy = trainer.strategy
     require(
         isinstance(strategy, SingleDeviceStrategy)
@@ -72,9 +70,7 @@ def silence_stray_warnings() -> None:
     # Lightning's use of torch, which no user can mend.
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec.. is deprecated")
     # Reviews are short by design, and each epoch's loss is logged anyway.
-    warnings.filterwarnings(
-        "ignore", "The number of training batches .* is smaller than the logging interval"
-    )
+    warnings.filterwarnings("ignore", "The number of training batches .* is smaller than the logging interval")
 
 
 def _is_everything(limit: object) -> bool:

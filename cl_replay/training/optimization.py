@@ -20,9 +20,7 @@ class StageOptimizer:
         self._kept: dict[str, Any] = {}
         self._interrupted: dict[str, Any] | None = None
 
-    def start(
-        self, kind: str, recipe: Recipe, parameters: list[nn.Parameter], steps: int, fuse: bool
-    ) -> None:
+    def start(self, kind: str, recipe: Recipe, parameters: list[nn.Parameter], steps: int, fuse: bool) -> None:
         self.recipe = recipe
         self._slot = f"{kind} {recipe.optimizer}"
         self.optimizer = recipe.build_optimizer(parameters, fuse)

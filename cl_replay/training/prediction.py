@@ -19,9 +19,7 @@ def predict_file(
 ) -> list[dict[str, Any]]:
     layout, learned = model.layout, len(model.history.plans)
     if task is None:
-        require(
-            layout.scenario == "class", f"say which task's classes to choose from: --task 0 to {learned - 1}"
-        )
+        require(layout.scenario == "class", f"say which task's classes to choose from: --task 0 to {learned - 1}")
     else:
         require_tasks("--task", [task], learned)
     data_settings = checkpoint[checkpoints.KEY]["settings"]["data"]["init_args"]
@@ -57,9 +55,7 @@ def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
     probabilities, outputs = torch.cat([model.network(part, task) for part in x.split(128)]).softmax(1).max(1)
     return [
         {"sample": index, "prediction": names[output], "probability": round(probability, 6)}
-        for index, (output, probability) in enumerate(
-            zip(outputs.tolist(), probabilities.tolist(), strict=True)
-        )
+        for index, (output, probability) in enumerate(zip(outputs.tolist(), probabilities.tolist(), strict=True))
     ]
 
 

@@ -79,7 +79,5 @@ def describe_plan(plan: dict[str, Any]) -> str:
     reason = plan["reason"] if task else "the first task"
     lines = [f"Task {task}: {format_stages(plan['stages'], task)}" + (f"  ({reason})" if reason else "")]
     for measure, scores in plan["scores"].items():
-        lines.append(
-            f"  {measure}: " + ", ".join(f"task {old} {score:+.3f}" for old, score in scores.items())
-        )
+        lines.append(f"  {measure}: " + ", ".join(f"task {old} {score:+.3f}" for old, score in scores.items()))
     return "\n".join(lines)

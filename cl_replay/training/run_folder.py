@@ -48,9 +48,7 @@ class RunFolder(Checkpoint):
         # Not in `setup`: by now the settings and checkpoint are accepted, so a refused run leaves nothing.
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
-        self.path = trainer.strategy.broadcast(
-            self._open(trainer, pl_module) if trainer.is_global_zero else None
-        )
+        self.path = trainer.strategy.broadcast(self._open(trainer, pl_module) if trainer.is_global_zero else None)
         self.is_open = True
         self._saved = vars(pl_module.cursor).copy()
         if self.config is not None and trainer.is_global_zero:

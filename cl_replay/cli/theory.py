@@ -1,0 +1,189 @@
+"""`cl-replay theory`."""
+
+import json
+import math
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, Literal
+
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+
+from cl_replay import linear
+from cl_replay.errors import UsageError, require
+from cl_replay.linear.curves import HEAVY_TAILS, curve
+from cl_replay.linear.thresholds import METRICS
+from cl_replay.replay import Buffer, Everything, TaskBalanced
+from cl_replay.replay.plan import Strategy, format_stages
+from cl_replay.reporting import theory_plots
+
+PUBLISHED = "published form without the interference term (not exact)"
+SWEEP_TRIALS = 1000
+
+
+def theory(arguments: list[str]) -> None:
+    if "" not in sys.path:
+        sys.path.append("")
+    parser = _parser()
+    try:
+        args = parser.instantiate(parser.parse_args(arguments))
+    except (ArgumentError, ValueError) as error:
+        raise UsageError(str(error)) from error
+    if args.figure:
+        given = {word.split("=")[0] for word in arguments if word.startswith("--")}
+        fixed = sorted(given - {"--figure", "--output", "--trials", "--seed"})
+        require(not fixed, f"--figure has its own setting, so {', '.join(fixed)} cannot apply: use --sweep")
+        theory_plots.FIGURES[args.figure](path := _plot_path(args, args.figure), _trials(args), args.seed)
+        print(f"Saved {path} and {path.with_suffix('.csv')}")
+        return
+    require(args.gap is None or args.truths is None, "give --gap or --truths, not both")
+    require(args.memory is None or args.buffer is None, "give --memory or --buffer, not both")
+    truths = args.truths or linear.EqualGaps(1.0 if args.gap is None else args.gap)
+    problem = linear.Problem(args.tasks, args.dim, args.samples, args.noise, truths, args.stored)
+    memory = 24 if args.memory is None else args.memory
+    buffer = args.buffer or (Everything() if memory == "all" else TaskBalanced(memory))
+    kept = (
+        f"{type(buffer).__name__}{tuple(buffer.arguments().values())}".replace(",)", ")") if args.buffer else memory
+    )
+    title = theory_plots.describe_problem(problem, kept, args.sweep, getattr(truths, "gap", None))
+    if args.sweep:
+        _sweep(args, buffer, problem, title)
+        return
+    require(not (args["values"] or args.output), "--values and --output go with --sweep")
+    report = _one_setting(args, args.replay, buffer, problem)
+    if args.versus:
+        report["versus"] = _one_setting(args, args.versus, buffer, problem)
+        report |= _comparison(args, buffer, problem, "parts" in report and "parts" in report["versus"])
+    print(json.dumps(_without_nan(report)) if args.json else f"{title}\n\n{_format(report)}")
+
+
+def _parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="cl-replay theory",
+        description="Exact and simulated forgetting F and generalization error G in linear regression.",
+        exit_on_error=False,
+    )
+    add = parser.add_argument
+    add("--tasks", type=int, default=5, help="How many tasks there are.")
+    add("--dim", type=int, default=500, help="The number of weights.")
+    add("--samples", type=int | list[int], default=24, help="The samples of every task, or a list.")
+    add("--memory", type=int | Literal["all"] | None, help="The capacity, shared evenly (24), or all.")
+    add("--noise", type=float, default=0.0, help="The deviation of the noise.")
+    add("--gap", type=float | None, help="The squared distance between any two unit true vectors (1).")
+    add("--replay", type=Strategy, default={"class_path": "cl_replay.Concurrent"}, help="The strategy.")
+    add("--versus", type=Strategy | None, help="A second strategy, to compare with.")
+    add(
+        "--truths",
+        type=linear.Truths | None,
+        help="In place of --gap: Orthonormal, Clustered or GivenTruths.",
+    )
+    add("--buffer", type=Buffer | None, help="In place of --memory: any buffer.")
+    add("--stored", action="store_true", help="Replay the samples that were trained on, not fresh ones.")
+    add("--no_interference", action="store_true", help=f"Use the {PUBLISHED}.")
+    add("--trials", type=int | None, help=f"Simulate this many runs (none; {SWEEP_TRIALS} in a plot).")
+    add("--seed", type=int, default=0, help="For the simulation, and for random plans and buffers.")
+    add("--json", action="store_true", help="Print an object, not a table.")
+    add("--sweep", type=Literal["gap", "memory", "dim", "noise"] | None, help="Plot against this setting.")
+    add("--values", type=float, nargs="+", help="The sweep's values.")
+    add(
+        "--figure",
+        type=Literal["strategies", "coefficients", "buffers"] | None,
+        help="Redraw a standard figure.",
+    )
+    add("--output", type=str | None, help="The plot's file. A CSV file of the same name goes beside it.")
+    return parser
+
+
+def _trials(args: Namespace) -> int:
+    return SWEEP_TRIALS if args.trials is None else args.trials
+
+
+def _plot_path(args: Namespace, default: str) -> Path:
+    path = Path(args.output or default).expanduser()
+    require(path.suffix in ("", ".csv", ".png", ".pdf", ".svg"), "--output must end in .png, .pdf or .svg")
+    return path.with_suffix(".png") if path.suffix in ("", ".csv") else path
+
+
+def _sweep(args: Namespace, buffer: Buffer, problem: linear.Problem, title: str) -> None:
+    values = args["values"] or (theory_plots.GAPS if args.sweep == "gap" else [])
+    require(values, f"--sweep {args.sweep} needs --values")
+    require(not args.json, "a sweep is written as CSV, not JSON")
+    path, curves = _plot_path(args, f"sweep-{args.sweep}"), {}
+    for strategy in filter(None, (args.replay, args.versus)):
+        name = type(strategy).__name__ + " (versus)" * (type(strategy).__name__ in curves)
+        options = (sorted(values), _trials(args), not args.no_interference, args.seed)
+        curves[name] = curve(strategy, buffer, problem, args.sweep, *options)
+    theory_plots.save_curves(curves, args.sweep, title + f"\n{PUBLISHED}" * args.no_interference, path)
+    for note in dict.fromkeys(row["note"] for rows in curves.values() for row in rows if row["note"]):
+        print(f"Note: {note}")
+    print(f"Saved {path} and {path.with_suffix('.csv')}")
+
+
+def _one_setting(args: Namespace, strategy: Strategy, buffer: Buffer, problem: linear.Problem) -> dict[str, Any]:
+    report: dict[str, Any] = {"strategy": type(strategy).__name__, **dict.fromkeys(METRICS), "notes": []}
+    report["form"] = PUBLISHED if args.no_interference else "exact"
+    report["replayed_samples"] = "stored" if problem.stored else "fresh"
+    try:
+        exact = linear.expected_errors(strategy, buffer, problem, not args.no_interference, args.seed)
+    except linear.NoFormula as reason:
+        require(args.trials, f"{reason}. To simulate it, add --trials 1000")
+        report["notes"].append(f"no formula: {reason}")
+    else:
+        report |= {metric: getattr(exact, metric) for metric in METRICS}
+        report["parts"] = {name: {m: getattr(part, m) for m in METRICS} for name, part in exact.parts.items()}
+        report |= {"matrix": exact.matrix.tolist(), "plans": [plan.stages for plan in exact.plans]}
+        if exact.depends_on_seed:
+            report["notes"].append(f"plans or memory are random: this is the draw of seed {args.seed}")
+    capacity = getattr(buffer, "capacity", 0)
+    if capacity > problem.sizes[0] and problem.tasks > 1:
+        report["notes"].append(f"the memory holds fewer than {capacity} samples until that many have been seen")
+    if args.no_interference and capacity and len(set(problem.sizes)) == 1:
+        report["memory_conditions"] = linear.memory_conditions(
+            problem.tasks, problem.dim, problem.sizes[0], capacity
+        )
+    if args.trials:
+        run = linear.simulate(strategy, buffer, problem, args.trials, args.seed)
+        report["simulation"] = {
+            **asdict(run),
+            "matrix": run.matrix.tolist(),
+            "matrix_se": run.matrix_se.tolist(),
+        }
+        report["notes"] += [HEAVY_TAILS] * run.heavy_tailed
+    return report
+
+
+def _comparison(args: Namespace, buffer: Buffer, problem: linear.Problem, has_formula: bool) -> dict[str, Any]:
+    if not has_formula or problem.tasks == 1 or not isinstance(problem.truths, linear.EqualGaps):
+        return {}
+    pair = (args.replay, args.versus, buffer, problem)
+    crossings = {m: linear.crossing_gap(*pair, m, not args.no_interference, args.seed) for m in METRICS}  # type: ignore[arg-type]
+    return {"crossing_gap": crossings}
+
+
+def _format(report: dict[str, Any]) -> str:
+    def line(name: str, values: dict[str, Any], suffix: str = "") -> str:
+        cells = (values[metric + suffix] for metric in METRICS)
+        return f"{name:<24}" + "".join(f"{'-' if x is None or x != x else f'{x + 0:.6f}':>18}" for x in cells)
+
+    lines = [f"{report['strategy']:<24}{'forgetting F':>18}{'generalization G':>18}"]
+    if "parts" in report:
+        lines.append(line("exact" if report["form"] == "exact" else "published form", report))
+        lines += [line(f"  {name.replace('_', ' ')}", part) for name, part in report["parts"].items()]
+    if run := report.get("simulation"):
+        lines += [line(f"simulated, {run['trials']} trials", run), line("  standard error", run, "_se")]
+    if "plans" in report and len(report["plans"]) <= 20:
+        lines.append(f"last plan: {format_stages(report['plans'][-1], len(report['plans']) - 1)}")
+    for kind, holds in report.get("memory_conditions", {}).items():
+        lines.append(f"the condition for {kind.replace('_', ' ')} to help {'holds' if holds else 'does not hold'}")
+    lines += [f"Note: {note}" for note in [*report["notes"], *({report["form"]} - {"exact"})]]
+    if "versus" in report:
+        lines += ["", _format(report["versus"])]
+    if "crossing_gap" in report:
+        lines += ["", line("they cross at the gap", report["crossing_gap"])]
+    return "\n".join(lines)
+
+
+def _without_nan(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nan(item) for key, item in value.items()}
+    return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,0 +1,71 @@
+"""A stream of linear tasks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from cl_replay.errors import require
+from cl_replay.linear.truths import EqualGaps, Truths
+from cl_replay.replay.similarity import GroundTruth
+
+MAX_TASKS = 2000
+MAX_SAMPLES = 10**8
+MAX_DRAWN = 2**29
+"""Numbers that one run's samples may take: 4 GiB."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A sample of task `t` is `x ~ N(0, I)` and `y = x . w_t + N(0, noise^2)`. Weights start at 0.
+
+    Args:
+        tasks: How many tasks there are.
+        dim: The number of weights.
+        samples: The samples of every task, or of each.
+        noise: The deviation of the noise on `y`.
+        truths: The true vectors `w_t`.
+        stored: Replay the very samples that were trained on. The papers assume fresh draws.
+    """
+
+    tasks: int = 5
+    dim: int = 500
+    samples: int | Sequence[int] = 24
+    noise: float = 0.0
+    truths: Truths = field(default_factory=EqualGaps)
+    stored: bool = False
+
+    def __post_init__(self) -> None:
+        require(0 < self.tasks <= MAX_TASKS, f"tasks must be from 1 to {MAX_TASKS}, not {self.tasks}")
+        require(self.dim > 0, f"dim must be above 0, not {self.dim}")
+        require(0 <= self.noise < math.inf, f"noise must be 0 or more, not {self.noise}")
+        require(len(self.sizes) == self.tasks, f"samples lists {len(self.sizes)} sizes for {self.tasks} tasks")
+        require(min(self.sizes) > 0, f"samples must be above 0, not {self.samples}")
+        require(sum(self.sizes) <= MAX_SAMPLES, f"there may be at most {MAX_SAMPLES:,} samples in all")
+        self.vectors  # noqa: B018 (refuses impossible gaps now)
+
+    @property
+    def sizes(self) -> list[int]:
+        return (
+            np.full(self.tasks, self.samples).tolist()
+            if np.ndim(self.samples) == 0
+            else np.array(self.samples).tolist()
+        )
+
+    @cached_property
+    def vectors(self) -> np.ndarray:
+        return self.truths.vectors(self.tasks, self.dim)
+
+    @cached_property
+    def ground_truth(self) -> GroundTruth:
+        return GroundTruth.of(self.vectors, self.dim, self.noise)
+
+    def full_vectors(self) -> np.ndarray:
+        """With all `dim` columns, for drawing samples."""
+        require(
+            sum(self.sizes) * self.dim <= MAX_DRAWN,
+            f"samples x tasks x dim may be at most {MAX_DRAWN:,} to draw data; exact theory has no such limit",
+        )
+        return np.pad(self.vectors, [(0, 0), (0, self.dim - self.vectors.shape[1])])

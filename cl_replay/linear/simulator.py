@@ -1,0 +1,165 @@
+"""Many runs of continual linear regression at once, in float64."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.linear import solver
+from cl_replay.linear.planning import NoFormula, plan_ahead, positions_at_hand, sizes_at_hand
+from cl_replay.linear.problem import Problem
+from cl_replay.replay.buffers import Buffer
+from cl_replay.replay.plan import Context, Plan, Strategy, make_plan
+from cl_replay.seeding import derive_seed
+
+CHUNK_NUMBERS = 2**22
+"""About how many numbers the trials in flight may hold: 32 MiB."""
+
+
+@dataclass
+class Simulation:
+    """Means over the trials, each with its standard error. `matrix` is as in the theory."""
+
+    matrix: np.ndarray
+    matrix_se: np.ndarray
+    forgetting: float
+    forgetting_se: float
+    generalization: float
+    generalization_se: float
+    trials: int
+    heavy_tailed: bool
+    """A stage has within 3 of `dim` samples, where the error's mean or variance can be infinite."""
+
+
+def simulate(
+    strategy: Strategy, buffer: Buffer, problem: Problem = Problem(), trials: int = 1000, seed: int = 0
+) -> Simulation:
+    """Trials differ in their samples. A strategy's and a buffer's own draws follow `seed`, as in the theory."""
+    return simulate_all(strategy, buffer, [problem], trials, seed)[0]
+
+
+def simulate_all(
+    strategy: Strategy, buffer: Buffer, problems: Sequence[Problem], trials: int, seed: int
+) -> list[Simulation]:
+    """Problems that differ only in truths or noise, and get the same plans, share their inputs and solves."""
+    require(trials > 1, f"trials must be 2 or more for a standard error, not {trials}")
+    groups: dict[object, tuple[list[Plan] | None, list[int]]] = {}
+    for index, problem in enumerate(problems):
+        try:
+            plans, _ = plan_ahead(strategy, problem, sizes_at_hand(problem, buffer, seed), seed)
+            key = repr((problem.dim, problem.stored, [(plan.stages, plan.sizes) for plan in plans]))
+            groups.setdefault(key, (plans, []))[1].append(index)
+        except NoFormula:
+            groups[index] = None, [index]
+    found: dict[int, Simulation] = {}
+    for fixed, members in groups.values():
+        runs = _Runs(strategy, buffer, [problems[index] for index in members], fixed, seed)
+        found.update(zip(members, runs.average(trials), strict=True))
+    return [found[index] for index in range(len(problems))]
+
+
+class _Runs:
+    """Weights have the shape (trial, dim, problem). Without `plans`, each trial of one problem makes its own."""
+
+    def __init__(
+        self, strategy: Strategy, buffer: Buffer, problems: list[Problem], plans: list[Plan] | None, seed: int
+    ) -> None:
+        self.strategy, self.buffer, self.plans, self.seed = strategy, buffer, plans, seed
+        self.problem = problems[0]
+        self.truths = torch.from_numpy(np.stack([problem.full_vectors() for problem in problems], axis=2))
+        self.noise = torch.tensor([problem.noise for problem in problems], dtype=torch.float64)
+        self.rng = np.random.default_rng(derive_seed(seed, "simulation"))
+        self.heavy_tailed = False
+
+    def average(self, trials: int) -> list[Simulation]:
+        tasks, dim, problems = self.truths.shape
+        chunk = max(1, CHUNK_NUMBERS // (sum(self.problem.sizes) * (dim + problems) + tasks**2 * problems))
+        done, mean, squares = 0, torch.zeros(()), torch.zeros(())
+        while done < trials:
+            count = min(chunk, trials - done)
+            errors = self._run(count)
+            values = torch.cat(
+                [
+                    torch.stack([solver.forgetting(errors), solver.generalization(errors)], 2),
+                    errors.flatten(2),
+                ],
+                2,
+            )
+            # Chan's update, which stays accurate however many chunks there are.
+            variance, chunk_mean = torch.var_mean(values, 0, correction=0)
+            shift = chunk_mean - mean
+            squares = squares + count * variance + shift**2 * done * count / (done + count)
+            done += count
+            mean = mean + shift * count / done
+        errors_of_mean = (squares / (trials - 1)).sqrt() / math.sqrt(trials)
+        return [
+            Simulation(
+                m[2:].reshape(tasks, tasks),
+                se[2:].reshape(tasks, tasks),
+                float(m[0]),
+                float(se[0]),
+                float(m[1]),
+                float(se[1]),
+                trials,
+                self.heavy_tailed,
+            )
+            for m, se in zip(mean.numpy(), errors_of_mean.numpy(), strict=True)
+        ]
+
+    def _run(self, count: int) -> Tensor:
+        """Errors of shape (trial, problem, after, task)."""
+        weights = torch.zeros(count, *self.truths.shape[1:], dtype=torch.float64)
+        histories: list[list[Plan]] = [[] for _ in range(count)]
+        originals, rows = [], []
+        for task, positions in enumerate(positions_at_hand(self.problem, self.buffer, self.seed)):
+            sizes = [len(kept) for kept in positions]
+            if self.problem.stored:
+                originals.append(self._draw(count, task, sizes[task]))
+                data = [(x[:, kept], y[:, kept]) for (x, y), kept in zip(originals, positions, strict=True)]
+            else:
+                data = [self._draw(count, source, size) for source, size in enumerate(sizes)]
+            if self.plans is not None:
+                weights = self._train(weights, self.plans[task].stages, data)
+            else:
+                for stages, members in self._plan_each(weights, sizes, data, histories).items():
+                    theirs = [(x[members], y[members]) for x, y in data]
+                    weights[members] = self._train(weights[members], stages, theirs)
+            rows.append(torch.stack([(weights - truth).square().sum(1) for truth in self.truths], 2))
+        return torch.stack(rows, 2)
+
+    def _draw(self, count: int, task: int, size: int) -> tuple[Tensor, Tensor]:
+        # NumPy draws float64 normals several times faster than torch.
+        x = torch.from_numpy(self.rng.standard_normal((count, size, self.problem.dim)))
+        return x, x @ self.truths[task] + torch.from_numpy(self.rng.standard_normal((count, size, 1))) * self.noise
+
+    def _train(self, weights: Tensor, stages: Sequence[Sequence[int]], data: list[tuple[Tensor, Tensor]]) -> Tensor:
+        used: set[int] = set()
+        for stage in stages:
+            # With fresh memory, a task that comes twice in a plan is drawn twice.
+            parts = [self._draw(len(weights), t, data[t][0].shape[1]) if t in used else data[t] for t in stage]
+            if not self.problem.stored:
+                used.update(stage)
+            x, y = parts[0] if len(parts) == 1 else (torch.cat(part, 1) for part in zip(*parts, strict=True))
+            self.heavy_tailed |= abs(x.shape[1] - self.problem.dim) <= 3
+            weights = weights + solver.closest_fit(x, y - x @ weights)
+        return weights
+
+    def _plan_each(
+        self,
+        weights: Tensor,
+        sizes: list[int],
+        data: list[tuple[Tensor, Tensor]],
+        histories: list[list[Plan]],
+    ) -> dict[tuple[tuple[int, ...], ...], list[int]]:
+        """The trials that follow each plan."""
+        followers: dict[tuple[tuple[int, ...], ...], list[int]] = {}
+        for trial, history in enumerate(histories):
+            own = [(x[trial], y[trial, :, 0]) for x, y in data]
+            probe = solver.LinearProbe(self.problem.ground_truth, weights[trial, :, 0], own.__getitem__)
+            history.append(make_plan(self.strategy, Context(sizes, probe, self.seed, history)))
+            followers.setdefault(tuple(map(tuple, history[-1].stages)), []).append(trial)
+        return followers

@@ -1,0 +1,44 @@
+"""Training on linear tasks, and measuring the outcome. Leading axes are batches."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cl_replay.replay.similarity import GroundTruth, Probe
+
+
+def closest_fit(x: Tensor, residuals: Tensor) -> Tensor:
+    """The smallest change of weights that fits `residuals` best. Gradient descent converges to it."""
+    samples, dim = x.shape[-2:]
+    if samples > 0.9 * dim:  # Here x x^T is singular, or close to it.
+        return torch.linalg.pinv(x) @ residuals
+    return x.mT @ torch.cholesky_solve(residuals, torch.linalg.cholesky(x @ x.mT))
+
+
+def forgetting(errors: Tensor) -> Tensor:
+    """F: the mean of `E[T][i] - E[i][i]` over `i < T`, where `E[t][i]` is task `i`'s error after task `t`."""
+    last = errors.shape[-2] - 1
+    return (errors[..., -1, :last] - errors.diagonal(dim1=-2, dim2=-1)[..., :last]).mean(-1)
+
+
+def generalization(errors: Tensor) -> Tensor:
+    """G: the mean of `E[T][i]` over `i <= T`."""
+    return errors[..., -1, : errors.shape[-2]].mean(-1)
+
+
+class LinearProbe(Probe):
+    def __init__(self, truth: GroundTruth, weights: Tensor, data: Callable[[int], tuple[Tensor, Tensor]]) -> None:
+        self.truth = truth
+        self.weights = weights
+        self.data = data
+
+    def gradient(self, task: int) -> Tensor:
+        x, y = self.data(task)
+        return x.T @ (x @ self.weights - y)
+
+    def features(self, task: int) -> Tensor:
+        return self.data(task)[0]
+
+    def ground_truth(self) -> GroundTruth:
+        return self.truth

@@ -1,0 +1,105 @@
+"""The exact expected error after any plan. docs/linear.md states the recursion."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from cl_replay.linear import solver
+from cl_replay.linear.planning import NoFormula, plan_ahead, sizes_at_hand
+from cl_replay.linear.problem import Problem
+from cl_replay.replay.buffers import Buffer, FixedCapacity, Reservoir
+from cl_replay.replay.plan import Plan, Strategy
+from cl_replay.replay.similarity import GroundTruth
+
+PARTS = ("norm", "task_gap", "interference", "noise")
+
+
+@dataclass
+class Errors:
+    """`matrix[t, i]` is the expected `|w - w_i|^2` after task `t`, also for tasks yet to come."""
+
+    matrix: np.ndarray
+
+    @property
+    def forgetting(self) -> float:
+        """NaN for a single task."""
+        return float(solver.forgetting(torch.from_numpy(self.matrix)))
+
+    @property
+    def generalization(self) -> float:
+        return float(solver.generalization(torch.from_numpy(self.matrix)))
+
+
+@dataclass
+class Expectation(Errors):
+    parts: dict[str, Errors]
+    """The shares of the true vectors' norms, the task gaps, interference and noise. They add up to the whole."""
+    plans: list[Plan]
+    depends_on_seed: bool
+    """The plans or the buffer's shares were drawn at random, and the errors are those expected of this draw."""
+
+
+def expected_errors(
+    strategy: Strategy, buffer: Buffer, problem: Problem = Problem(), interference: bool = True, seed: int = 0
+) -> Expectation:
+    """Raises `NoFormula` where the theory does not hold.
+
+    `interference=False` is not exact. It is the form published in "Towards Understanding Memory Buffer Based
+    Continual Learning", which lacks that term and divides a capacity into fractions.
+    """
+    fractions = not interference and isinstance(buffer, FixedCapacity)
+    sizes = _fractional_sizes(problem, buffer) if fractions else sizes_at_hand(problem, buffer, seed)  # type: ignore[arg-type]
+    plans, random = plan_ahead(strategy, problem, sizes, seed)
+    truth = problem.ground_truth
+    if problem.stored and any(plan.stages != [[task]] for task, plan in enumerate(plans)):
+        _require_full_rehearsal(plans, problem)
+        # Each fit keeps all earlier constraints, so it ends where one fit from zero would.
+        rows = [error_parts([plan], truth)[:, 0] for plan in plans]
+        parts = np.stack(rows, axis=1)
+    else:
+        parts = error_parts(plans, truth)
+    if not interference:
+        parts[PARTS.index("interference")] = 0
+    random |= isinstance(buffer, Reservoir) and not fractions
+    return Expectation(parts.sum(0), dict(zip(PARTS, map(Errors, parts), strict=True)), plans, random)
+
+
+def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
+    """An array of shape (part, plan, task)."""
+    errors = np.zeros((len(PARTS), len(truth.norms)))
+    errors[0] = truth.norms
+    after = np.empty((len(PARTS), len(plans), len(truth.norms)))
+    for number, plan in enumerate(plans):
+        sizes = np.array(plan.sizes, dtype=float)
+        for stage in plan.stages:
+            counts, gaps = sizes[stage], truth.gaps[stage]
+            total = counts.sum()
+            room = truth.dim - total - 1
+            if room < 1e-9:
+                raise NoFormula(
+                    f"a stage of task {len(sizes) - 1} has N = {total:g} samples, "
+                    f"and the theory needs N < dim - 1 = {truth.dim - 1}"
+                )
+            errors *= 1 - total / truth.dim
+            errors[1] += counts @ gaps / truth.dim
+            if len(stage) > 1:
+                errors[2] += counts @ gaps[:, stage] @ counts / 2 / (truth.dim * room)
+            errors[3] += total * truth.noise**2 / room
+        after[:, number] = errors
+    return after
+
+
+def _fractional_sizes(problem: Problem, buffer: FixedCapacity) -> Iterator[list[float]]:
+    """What a reservoir holds of each old task on average."""
+    sizes = problem.sizes
+    for task, size in enumerate(sizes):
+        kept = min(1, buffer.capacity / max(1, sum(sizes[:task])))
+        yield [*(old * kept for old in sizes[:task]), size]
+
+
+def _require_full_rehearsal(plans: list[Plan], problem: Problem) -> None:
+    for task, plan in enumerate(plans):
+        if [len(stage) for stage in plan.stages] != [task + 1] or plan.sizes != problem.sizes[: task + 1]:
+            raise NoFormula("a stored buffer has a formula only for concurrent replay of everything")

@@ -1,0 +1,101 @@
+"""Where one way to replay starts to beat another."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+from scipy.optimize import brentq
+
+from cl_replay.errors import require, require_choice
+from cl_replay.linear.problem import Problem
+from cl_replay.linear.theory import expected_errors
+from cl_replay.linear.truths import EqualGaps, largest_gap
+from cl_replay.replay.buffers import Buffer, TaskBalanced
+from cl_replay.replay.plan import Strategy
+from cl_replay.replay.strategies import Concurrent, Sequential
+
+METRICS = ("forgetting", "generalization")
+
+
+def crossing_gap(
+    first: Strategy,
+    second: Strategy,
+    buffer: Buffer,
+    problem: Problem = Problem(),
+    metric: Literal["forgetting", "generalization"] = "generalization",
+    interference: bool = True,
+    seed: int = 0,
+) -> float | None:
+    """The least equal gap at which the better strategy changes, or None. `problem.truths` is not used.
+
+    The difference is linear in the gap unless a plan depends on it, so a coarse scan brackets the crossing.
+    """
+    require_choice("metric", metric, METRICS)
+    require(problem.tasks > 1, "a crossing needs two tasks or more")
+
+    def difference(gap: float) -> float:
+        at_gap = replace(problem, truths=EqualGaps(gap))
+        one, other = (expected_errors(each, buffer, at_gap, interference, seed) for each in (first, second))
+        return getattr(one, metric) - getattr(other, metric)
+
+    before: tuple[float, float] | None = None
+    for gap in np.linspace(0, largest_gap(problem.tasks), 17):
+        value = difference(gap)
+        if abs(value) < 1e-14:
+            continue
+        if before and value * before[1] < 0:
+            return float(brentq(difference, before[0], gap, xtol=1e-12))
+        before = gap, value
+    return None
+
+
+@dataclass
+class Threshold:
+    """Sequential replay wins exactly if `gap * (the gap) + noise * (its variance)` exceeds the norms.
+
+    The norms are `|w_0|^2` for forgetting, and `|w_0|^2 + |w_1|^2` for generalization.
+    """
+
+    gap: float
+    noise: float
+
+
+def two_task_thresholds(dim: int, samples: int, memory: int) -> dict[str, Threshold]:
+    require(0 < memory <= samples, f"the two-task thresholds need a memory from 1 to {samples}, not {memory}")
+    # With unit norms, gap and noise, each part of the error is its own coefficient.
+    unit = Problem(2, dim, samples, noise=1.0, truths=EqualGaps(1.0))
+    one, other = (expected_errors(each, TaskBalanced(memory), unit) for each in (Concurrent(), Sequential()))
+    thresholds = {}
+    for metric, norms in zip(METRICS, (1, 2), strict=True):
+        excess = {part: getattr(one.parts[part], metric) - getattr(other.parts[part], metric) for part in one.parts}
+        scale = -norms / excess["norm"]
+        thresholds[metric] = Threshold(
+            (excess["task_gap"] + excess["interference"]) * scale, excess["noise"] * scale
+        )
+    return thresholds
+
+
+def memory_conditions(tasks: int, dim: int, samples: int, memory: int) -> dict[str, bool]:
+    """Whether a buffer is sure to lower forgetting among near-identical tasks. Sufficient, not necessary.
+
+    From "Towards Understanding Memory Buffer Based Continual Learning", Remarks 1 and 7.
+    """
+    return {
+        "reservoir": memory > 0 and (memory + samples) * (tasks - 1) < dim,
+        "full_rehearsal": samples * tasks**2 < dim,
+    }
+
+
+def gap_coefficient(tasks: int, dim: int, samples: int, memory: int, j: int, i: int | None = None) -> float:
+    """That paper's weight of the gap between tasks `i < j` in F or, without `i`, of task `j`'s gaps in G.
+
+    Tasks count from 1 here, as in its Theorem 1.
+    """
+    shrink = 1 - (memory + samples) / dim
+
+    def pull(task: int, until: int) -> float:
+        replays = np.arange(task + 1, until + 1)
+        replayed = (shrink ** (until - replays) * memory / (replays - 1)).sum()
+        return float(shrink ** (until - task) * samples + replayed) / dim
+
+    return pull(j, tasks) if i is None else pull(j, tasks) + pull(i, tasks) - pull(i, j)

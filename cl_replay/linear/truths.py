@@ -1,0 +1,107 @@
+"""The tasks' true vectors. A gap is a squared distance."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cl_replay.errors import UsageError, require, require_tasks
+from cl_replay.settings import Configurable
+
+
+class Truths(Configurable, ABC):
+    @abstractmethod
+    def vectors(self, tasks: int, dim: int) -> np.ndarray:
+        """One row for each task. Columns that are zero in every row may be left off the end."""
+
+
+class EqualGaps(Truths):
+    """Unit vectors that are all equally far apart.
+
+    Args:
+        gap: The squared distance between any two.
+    """
+
+    def __init__(self, gap: float = 1.0) -> None:
+        self.gap = gap
+
+    def vectors(self, tasks: int, dim: int) -> np.ndarray:
+        most = largest_gap(tasks)
+        require(
+            0 <= self.gap <= most + 1e-12,
+            f"{tasks} unit vectors cannot all have the gap {self.gap:g}: it runs from 0 to 2T/(T-1) = {most:g}",
+        )
+        return _on_unit_sphere(np.full((tasks, tasks), float(self.gap)), dim)
+
+
+class Orthonormal(Truths):
+    """Unit vectors at right angles, so every gap is 2."""
+
+    def vectors(self, tasks: int, dim: int) -> np.ndarray:
+        return EqualGaps(2.0).vectors(tasks, dim)
+
+
+class Clustered(Truths):
+    """Unit vectors in one cluster, with outliers.
+
+    Args:
+        outliers: The tasks outside the cluster.
+        gap: Between two tasks of the cluster.
+        outlier_gap: Between an outlier and any other task.
+    """
+
+    def __init__(self, outliers: Sequence[int] = (1,), gap: float = 0.1, outlier_gap: float = 2.0) -> None:
+        self.outliers = list(outliers)
+        self.gap = gap
+        self.outlier_gap = outlier_gap
+
+    def vectors(self, tasks: int, dim: int) -> np.ndarray:
+        require_tasks("truths.outliers", self.outliers, tasks)
+        require(0 <= self.gap <= 4 and 0 <= self.outlier_gap <= 4, "gaps of unit vectors run from 0 to 4")
+        gaps = np.full((tasks, tasks), float(self.gap))
+        gaps[self.outliers, :] = gaps[:, self.outliers] = self.outlier_gap
+        return _on_unit_sphere(gaps, dim)
+
+
+class GivenTruths(Truths):
+    """Your own vectors.
+
+    Args:
+        array: A row for each task, or the path of an .npy file that holds them.
+    """
+
+    def __init__(self, array: Any) -> None:
+        try:
+            if isinstance(array, str | Path):
+                array = np.load(Path(array).expanduser(), allow_pickle=False)
+            self.array = np.array(array, dtype=np.float64)
+        except (OSError, ValueError, TypeError, EOFError) as error:
+            raise UsageError(f"cannot read the true vectors: {error}") from error
+        require(self.array.ndim == 2, f"true vectors need a row for each task, not shape {self.array.shape}")
+        require(np.isfinite(self.array).all(), "the true vectors hold NaN or infinity")
+
+    def vectors(self, tasks: int, dim: int) -> np.ndarray:
+        require(
+            self.array.shape == (tasks, dim),
+            f"the true vectors have shape {self.array.shape}, but there are {tasks} tasks in {dim} dimensions",
+        )
+        return self.array
+
+
+def largest_gap(tasks: int) -> float:
+    """That of a regular simplex."""
+    return 2 * tasks / (tasks - 1) if tasks > 1 else math.inf
+
+
+def _on_unit_sphere(gaps: np.ndarray, dim: int) -> np.ndarray:
+    tasks = len(gaps)
+    require(dim >= tasks, f"these {tasks} true vectors need at least {tasks} dimensions, not {dim}")
+    products = 1 - gaps / 2
+    np.fill_diagonal(products, 1)
+    values, directions = np.linalg.eigh(products)
+    require(values[0] > -1e-9, f"no {tasks} unit vectors have these gaps: lower the largest")
+    # The symmetric root, which does not depend on the signs that eigh happens to choose.
+    return (directions * np.sqrt(np.where(values > 1e-12, values, 0))) @ directions.T

@@ -1,0 +1,110 @@
+"""The continual module for linear regression."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from cl_replay.data.regression_stream import RegressionStream
+from cl_replay.errors import require, require_choice
+from cl_replay.linear import solver as linear
+from cl_replay.replay.buffers import Buffer, TaskBalanced
+from cl_replay.replay.plan import Strategy
+from cl_replay.replay.recipe import Recipe
+from cl_replay.replay.similarity import Probe
+from cl_replay.replay.strategies import Concurrent
+from cl_replay.training.continual import ContinualModule, Evaluate
+
+# Weight decay would pull the weights away from the closest interpolant.
+PLAIN_SGD = Recipe(epochs=50, batch_size=16, lr=0.5, momentum=0.0, weight_decay=0.0, decay_at=())
+ONE_WHOLE_STEP = Recipe(epochs=1, batch_size=sys.maxsize, lr=1.0, momentum=0.0, weight_decay=0.0, decay_at=())
+
+
+class Regressor(ContinualModule):
+    """A linear model in float64, trained on a `RegressionStream`.
+
+    Args:
+        replay: The strategy: Finetune, Concurrent, Sequential, Hybrid, BestPlan, or the class path of your own.
+        buffer: What is kept of old tasks: TaskBalanced, Reservoir, PerClass (so per task) or Everything.
+        solver: Jump to where gradient descent would end, or run the recipes.
+        learning: With `sgd`, the recipe for stages with new data.
+        review: With `sgd`, the recipe for stages with memory alone.
+        evaluate: When to measure the errors.
+        seed: For shuffles and the buffer. By default the run's seed.
+    """
+
+    stream_class = RegressionStream
+    measure = "error"
+    stream: RegressionStream
+
+    def __init__(
+        self,
+        replay: Strategy = Concurrent(),
+        buffer: Buffer = TaskBalanced(capacity=24),
+        solver: Literal["closed_form", "sgd"] = "closed_form",
+        learning: Recipe = PLAIN_SGD,
+        review: Recipe = PLAIN_SGD,
+        evaluate: Evaluate = "task",
+        seed: int | None = None,
+    ) -> None:
+        require_choice("model.solver", solver, ["closed_form", "sgd"])
+        if solver == "closed_form":
+            require(learning == review == PLAIN_SGD, "the closed form uses no recipe: set model.solver to sgd")
+            learning = review = ONE_WHOLE_STEP
+        super().__init__(replay, buffer, learning, review, evaluate, seed)
+        self.solver = solver
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x @ self.weights
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        trainer = self.trainer
+        require(trainer.world_size == 1, "the regressor runs on one device; for many trials use cl-replay theory")
+        require(trainer.precision in ("32-true", "64-true"), "the regressor is float64: unset trainer.precision")
+        require(
+            self.solver == "sgd" or (not trainer.gradient_clip_val and trainer.accumulate_grad_batches == 1),
+            "the closed form has no gradients to clip or accumulate: set model.solver to sgd",
+        )
+        self._build(self.stream.problem.dim)
+
+    def _build(self, dim: int) -> None:
+        if not hasattr(self, "weights"):
+            self.weights = nn.Parameter(torch.zeros(dim, dtype=torch.float64))
+
+    def load_batches(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+        earlier = self.stages[: self.cursor.stage]
+        parts = [self._draw(task, sum(task in stage for stage in earlier)) for task in self.stage_positions()]
+        x, y = (torch.cat(part) for part in zip(*parts, strict=True))
+        for rows in batches:
+            yield x[rows], y[rows]
+
+    def batch_loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+        x, y = batch
+        residuals = y - self(x)
+        # Over the dimension, not the batch: the curvature is then near 1, so one rate suits all sizes.
+        loss = residuals.square().sum() / (2 * len(self.weights))
+        if self.solver == "sgd":
+            return loss
+        # The same value, with the whole way to the solution as its gradient.
+        way = linear.closest_fit(x, residuals.detach()[:, None])[:, 0]
+        return loss.detach() - way @ (self.weights - self.weights.detach())
+
+    def probe(self) -> Probe:
+        return linear.LinearProbe(self.stream.problem.ground_truth, self.weights.detach(), self._draw)
+
+    def measure_tasks(self, count: int) -> list[float]:
+        return (self.weights.detach().cpu() - self.stream.truths[:count]).square().sum(1).tolist()
+
+    def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
+        return {"generalization": linear.generalization(matrix), "forgetting": linear.forgetting(matrix)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        self._build(len(checkpoint["state_dict"]["weights"]))
+
+    def _draw(self, task: int, earlier_uses: int = 0) -> tuple[Tensor, Tensor]:
+        x, y = self.stream.draw(task, self.positions(task), self.cursor.task, earlier_uses)
+        return x.to(self.device), y.to(self.device)
