@@ -89,6 +89,8 @@ class TaskStream(Stream):
             for task, chain in (corruptions or {}).items()
         }
         self._source: Source | None = None
+        # Once DDP has started, importing it fails in all but the first process.
+        benchmarks.import_avalanche()
 
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
@@ -165,7 +167,6 @@ class TaskStream(Stream):
     def _benchmark_tasks(self) -> tuple[list[Task], str]:
         benchmark = self.benchmark
         if isinstance(benchmark, str):
-            benchmarks.import_avalanche()
             try:
                 benchmark = import_object("data.benchmark", benchmark)(**self.benchmark_args)
             except TypeError as error:
