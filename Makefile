@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow lint
+.PHONY: install demo test test-slow test-slurm lint
 
 install: $(INSTALLED)
 
@@ -21,6 +21,9 @@ test: install
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+test-slurm: install
+	scripts/local_slurm.sh $(BIN)/pytest -m slow tests/test_slurm.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,11 +1,48 @@
-"""Writing files so that a crash leaves the old version or the new one, never a part."""
+"""Reading what users type, and writing so that a crash leaves the old file or the new, never a part."""
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
+
+import yaml
+
+from cl_replay.errors import UsageError, require
+
+MAX_YAML_BYTES = 2**24
+
+
+class _NoRepeats(yaml.SafeLoader):
+    """YAML lets the last of two equal keys win, which would silently drop a variant or a setting."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                require(
+                    key.value not in seen, f"the key {key.value!r} comes again in line {key.start_mark.line + 1}"
+                )
+                seen.add(key.value)
+        return node
+
+
+# YAML 1.1 takes 1e-4 for a string.
+_NoRepeats.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def read_yaml(path: Path) -> Any:
+    """From UTF-8 or UTF-16, with or without a byte-order mark."""
+    require(path.stat().st_size <= MAX_YAML_BYTES, f"{path} is over {MAX_YAML_BYTES >> 20} MiB: is it a config?")
+    try:
+        with path.open("rb") as file:
+            return yaml.load(file, _NoRepeats)
+    except (yaml.YAMLError, UsageError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -105,3 +106,21 @@ def run_python(*arguments, **options):
         process.kill()
     assert process.returncode == 0, out + err
     return out, err
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+
+
+class SaveEachRank(Callback):
+    """Lets a test compare what the processes of a distributed run hold at its end."""
+
+    def __init__(self, prefix: str):
+        self.prefix = prefix
+
+    def on_fit_end(self, trainer, module):
+        state = {"weights": weights(module), "kept": module.memory.kept, "plans": module.history.plans}
+        torch.save({**state, "matrix": module.history.matrix}, f"{self.prefix}-{trainer.global_rank}.pt")

@@ -4,6 +4,7 @@ import shlex
 import sys
 from typing import Any
 
+import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -11,6 +12,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException, SI
 
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.errors import UsageError
+from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.training import RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog
 from cl_replay.training.guards import check_trainer
@@ -27,7 +29,10 @@ def fit(arguments: list[str]) -> None:
         save_checkpoints=options["enable_checkpointing"] is not False,
         config=cli.config_text(),
     )
-    trainer = _trainer(options, folder)
+    wandb = None
+    if cli.config["wandb"] and not options["fast_dev_run"]:
+        wandb = WandbLog(folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"])
+    trainer = _trainer(options, folder, wandb)
     check_trainer(trainer)
     try:
         trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
@@ -43,17 +48,21 @@ def fit(arguments: list[str]) -> None:
         _say_how_to_resume(trainer, folder)
 
 
-def _trainer(options: dict[str, Any], folder: RunFolder) -> Trainer:
+def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None) -> Trainer:
     callbacks, plugins = _as_list(options["callbacks"]), _as_list(options["plugins"])
     if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StreamProgress())
     if SLURMEnvironment.detect() and not plugins:
         # Lightning's own requeueing saves inside an epoch.
         plugins.append(SLURMEnvironment(auto_requeue=False))
-    loggers = [] if options["logger"] is False else [CsvLog(folder)]
+    loggers: list[Any] = [] if options["logger"] is False else [CsvLog(folder)]
     if not isinstance(options["logger"], bool):
         loggers += _as_list(options["logger"])
-    chosen = {"callbacks": [*callbacks, folder], "plugins": plugins, "logger": loggers or False}
+    callbacks.append(folder)
+    if wandb:
+        loggers.append(wandb)
+        callbacks.append(wandb.callback)
+    chosen = {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False}
     try:
         return Trainer(**{**options, **chosen, "enable_checkpointing": True})
     except (MisconfigurationException, ValueError) as error:

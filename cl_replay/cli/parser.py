@@ -2,10 +2,11 @@
 
 import logging
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jsonargparse import Namespace
+from jsonargparse import ActionYesNo, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from cl_replay.data.sources import NAMES
@@ -34,6 +35,7 @@ class StreamCLI(LightningCLI):
     def __init__(self, command: str, description: str, arguments: list[str], **extra: dict[str, Any]) -> None:
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
+        warnings.filterwarnings("ignore", "The `srun` command is available on your system but is not used")
         # As under `python -m`, a class path may name a module in the current folder.
         if "" not in sys.path:
             sys.path.append("")
@@ -64,6 +66,12 @@ class StreamCLI(LightningCLI):
         parser.add_argument("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
         parser.add_argument(
             "--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from."
+        )
+        parser.add_argument(
+            "--wandb", action=ActionYesNo, nargs="?", default=False, help="Log to Weights & Biases too."
+        )
+        parser.add_argument(
+            "--wandb_args", type=dict[str, Any], default={}, help="For wandb.init: project, entity, tags."
         )
         for name, options in self.extra.items():
             parser.add_argument(f"--{name}", **options)

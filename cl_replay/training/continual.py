@@ -138,6 +138,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
         matrix = torch.tensor([[math.nan if x is None else x for x in row] for row in rows], dtype=torch.float64)
         return {name: None if x.isnan() else float(x) for name, x in self.summarize(matrix).items()}
 
+    def task_values(self, task: int) -> dict[str, float]:
+        """What loggers get after `task`."""
+        rows = self.history.matrix[: task + 1]
+        values = {"task": task, **self.metrics(rows), **self._by_task(rows[-1])}
+        return {name: value for name, value in values.items() if value is not None}
+
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "seed": self.seed}
 
@@ -281,9 +287,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
             return
         self.memory.add_task(self.stream.labels(task))
         self.on_task_end()
-        row = self._measure_row()
-        self.history.matrix.append(row)
-        self._log({"task": task, **self.metrics(), **self._by_task(row)})
+        self.history.matrix.append(self._measure_row())
+        self._log(self.task_values(task))
         self.cursor = Cursor(task + 1)
 
     def _measure_row(self) -> Row:
@@ -294,12 +299,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def _by_task(self, row: Row | list[float]) -> dict[str, float | None]:
         return {f"{self.measure}/task_{task}": value for task, value in enumerate(row)}
 
-    def _log(self, values: dict[str, float | None], step: int | None = None) -> None:
+    def _log(self, values: dict[str, float], step: int | None = None) -> None:
         # Straight to the loggers: `self.log` is slow, and rounds to single precision.
-        defined = {name: value for name, value in values.items() if value is not None}
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in defined.items()})
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
         for logger in self.trainer.loggers:
-            logger.log_metrics(defined, step=step or self.global_step)
+            logger.log_metrics(values, step=step or self.global_step)
 
     # Checkpoints.
 

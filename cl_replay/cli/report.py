@@ -1,0 +1,67 @@
+"""`cl-replay report` and `cl-replay workspace`."""
+
+import argparse
+import os
+import pkgutil
+import sys
+from pathlib import Path
+
+from cl_replay.errors import UsageError, require
+from cl_replay.experiments.runs import find_runs
+from cl_replay.experiments.statistics import compare
+from cl_replay.files import write_text
+
+WRITERS = {
+    "terminal": "tables:as_terminal",
+    "markdown": "tables:as_markdown",
+    "latex": "tables:as_latex",
+    "csv": "tables:as_csv",
+    "html": "page:as_html",
+}
+SUFFIXES = {".txt": "terminal", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
+
+
+def report(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cl-replay report", description="Compare runs, paired by seed.")
+    parser.add_argument("folders", type=Path, nargs="+", help="sweeps, runs, or folders that hold them")
+    parser.add_argument("--baseline", help="the variant to compare with (the sweep's, or Concurrent, or the first)")
+    parser.add_argument("--format", choices=WRITERS, help="by default, that of --output's ending")
+    parser.add_argument("--output", type=Path, help=f"a file ending in {', '.join(SUFFIXES)}")
+    args = parser.parse_args(arguments)
+    form = args.format or (SUFFIXES.get(args.output.suffix.lower()) if args.output else "terminal")
+    require(form, f"--output must end in {', '.join(SUFFIXES)}, or give --format")
+    found = compare(find_runs([folder.expanduser() for folder in args.folders]), args.baseline)
+    text = pkgutil.resolve_name(f"cl_replay.reporting.{WRITERS[str(form)]}")(found)
+    if args.output:
+        write_text(args.output.expanduser(), text)
+        print(f"Saved {args.output}")
+    else:
+        print(text, end="")
+    if args.output or form == "csv":
+        for note in found.notes:
+            print(f"Note: {note}", file=sys.stderr)
+
+
+def workspace(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cl-replay workspace", description="Save the ACC and BWT view in W&B.")
+    parser.add_argument("--entity", required=True, help="your W&B user or team")
+    parser.add_argument("--project", help="by default WANDB_PROJECT, or cl-replay")
+    parser.add_argument("--tasks", type=int, default=10, help="how many tasks get a panel")
+    parser.add_argument("--linear", action="store_true", help="for linear runs: G and F")
+    parser.add_argument("--dry_run", "--dry-run", action="store_true", help="list the panels, and save nothing")
+    args = parser.parse_args(arguments)
+    from cl_replay.reporting.wandb_log import PROJECT, has_login
+    from cl_replay.reporting.workspace import build_workspace
+
+    project = args.project or os.environ.get("WANDB_PROJECT", PROJECT)
+    view = build_workspace(args.entity, project, args.tasks, "error" if args.linear else "accuracy")
+    if args.dry_run:
+        for section in view.sections:
+            print(f"{section.name}: {', '.join(getattr(p, 'title', None) or p.table_name for p in section.panels)}")
+        return
+    require(has_login(), "saving a workspace needs a W&B login: run wandb login")
+    try:
+        view.save()
+    except Exception as error:
+        raise UsageError(f"W&B did not save the workspace: {error}") from error
+    print(view.url)

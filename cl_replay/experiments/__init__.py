@@ -1,0 +1,1 @@
+"""Many runs: sweeps, and the statistics over them."""

@@ -1,0 +1,159 @@
+"""Means over seeds, and differences paired by seed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from scipy.special import stdtrit
+
+from cl_replay.errors import require_choice
+from cl_replay.experiments.runs import Found, Record
+
+Results = dict[str, Any]
+METRICS = {
+    "accuracy": ("acc", "bwt", "bwt_final", "just_learned"),
+    "error": ("generalization", "forgetting", "just_learned"),
+}
+COSTS = ("samples_trained", "train_seconds")
+# Runs that differ in one of these answer different questions.
+QUESTION = ("measure", "evaluated_on", "scenario", "class_order", "tasks")
+
+
+@dataclass
+class Estimate:
+    """`deviation` and the 95% interval of the mean are NaN for fewer than two values."""
+
+    count: int
+    mean: float
+    deviation: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Sequence[float]) -> "Estimate":
+        count = len(values)
+        mean = float(np.mean(values)) if count else math.nan
+        if count < 2:
+            return cls(count, mean, math.nan, math.nan, math.nan)
+        deviation = float(np.std(values, ddof=1))
+        margin = float(stdtrit(count - 1, 0.975)) * deviation / math.sqrt(count)
+        return cls(count, mean, deviation, mean - margin, mean + margin)
+
+
+@dataclass
+class Variant:
+    name: str
+    runs: dict[int, Results]
+    estimates: dict[str, Estimate] = field(default_factory=dict)
+    differences: dict[str, Estimate] = field(default_factory=dict)
+
+
+@dataclass
+class Comparison:
+    """The variants under one condition."""
+
+    condition: str
+    measure: str
+    baseline: str
+    variants: list[Variant]
+
+
+@dataclass
+class Report:
+    comparisons: list[Comparison]
+    notes: list[str]
+
+
+def compare(found: Found, baseline: str | None = None) -> Report:
+    names = list(dict.fromkeys(record.variant for record in found.records))
+    if baseline is not None:
+        require_choice("--baseline", baseline, names)
+    report = Report([], list(found.problems))
+    for condition in dict.fromkeys(record.condition for record in found.records):
+        records = [record for record in found.records if record.condition == condition]
+        notes: list[str] = []
+        preferred = [baseline] if baseline else [found.baseline, "Concurrent", records[0].variant]
+        report.comparisons.append(_compare_variants(condition, records, preferred, notes))
+        report.notes += [f"{condition} / {note}" if condition else note for note in notes]
+    versions = [record.results.get("versions", {}) for record in found.records if record.results]
+    mixed = sorted({name for each in versions for name in each if each[name] != versions[0].get(name)})
+    if mixed:
+        report.notes.append(f"These runs used different versions of {', '.join(mixed)}.")
+    return report
+
+
+def value(results: Results, metric: str) -> float:
+    """NaN where it was not measured."""
+    if metric == "just_learned":
+        return float(np.array(results["matrix"], dtype=float).diagonal().mean())
+    return math.nan if results.get(metric) is None else results[metric]
+
+
+def _compare_variants(condition: str, records: list[Record], preferred: list[Any], notes: list[str]) -> Comparison:
+    measure = next((record.results["measure"] for record in records if record.results), "accuracy")
+    seeds = sorted({record.seed for record in records})
+    variants = {}
+    for name in dict.fromkeys(record.variant for record in records):
+        runs = _usable(name, [record for record in records if record.variant == name], seeds, measure, notes)
+        estimates = {
+            key: Estimate.of([value(run, key) for run in runs.values()]) for key in (*METRICS[measure], *COSTS)
+        }
+        variants[name] = Variant(name, runs, estimates)
+    base = next((variants[name] for name in preferred if name in variants), None)
+    if base is None:
+        notes.append(f"There is no variant {preferred[0]} to compare with.")
+    for variant in variants.values():
+        if base is not None and variant is not base:
+            variant.differences = _paired(variant, base, METRICS[measure], notes)
+    return Comparison(condition, measure, base.name if base else "", list(variants.values()))
+
+
+def _usable(
+    name: str, records: list[Record], seeds: list[int], measure: str, notes: list[str]
+) -> dict[int, Results]:
+    runs: dict[int, Results] = {}
+    remarks: dict[str, list[int]] = {}
+    for record in records:
+        if record.results is None:
+            continue
+        found = list(record.results.get("notes", []))
+        if not record.results["complete"]:
+            found = ["Unfinished, and left out."]
+        elif record.results["measure"] != measure:
+            found = [f"Not comparable, and left out: it measures {record.results['measure']}, not {measure}."]
+        elif record.seed in runs:
+            found = ["Run more than once; only the first counts."]
+        else:
+            runs[record.seed] = record.results
+            if math.isnan(value(record.results, METRICS[measure][0])):
+                found.append("Not evaluated.")
+        for remark in found:
+            remarks.setdefault(remark, []).append(record.seed)
+    if missing := [seed for seed in seeds if not any(r.seed == seed and r.results for r in records)]:
+        remarks["Missing."] = missing
+    notes += [f"{name}, {_seeds(which)}: {remark}" for remark, which in remarks.items()]
+    return dict(sorted(runs.items()))
+
+
+def _paired(variant: Variant, base: Variant, metrics: Sequence[str], notes: list[str]) -> dict[str, Estimate]:
+    pairs = [(run, base.runs[seed]) for seed, run in variant.runs.items() if seed in base.runs]
+
+    def differ(key: str) -> bool:
+        return any(
+            len(a["matrix"]) != len(b["matrix"]) if key == "tasks" else a.get(key) != b.get(key) for a, b in pairs
+        )
+
+    if reasons := [key for key in QUESTION if differ(key)]:
+        notes.append(f"{variant.name}: Not comparable with {base.name}: they differ in {', '.join(reasons)}.")
+        return {}
+    if differ("data_fingerprint"):
+        notes.append(f"{variant.name}: Its data differs from that of {base.name}, so the difference includes that.")
+    if len(pairs) < 2 and variant.runs and base.runs:
+        notes.append(f"{variant.name}: An interval needs two or more seeds in common with {base.name}.")
+    return {metric: Estimate.of([value(a, metric) - value(b, metric) for a, b in pairs]) for metric in metrics}
+
+
+def _seeds(seeds: list[int]) -> str:
+    return f"seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"

@@ -1,0 +1,138 @@
+"""A report as one HTML page, with no script and nothing to fetch."""
+
+import base64
+import io
+import math
+from collections.abc import Callable
+from html import escape
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib import colormaps, colors, rc_context
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from cl_replay import metrics
+from cl_replay.experiments.statistics import Comparison, Report, Variant
+from cl_replay.linear import solver
+from cl_replay.replay.plan import format_stages
+from cl_replay.reporting.tables import caption, cells, number
+
+CURVES: dict[str, dict[str, Callable[[torch.Tensor], torch.Tensor]]] = {
+    "accuracy": {"ACC (%)": metrics.average_accuracy, "BWT (%)": metrics.backward_transfer},
+    "error": {"generalization error G": solver.generalization, "forgetting F": solver.forgetting},
+}
+STYLE = """
+body { font: 14px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums }
+th, td { padding: .3em .6em; text-align: right; white-space: nowrap; border-bottom: 1px solid #ddd }
+th:first-child, .plans td, .plans th { text-align: left }
+.plans td, .wide td:first-child { white-space: normal; text-align: left }
+.wide, figure { overflow-x: auto; margin: 0 }
+.maps { display: flex; flex-wrap: wrap; gap: 1.5em 2.5em }
+.maps td, .maps th { border: 0; font-size: 12px }
+figcaption, summary { font-weight: 600; margin: .3em 0 }
+details details { margin-left: 1.2em }
+.notes { background: #fff6dd; padding: .8em 2em }
+img { max-width: 100% }
+"""
+
+
+def as_html(report: Report) -> str:
+    notes = "".join(f"<li>{escape(note)}</li>" for note in report.notes)
+    return (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>Replay results</title><style>{STYLE}</style><h1>Replay results</h1>\n"
+        + (f'<ul class="notes">{notes}</ul>\n' if notes else "")
+        + "\n".join(map(_section, report.comparisons))
+        + "\n</html>\n"
+    )
+
+
+def _section(comparison: Comparison) -> str:
+    parts = [f"<h2>{escape(comparison.condition)}</h2>"] * bool(comparison.condition)
+    parts += [f"<p>{escape(caption(comparison))}</p>", f'<div class="wide">{_table(cells(comparison))}</div>']
+    variants = [variant for variant in comparison.variants if variant.runs]
+    if not variants:
+        return "\n".join(parts)
+    means = [_matrices(variant).mean(0) for variant in variants]
+    known = [x for mean in means for x in mean.flat if math.isfinite(x)] or [0]
+    scale = colors.Normalize(min(known), max(known))
+    maps = (_heat_map(v.name, mean, comparison.measure, scale) for v, mean in zip(variants, means, strict=True))
+    parts += [
+        "<h3>After each task</h3><p>Means over seeds, with bands of one deviation.</p>",
+        _curves(variants, comparison.measure),
+        f"<h3>Mean {escape(comparison.measure)} on each task</h3>",
+        f'<div class="maps">{"".join(maps)}</div>',
+        "<h3>Plans and similarity scores</h3>",
+        *map(_plans, variants),
+    ]
+    return "\n".join(parts)
+
+
+def _matrices(variant: Variant) -> np.ndarray:
+    return np.array([run["matrix"] for run in variant.runs.values()], dtype=float)
+
+
+def _table(rows: list[list[str]], kind: str = "") -> str:
+    lines = (
+        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+        for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
+    )
+    return f'<table class="{kind}">' + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+
+
+@rc_context({"text.parse_math": False, "svg.hashsalt": "cl_replay", "svg.fonttype": "none"})
+def _curves(variants: list[Variant], measure: str) -> str:
+    figure = Figure(figsize=(11, 4), layout="constrained")
+    unit = 100 if measure == "accuracy" else 1
+    for axes, (label, metric) in zip(figure.subplots(1, 2), CURVES[measure].items(), strict=True):
+        lines = []
+        for index, variant in enumerate(variants):
+            matrices = torch.from_numpy(_matrices(variant))
+            tasks = range(matrices.shape[1])
+            values = unit * np.array([[float(metric(matrix[: task + 1])) for task in tasks] for matrix in matrices])
+            mean, style = values.mean(0), ["-", "--", ":"][index // 10 % 3]
+            lines += axes.plot(tasks, mean, style, marker="o", ms=3, color=f"C{index}")
+            if len(values) > 1:
+                deviation = values.std(0, ddof=1)
+                axes.fill_between(tasks, mean - deviation, mean + deviation, color=f"C{index}", alpha=0.12, lw=0)
+        axes.set(xlabel="after task", ylabel=label)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    figure.legend(lines, [variant.name for variant in variants], loc="outside lower center", ncols=4, frameon=False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None})
+    encoded = base64.b64encode(picture.getvalue()).decode()
+    return f'<img alt="{" and ".join(CURVES[measure])} after each task" src="data:image/svg+xml;base64,{encoded}">'
+
+
+def _heat_map(name: str, matrix: np.ndarray, measure: str, scale: colors.Normalize) -> str:
+    def cell(value: float) -> str:
+        if math.isnan(value):
+            return "<td></td>"
+        level = float(scale(value))
+        fill, ink = colors.to_hex(colormaps["Blues"](0.1 + 0.8 * level)), "white" if level > 0.6 else "black"
+        return f'<td style="background:{fill};color:{ink}">{number(value, measure)}</td>'
+
+    header = "<tr><th>task</th>" + "".join(f"<th>{task}</th>" for task in range(len(matrix))) + "</tr>"
+    rows = "".join(f"<tr><th>after {task}</th>{''.join(map(cell, row))}</tr>" for task, row in enumerate(matrix))
+    return f"<figure><figcaption>{escape(name)}</figcaption><table>{header}{rows}</table></figure>"
+
+
+def _plans(variant: Variant) -> str:
+    def row(plan: dict[str, Any]) -> list[str]:
+        scores = "; ".join(
+            f"{name}: " + ", ".join(f"task {task} {score:+.3f}" for task, score in by_task.items())
+            for name, by_task in plan["scores"].items()
+        )
+        return [str(plan["task"]), format_stages(plan["stages"], plan["task"]), plan["reason"], scores]
+
+    seeds = "".join(
+        f"<details{' open' * (index == 0)}><summary>seed {escape(str(seed))}</summary>"
+        f"{_table([['task', 'plan', 'reason', 'scores'], *map(row, run['plans'][1:])], 'plans')}</details>"
+        for index, (seed, run) in enumerate(variant.runs.items())
+    )
+    return f"<details open><summary>{escape(variant.name)}</summary>{seeds}</details>"

@@ -1,0 +1,151 @@
+"""A report as text. Whatever users named stays plain text in every format."""
+
+import csv
+import io
+import math
+import re
+from dataclasses import asdict
+
+from cl_replay.experiments.statistics import COSTS, METRICS, Comparison, Estimate, Report, Variant
+
+LABELS = {
+    "acc": "ACC",
+    "bwt": "BWT",
+    "bwt_final": "final BWT",
+    "just_learned": "just learned",
+    "generalization": "G",
+    "forgetting": "F",
+}
+LATEX = {
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{character: f"{{{character}}}" for character in "[]*"},  # They would be arguments of a row's `\\`.
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "±": r"$\pm$",
+    "Δ": r"$\Delta$",
+}
+
+
+def number(value: float, measure: str, sign: str = "") -> str:
+    if math.isnan(value):
+        return "-"
+    return f"{100 * value:{sign}.2f}" if measure == "accuracy" else f"{value:{sign}.4f}"
+
+
+def caption(comparison: Comparison) -> str:
+    runs = [run for variant in comparison.variants for run in variant.runs.values()]
+    splits = " and ".join(sorted({run.get("evaluated_on", "") for run in runs}))
+    unit = f"{splits} accuracy in percent".strip() if comparison.measure == "accuracy" else "errors"
+    text = f"{comparison.condition}: {unit}" if comparison.condition else unit.capitalize()
+    text += ", mean ± deviation over seeds."
+    if any(variant.differences for variant in comparison.variants):
+        text += f" Δ is the difference from {comparison.baseline}, paired by seed, with its 95% interval."
+    return text
+
+
+def cells(comparison: Comparison) -> list[list[str]]:
+    """The header, then a row for each variant."""
+    metrics, measure = METRICS[comparison.measure], comparison.measure
+    paired = metrics[:2] if any(variant.differences for variant in comparison.variants) else ()
+
+    def spread(estimate: Estimate) -> str:
+        known = not math.isnan(estimate.deviation)
+        return number(estimate.mean, measure) + f" ± {number(estimate.deviation, measure)}" * known
+
+    def interval(estimate: Estimate | None) -> str:
+        if estimate is None:
+            return "-"
+        mean, low, high = (number(x, measure, "+") for x in (estimate.mean, estimate.low, estimate.high))
+        return mean if math.isnan(estimate.low) else f"{mean} [{low}, {high}]"
+
+    def row(variant: Variant) -> list[str]:
+        costs = [f"{variant.estimates[key].mean:,.0f}" if variant.runs else "-" for key in COSTS]
+        pairs = [str(variant.differences[m].count) if variant.differences else "-" for m in paired[:1]]
+        differences = [interval(variant.differences.get(metric)) for metric in paired]
+        estimates = [spread(variant.estimates[metric]) for metric in metrics]
+        return [variant.name, str(len(variant.runs)), *estimates, *costs, *pairs, *differences]
+
+    header = ["variant", "seeds", *(LABELS[metric] for metric in metrics), "samples", "seconds"]
+    header += ["pairs"] * bool(paired) + [f"Δ {LABELS[metric]}" for metric in paired]
+    return [header, *map(row, comparison.variants)]
+
+
+def as_terminal(report: Report) -> str:
+    blocks = []
+    for comparison in report.comparisons:
+        table = [[_printable(cell) for cell in row] for row in cells(comparison)]
+        first, *others = (max(map(len, column)) for column in zip(*table, strict=True))
+        lines = ["  ".join([row[0].ljust(first), *map(str.rjust, row[1:], others)]) for row in table]
+        blocks.append("\n".join([_printable(caption(comparison)), *lines]))
+    notes = "\n".join(f"Note: {_printable(note)}" for note in report.notes)
+    return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
+
+
+def as_markdown(report: Report) -> str:
+    def text(words: str) -> str:
+        return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", _printable(words))
+
+    blocks = []
+    for comparison in report.comparisons:
+        header, *rows = cells(comparison)
+        table = [header, ["---", *["---:"] * (len(header) - 1)], *([text(row[0]), *row[1:]] for row in rows)]
+        blocks += [text(caption(comparison)), "\n".join(f"| {' | '.join(row)} |" for row in table)]
+    notes = "\n".join(f"- {text(note)}" for note in report.notes)
+    return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
+
+
+def as_latex(report: Report) -> str:
+    def text(words: str) -> str:
+        return "".join(LATEX.get(character, character) for character in _printable(words))
+
+    def figures(cell: str) -> str:
+        return "${}$".format(cell.replace("±", r"\pm").replace(" [", r"\ [")) if "." in cell else cell
+
+    lines = ["% Needs the packages booktabs and graphicx."]
+    for comparison in report.comparisons:
+        header, *rows = cells(comparison)
+        lines += [
+            r"\begin{table}",
+            rf"\caption{{{text(caption(comparison))}}}",
+            rf"\resizebox{{\linewidth}}{{!}}{{\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}",
+            r"\toprule",
+            " & ".join(map(text, header)) + r" \\ \midrule",
+            *(" & ".join([text(row[0]), *map(figures, row[1:])]) + r" \\" for row in rows),
+            r"\bottomrule",
+            r"\end{tabular}}",
+            r"\end{table}",
+        ]
+    return "\n".join([*lines, *(f"\\par Note: {text(note)}" for note in report.notes)]) + "\n"
+
+
+def as_csv(report: Report) -> str:
+    """A row for each variant and metric, in fractions and at full precision."""
+
+    def text(words: str) -> str:
+        # A spreadsheet would run it as a formula.
+        return "'" * words.lstrip().startswith(("=", "+", "-", "@")) + _printable(words)
+
+    def figures(estimate: Estimate | None) -> list[object]:
+        return ["" if math.isnan(x) else x for x in asdict(estimate or Estimate.of([])).values()]
+
+    out = io.StringIO()
+    writer = csv.writer(out, lineterminator="\n")
+    own = ["seeds", "mean", "deviation", "low", "high"]
+    writer.writerow(
+        ["condition", "variant", "metric", *own, "baseline", "pairs", *(f"difference_{x}" for x in own[1:])]
+    )
+    for comparison in report.comparisons:
+        for variant in comparison.variants:
+            for metric, estimate in variant.estimates.items():
+                names = [text(comparison.condition), text(variant.name), metric]
+                difference = figures(variant.differences.get(metric))
+                writer.writerow([*names, *figures(estimate), text(comparison.baseline), *difference])
+    return out.getvalue()
+
+
+def _printable(words: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in words)

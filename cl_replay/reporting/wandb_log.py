@@ -1,0 +1,186 @@
+"""Logging a run to Weights & Biases. Nothing that goes wrong there may cost the run."""
+
+import netrc
+import os
+import sys
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.loggers import Logger
+
+from cl_replay.files import write_text
+from cl_replay.replay.plan import format_stages
+from cl_replay.training.results import collect_results
+from cl_replay.training.run_folder import RunFolder
+
+PROJECT = "cl-replay"
+STEP = "trainer/global_step"
+START_SECONDS = 30
+FINISH_SECONDS = 120
+
+
+class WandbLog(Logger):
+    """Add `logger.callback` to the trainer too, after `folder`."""
+
+    name = "wandb"
+    version = ""
+
+    def __init__(self, folder: RunFolder, config: dict[str, Any], options: dict[str, Any]) -> None:
+        super().__init__()
+        self.folder, self.config, self.options = folder, config, options
+        self.callback = _Milestones(self)
+        self.run: Any = None
+        self._broken = False
+
+    def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+        """The whole config is sent at the start."""
+
+    def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
+        if self.run is not None and not self._broken:
+            with self._guarded():
+                self.run.log(dict(metrics) if step is None else {**metrics, STEP: step})
+
+    def start(self, module: Any) -> None:
+        with self._guarded():
+            self.run = self._connect()
+            # Our own axes, because W&B's step starts again when an offline run resumes.
+            self.run.define_metric(STEP)
+            self.run.define_metric("train/*", step_metric=STEP)
+            self.run.define_metric("task")
+            for name in (*module.metrics(), f"{module.measure}/*"):
+                self.run.define_metric(name, step_metric="task")
+        # After a kill these may never have been sent, and a fork has not sent them at all.
+        for task in range(len(module.history.matrix)):
+            self.log_metrics(module.task_values(task))
+
+    def log_results(self, module: Any) -> None:
+        if self.run is None or self._broken:
+            return
+        with self._guarded():
+            import wandb
+
+            results = collect_results(module)
+            columns: list[str | int] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
+            rows = [[task, *row] for task, row in enumerate(results["matrix"])]
+            plans = [
+                [
+                    plan["task"],
+                    format_stages(plan["stages"], plan["task"]),
+                    plan["reason"],
+                    str(plan["scores"] or ""),
+                ]
+                for plan in results["plans"]
+            ]
+            self.run.log(
+                {
+                    "matrix": wandb.Table(columns, rows),
+                    "plans": wandb.Table(["task", "plan", "reason", "scores"], plans),
+                }
+            )
+            final = (*module.metrics(), "complete", "samples_trained", "train_seconds")
+            self.run.summary.update({name: results[name] for name in final})
+
+    def close(self, exit_code: int) -> None:
+        run, self.run = self.run, None
+        if run is None:
+            return
+
+        def finish() -> None:
+            with self._guarded():
+                run.finish(exit_code)
+
+        closing = threading.Thread(target=finish, daemon=True)
+        closing.start()
+        closing.join(FINISH_SECONDS)
+        if closing.is_alive():
+            _say(f"W&B has not finished uploading. To send the rest: wandb sync {self._sync_path()}")
+
+    def _connect(self) -> Any:
+        import wandb
+
+        identity = self.folder.file("wandb-id")
+        if not identity.exists():
+            write_text(identity, uuid.uuid4().hex[:12])
+        settings = wandb.Settings(
+            init_timeout=START_SECONDS, finish_timeout=FINISH_SECONDS - 10, console="off", silent=True
+        )
+        options = {
+            "project": os.environ.get("WANDB_PROJECT", PROJECT),
+            "name": identity.parent.name,
+            **self.options,
+            "id": identity.read_text(),
+            "dir": identity.parent,
+            "config": self.config,
+            "settings": settings,
+        }
+        mode = options.pop("mode", wandb.setup().settings.mode)
+        if mode == "disabled":
+            return wandb.init(**options, mode=mode)
+        reason = "W&B is offline"
+        if mode not in ("offline", "dryrun"):
+            reason = "W&B has no login"
+            if has_login():
+                try:
+                    run = wandb.init(**options, resume="allow")
+                except Exception as error:
+                    reason = f"W&B cannot be reached ({error})"
+                    wandb.teardown()
+                else:
+                    _say(f"W&B: {run.url}")
+                    return run
+        _say(f"{reason}. To upload this run later: wandb sync {self._sync_path()}")
+        return wandb.init(**options, mode="offline")
+
+    def _sync_path(self) -> str:
+        return f"{self.folder.file('wandb')}/*run-2*"
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._broken:
+                _say(f"W&B failed ({error}). Training carries on, and {self.folder.path} gets all results.")
+            self._broken = True
+
+
+class _Milestones(Checkpoint):
+    """A `Checkpoint` only because Lightning calls those last, when the run's folder is open."""
+
+    def __init__(self, logger: WandbLog) -> None:
+        self.logger = logger
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero and self.logger.folder.is_open:
+            self.logger.start(pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        self.logger.log_results(pl_module)
+        self.logger.close(0)
+
+    def on_exception(self, *args: Any) -> None:
+        self.logger.close(1)
+
+
+def has_login() -> bool:
+    """Checked beforehand, because W&B would prompt for a key."""
+    from urllib.parse import urlparse
+
+    import wandb
+
+    settings = wandb.setup().settings
+    if settings.api_key or os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
+        return True
+    try:
+        return urlparse(settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
+    except (OSError, netrc.NetrcParseError):
+        return False
+
+
+def _say(message: str) -> None:
+    print(" ".join(message.split()), file=sys.stderr)

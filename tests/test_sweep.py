@@ -1,0 +1,137 @@
+import csv
+import json
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from support import ROOT, cli, refused, results, start_python, wait_for
+from test_wandb import read_records
+
+from cl_replay.experiments.sweep import SWEEPS, Sweep
+from cl_replay.presets import preset_names
+
+
+@pytest.fixture
+def sweep(config, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    Path("study.yaml").write_text("""
+base: tiny.yaml
+set: {model.learning.epochs: 25, model.learning.lr: 2e-4}
+seeds: [3, 4]
+variants:
+  concurrent: {model.replay: Concurrent}
+  hybrid:
+""")
+    return "study.yaml"
+
+
+def listed(capsys, *arguments):
+    capsys.readouterr()
+    cli("sweep", *arguments, "--dry_run")
+    return [(line.split()[0], line.split()[-1].strip("()")) for line in capsys.readouterr().out.splitlines()]
+
+
+def table(capsys, folder):
+    capsys.readouterr()
+    cli("report", folder, "--format=csv")
+    return [row for row in csv.DictReader(capsys.readouterr().out.splitlines()) if row["metric"] != "train_seconds"]
+
+
+def test_a_killed_sweep_gives_the_table_of_an_unbroken_one(sweep, capsys):
+    process = start_python("-m", "cl_replay", "sweep", sweep, "--jobs=2", start_new_session=True)
+    try:
+        wait_for(lambda: any(results(p.parent)["matrix"] for p in Path("runs").glob("*/*seed4*/results.json")))
+    finally:
+        os.killpg(process.pid, signal.SIGKILL)
+    process.communicate()
+    states = listed(capsys, sweep)
+    assert {"finished", "unfinished"} <= {state for state, _ in states}
+    logs = {
+        p: p.read_bytes()
+        for state, name in states
+        if state == "finished"
+        for p in Path("runs/study", name).iterdir()
+    }
+    cli("sweep", sweep, "--jobs=2")
+    assert all(path.read_bytes() == content for path, content in logs.items())
+
+    for seed in (3, 4):
+        for strategy in ("Concurrent", "Hybrid"):
+            flags = ["--model.learning.epochs=25", "--model.learning.lr=2e-4", f"--model.replay={strategy}"]
+            cli(
+                "fit",
+                "--config=tiny.yaml",
+                *flags,
+                f"--seed_everything={seed}",
+                f"--run_dir=whole/{strategy}{seed}",
+            )
+    whole = [{key: value.lower() for key, value in row.items()} for row in table(capsys, "whole")]
+    assert table(capsys, "runs/study") == whole
+    assert float(whole[0]["deviation"]) > 0
+
+    first, second = (results(Path("runs/study", name)) for _, name in states[:2])
+    assert (first["class_order"], first["matrix"][0]) == (second["class_order"], second["matrix"][0])
+
+
+def test_one_failure_does_not_stop_the_rest(sweep, capsys):
+    Path(sweep).write_text(
+        "base: tiny.yaml\nseeds: 1\nvariants:\n  bad: {data.source: nowhere.npz}\n  good: {wandb: true}"
+    )
+    with pytest.raises(SystemExit, match="1 of 2 runs did not finish"):
+        cli("sweep", sweep, "--jobs=2")
+    out = capsys.readouterr().out
+    assert "bad / seed 0: FAILED: error: data.source: 'nowhere.npz'" in out
+    assert "Note: bad, seed 0: Missing." in out
+    assert [state for state, _ in listed(capsys, sweep)] == ["new", "finished"]
+    [log] = Path("runs").glob("*/good*/wandb/offline*/*.wandb")
+    assert [record.run.run_group for record in read_records(log) if record.HasField("run")] == ["good"]
+
+
+def test_a_changed_setting_is_a_new_run_and_a_cosmetic_one_is_not(sweep, capsys):
+    before = listed(capsys, sweep)
+    assert len(set(before)) == 4
+    assert not Path("runs").exists()
+    assert (
+        listed(capsys, sweep, "--wandb", "--trainer.enable_progress_bar=false", "--model.review.lr=0.001") == before
+    )
+    assert not set(listed(capsys, sweep, "--model.review.lr", "0.002")) & set(before)
+    assert not set(listed(capsys, sweep, "--trainer.precision=bf16-mixed")) & set(before)
+    Path("runs/study", before[1][1]).mkdir(parents=True)
+    Path(sweep).write_text(Path(sweep).read_text().replace("hybrid", "renamed"))
+    assert listed(capsys, sweep)[1] == before[1]
+
+
+@pytest.mark.parametrize("name", preset_names(SWEEPS))
+def test_shipped_sweeps_resolve(name, capsys):
+    spec = Sweep(name)
+    assert len(set(listed(capsys, name, "--seeds", 0))) == len(spec.variants) * len(spec.conditions)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("seeds:", "seed:", "did you mean 'seeds'"),
+        ("[3, 4]", "[3, 3]", "named twice"),
+        ("[3, 4]", "0-4", "seeds must be a list"),
+        ("hybrid:", "concurrent:", "'concurrent' comes again in line 7"),
+        ("hybrid:", "hybrid: Hybrid", "variants.hybrid must hold"),
+        ("model.replay:", "model.reply:", "variant concurrent"),
+        ("epochs: 25", "epochs: 0", "epochs must be above 0"),
+        ("model.replay: Concurrent", "seed_everything: 1", "sets seed_everything itself"),
+        ("seeds:", "baseline: nope\nseeds:", "baseline"),
+    ],
+)
+def test_mistakes_are_refused_before_any_run(sweep, capsys, old, new, named):
+    Path(sweep).write_text(Path(sweep).read_text().replace(old, new))
+    assert named in refused(capsys, "sweep", sweep)
+    assert not Path("runs").exists()
+
+
+def test_a_report_on_a_sweep_leaves_out_the_runs_of_earlier_settings(sweep, capsys):
+    cli("fit", "--config=tiny.yaml", "--run_dir=study/old")
+    cli("fit", "--config=tiny.yaml", "--run_dir=study/new", "--model.learning.epochs=1")
+    runs = [{"condition": "", "variant": "only", "seed": 0, "folder": "new"}]
+    Path("study/sweep.json").write_text(json.dumps({"format": 1, "baseline": "only", "runs": runs}))
+    [row] = [row for row in table(capsys, "study") if row["metric"] == "samples_trained"]
+    assert float(row["mean"]) == results("study/new")["samples_trained"]
