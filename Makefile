@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-slurm lint
+.PHONY: install demo test test-slow test-slurm test-real-data lint
 
 install: $(INSTALLED)
 
@@ -24,6 +24,9 @@ test-slow: install
 
 test-slurm: install
 	scripts/local_slurm.sh $(BIN)/pytest -m slow tests/test_slurm.py
+
+test-real-data: install
+	$(BIN)/pytest -m real_data --capture=no
 
 lint: install
 	$(BIN)/ruff check .

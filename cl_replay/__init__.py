@@ -1,18 +1,18 @@
 """Replay for continual learning. These names need PyTorch alone."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__all__ = ["Concurrent", "Context", "Finetune", "Hybrid", "Plan", "Sequential", "Strategy"]
+__all__ = ["Concurrent", "Context", "Finetune", "Hybrid", "Joint", "Plan", "ReplayLoop", "Sequential", "Strategy"]
 
 if TYPE_CHECKING:
+    from cl_replay.replay.loop import ReplayLoop
     from cl_replay.replay.plan import Context, Plan, Strategy
-    from cl_replay.replay.strategies import Concurrent, Finetune, Hybrid, Sequential
+    from cl_replay.replay.strategies import Concurrent, Finetune, Hybrid, Joint, Sequential
 
 
 def __getattr__(name: str) -> Any:
     # On first use, so that `cl-replay --help` does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module 'cl_replay' has no attribute {name!r}")
-    from cl_replay.replay import strategies
-
-    return getattr(strategies, name)
+    return getattr(import_module(f"cl_replay.replay.{'loop' if name == 'ReplayLoop' else 'strategies'}"), name)

@@ -3,13 +3,21 @@
 The functions take a matrix with one row for each finished task, and return NaN where a metric is undefined.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-__all__ = ["AccuracyMatrix", "AverageAccuracy", "BackwardTransfer", "FinalBackwardTransfer", "Forgetting"]
+__all__ = [
+    "AccuracyMatrix",
+    "AverageAccuracy",
+    "BackwardTransfer",
+    "FinalBackwardTransfer",
+    "Forgetting",
+    "ForwardTransfer",
+]
 
 
 def average_accuracy(matrix: Tensor) -> Tensor:
@@ -32,6 +40,11 @@ def forgetting(matrix: Tensor) -> Tensor:
     """The mean over `t < T` of `max(R[k][t] for t <= k < T) - R[T][t]`."""
     drops = [matrix[task:-1, task].max() - matrix[-1, task] for task in range(len(matrix) - 1)]
     return torch.stack(drops).mean() if drops else matrix.new_tensor(torch.nan)
+
+
+def forward_transfer(matrix: Tensor, untrained: Tensor) -> Tensor:
+    """The mean of `R[t - 1][t] - untrained[t]` over `0 < t <= T`."""
+    return (matrix.diagonal(1)[: len(matrix) - 1] - untrained[1 : len(matrix)]).mean()
 
 
 class AccuracyMatrix(Metric):
@@ -90,3 +103,16 @@ class Forgetting(AccuracyMatrix):
 
     higher_is_better = False
     reduce = staticmethod(forgetting)
+
+
+class ForwardTransfer(AccuracyMatrix):
+    """The gain on each task just before it is trained, over the `untrained` network's accuracy on it."""
+
+    higher_is_better = True
+
+    def __init__(self, untrained: Sequence[float], **kwargs: Any) -> None:
+        super().__init__(len(untrained), **kwargs)
+        self.untrained = torch.tensor(untrained, dtype=torch.float64)
+
+    def compute(self) -> Tensor:
+        return forward_transfer(super().compute(), self.untrained)

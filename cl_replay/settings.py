@@ -5,6 +5,8 @@ import inspect
 import math
 import os
 import pkgutil
+import re
+import zlib
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -57,6 +59,15 @@ def describe(value: Any) -> Any:
         return {"float": str(value)}  # JSON has no infinity
     if value is None or isinstance(value, bool | int | float | str):
         return value
+    if hasattr(value, "named_modules"):
+        # Enough to tell two networks or losses of one class apart.
+        plain = {
+            k: v
+            for k, v in vars(value).items()
+            if isinstance(v, int | float | str) and k[0] != "_" and k != "training"
+        }
+        layers = re.sub(r" at 0x\w+", "", repr(value))
+        return {"object": f"{_path(type(value))} #{zlib.crc32(f'{layers}{plain}'.encode()):08x}"}
     return {"object": _path(value if inspect.isroutine(value) else type(value))}
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cl_replay.data import benchmarks
+from cl_replay.data import benchmarks, domains
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.layout import Layout, assign_outputs
 from cl_replay.data.sources import Source, load_source
@@ -18,6 +18,9 @@ from cl_replay.errors import UsageError, require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import import_object
 
+DEFAULT_TASKS = 10
+DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
+
 
 class TaskStream(Stream):
     """A data set divided into classification tasks, or an Avalanche benchmark.
@@ -25,10 +28,11 @@ class TaskStream(Stream):
     Args:
         source: digits, mnist, fashion-mnist, cifar10, cifar100, or the path of an .npz file.
         num_tasks: By default 10, or fewer if the classes do not suffice for two in each task.
+        kind: Split the classes over the tasks, or give each task all of them, permuted or rotated.
         classes_per_task: Use only this many classes in a task. By default all classes are shared out.
         class_order: The classes to use, in order, by label or name. By default the seed shuffles them.
-        scenario: A head per task (the default), one head over all classes so far, or one head for all
-            tasks. For a benchmark the default is `task` if it has task labels, else `class`.
+        scenario: A head per task, one head over all classes so far, or one head for all tasks. By default task;
+            domain if permuted or rotated; class for a benchmark without task labels.
         benchmark: In place of `source`, an Avalanche benchmark, or the path of a function that makes one.
         benchmark_args: That function's arguments.
         validation: Hold out this share of each class, and evaluate on it in place of the test set.
@@ -48,6 +52,7 @@ class TaskStream(Stream):
         self,
         source: str = "digits",
         num_tasks: int | None = None,
+        kind: Literal["split", "permuted", "rotated"] = "split",
         classes_per_task: int | None = None,
         class_order: list[int | str] | None = None,
         scenario: Literal["task", "class", "domain"] | None = None,
@@ -64,14 +69,21 @@ class TaskStream(Stream):
         for name, count in (("num_tasks", num_tasks), ("classes_per_task", classes_per_task)):
             require(count is None or count > 0, f"data.{name} must be above 0, not {count}")
         require(0 <= validation < 1, f"data.validation is a share from 0 to below 1, not {validation}")
+        require_choice("data.kind", kind, ["split", *DOMAINS])
+        require(
+            kind == "split" or scenario != "class",
+            f"a {kind} stream adds no classes: set another scenario",
+        )
         if scenario is not None:
             require_choice("data.scenario", scenario, ["task", "class", "domain"])
         require(
-            benchmark is None or (source == "digits" and not (num_tasks or classes_per_task or class_order)),
-            "data.benchmark defines the tasks: unset data.source, num_tasks, classes_per_task and class_order",
+            benchmark is None
+            or (source == "digits" and kind == "split" and not (num_tasks or classes_per_task or class_order)),
+            "data.benchmark defines the tasks: unset data.source, num_tasks, kind, classes_per_task and class_order",
         )
         self.source = str(source)
         self.num_tasks = num_tasks
+        self.kind = kind
         self.classes_per_task = classes_per_task
         self.class_order = class_order
         self.scenario = scenario
@@ -124,6 +136,11 @@ class TaskStream(Stream):
         self.train = Samples(self.train.x.to(device), self.train.y.to(device))
         self.task_ids = self.task_ids.to(device)
 
+    def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Training samples, their outputs and their tasks."""
+        rows = rows.to(self.task_ids.device)
+        return self.train.x.index_select(0, rows), self.train.y[rows], self.task_ids[rows]
+
     def labels(self, task: int) -> Tensor:
         return self.train.y[self.starts[task] : self.starts[task + 1]]
 
@@ -140,16 +157,19 @@ class TaskStream(Stream):
         if self.benchmark is None:
             source, self._source = self._source or load_source(self.source), None
             tasks = benchmarks.split_by_class(source, self._class_groups(source))
-            scenario: str = self.scenario or "task"
+            scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
         else:
             with seeded(self.seed, "benchmark"):
                 tasks, scenario = self._benchmark_tasks()
-        require_tasks("data.corruptions", self.corruptions, len(tasks))
         if self.validation:
             rngs = (generator(self.seed, "validation", number) for number in range(len(tasks)))
             tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
         if self.pad_to is not None:
             tasks = [replace(task, train=self._padded(task.train), test=self._padded(task.test)) for task in tasks]
+        if self.kind in DOMAINS:
+            # After the validation split, so that no task trains on what another holds out.
+            tasks = DOMAINS[self.kind](tasks[0], self.num_tasks or DEFAULT_TASKS, self.seed)
+        require_tasks("data.corruptions", self.corruptions, len(tasks))
         return tasks, scenario
 
     def corrupted(self, task: Task, number: int) -> Task:
@@ -189,7 +209,8 @@ class TaskStream(Stream):
                 require(str(label) in known, f"data.class_order: {self.source} has no class {label!r}")
             order = [known[str(label)] for label in self.class_order]
             require(len(set(order)) == len(order), "data.class_order names a class twice")
-        count = self.num_tasks or max(1, min(10, len(order) // (self.classes_per_task or 2)))
+        fitting = max(1, min(DEFAULT_TASKS, len(order) // (self.classes_per_task or 2)))
+        count = 1 if self.kind in DOMAINS else self.num_tasks or fitting
         needed = count * (self.classes_per_task or 1)
         require(
             needed <= len(order),

@@ -13,7 +13,7 @@ from cl_replay.experiments.runs import Found, Record
 
 Results = dict[str, Any]
 METRICS = {
-    "accuracy": ("acc", "bwt", "bwt_final", "just_learned"),
+    "accuracy": ("acc", "bwt", "bwt_final", "fwt", "just_learned"),
     "error": ("generalization", "forgetting", "just_learned"),
 }
 COSTS = ("samples_trained", "train_seconds")

@@ -50,7 +50,7 @@ def plan_ahead(
     plans: list[Plan] = []
     random = False
     for at_hand in sizes:
-        context = Context(at_hand, Oracle(problem), seed, plans)
+        context = Context(at_hand, Oracle(problem), seed, plans, problem.tasks)
         plans.append(make_plan(strategy, context))
         random |= context.drew_randomly
     return plans, random

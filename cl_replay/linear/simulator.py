@@ -47,6 +47,7 @@ def simulate_all(
 ) -> list[Simulation]:
     """Problems that differ only in truths or noise, and get the same plans, share their inputs and solves."""
     require(trials > 1, f"trials must be 2 or more for a standard error, not {trials}")
+    buffer = strategy.buffer_for(buffer)
     groups: dict[object, tuple[list[Plan] | None, list[int]]] = {}
     for index, problem in enumerate(problems):
         try:
@@ -129,6 +130,8 @@ class _Runs:
                     theirs = [(x[members], y[members]) for x, y in data]
                     weights[members] = self._train(weights[members], stages, theirs)
             rows.append(torch.stack([(weights - truth).square().sum(1) for truth in self.truths], 2))
+            if self.plans is not None and not self.plans[task].stages:
+                rows[-1].fill_(torch.nan)
         return torch.stack(rows, 2)
 
     def _draw(self, count: int, task: int, size: int) -> tuple[Tensor, Tensor]:
@@ -160,6 +163,6 @@ class _Runs:
         for trial, history in enumerate(histories):
             own = [(x[trial], y[trial, :, 0]) for x, y in data]
             probe = solver.LinearProbe(self.problem.ground_truth, weights[trial, :, 0], own.__getitem__)
-            history.append(make_plan(self.strategy, Context(sizes, probe, self.seed, history)))
+            history.append(make_plan(self.strategy, Context(sizes, probe, self.seed, history, self.problem.tasks)))
             followers.setdefault(tuple(map(tuple, history[-1].stages)), []).append(trial)
         return followers

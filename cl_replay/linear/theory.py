@@ -49,6 +49,7 @@ def expected_errors(
     `interference=False` is not exact. It is the form published in "Towards Understanding Memory Buffer Based
     Continual Learning", which lacks that term and divides a capacity into fractions.
     """
+    buffer = strategy.buffer_for(buffer)
     fractions = not interference and isinstance(buffer, FixedCapacity)
     sizes = _fractional_sizes(problem, buffer) if fractions else sizes_at_hand(problem, buffer, seed)  # type: ignore[arg-type]
     plans, random = plan_ahead(strategy, problem, sizes, seed)
@@ -62,6 +63,7 @@ def expected_errors(
         parts = error_parts(plans, truth)
     if not interference:
         parts[PARTS.index("interference")] = 0
+    parts[:, [not plan.stages for plan in plans]] = np.nan  # Nothing was learned, so nothing can be forgotten.
     random |= isinstance(buffer, Reservoir) and not fractions
     return Expectation(parts.sum(0), dict(zip(PARTS, map(Errors, parts), strict=True)), plans, random)
 
@@ -101,5 +103,7 @@ def _fractional_sizes(problem: Problem, buffer: FixedCapacity) -> Iterator[list[
 
 def _require_full_rehearsal(plans: list[Plan], problem: Problem) -> None:
     for task, plan in enumerate(plans):
+        if not plan.stages:
+            continue
         if [len(stage) for stage in plan.stages] != [task + 1] or plan.sizes != problem.sizes[: task + 1]:
             raise NoFormula("a stored buffer has a formula only for concurrent replay of everything")

@@ -41,7 +41,7 @@ def crossing_gap(
     before: tuple[float, float] | None = None
     for gap in np.linspace(0, largest_gap(problem.tasks), 17):
         value = difference(gap)
-        if abs(value) < 1e-14:
+        if not abs(value) > 1e-14:
             continue
         if before and value * before[1] < 0:
             return float(brentq(difference, before[0], gap, xtol=1e-12))

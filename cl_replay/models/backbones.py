@@ -49,7 +49,8 @@ class ResNet18(Backbone):
             wide = 2 * narrow
             shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), nn.BatchNorm2d(wide))
             layers += [BasicBlock(narrow, wide, 2, shortcut), BasicBlock(wide, wide)]
-        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        return network.to(memory_format=torch.channels_last)
 
 
 class MLP(Backbone):

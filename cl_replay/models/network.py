@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
-from cl_replay.errors import UsageError
+from cl_replay.errors import UsageError, require
+from cl_replay.replay.probe import evaluating
 
 
 class Network(nn.Module):
@@ -30,6 +31,7 @@ class Network(nn.Module):
         shared_head: bool,
         mean: Sequence[float],
         std: Sequence[float],
+        add_heads: bool = True,
     ) -> None:
         super().__init__()
         self.backbone = backbone
@@ -42,10 +44,11 @@ class Network(nn.Module):
             owns[task, list(units)] = True
         self.register_buffer("owns", owns, persistent=False)
         self.register_buffer("hidden", ~owns)
-        self.heads = nn.Linear(self._count_features(shape), owns.shape[1])
-        for layer in backbone.modules():
-            if isinstance(layer, nn.Conv2d):
-                layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+        features, classes = self._count_features(shape), owns.shape[1]
+        require(
+            add_heads or features == classes, f"the model has {features} outputs, but this stream needs {classes}"
+        )
+        self.heads = nn.Linear(features, classes) if add_heads else nn.Identity()
 
     def reveal(self, task: int) -> None:
         """Let a shared head use the classes of tasks up to `task`."""
@@ -56,7 +59,10 @@ class Network(nn.Module):
         return self.hidden[list(tasks)].all(0)
 
     def normalize(self, x: Tensor) -> Tensor:
-        return (x.to(self.mean.dtype) - self.mean).div_(self.std)
+        # Contiguous, since a user's backbone may call `view`.
+        return (
+            x.to(self.mean.dtype, memory_format=torch.contiguous_format, copy=True).sub_(self.mean).div_(self.std)
+        )
 
     def features(self, x: Tensor) -> Tensor:
         return self.backbone(self.normalize(x)).flatten(1)
@@ -73,10 +79,8 @@ class Network(nn.Module):
 
     @torch.no_grad()
     def _count_features(self, shape: Sequence[int]) -> int:
-        self.backbone.eval()
         try:
-            return self.features(torch.zeros(2, *shape)).shape[1]
+            with evaluating(self.backbone):
+                return self.features(torch.zeros(2, *shape)).shape[1]
         except (RuntimeError, AttributeError) as error:
             raise UsageError(f"the backbone gives no features for samples of shape {shape}: {error}") from error
-        finally:
-            self.backbone.train()

@@ -1,6 +1,7 @@
 """What to replay and how, free of any training framework."""
 
 from cl_replay.replay.buffers import Buffer, Everything, PerClass, Reservoir, TaskBalanced
+from cl_replay.replay.objectives import ERACE, CrossEntropy, DERPlusPlus, Objective, OwnLoss
 from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.similarity import (
@@ -13,14 +14,19 @@ from cl_replay.replay.similarity import (
 )
 
 __all__ = [
+    "ERACE",
     "Buffer",
+    "CrossEntropy",
+    "DERPlusPlus",
     "Everything",
     "FeatureDistance",
     "GivenDissimilar",
     "GradientCosine",
     "LeastSimilarFirst",
     "NewestFirst",
+    "Objective",
     "OldestFirst",
+    "OwnLoss",
     "PerClass",
     "Probe",
     "RandomOrder",

@@ -13,6 +13,8 @@ from cl_replay.settings import Configurable
 
 
 class Buffer(Configurable, ABC):
+    needs_labels = True
+
     @abstractmethod
     def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
         """The positions to keep in each task's training set, the task that just ended last.
@@ -49,6 +51,8 @@ class FixedCapacity(Buffer):
         capacity: The most samples kept in all.
     """
 
+    needs_labels = False
+
     def __init__(self, capacity: int) -> None:
         require(capacity >= 0, f"buffer.capacity must be 0 or more, not {capacity}")
         self.capacity = capacity
@@ -80,6 +84,8 @@ class TaskBalanced(FixedCapacity):
 
 class Everything(Buffer):
     """Full rehearsal."""
+
+    needs_labels = False
 
     def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
         return [*kept, torch.arange(len(labels))]

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from cl_replay.errors import UsageError, require
+from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.similarity import GroundTruth, Probe, Similarity
 from cl_replay.seeding import generator
 from cl_replay.settings import Configurable
@@ -18,7 +19,8 @@ from cl_replay.settings import Configurable
 class Plan:
     """Stages in order, each a list of the tasks whose data is trained together.
 
-    A stage that names the new task is a learning stage. Any other is a review.
+    A stage that names the new task is a learning stage. Any other is a review. A plan with no stages
+    puts training off until a later task.
     """
 
     stages: list[list[int]]
@@ -37,12 +39,19 @@ class Context:
         sizes: The samples at hand for each task: the old tasks' memory, then the new task's data.
         old: The old tasks that have any memory, oldest first.
         plans: The plans of the earlier tasks.
+        num_tasks: The length of the stream, or None where that is not known.
     """
 
     def __init__(
-        self, sizes: Sequence[int], probe: Probe = Probe(), seed: int = 0, plans: Sequence[Plan] = ()
+        self,
+        sizes: Sequence[int],
+        probe: Probe = Probe(),
+        seed: int = 0,
+        plans: Sequence[Plan] = (),
+        num_tasks: int | None = None,
     ) -> None:
         self.plans = tuple(plans)
+        self.num_tasks = num_tasks
         self.sizes = tuple(sizes)
         self.task = len(sizes) - 1
         self.old = [task for task in range(self.task) if sizes[task]]
@@ -83,6 +92,10 @@ class Strategy(Configurable, ABC):
     @abstractmethod
     def plan(self, context: Context) -> Plan: ...
 
+    def buffer_for(self, configured: Buffer) -> Buffer:
+        """The buffer that a run really uses."""
+        return configured
+
     def check(self, num_tasks: int) -> None:
         """Refuse, before training, settings that do not fit the stream."""
 
@@ -98,7 +111,8 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
     for stage in stages:
         if len(set(stage)) != len(stage) or not all(0 <= task <= context.task for task in stage):
             raise UsageError(f"{who}: stage {stage} may name only tasks 0 to {context.task}, each once")
-    require(any(context.task in stage for stage in stages), f"{who}: no stage trains the new task")
+    waits = not stages and context.task + 1 < (context.num_tasks or 0)
+    require(waits or any(context.task in stage for stage in stages), f"{who}: no stage trains the new task")
     stages = [[task for task in stage if context.sizes[task]] for stage in stages]
     return Plan([stage for stage in stages if stage], plan.reason, context._scores, list(context.sizes))
 
@@ -106,4 +120,4 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
 def format_stages(stages: Sequence[Sequence[int]], new: int) -> str:
     """Such as `[new + 0 + 2] [1]`."""
     names = [["new" if task == new else str(task) for task in stage] for stage in stages]
-    return " ".join(f"[{' + '.join(stage)}]" for stage in names)
+    return " ".join(f"[{' + '.join(stage)}]" for stage in names) or "no training"

@@ -1,8 +1,9 @@
 """Measuring a network for a similarity score, without changing it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -47,3 +48,53 @@ class NetworkProbe(Probe):
     def features(self, task: int) -> Tensor:
         with evaluating(self.model), torch.no_grad():
             return torch.cat([self.embed(batch).flatten(1).cpu() for batch in self.batches(task)])
+
+
+class LastLayerProbe(Probe):
+    """For a model that we did not build. A task's head is the last linear layer that its loss runs through.
+
+    `batches` gives each batch with its size, and `loss` is the mean over one.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Callable[[int], Iterable[tuple[Any, int]]],
+        loss: Callable[[Any], Tensor],
+        tasks: list[int],
+    ) -> None:
+        super().__init__()
+        self.model, self.batches, self.loss, self.tasks = model, batches, loss, tasks
+
+    def gradient(self, task: int) -> Tensor:
+        return self._network.gradient(task)
+
+    def features(self, task: int) -> Tensor:
+        return self._network.features(task)
+
+    @cached_property
+    def _network(self) -> NetworkProbe:
+        with evaluating(self.model), torch.no_grad():
+            heads = [self._last_layer(next(iter(self.batches(task)))[0])[0] for task in self.tasks]
+        own = {parameter for head in heads for parameter in head.parameters()}
+        return NetworkProbe(
+            self.model,
+            # A model that is one linear layer shares just that.
+            [parameter for parameter in self.model.parameters() if parameter not in own]
+            or list(heads[0].parameters()),
+            self.batches,
+            lambda sized: self.loss(sized[0]) * sized[1],
+            lambda sized: self._last_layer(sized[0])[1],
+        )
+
+    def _last_layer(self, batch: Any) -> tuple[nn.Module, Tensor]:
+        calls: list[tuple[nn.Module, Tensor]] = []
+        with ExitStack() as hooks:
+            for layer in self.model.modules():
+                if isinstance(layer, nn.Linear):
+                    hooks.enter_context(
+                        layer.register_forward_pre_hook(lambda layer, x: calls.append((layer, x[0])))
+                    )
+            self.loss(batch)
+        require(calls, "measuring similarity needs a model whose head is an nn.Linear")
+        return calls[-1]

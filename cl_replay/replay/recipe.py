@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, MultiStepLR
+from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, ReduceLROnPlateau
 
 from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.replay import mixing
@@ -116,6 +116,13 @@ class ReviewRecipe(Recipe):
     weight_decay: float = 1e-3
     decay_at: tuple[int, ...] = (12, 24)
     batch_norm: Literal["update", "frozen"] = "frozen"
+
+
+def step_schedule(scheduler: LRScheduler, loss: Any) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.step(float(loss))
+    else:
+        scheduler.step()
 
 
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)

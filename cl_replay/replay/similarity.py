@@ -30,13 +30,16 @@ class GroundTruth(NamedTuple):
 class Probe:
     """What an engine can measure at the current weights: on the new task's data, or an old task's memory."""
 
+    def __init__(self, remedy: str = "choose another similarity") -> None:
+        self.remedy = remedy
+
     def gradient(self, task: int) -> Tensor:
         """The gradient of the summed loss over the shared parameters, as one vector."""
-        raise UsageError("there are no gradients to compare: choose another similarity")
+        raise UsageError(f"there are no gradients to compare: {self.remedy}")
 
     def features(self, task: int) -> Tensor:
         """The shared features, one row a sample."""
-        raise UsageError("there are no features to compare: choose another similarity")
+        raise UsageError(f"there are no features to compare: {self.remedy}")
 
     def ground_truth(self) -> GroundTruth:
         raise UsageError("this strategy or similarity needs true vectors, which only linear tasks have")

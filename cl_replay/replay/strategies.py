@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from cl_replay.errors import require, require_tasks
+from cl_replay.replay.buffers import Buffer, Everything
 from cl_replay.replay.orders import OldestFirst, ReviewOrder
 from cl_replay.replay.plan import Context, Plan, Strategy
 from cl_replay.replay.similarity import GradientCosine, Similarity
@@ -14,6 +15,19 @@ class Finetune(Strategy):
 
     def plan(self, context: Context) -> Plan:
         return Plan([[context.task]], "no replay")
+
+
+class Joint(Strategy):
+    """The upper bound: wait for the last task, then train once on all data of all tasks, whatever the buffer."""
+
+    def plan(self, context: Context) -> Plan:
+        require(context.num_tasks, "Joint must know the last task, which this loop does not: train on all data")
+        if context.task + 1 != context.num_tasks:
+            return Plan([], "joint training waits for the last task")
+        return Plan([[context.task, *context.old]], "all data at once")
+
+    def buffer_for(self, configured: Buffer) -> Buffer:
+        return Everything()
 
 
 class Concurrent(Strategy):

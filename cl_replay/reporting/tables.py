@@ -12,6 +12,7 @@ LABELS = {
     "acc": "ACC",
     "bwt": "BWT",
     "bwt_final": "final BWT",
+    "fwt": "FWT",
     "just_learned": "just learned",
     "generalization": "G",
     "forgetting": "F",
@@ -49,7 +50,9 @@ def caption(comparison: Comparison) -> str:
 
 def cells(comparison: Comparison) -> list[list[str]]:
     """The header, then a row for each variant."""
-    metrics, measure = METRICS[comparison.measure], comparison.measure
+    measure = comparison.measure
+    has_forward = any("fwt" in run for variant in comparison.variants for run in variant.runs.values())
+    metrics = tuple(metric for metric in METRICS[measure] if has_forward or metric != "fwt")
     paired = metrics[:2] if any(variant.differences for variant in comparison.variants) else ()
 
     def spread(estimate: Estimate) -> str:
@@ -141,6 +144,8 @@ def as_csv(report: Report) -> str:
     for comparison in report.comparisons:
         for variant in comparison.variants:
             for metric, estimate in variant.estimates.items():
+                if math.isnan(estimate.mean):
+                    continue
                 names = [text(comparison.condition), text(variant.name), metric]
                 difference = figures(variant.differences.get(metric))
                 writer.writerow([*names, *figures(estimate), text(comparison.baseline), *difference])

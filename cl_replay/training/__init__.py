@@ -1,8 +1,9 @@
 """Lightning modules that carry plans out, and the callbacks around them."""
 
 from cl_replay.training.classifier import Classifier
+from cl_replay.training.own_model import OwnModel
 from cl_replay.training.progress import StreamProgress
 from cl_replay.training.regressor import Regressor
 from cl_replay.training.run_folder import RunFolder
 
-__all__ = ["Classifier", "Regressor", "RunFolder", "StreamProgress"]
+__all__ = ["Classifier", "OwnModel", "Regressor", "RunFolder", "StreamProgress"]

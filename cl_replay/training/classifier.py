@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
@@ -18,31 +19,35 @@ from cl_replay.errors import require, require_tasks
 from cl_replay.models.backbones import Backbone, ResNet18
 from cl_replay.models.network import Network
 from cl_replay.replay.buffers import Buffer, PerClass
+from cl_replay.replay.objectives import CrossEntropy, Objective, Outputs
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.probe import NetworkProbe, evaluating
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.similarity import GradientCosine, Probe
-from cl_replay.replay.strategies import Concurrent
+from cl_replay.replay.stored_logits import StoredLogits
+from cl_replay.replay.strategies import Concurrent, Finetune, Joint
 from cl_replay.seeding import generator, seeded
 from cl_replay.training import checkpoints
 from cl_replay.training.continual import ContinualModule, Evaluate
 
 
 class Batch(NamedTuple):
-    """Raw samples, the output that is right for each, and each one's task."""
+    """Raw samples, the output that is right for each, each one's task, and any stored logits."""
 
     x: Tensor
     y: Tensor
     task: Tensor
+    stored: Tensor | None = None
 
 
 class Classifier(ContinualModule):
     """A backbone with heads, trained on a `TaskStream`.
 
     Args:
-        replay: The strategy: Finetune, Concurrent, Sequential, Hybrid, or the class path of your own.
+        replay: The strategy: Finetune, Concurrent, Sequential, Hybrid, Joint, or the class path of your own.
         buffer: What is kept of old tasks: PerClass, Reservoir, TaskBalanced or Everything.
         backbone: ResNet18, MLP, Imported, or any module that turns samples into features.
+        objective: The loss: CrossEntropy, DERPlusPlus, ERACE or OwnLoss.
         learning: The recipe for stages with new data.
         review: The recipe for stages with memory alone.
         freeze_backbone: Train the heads alone, with the backbone in evaluation mode.
@@ -62,6 +67,7 @@ class Classifier(ContinualModule):
         replay: Strategy = Concurrent(),
         buffer: Buffer = PerClass(),
         backbone: Backbone | nn.Module = ResNet18(),
+        objective: Objective = CrossEntropy(),
         learning: Recipe = Recipe(),
         review: Recipe = ReviewRecipe(),
         freeze_backbone: bool = False,
@@ -70,6 +76,10 @@ class Classifier(ContinualModule):
         seed: int | None = None,
     ) -> None:
         super().__init__(replay, buffer, learning, review, evaluate, seed)
+        require(
+            not (objective.needs_replay and isinstance(replay, Finetune | Joint)),
+            f"{type(objective).__name__} is for replayed samples, and {type(replay).__name__} replays none",
+        )
         if freeze_backbone:
             require(not reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
             require(
@@ -80,6 +90,8 @@ class Classifier(ContinualModule):
         self._build_backbone = (
             backbone.build if isinstance(backbone, Backbone) else lambda _: copy.deepcopy(backbone)
         )
+        self.objective = objective
+        self.stored_logits = StoredLogits()
         self.freeze_backbone = freeze_backbone
         self.reestimate_batch_norm = reestimate_batch_norm
 
@@ -95,6 +107,7 @@ class Classifier(ContinualModule):
         if stage == "predict":
             return
         super().setup(stage)
+        self.objective.check(self.stream.layout.scenario)
         self._build(self.stream.layout)
         if stage == "fit":
             self.stream.to(self.trainer.strategy.root_device)
@@ -103,12 +116,18 @@ class Classifier(ContinualModule):
         if hasattr(self, "network"):
             return
         self.layout = layout
+        self.measures_ahead = layout.scenario == "domain"
         with seeded(self.seed, "weights"):
-            backbone = self._build_backbone(layout.shape)
-            shared_head = layout.scenario != "task"
-            self.network = Network(backbone, layout.shape, layout.outputs, shared_head, layout.mean, layout.std)
+            self.network = self.build_network(layout)
+
+    def build_network(self, layout: Layout) -> Network:
+        backbone = self._build_backbone(layout.shape)
+        network = Network(
+            backbone, layout.shape, layout.outputs, layout.scenario != "task", layout.mean, layout.std
+        )
         if self.freeze_backbone:
             backbone.requires_grad_(False)
+        return network
 
     def on_task_start(self) -> None:
         self.network.reveal(self.cursor.task)
@@ -121,28 +140,50 @@ class Classifier(ContinualModule):
         if self.recipe.batch_norm == "frozen":
             self.network.batch_norms().eval()
         idle = self.network.unused_outputs(self.stage).nonzero().flatten()
-        self._idle_heads = [(weight, idle, weight.detach()[idle]) for weight in self.network.heads.parameters()]
+        heads = self.network.heads.parameters() if len(idle) else []
+        self._idle_heads = [(weight, idle, weight.detach()[idle]) for weight in heads]
+        self._choices = int((~self.network.hidden[self.stage]).sum(1).max())
 
     def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        rows = torch.cat([self.stream.starts[task] + kept for task, kept in self.stage_positions().items()])
+        positions = self.stage_positions()
+        rows = torch.cat([self.stream.starts[task] + kept for task, kept in positions.items()]).to(self.device)
+        stored = self._stored_table(positions) if self.objective.stores_logits else None
         rng = self.epoch_generator("augment")
-        for chosen in rows[torch.cat(batches)].to(self.device).split([len(batch) for batch in batches]):
-            batch = self._fetch(chosen)
-            yield batch._replace(x=crop_and_flip(batch.x, rng)) if self.stream.augment else batch
+        for chosen in torch.cat(batches).to(self.device).split([len(batch) for batch in batches]):
+            x, y, task, _ = self._fetch(rows[chosen])
+            x = crop_and_flip(x, rng) if self.stream.augment else x
+            yield Batch(x, y, task, None if stored is None else stored[chosen])
 
     def batch_loss(self, batch: Batch) -> Tensor:
+        processes = self.trainer.world_size
+        # One sample has no batch statistics.
+        with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * processes else nullcontext():
+            logits = self.network(batch.x, batch.task) if processes == 1 else self._shared_forward(batch)
+        task = self.cursor.task
+        return self.objective.loss(Outputs(logits, batch.y, batch.task != task, task, self._choices, batch.stored))
+
+    def _shared_forward(self, batch: Batch) -> Tensor:
+        """Each process runs its share and learns the others' logits, so any objective sees the whole batch."""
         size, rank, processes = len(batch.y), self.global_rank, self.trainer.world_size
-        if processes > 1:
-            # A process with no share of a short batch still has to join the backward pass.
-            batch = Batch(*(part[min(rank, size - 1) :: processes] for part in batch))
-        if size < 2 * processes:
-            with evaluating(self.network.batch_norms()):  # One sample has no batch statistics.
-                logits = self.network(batch.x, batch.task)
-        else:
-            logits = self.network(batch.x, batch.task)
-        loss = functional.cross_entropy(logits, batch.y)
-        # DDP averages over processes, whose shares may be uneven.
-        return loss if processes == 1 else loss * ((rank < size) * len(batch.y) * processes / size)
+        # A process with no share of a short batch still has to join the backward pass.
+        mine = slice(min(rank, size - 1), None, processes)
+        share = self.network.heads(self.network.features(batch.x[mine])) * (rank < size)
+        own = share.new_zeros(size, share.shape[1])
+        own[mine] = share
+        whole = self.trainer.strategy.reduce(own.detach().clone(), reduce_op="sum")
+        # DDP averages the gradients, where their sum is wanted.
+        logits = whole + processes * (own - own.detach())
+        return logits.masked_fill(self.network.hidden[batch.task], -torch.inf)
+
+    def _stored_table(self, positions: dict[int, Tensor]) -> Tensor:
+        width = self.network.hidden.shape[1]
+        parts = [
+            torch.full((len(kept), width), -torch.inf)
+            if task == self.cursor.task
+            else self.stored_logits.of(task, kept)
+            for task, kept in positions.items()
+        ]
+        return torch.cat(parts).to(self.device)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
@@ -157,16 +198,22 @@ class Classifier(ContinualModule):
             # Batches of one size, since each counts the same in the average.
             batches = rows.tensor_split(math.ceil(len(rows) / max(4, self.recipes["learning"].batch_size)))
             self.network.reestimate_statistics(self._fetch(batch).x for batch in batches)
+        if self.objective.stores_logits:
+            task, kept = self.cursor.task, self.memory.kept
+            with torch.no_grad(), evaluating(self.network):
+                logits = [self.network(batch.x, task) for batch in self.plain_batches(task, kept[task])]
+            self.stored_logits.add_task(kept, torch.cat(logits) if logits else torch.empty(0, 0))
+
+    def plain_batches(self, task: int, positions: Tensor | None = None) -> Iterator[Batch]:
+        """In order and not augmented. By default, all of the task's samples that are at hand."""
+        rows = self.stream.starts[task] + (self.positions(task) if positions is None else positions)
+        return map(self._fetch, rows.split(self.recipes["learning"].batch_size) if len(rows) else [])
 
     def probe(self) -> Probe:
-        def batches(task: int) -> Iterator[Batch]:
-            rows = self.stream.starts[task] + self.positions(task)
-            return map(self._fetch, rows.split(self.recipes["learning"].batch_size))
-
         return NetworkProbe(
             self.network,
             list(self.network.backbone.parameters()),
-            batches,
+            self.plain_batches,
             lambda batch: functional.cross_entropy(self.network(batch.x, batch.task), batch.y, reduction="sum"),
             lambda batch: self.network.features(batch.x),
         )
@@ -186,21 +233,24 @@ class Classifier(ContinualModule):
         return accuracy.compute().view(-1, count)[-1].tolist()
 
     def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
+        untrained = torch.tensor(self.history.untrained or [math.nan] * matrix.shape[1], dtype=torch.float64)
         return {
             "acc": metrics.average_accuracy(matrix),
             "bwt": metrics.backward_transfer(matrix),
             "bwt_final": metrics.final_backward_transfer(matrix),
             "forgetting": metrics.forgetting(matrix),
+            **({"fwt": metrics.forward_transfer(matrix, untrained)} if self.measures_ahead else {}),
         }
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.KEY]["layout"] = asdict(self.layout)
+        checkpoint[checkpoints.KEY]["stored_logits"] = self.stored_logits.tasks
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._build(Layout(**checkpoint[checkpoints.KEY]["layout"]))
+        self.stored_logits = StoredLogits(checkpoint[checkpoints.KEY]["stored_logits"])
 
     def _fetch(self, rows: Tensor) -> Batch:
-        rows = rows.to(self.device)
-        return Batch(*(part.index_select(0, rows) for part in (*self.stream.train, self.stream.task_ids)))
+        return Batch(*self.stream.fetch(rows))

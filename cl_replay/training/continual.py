@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,6 +17,7 @@ from cl_replay.replay.buffers import Buffer, Memory
 from cl_replay.replay.plan import Context, Plan, Strategy, make_plan
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
+from cl_replay.replay.strategies import Joint
 from cl_replay.seeding import derive_seed, generator, resolve_seed
 from cl_replay.settings import Configurable, describe, rebuild
 from cl_replay.training import checkpoints, guards
@@ -46,6 +47,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
     stream_class: ClassVar[type[Stream]]
     measure: ClassVar[str]
     """What the matrix holds: `accuracy` or `error`."""
+    measures_ahead = False
+    """Whether a task can be measured before it is trained, for forward transfer."""
 
     def __init__(
         self,
@@ -60,12 +63,14 @@ class ContinualModule(Configurable, LightningModule, ABC):
         require(isinstance(replay, Strategy), f"model.replay must be a Strategy object, not {replay!r}")
         require_choice("model.evaluate", evaluate, ["task", "stage", "never"])
         self.replay = replay
+        if isinstance(replay, Joint):
+            learning = replace(learning, mixing="union")  # No task is newer than another.
         self.recipes = {"learning": learning, "review": review}
         for kind, recipe in self.recipes.items():
             recipe.check(f"model.{kind}")
         self.evaluate = evaluate
         self.seed = resolve_seed(seed)
-        self.memory = Memory(buffer, self.seed)
+        self.memory = Memory(replay.buffer_for(buffer), self.seed)
         self.cursor = Cursor()
         self.history = History()
         self.epoch_loss: float | None = None
@@ -182,8 +187,10 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def train_dataloader(self) -> Any:
         if self.finished:
             return Epoch(1, lambda: iter(()))  # Never read, but Lightning warns of an empty loader.
-        if len(self.history.plans) == self.cursor.task:
+        while len(self.history.plans) == self.cursor.task:
             self._plan_task()
+            if not self.stages:
+                self._close_task()
         sizes = {task: len(positions) for task, positions in self.stage_positions().items()}
         new = sizes.pop(self.cursor.task, 0)
         batches = self.recipe.batches(new, sum(sizes.values()), self.epoch_generator("shuffle"))
@@ -253,8 +260,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def _plan_task(self) -> None:
         task = self.cursor.task
         self.on_task_start()
+        if task == 0 and self.measures_ahead:
+            self.history.untrained = self._measure(len(self.stream.sizes))
         earlier = [Plan(plan["stages"], plan["reason"], sizes=plan["sizes"]) for plan in self.history.plans]
-        context = Context([*self.memory.sizes, self.stream.sizes[task]], self.probe(), self.seed, earlier)
+        sizes = [*self.memory.sizes, self.stream.sizes[task]]
+        context = Context(sizes, self.probe(), self.seed, earlier, len(self.stream.sizes))
         # Scores may differ between devices by rounding, and plans must not.
         plan = self.trainer.strategy.broadcast(make_plan(self.replay, context))
         self.history.plans.append({"task": task, **describe(asdict(plan))})
@@ -284,7 +294,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
             self.history.after_stage.append({"task": task, "stage": stage, "row": self._measure_row()})
         if stage + 1 < len(self.stages):
             self.cursor = Cursor(task, stage + 1)
-            return
+        else:
+            self._close_task()
+
+    def _close_task(self) -> None:
+        task = self.cursor.task
         self.memory.add_task(self.stream.labels(task))
         self.on_task_end()
         self.history.matrix.append(self._measure_row())
@@ -292,9 +306,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.cursor = Cursor(task + 1)
 
     def _measure_row(self) -> Row:
+        count = len(self.stream.sizes)
+        row = self._measure(min(count, self.cursor.task + 1 + self.measures_ahead)) if self.stages else []
+        return [*row, *[None] * (count - len(row))]
+
+    def _measure(self, count: int) -> list[float]:
         with self._clock.paused():
-            row = [] if self.evaluate == "never" else self.measure_tasks(self.cursor.task + 1)
-        return [*row, *[None] * (len(self.stream.sizes) - len(row))]
+            return [] if self.evaluate == "never" else self.measure_tasks(count)
 
     def _by_task(self, row: Row | list[float]) -> dict[str, float | None]:
         return {f"{self.measure}/task_{task}": value for task, value in enumerate(row)}

@@ -23,6 +23,7 @@ class History:
     """Plain data, which goes as it is into checkpoints and `results.json`."""
 
     matrix: list[Row] = field(default_factory=list)
+    untrained: list[float] = field(default_factory=list)
     plans: list[dict[str, Any]] = field(default_factory=list)
     after_stage: list[dict[str, Any]] = field(default_factory=list)
     forks: list[dict[str, Any]] = field(default_factory=list)

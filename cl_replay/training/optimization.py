@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import LRScheduler
 
-from cl_replay.replay.recipe import Recipe
+from cl_replay.replay.recipe import Recipe, step_schedule
 
 
 class StageOptimizer:
@@ -35,12 +35,8 @@ class StageOptimizer:
         self.running = True
 
     def advance_schedule(self, interval: str, loss: Any) -> None:
-        if interval != self.recipe.scheduler_interval:
-            return
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(float(loss))
-        else:
-            self.scheduler.step()
+        if interval == self.recipe.scheduler_interval:
+            step_schedule(self.scheduler, loss)
 
     def finish(self) -> None:
         if self.recipe.keep_optimizer_state:

@@ -76,7 +76,7 @@ class StreamProgress(ProgressBar):
 
 def describe_plan(plan: dict[str, Any]) -> str:
     task = plan["task"]
-    reason = plan["reason"] if task else "the first task"
+    reason = plan["reason"] if task else ""
     lines = [f"Task {task}: {format_stages(plan['stages'], task)}" + (f"  ({reason})" if reason else "")]
     for measure, scores in plan["scores"].items():
         lines.append(f"  {measure}: " + ", ".join(f"task {old} {score:+.3f}" for old, score in scores.items()))

@@ -10,7 +10,7 @@ from cl_replay.replay.strategies import Hybrid
 from cl_replay.training.continual import ContinualModule
 
 FORMAT = 1
-LABELS = {"acc": "ACC", "bwt": "BWT", "bwt_final": "final BWT"}
+LABELS = {"acc": "ACC", "bwt": "BWT", "bwt_final": "final BWT", "fwt": "FWT"}
 
 
 def collect_results(module: ContinualModule) -> dict[str, Any]:

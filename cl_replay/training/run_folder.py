@@ -1,6 +1,7 @@
 """The files of one run."""
 
 import itertools
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,6 @@ class RunFolder(Checkpoint):
             return
         self.path = trainer.strategy.broadcast(self._open(trainer, pl_module) if trainer.is_global_zero else None)
         self.is_open = True
-        self._saved = vars(pl_module.cursor).copy()
         if self.config is not None and trainer.is_global_zero:
             write_text(self.file("config.yaml"), self.config)
         self._write_results(trainer, pl_module)
@@ -58,18 +58,19 @@ class RunFolder(Checkpoint):
             self._save(trainer, LAST)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._saved = replace(pl_module.cursor)
         if self.is_open:
             self._save(trainer, LAST)  # So that a run can resume even if its first epoch never ends.
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if not self.is_open or vars(pl_module.cursor) == self._saved:
+        cursor = pl_module.cursor
+        if not self.is_open or cursor == self._saved:
             return
-        task = self._saved["task"]
-        self._saved = vars(pl_module.cursor).copy()
-        task_ended = pl_module.cursor.task > task
+        self._saved = replace(cursor)
+        task_ended = cursor.stage == cursor.epoch == 0
         # A resume rewrites the results but not an earlier checkpoint, hence this order.
         if task_ended and self.keep_task_checkpoints:
-            self._save(trainer, f"task-{task}.ckpt")
+            self._save(trainer, f"task-{cursor.task - 1}.ckpt")
         self._save(trainer, LAST)
         if task_ended:
             self._write_results(trainer, pl_module)
