@@ -13,8 +13,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    if not request.node.get_closest_marker("real_data"):
+        monkeypatch.setenv("CL_REPLAY_DATA", str(tmp_path / ".data"))
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
 

@@ -108,11 +108,11 @@ def run_python(*arguments, **options):
     return out, err
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.01):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 class SaveEachRank(Callback):

@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from cl_replay.allocator import reuse_freed_memory
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.errors import UsageError
 from cl_replay.reporting.wandb_log import WandbLog
@@ -34,6 +35,7 @@ def fit(arguments: list[str]) -> None:
         wandb = WandbLog(folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"])
     trainer = _trainer(options, folder, wandb)
     check_trainer(trainer)
+    reuse_freed_memory()
     try:
         trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
     except SystemExit as stop:
@@ -62,7 +64,9 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None)
     if wandb:
         loggers.append(wandb)
         callbacks.append(wandb.callback)
-    chosen = {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False}
+    chosen: dict[str, Any] = {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False}
+    if options["benchmark"] is None and not options["deterministic"]:
+        chosen["benchmark"] = True  # cuDNN's autotuner; a stream has few batch shapes.
     try:
         return Trainer(**{**options, **chosen, "enable_checkpointing": True})
     except (MisconfigurationException, ValueError) as error:

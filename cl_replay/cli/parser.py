@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 from jsonargparse import ActionYesNo, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from cl_replay.data.sources import NAMES
+from cl_replay.cli.arguments import configs_first
+from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
-from cl_replay.presets import find_config, preset_names
-from cl_replay.training import checkpoints
+from cl_replay.presets import preset_names
 from cl_replay.training.continual import ContinualModule
 
 CONFIG_FORMAT = 1
@@ -82,7 +82,7 @@ class StreamCLI(LightningCLI):
         require(found <= CONFIG_FORMAT, f"this config has format {found}, from a later cl_replay")
         require(self.config["seed_everything"] is not False, "seed_everything cannot be off: give a number")
         source = self.config.get("data.init_args.source")
-        if source and source.lower() not in NAMES and Path(source).expanduser().exists():
+        if source and not known_name(source) and Path(source).expanduser().exists():
             # So that the saved config works from any folder.
             self.config["data.init_args.source"] = str(Path(source).expanduser().absolute())
 
@@ -105,37 +105,3 @@ class StreamCLI(LightningCLI):
         for key in (*NOT_SAVED, *self.extra):
             config.pop(key, None)
         return self.parser.dump(config, skip_unset=False)
-
-
-def configs_first(arguments: list[str]) -> list[str]:
-    """The same arguments with every config in front, presets as paths, and the default config filled in."""
-    configs, flags, printing = [], [], []
-    remaining = iter(arguments)
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        if flag in ("-c", "--config"):
-            name = value if equals else next(remaining, None)
-            require(name, "--config needs a file or a preset's name")
-            configs.append(str(find_config(str(name))))
-        elif flag == "--print_config":
-            printing.append(argument)
-        else:
-            require(
-                flag.split(".")[0] not in ("--optimizer", "--lr_scheduler"),
-                f"{flag} would act on the whole stream: set model.learning.optimizer, lr or scheduler",
-            )
-            flags.append(argument)
-    if not configs:
-        configs = _default_config(flags)
-    return [*(f"--config={config}" for config in configs), *flags, *printing]
-
-
-def _default_config(flags: list[str]) -> list[str]:
-    words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])]
-    if "--ckpt_path" in words[:-1]:
-        path = words[words.index("--ckpt_path") + 1]
-        stored = checkpoints.read_checkpoint(path).get(checkpoints.CONFIG)
-        require(stored, f"{path} was not written by cl-replay fit, so it holds no config: add --config")
-        return [str(stored)]
-    names = {word.replace(".init_args", "") for word in words}
-    return [] if names & {"--data", "--data.source", "--data.benchmark"} else [str(find_config("demo"))]

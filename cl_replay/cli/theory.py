@@ -10,6 +10,7 @@ from typing import Any, Literal
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from cl_replay import linear
+from cl_replay.cli.arguments import spell_flags
 from cl_replay.errors import UsageError, require
 from cl_replay.linear.curves import HEAVY_TAILS, curve
 from cl_replay.linear.thresholds import METRICS
@@ -26,7 +27,7 @@ def theory(arguments: list[str]) -> None:
         sys.path.append("")
     parser = _parser()
     try:
-        args = parser.instantiate(parser.parse_args(arguments))
+        args = parser.instantiate(parser.parse_args(spell_flags(arguments)))
     except (ArgumentError, ValueError) as error:
         raise UsageError(str(error)) from error
     if args.figure:

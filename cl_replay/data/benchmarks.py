@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
 
+from cl_replay.data import storage
 from cl_replay.data.sources import Source
 from cl_replay.data.tasks import Samples, Task
-from cl_replay.errors import require
+from cl_replay.errors import UsageError, require
 
 
 def import_avalanche() -> Any:
@@ -45,7 +46,7 @@ def split_by_class(source: Source, groups: Sequence[Sequence[int]]) -> list[Task
 
     def take(x: Tensor, y: Tensor, assigned: list[int]) -> Samples:
         rows = torch.tensor(sorted(assigned))
-        return Samples(x[rows], local[y[rows]])
+        return Samples(storage.select(x, rows), local[y[rows]])
 
     return [
         Task(
@@ -87,11 +88,17 @@ def read_benchmark(benchmark: Any) -> list[Task]:
 def _read(dataset: Any) -> Samples:
     require(len(dataset), "the benchmark has an empty experience")
     dataset = dataset.eval()
-    samples = [dataset[row] for row in range(len(dataset))]
-    inputs = [_as_tensor(sample[0]) for sample in samples]
-    shapes = {tuple(x.shape) for x in inputs}
-    require(len(shapes) == 1, f"the benchmark's eval transform must give one shape, not {sorted(shapes)[:3]}")
-    return Samples(torch.stack(inputs), torch.tensor([int(sample[1]) for sample in samples]))
+    shape, labels = _as_tensor(dataset[0][0]).shape, []
+
+    def read(row: int) -> Tensor:
+        sample, label, *_ = dataset[row]
+        x = _as_tensor(sample)
+        if x.shape != shape:
+            raise UsageError(f"the benchmark's eval transform must give one shape, not {shape} and {x.shape}")
+        labels.append(int(label))
+        return x[None]
+
+    return Samples(storage.collect(map(read, range(len(dataset))), len(dataset)), torch.tensor(labels))
 
 
 def _as_tensor(sample: Any) -> Tensor:

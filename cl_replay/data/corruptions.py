@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from cl_replay.data import storage
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.seeding import derive_seed
@@ -49,7 +50,20 @@ class Corruption:
 
 
 def corrupt(samples: Samples, chain: Sequence[Corruption], seed: int, num_classes: int) -> Samples:
-    x, y = samples
+    rows, labels = storage.chunk_rows(samples.x.shape), []
+
+    def change(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        x, y = _corrupt_chunk(x, y, chain, seed, num_classes)
+        labels.append(y)
+        return x
+
+    changed = storage.collect(map(change, samples.x.split(rows), samples.y.split(rows)), len(samples.y))
+    return Samples(changed, torch.cat(labels))
+
+
+def _corrupt_chunk(
+    x: torch.Tensor, y: torch.Tensor, chain: Sequence[Corruption], seed: int, num_classes: int
+) -> Samples:
     identities = [zlib.crc32(sample.tobytes()) for sample in x.numpy()]
     for corruption in chain:
         seeds = [derive_seed(seed, corruption.name, identity) % 2**32 for identity in identities]

@@ -1,13 +1,16 @@
 """Streams in which every task has all classes, and the inputs change."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, rotate
 
+from cl_replay.data import storage
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import require
+from cl_replay.limits import check_samples
 from cl_replay.seeding import generator
 
 
@@ -19,18 +22,19 @@ def permuted(task: Task, count: int, seed: int) -> list[Task]:
         order = torch.randperm(flat.shape[-1], generator=generator(seed, "permutation", number))
         return flat[..., order].reshape(x.shape)
 
-    return [task, *(_changed(task, shuffle(task.train.x, n), shuffle(task.test.x, n)) for n in range(1, count))]
+    return _variations(task, count, shuffle)
 
 
 def rotated(task: Task, count: int, seed: int) -> list[Task]:
     """Task `t` turned anticlockwise by `180 t / count` degrees."""
     require(task.train.x.ndim == 4, "a rotated stream needs images")
-
-    def turn(x: Tensor, number: int) -> Tensor:
-        return torch.cat([rotate(part, 180 * number / count, InterpolationMode.BILINEAR) for part in x.split(1024)])
-
-    return [task, *(_changed(task, turn(task.train.x, n), turn(task.test.x, n)) for n in range(1, count))]
+    return _variations(task, count, lambda x, number: rotate(x, 180 * number / count, InterpolationMode.BILINEAR))
 
 
-def _changed(task: Task, train: Tensor, test: Tensor) -> Task:
-    return replace(task, train=Samples(train, task.train.y), test=Samples(test, task.test.y))
+def _variations(task: Task, count: int, change: Callable[[Tensor, int], Tensor]) -> list[Task]:
+    check_samples(f"{count} tasks", [count * len(task.train.y), *task.train.x.shape[1:]])
+
+    def vary(samples: Samples, number: int) -> Samples:
+        return Samples(storage.transform(samples.x, lambda x: change(x, number)), samples.y)
+
+    return [task, *(replace(task, train=vary(task.train, n), test=vary(task.test, n)) for n in range(1, count))]

@@ -1,24 +1,23 @@
-"""Reading a whole data set, by name or from a file."""
+"""Reading a whole data set, by name or from a path."""
 
-import os
-import zipfile
+import socket
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import torch
 from torch import Tensor
 
+from cl_replay.data import storage
+from cl_replay.data.arrays import as_labels, as_samples, read_npz
+from cl_replay.data.image_folder import read_image_folder
 from cl_replay.errors import UsageError, require
+from cl_replay.limits import MAX_CLASSES
 
-TORCHVISION = {
-    "cifar100": "CIFAR100",
-    "cifar10": "CIFAR10",
-    "mnist": "MNIST",
-    "fashion-mnist": "FashionMNIST",
-}
+TORCHVISION = {"cifar100": "CIFAR100", "cifar10": "CIFAR10", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 NAMES = ("digits", *TORCHVISION)
+KEYS = ("x_train", "y_train", "x_test", "y_test", "x_val", "y_val", "x", "y", "classes")
+DOWNLOAD_PATIENCE_SECONDS = 60
 
 Label = int | str
 
@@ -35,84 +34,41 @@ class Source:
     names: list[str]
 
 
-def data_folder() -> Path:
-    return Path(os.environ.get("CL_REPLAY_DATA") or platformdirs.user_cache_dir("cl_replay")).expanduser()
+def known_name(source: str) -> str | None:
+    """`CIFAR-100` and `FashionMNIST` are names too. To mean a folder called `mnist`, write `./mnist`."""
+    letters = source.lower().replace("-", "").replace("_", "")
+    return next((name for name in NAMES if name.replace("-", "") == letters), None)
 
 
-def load_source(source: str) -> Source:
-    name = source.lower().replace("_", "-")
-    if name == "digits":
-        return _from_arrays(source, _digits())
-    if name in TORCHVISION:
-        return _from_arrays(source, _torchvision(TORCHVISION[name]))
-    path = Path(source).expanduser()
-    require(path.is_file(), f"data.source: {source!r} is neither a file nor one of {', '.join(NAMES)}")
-    return _from_arrays(source, read_npz(path))
-
-
-def read_npz(path: Path) -> dict[str, np.ndarray]:
-    require(zipfile.is_zipfile(path), f"{path} is not a whole .npz file")
-    try:
-        with np.load(path, allow_pickle=False) as file:
-            return dict(file)
-    except (ValueError, zipfile.BadZipFile) as error:
-        raise UsageError(f"cannot read {path}, which must hold arrays of numbers or strings: {error}") from error
-
-
-def read_samples(path: Path) -> Tensor:
-    """Unlabelled samples, from an .npy file or the array `x` or `x_test` of an .npz file."""
-    require(path.is_file(), f"there is no file at {path}")
-    if path.suffix.lower() == ".npy":
-        try:
-            return as_samples(str(path), np.load(path, allow_pickle=False))
-        except (ValueError, EOFError) as error:
-            raise UsageError(f"cannot read {path}: {error}") from error
-    arrays = read_npz(path)
-    key = "x" if "x" in arrays else "x_test"
-    require(key in arrays, f"{path} needs an array named x; it holds {', '.join(arrays)}")
-    return as_samples(f"{path}: {key}", arrays[key])
-
-
-def as_samples(where: str, x: np.ndarray) -> Tensor:
-    """Feature vectors as they are and images with channels first, in uint8 or else float32."""
-    require(x.dtype.kind in "buif", f"{where} must hold numbers, not {x.dtype}")
-    require(2 <= x.ndim <= 4 and x.size, f"{where} must hold images or feature vectors, not shape {x.shape}")
-    if x.ndim == 3:
-        x = x[:, None]
-    elif x.ndim == 4:
-        first, last = x.shape[1] <= 4, x.shape[3] <= 4
-        require(first != last, f"{where}: cannot tell which axis of {x.shape} holds the channels (1 to 4)")
-        x = x.transpose(0, 3, 1, 2) if last else x
-    if x.dtype.kind == "f":
-        require(np.isfinite(x).all(), f"{where} holds NaN or infinity")
-    fits_bytes = x.dtype == np.uint8 or (x.dtype.kind != "f" and x.min() >= 0 and x.max() <= 255)
-    return torch.from_numpy(x.astype(np.uint8 if fits_bytes else np.float32, copy=False))
-
-
-def _as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
-    require(y.shape in ((count,), (count, 1)), f"{where} needs {count} labels, one a sample, not shape {y.shape}")
-    y = y.reshape(count)
-    if y.dtype.kind in "SU":
-        return np.char.decode(y) if y.dtype.kind == "S" else y
-    require(y.dtype.kind in "buif" and (y % 1 == 0).all(), f"{where} must hold whole numbers or strings")
-    return y.astype(np.int64)
+def load_source(source: str, image_size: int | None = None) -> Source:
+    name, path = known_name(source), Path(source).expanduser()
+    if not name and path.is_dir():
+        return _from_arrays(source, read_image_folder(path, image_size))
+    require(name or path.is_file(), f"data.source: {source!r} is not a file, a folder or one of {', '.join(NAMES)}")
+    require(image_size is None, f"data.image_size is for image folders, and {source} is not one")
+    if name:
+        return _from_arrays(source, _digits() if name == "digits" else _torchvision(TORCHVISION[name]))
+    arrays, found = read_npz(path, KEYS)
+    if "x_test" not in arrays:
+        arrays |= {f"{part}_test": arrays[f"{part}_val"] for part in "xy" if f"{part}_val" in arrays}
+    missing = [key for key in (KEYS[:4] if "x_train" in arrays or "x" not in arrays else "xy") if key not in arrays]
+    require(not missing, f"{source} lacks {', '.join(missing)}; it holds {', '.join(found) or 'nothing'}")
+    return _from_arrays(source, arrays)
 
 
 def _from_arrays(source: str, arrays: dict[str, np.ndarray]) -> Source:
-    missing = [key for key in ("x_train", "y_train", "x_test", "y_test") if key not in arrays]
-    require(not missing, f"{source} lacks {', '.join(missing)}; it holds {', '.join(arrays) or 'nothing'}")
-    x_train, x_test = (as_samples(f"{source}: {key}", arrays[key]) for key in ("x_train", "x_test"))
+    splits = ("_train", "_test") if "x_train" in arrays else ("",)
+    xs = as_samples({f"{source}: x{split}": arrays[f"x{split}"] for split in splits})
+    ys = [as_labels(f"{source}: y{s}", arrays[f"y{s}"], len(x)) for s, x in zip(splits, xs, strict=True)]
+    shapes = [tuple(x.shape[1:]) for x in xs]
     require(
-        x_train.shape[1:] == x_test.shape[1:] and x_train.dtype == x_test.dtype,
-        f"{source}: x_train holds {x_train.dtype} samples of shape {tuple(x_train.shape[1:])}, "
-        f"but x_test {x_test.dtype} of shape {tuple(x_test.shape[1:])}",
+        shapes[0] == shapes[-1], f"{source}: x_train holds samples of shape {shapes[0]}, x_test of {shapes[-1]}"
     )
-    y_train = _as_labels(f"{source}: y_train", arrays["y_train"], len(x_train))
-    y_test = _as_labels(f"{source}: y_test", arrays["y_test"], len(x_test))
-    unique = np.unique(y_train)
+    unique = np.unique(ys[0])
+    require(len(unique) <= MAX_CLASSES, f"{source} has {len(unique):,} classes; the limit is {MAX_CLASSES:,}")
     classes = unique.tolist()
-    strangers = sorted(set(y_test.tolist()) - set(classes))
-    require(not strangers, f"{source}: y_test has classes that y_train lacks: {strangers[:5]}")
+    strangers = sorted(set(np.unique(ys[-1]).tolist()) - set(classes))
+    require(not strangers, f"{source}: the test set has classes that the training set lacks: {strangers[:5]}")
     names = [str(label) for label in classes]
     if "classes" in arrays and unique.dtype.kind == "i":
         given = arrays["classes"].astype(str).flatten()
@@ -120,34 +76,46 @@ def _from_arrays(source: str, arrays: dict[str, np.ndarray]) -> Source:
             names = given[unique].tolist()
         elif len(given) == len(unique):
             names = given.tolist()
-    train, test = (torch.from_numpy(np.searchsorted(unique, y)) for y in (y_train, y_test))
-    return Source(x_train, train, x_test, test, classes, names)
+    labels = [torch.from_numpy(np.searchsorted(unique, y)) for y in ys]
+    if len(splits) == 2:
+        return Source(xs[0], labels[0], xs[1], labels[1], classes, names)
+    train, test = _own_split(source, labels[0], names)
+    return Source(
+        storage.select(xs[0], train), labels[0][train], storage.select(xs[0], test), labels[0][test], classes, names
+    )
+
+
+def _own_split(source: str, y: Tensor, names: list[str]) -> tuple[Tensor, Tensor]:
+    """Every fifth sample of a class is for testing, or the last of a smaller class. No seed changes this."""
+    test = torch.zeros(len(y), dtype=torch.bool)
+    for name, rows in zip(names, y.argsort(stable=True).split(y.bincount().tolist()), strict=True):
+        require(len(rows) > 1, f"{source}: class {name} has one sample, too few to train and test on")
+        test[rows[min(4, len(rows) - 1) :: 5]] = True
+    return (~test).nonzero().flatten(), test.nonzero().flatten()
 
 
 def _digits() -> dict[str, np.ndarray]:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    x, y = np.round(digits.images * 255 / 16).astype(np.uint8), digits.target
-    # The set has no split of its own: every fifth sample of a class is for testing.
-    test = np.zeros(len(y), dtype=bool)
-    for label in np.unique(y):
-        test[np.flatnonzero(y == label)[4::5]] = True
-    return {"x_train": x[~test], "y_train": y[~test], "x_test": x[test], "y_test": y[test]}
+    return {"x": np.round(digits.images * 255 / 16).astype(np.uint8), "y": digits.target}
 
 
 def _torchvision(name: str) -> dict[str, np.ndarray]:
     from torchvision import datasets
 
-    arrays = {}
-    for split in ("train", "test"):
-        try:
-            dataset = getattr(datasets, name)(data_folder(), train=split == "train", download=True)
-        except (OSError, RuntimeError) as error:
-            raise UsageError(
-                f"cannot download {name} into {data_folder()} ({error}). "
-                "Set CL_REPLAY_DATA to a folder that has it, or give an .npz file as data.source"
-            ) from error
-        arrays[f"x_{split}"] = torch.as_tensor(dataset.data).numpy()
-        arrays[f"y_{split}"] = torch.as_tensor(dataset.targets).numpy()
+    arrays, patience = {}, socket.getdefaulttimeout()
+    socket.setdefaulttimeout(DOWNLOAD_PATIENCE_SECONDS)  # torchvision would wait for ever.
+    try:
+        for split in ("train", "test"):
+            dataset = getattr(datasets, name)(storage.data_folder(), train=split == "train", download=True)
+            arrays[f"x_{split}"] = torch.as_tensor(dataset.data).numpy()
+            arrays[f"y_{split}"] = torch.as_tensor(dataset.targets).numpy()
+    except Exception as error:
+        raise UsageError(
+            f"cannot download or read {name} in {storage.data_folder()} ({error}). "
+            "Set CL_REPLAY_DATA to a folder that has it, or give an .npz file as data.source"
+        ) from error
+    finally:
+        socket.setdefaulttimeout(patience)
     return {**arrays, "classes": np.array(dataset.classes)}

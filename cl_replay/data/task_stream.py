@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cl_replay.data import benchmarks, domains
+from cl_replay.data import benchmarks, domains, storage
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.layout import Layout, assign_outputs
 from cl_replay.data.sources import Source, load_source
 from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.data.tasks import Samples, Task, channel_statistics, hold_out
 from cl_replay.errors import UsageError, require, require_choice, require_tasks
+from cl_replay.limits import MAX_TASKS, check_samples
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import import_object
 
@@ -26,7 +27,7 @@ class TaskStream(Stream):
     """A data set divided into classification tasks, or an Avalanche benchmark.
 
     Args:
-        source: digits, mnist, fashion-mnist, cifar10, cifar100, or the path of an .npz file.
+        source: digits, mnist, fashion-mnist, cifar10, cifar100, or the path of an .npz file or an image folder.
         num_tasks: By default 10, or fewer if the classes do not suffice for two in each task.
         kind: Split the classes over the tasks, or give each task all of them, permuted or rotated.
         classes_per_task: Use only this many classes in a task. By default all classes are shared out.
@@ -37,6 +38,7 @@ class TaskStream(Stream):
         benchmark_args: That function's arguments.
         validation: Hold out this share of each class, and evaluate on it in place of the test set.
         augment: Crop and flip training images at random.
+        image_size: Scale and crop a folder's images to this side. By default to their commonest size, up to 224.
         pad_to: Pad images with zeros to this height and width.
         corruptions: For each corrupted task, a chain such as `[rotation, "glass_blur:3"]`.
         corrupt_test: Corrupt the evaluation images too. Their labels always stay true.
@@ -60,14 +62,20 @@ class TaskStream(Stream):
         benchmark_args: dict[str, Any] | None = None,
         validation: float = 0.0,
         augment: bool = False,
+        image_size: int | None = None,
         pad_to: int | None = None,
         corruptions: dict[int, list[str] | str] | None = None,
         corrupt_test: bool = True,
         seed: int | None = None,
     ) -> None:
         super().__init__(seed)
-        for name, count in (("num_tasks", num_tasks), ("classes_per_task", classes_per_task)):
+        for name, count in (
+            ("num_tasks", num_tasks),
+            ("classes_per_task", classes_per_task),
+            ("image_size", image_size),
+        ):
             require(count is None or count > 0, f"data.{name} must be above 0, not {count}")
+        require((num_tasks or 0) <= MAX_TASKS, f"data.num_tasks may be at most {MAX_TASKS:,}, not {num_tasks}")
         require(0 <= validation < 1, f"data.validation is a share from 0 to below 1, not {validation}")
         require_choice("data.kind", kind, ["split", *DOMAINS])
         require(
@@ -79,7 +87,7 @@ class TaskStream(Stream):
         require(
             benchmark is None
             or (source == "digits" and kind == "split" and not (num_tasks or classes_per_task or class_order)),
-            "data.benchmark defines the tasks: unset data.source, num_tasks, kind, classes_per_task and class_order",
+            "data.benchmark defines the tasks: unset data.source, num_tasks, kind, classes_per_task, class_order",
         )
         self.source = str(source)
         self.num_tasks = num_tasks
@@ -91,6 +99,7 @@ class TaskStream(Stream):
         self.benchmark_args = benchmark_args or {}
         self.validation = validation
         self.augment = augment
+        self.image_size = image_size
         self.pad_to = pad_to
         self.corrupt_test = corrupt_test
         self.corruptions = {
@@ -101,13 +110,14 @@ class TaskStream(Stream):
             for task, chain in (corruptions or {}).items()
         }
         self._source: Source | None = None
+        self._device = torch.device("cpu")
         # Once DDP has started, importing it fails in all but the first process.
         benchmarks.import_avalanche()
 
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
         if self.benchmark is None and self._source is None and not hasattr(self, "layout"):
-            self._source = load_source(self.source)
+            self._source = load_source(self.source, self.image_size)
 
     def setup(self, stage: str | None = None) -> None:
         if hasattr(self, "layout"):
@@ -123,7 +133,7 @@ class TaskStream(Stream):
         self.sizes = [len(task.train.y) for task in tasks]
         self.starts = [0, *itertools.accumulate(self.sizes)]
         self.train = Samples(
-            torch.cat([task.train.x for task in tasks]),
+            storage.collect((task.train.x for task in tasks), sum(self.sizes)),
             torch.cat([unit[task.train.y] for unit, task in zip(units, tasks, strict=True)]),
         )
         self.task_ids = torch.repeat_interleave(torch.tensor(self.sizes))
@@ -133,13 +143,17 @@ class TaskStream(Stream):
         self.layout = Layout(list(first.shape[1:]), str(first.dtype), scenario, outputs, classes, names, mean, std)
 
     def to(self, device: torch.device) -> None:
-        self.train = Samples(self.train.x.to(device), self.train.y.to(device))
-        self.task_ids = self.task_ids.to(device)
+        """Move the training set to the device, unless it would crowd out the network."""
+        self._device = device
+        if device.type == "cuda" and self.train.x.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
+            self.train = Samples(self.train.x.to(device), self.train.y.to(device))
+            self.task_ids = self.task_ids.to(device)
 
-    def fetch(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Training samples, their outputs and their tasks."""
+    def fetch(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Training samples, their outputs and their tasks, on the device."""
         rows = rows.to(self.task_ids.device)
-        return self.train.x.index_select(0, rows), self.train.y[rows], self.task_ids[rows]
+        parts = (part.index_select(0, rows) for part in (*self.train, self.task_ids))
+        return tuple(part.to(self._device, non_blocking=True) for part in parts)
 
     def labels(self, task: int) -> Tensor:
         return self.train.y[self.starts[task] : self.starts[task + 1]]
@@ -150,12 +164,13 @@ class TaskStream(Stream):
             "evaluated_on": "validation" if self.validation else "test",
             "class_order": [label for classes in self.layout.classes for label in classes],
             "class_names": self.layout.names,
+            "sample_shape": self.layout.shape,
         }
 
     def clean_tasks(self) -> tuple[list[Task], str]:
         """The tasks before any corruption, and their scenario."""
         if self.benchmark is None:
-            source, self._source = self._source or load_source(self.source), None
+            source, self._source = self._source or load_source(self.source, self.image_size), None
             tasks = benchmarks.split_by_class(source, self._class_groups(source))
             scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
         else:
@@ -225,4 +240,7 @@ def pad(x: Tensor, side: int | None) -> Tensor:
         return x
     require(x.ndim == 4 and max(x.shape[2:]) <= side, f"data.pad_to {side} cannot hold shape {tuple(x.shape[1:])}")
     down, across = side - x.shape[2], side - x.shape[3]
-    return functional.pad(x, [across // 2, across - across // 2, down // 2, down - down // 2])
+    check_samples("data.pad_to", [len(x), x.shape[1], side, side])
+    margins = [across // 2, across - across // 2, down // 2, down - down // 2]
+    rows = storage.chunk_rows([len(x), x.shape[1], side, side])
+    return storage.collect((functional.pad(part, margins) for part in x.split(rows)), len(x))

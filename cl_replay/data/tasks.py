@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from cl_replay.data import storage
 from cl_replay.data.sources import Label
 from cl_replay.errors import require
 
@@ -14,8 +15,10 @@ class Samples(NamedTuple):
     x: Tensor
     y: Tensor
 
-    def take(self, rows: Tensor | slice) -> "Samples":
-        return Samples(self.x[rows], self.y[rows])
+    def take(self, rows: Tensor) -> "Samples":
+        """By their numbers, or by a mask."""
+        rows = rows.nonzero().flatten() if rows.dtype == torch.bool else rows
+        return Samples(storage.select(self.x, rows), self.y[rows])
 
 
 @dataclass
@@ -44,7 +47,7 @@ def channel_statistics(tasks: list[Task]) -> tuple[list[float], list[float]]:
     channels = tasks[0].train.x.shape[1]
     total, squares, count = torch.zeros(channels).double(), torch.zeros(channels).double(), 0
     for task in tasks:
-        for chunk in task.train.x.split(512):
+        for chunk in storage.chunks(task.train.x):
             values = chunk.transpose(0, 1).reshape(channels, -1).double()
             total += values.sum(1)
             squares += values.square().sum(1)

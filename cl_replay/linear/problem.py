@@ -8,11 +8,10 @@ from functools import cached_property
 import numpy as np
 
 from cl_replay.errors import require
+from cl_replay.limits import MAX_SAMPLES, MAX_TASKS
 from cl_replay.linear.truths import EqualGaps, Truths
 from cl_replay.replay.similarity import GroundTruth
 
-MAX_TASKS = 2000
-MAX_SAMPLES = 10**8
 MAX_DRAWN = 2**29
 """Numbers that one run's samples may take: 4 GiB."""
 

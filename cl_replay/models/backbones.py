@@ -1,6 +1,7 @@
 """Backbones are described before the data is known, and built for its shape."""
 
 import math
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +12,7 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 
 from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.limits import MAX_PARAMETERS
 from cl_replay.settings import Configurable, import_object
 
 
@@ -30,7 +32,7 @@ class ResNet18(Backbone):
 
     def __init__(self, stem: Literal["3x3", "3x3-stride2", "7x7"] = "3x3", width: int = 64) -> None:
         require_choice("backbone.stem", stem, ["3x3", "3x3-stride2", "7x7"])
-        require(width > 0, f"backbone.width must be above 0, not {width}")
+        require(0 < width <= 1024, f"backbone.width runs from 1 to 1024, not {width}")
         self.stem = stem
         self.width = width
 
@@ -69,7 +71,10 @@ class MLP(Backbone):
 
     def build(self, shape: Sequence[int]) -> nn.Module:
         layers: list[nn.Module] = [nn.Flatten()]
-        for before, after in zip([math.prod(shape), *self.hidden], self.hidden, strict=False):
+        widths = list(zip([math.prod(shape), *self.hidden], self.hidden, strict=False))
+        size = sum(map(math.prod, widths))
+        require(size <= MAX_PARAMETERS, f"backbone.hidden gives {size:,} weights; the limit is {MAX_PARAMETERS:,}")
+        for before, after in widths:
             layers += [nn.Linear(before, after), nn.ReLU(inplace=True)]
             if self.dropout:
                 layers.append(nn.Dropout(self.dropout))
@@ -106,6 +111,8 @@ class Imported(Backbone):
                 module.load_state_dict(torch.load(Path(self.weights).expanduser(), "cpu", weights_only=True))
             if self.drop:
                 module.set_submodule(self.drop, nn.Identity(), strict=True)
+        except pickle.UnpicklingError as error:
+            raise UsageError(f"backbone.weights: {self.weights} does not hold a plain state dict") from error
         except (TypeError, AttributeError, RuntimeError) as error:
             raise UsageError(f"backbone {self.path}: {error}") from error
         return module

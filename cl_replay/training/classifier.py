@@ -98,6 +98,10 @@ class Classifier(ContinualModule):
     def forward(self, x: Tensor, task: int = 0) -> Tensor:
         """Logits for raw samples: of `task`'s classes, or with a shared head of all classes so far."""
         require_tasks("task", [task], len(self.layout.outputs))
+        require(
+            self.layout.dtype != str(torch.uint8) or not x.is_floating_point(),
+            "this model takes uint8 pixels from 0 to 255, not floats, and standardises them itself",
+        )
         return self.network(x, task)[:, ~self.network.hidden[task]]
 
     def predict_step(self, batch: tuple[Tensor, int]) -> Tensor:
@@ -146,13 +150,16 @@ class Classifier(ContinualModule):
 
     def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
         positions = self.stage_positions()
-        rows = torch.cat([self.stream.starts[task] + kept for task, kept in positions.items()]).to(self.device)
+        rows = torch.cat([self.stream.starts[task] + kept for task, kept in positions.items()])
         stored = self._stored_table(positions) if self.objective.stores_logits else None
         rng = self.epoch_generator("augment")
-        for chosen in torch.cat(batches).to(self.device).split([len(batch) for batch in batches]):
-            x, y, task, _ = self._fetch(rows[chosen])
+        # One copy to the device for the epoch, and none in a step.
+        order, sizes = torch.cat(batches), [len(batch) for batch in batches]
+        in_stream, in_stage = rows[order].to(self.stream.task_ids.device), order.to(self.device)
+        for chosen, local in zip(in_stream.split(sizes), in_stage.split(sizes), strict=True):
+            x, y, task = self.stream.fetch(chosen)
             x = crop_and_flip(x, rng) if self.stream.augment else x
-            yield Batch(x, y, task, None if stored is None else stored[chosen])
+            yield Batch(x, y, task, None if stored is None else stored[local])
 
     def batch_loss(self, batch: Batch) -> Tensor:
         processes = self.trainer.world_size
@@ -225,7 +232,7 @@ class Classifier(ContinualModule):
         size = max(64, self.recipes["learning"].batch_size)
         with evaluating(self.network):
             for task in range(count):
-                x, y = self.stream.test[task].take(mine)
+                x, y = (part[mine] for part in self.stream.test[task])
                 for start in range(0, max(1, len(y)), size):
                     inputs, labels = (part[start : start + size].to(self.device) for part in (x, y))
                     guesses = self.network(inputs, task).argmax(1) if len(labels) else labels

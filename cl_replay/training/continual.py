@@ -78,6 +78,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self._batches_done = 0
         self._mid_epoch = False
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this some forty times a step, and nn.Module's checks would show in a small network's speed.
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
     # What an engine supplies.
 
     @abstractmethod

@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.data.sources import read_samples
+from cl_replay.data.arrays import as_samples, read_npy, read_npz
 from cl_replay.data.task_stream import TaskStream, pad
 from cl_replay.errors import require, require_tasks
 from cl_replay.settings import describe
@@ -23,9 +24,10 @@ def predict_file(
     else:
         require_tasks("--task", [task], learned)
     data_settings = checkpoint[checkpoints.KEY]["settings"]["data"]["init_args"]
-    x = pad(read_samples(path), data_settings.get("pad_to"))
+    [x] = as_samples({str(path): _read_samples(path)}, bytes_if_exact=layout.dtype == str(torch.uint8))
+    x = pad(x, data_settings.get("pad_to"))
     require(
-        (list(x.shape[1:]), str(x.dtype)) == (layout.shape, layout.dtype),
+        list(x.shape[1:]) == layout.shape and x.is_floating_point() == ("float" in layout.dtype),
         f"{path} holds {x.dtype} samples of shape {list(x.shape[1:])}, "
         f"but the model was trained on {layout.dtype} of shape {layout.shape}",
     )
@@ -47,6 +49,15 @@ def predict_stream(
         for row, label in zip(_predict(model, x, number), y.tolist(), strict=True):
             rows.append({"task": number, **row, "label": names[label]})
     return rows
+
+
+def _read_samples(path: Path) -> np.ndarray:
+    require(path.is_file(), f"there is no file at {path}")
+    if path.suffix.lower() == ".npy":
+        return read_npy(path)
+    arrays, found = read_npz(path, ("x", "x_test"))
+    require(arrays, f"{path} needs an array named x; it holds {', '.join(found)}")
+    return arrays["x" if "x" in arrays else "x_test"]
 
 
 @torch.no_grad()

@@ -1,0 +1,110 @@
+"""Settling what people type into what LightningCLI parses."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+import cl_replay
+from cl_replay import linear, models, replay
+from cl_replay.errors import require
+from cl_replay.files import read_yaml
+from cl_replay.presets import find_config
+
+CLASS_SETTINGS = (
+    "replay",
+    "versus",
+    "similarity",
+    "order",
+    "buffer",
+    "backbone",
+    "objective",
+    "truths",
+    "class_path",
+)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name.lower().replace("+", "plus"))
+
+
+CLASSES = {_letters(name): name for package in (cl_replay, linear, models, replay) for name in package.__all__}
+
+
+def spell_flags(arguments: list[str]) -> list[str]:
+    """The same flags, with `hybrid` as `Hybrid`, `der++` as `DERPlusPlus` and so on."""
+    spelt = []
+    for before, argument in zip(["", *arguments], arguments, strict=False):
+        flag, equals, value = argument.partition("=")
+        if flag.startswith("--") and equals:
+            spelt.append(f"{flag}={_spell(flag, value)}")
+        else:
+            spelt.append(_spell(before, argument) if before.startswith("--") and "=" not in before else argument)
+    return spelt
+
+
+def configs_first(arguments: list[str]) -> list[str]:
+    """The same arguments with every config in front, so that flags beat them, and the default one filled in."""
+    configs, flags, printing = [], [], []
+    remaining = iter(spell_flags(arguments))
+    for argument in remaining:
+        flag, equals, value = argument.partition("=")
+        if flag in ("-c", "--config"):
+            name = value if equals else next(remaining, None)
+            require(name, "--config needs a file or a preset's name")
+            configs.append(_config_text(find_config(str(name))))
+        elif flag == "--print_config":
+            printing.append(argument)
+        else:
+            require(
+                flag.split(".")[0] not in ("--optimizer", "--lr_scheduler"),
+                f"{flag} would act on the whole stream: set model.learning.optimizer, lr or scheduler",
+            )
+            flags.append(argument)
+    return [*(f"--config={config}" for config in configs or _default_config(flags)), *flags, *printing]
+
+
+def _spell(key: str, value: Any) -> Any:
+    if isinstance(value, dict):
+        # Free-form arguments are the user's own.
+        return (
+            value
+            if key.endswith(("_args", "args")) and key != "init_args"
+            else {k: _spell(str(k), v) for k, v in value.items()}
+        )
+    if not isinstance(value, str):
+        return value
+    setting = key.lstrip("-").rpartition(".")[2]
+    if setting in ("scenario", "kind", "mixing", "evaluate", "solver", "batch_norm", "scheduler_interval", "stem"):
+        return value.lower()
+    return CLASSES.get(_letters(value), value) if setting in CLASS_SETTINGS else value
+
+
+def _config_text(path: Path) -> str:
+    config = read_yaml(path)
+    require(isinstance(config, dict), f"{path} must hold `key: value` pairs")
+    data = config.get("data")
+    data = data.get("init_args", data) if isinstance(data, dict) else None
+    source = data.get("source") if isinstance(data, dict) else None
+    if (
+        isinstance(source, str)
+        and Path(source).suffix
+        and not Path(source).exists()
+        and (path.parent / source).exists()
+    ):
+        data["source"] = str(path.parent / source)  # type: ignore[index]
+    return yaml.safe_dump(_spell("", config), sort_keys=False)
+
+
+def _default_config(flags: list[str]) -> list[str]:
+    from cl_replay.training import checkpoints
+
+    words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])]
+    if "--ckpt_path" in words[:-1]:
+        path = words[words.index("--ckpt_path") + 1]
+        stored = checkpoints.read_checkpoint(path).get(checkpoints.CONFIG)
+        require(stored, f"{path} was not written by cl-replay fit, so it holds no config: add --config")
+        return [str(stored)]
+    names = {word.replace(".init_args", "") for word in words}
+    return [] if names & {"--data", "--data.source", "--data.benchmark"} else [_config_text(find_config("demo"))]

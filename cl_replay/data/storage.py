@@ -1,0 +1,96 @@
+"""Room for samples: in memory while they fit, and memory-mapped from the cache folder past that."""
+
+import itertools
+import math
+import os
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+import psutil
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.limits import check_samples
+
+CHUNK_VALUES = 2**22
+_in_memory: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+
+
+def data_folder() -> Path:
+    return Path(os.environ.get("CL_REPLAY_DATA") or platformdirs.user_cache_dir("cl_replay")).expanduser()
+
+
+def cache_folder(size: int = 0) -> Path:
+    """With room for `size` more bytes."""
+    folder = data_folder() / "cache"
+    folder.mkdir(parents=True, exist_ok=True)
+    free = shutil.disk_usage(folder).free
+    require(
+        size <= free,
+        f"the data needs {size / 2**30:,.1f} GiB in {folder}, which has {free / 2**30:,.1f} GiB free: "
+        "set CL_REPLAY_DATA to a larger disk",
+    )
+    return folder
+
+
+def memory_budget() -> int:
+    """The bytes of samples to hold in memory: CL_REPLAY_MEMORY_MB, or a quarter of what this job may use."""
+    if given := os.environ.get("CL_REPLAY_MEMORY_MB"):
+        require(given.isdecimal(), f"CL_REPLAY_MEMORY_MB must be a whole number, not {given!r}")
+        return int(given) * 2**20
+    limits = [psutil.virtual_memory().total]
+    if (slurm := os.environ.get("SLURM_MEM_PER_NODE", "")).isdecimal() and int(slurm):
+        limits.append(int(slurm) * 2**20)
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.is_file() and (limit := container.read_text().strip()).isdecimal():
+        limits.append(int(limit))
+    return min(limits) // 4
+
+
+def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    check_samples("the data", shape)
+    size = math.prod(shape) * dtype.itemsize
+    if not size or size + sum(array.nbytes for array in _in_memory.values()) <= memory_budget():
+        array = np.empty(shape, dtype)
+        _in_memory[id(array)] = array
+        return array
+    # The file has no name, so it goes with the last reference to it, even after a kill.
+    with tempfile.TemporaryFile(dir=cache_folder(size)) as file:
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(file.fileno(), 0, size)  # Else a full disk would end the process with SIGBUS.
+        return np.memmap(file, dtype, "w+", shape=tuple(shape))
+
+
+def chunk_rows(shape: Sequence[int]) -> int:
+    return max(1, CHUNK_VALUES // max(1, math.prod(shape[1:])))
+
+
+def chunks(x: Tensor) -> Sequence[Tensor]:
+    return x.split(chunk_rows(x.shape))
+
+
+def collect(parts: Iterable[Tensor], count: int) -> Tensor:
+    """`torch.cat` for `count` samples that may not fit in memory."""
+    parts = iter(parts)
+    first = next(parts)
+    whole = torch.from_numpy(allocate([count, *first.shape[1:]], first[:0].numpy().dtype))
+    start = 0
+    for part in itertools.chain([first], parts):
+        whole[start : start + len(part)] = part
+        start += len(part)
+    assert start == count
+    return whole
+
+
+def transform(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    return collect(map(change, chunks(x)), len(x))
+
+
+def select(x: Tensor, rows: Tensor) -> Tensor:
+    return collect((x[part] for part in rows.split(chunk_rows(x.shape))), len(rows))
