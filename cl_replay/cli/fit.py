@@ -10,7 +10,6 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from cl_replay.allocator import reuse_freed_memory
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.errors import UsageError
 from cl_replay.reporting.wandb_log import WandbLog
@@ -19,6 +18,7 @@ from cl_replay.training.csv_log import CsvLog
 from cl_replay.training.guards import check_trainer
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
+from cl_replay.tuning import tune_process
 
 
 def fit(arguments: list[str]) -> None:
@@ -35,7 +35,7 @@ def fit(arguments: list[str]) -> None:
         wandb = WandbLog(folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"])
     trainer = _trainer(options, folder, wandb)
     check_trainer(trainer)
-    reuse_freed_memory()
+    tune_process()
     try:
         trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
     except SystemExit as stop:

@@ -28,7 +28,8 @@ from cl_replay.replay.stored_logits import StoredLogits
 from cl_replay.replay.strategies import Concurrent, Finetune, Joint
 from cl_replay.seeding import generator, seeded
 from cl_replay.training import checkpoints
-from cl_replay.training.continual import ContinualModule, Evaluate
+from cl_replay.training.continual import ContinualModule
+from cl_replay.training.run_state import Evaluate
 
 
 class Batch(NamedTuple):

@@ -1,7 +1,6 @@
 """A run's results, as `results.json` holds them and as they are printed."""
 
 import platform
-from dataclasses import asdict
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -20,7 +19,7 @@ def collect_results(module: ContinualModule) -> dict[str, Any]:
         "measure": module.measure,
         "seed": module.seed,
         **module.metrics(),
-        **asdict(module.history),
+        **vars(module.history),
         **module.stream.facts(),
         "memory": module.memory.sizes,
         "notes": _notes(module),
