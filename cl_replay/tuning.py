@@ -1,13 +1,17 @@
 """Process-wide settings for speed, so only the command line applies them."""
 
 import ctypes
+import gc
 import os
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
-def tune_process() -> None:
+@contextmanager
+def tuned_process() -> Iterator[None]:
     # Lightning sets this so that it can fork, which we never do. With it, a CUDA build of torch that has no
     # GPU searches for one again at every optimizer step.
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
@@ -16,3 +20,9 @@ def tune_process() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(M_MMAP_THRESHOLD, 32 * 2**20)  # the most that it accepts
         mallopt(M_TRIM_THRESHOLD, 2**30)
+    # Each full garbage collection would walk all that the libraries made on import.
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()

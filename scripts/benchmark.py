@@ -29,7 +29,7 @@ from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.data.sources import load_source
 from cl_replay.data.storage import data_folder
 from cl_replay.models import MLP, ResNet18
-from cl_replay.tuning import tune_process
+from cl_replay.tuning import tuned_process
 
 BATCH, MEMORY = 128, 500
 
@@ -103,23 +103,26 @@ def avalanche_benchmark(work: Work):
 
 
 def avalanche(work: Work) -> tuple[int, float]:
-    """As it comes: PyTorch's default memory format and optimizer, and here with no metrics or loggers."""
+    """As it comes: PyTorch's default layers, memory format and optimizer, and here with no metrics or loggers."""
     library, benchmark, counts = import_avalanche(), avalanche_benchmark(work), []
     model = work.model().to(memory_format=torch.contiguous_format)
+    for layer in model.modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.__class__ = nn.BatchNorm2d
     model.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
     # What its Replay strategy adds to Naive, with the two halves of a batch set to make 128.
     replay = library.training.plugins.ReplayPlugin(MEMORY, batch_size=BATCH // 2, batch_size_mem=BATCH // 2)
     options = {"train_mb_size": BATCH, "device": work.device, "evaluator": None, "plugins": [replay]}
-    learner = library.training.Naive(model=model, optimizer=work.optimizer(model), **options)
-    start = work.clock()
     with warnings.catch_warnings(record=True):
+        learner = library.training.Naive(model=model, optimizer=work.optimizer(model), **options)
+        start = work.clock()
         learner.train(benchmark.train_stream)
     return sum(counts), work.clock() - start
 
 
+@tuned_process()
 def bare(work: Work) -> tuple[int, float]:
     """Standardised in advance and on the device, with all of our tuning, and no checkpoints or logs."""
-    tune_process()
     torch.backends.cudnn.benchmark = True
     source, model = load_source(work.source), work.model()
     x, y = source.x_train.float(), source.y_train.to(work.device)

@@ -7,6 +7,7 @@ from torch import nn
 from cl_replay import Sequential
 from cl_replay.errors import UsageError
 from cl_replay.models import Imported, ResNet18
+from cl_replay.models.batch_norm import BatchNorm
 
 
 def test_the_7x7_stem_is_torchvisions_resnet18():
@@ -14,7 +15,7 @@ def test_the_7x7_stem_is_torchvisions_resnet18():
     theirs.fc = nn.Identity()
     ours.load_state_dict(dict(zip(ours.state_dict(), theirs.state_dict().values(), strict=True)))
     x = torch.randn(2, 3, 32, 32)
-    assert torch.equal(ours(x), theirs(x))
+    assert torch.equal(ours(x), theirs.to(memory_format=torch.channels_last)(x))
 
 
 @pytest.mark.parametrize(("stem", "side"), [("3x3", 4), ("3x3-stride2", 2), ("7x7", 1)])
@@ -49,3 +50,17 @@ def test_mistakes_are_named(npz):
         tiny_model(freeze_backbone=True)
     with pytest.raises(UsageError, match=r"no features for samples of shape \[3, 8, 8\]"):
         fit(tiny_model(backbone=nn.Linear(5, 5)), tiny_stream(npz))
+
+
+@pytest.mark.parametrize("channels", [3, 20, 40])
+def test_our_batch_norm_is_torchs(channels):
+    x = (torch.randn(5, channels, 8, 4) * 3 + 2).contiguous(memory_format=torch.channels_last)
+    upstream, weight, outcomes = torch.randn(x.shape), torch.randn(channels), []
+    for layer, dtype in ((BatchNorm(channels), torch.float32), (nn.BatchNorm2d(channels), torch.float64)):
+        layer.weight.data = weight
+        given = x.to(dtype, copy=True).requires_grad_()
+        y = layer.to(dtype)(given)
+        assert ("Wide" in y.grad_fn.name()) == (dtype == torch.float32)
+        y.relu_().backward(upstream.to(dtype))
+        outcomes.append([y, given.grad, layer.weight.grad, layer.bias.grad, *layer.buffers()])
+    torch.testing.assert_close(*outcomes, check_dtype=False, atol=2e-5, rtol=1e-5)

@@ -2,12 +2,14 @@
 
 import shlex
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from cl_replay.cli.parser import StreamCLI
@@ -18,7 +20,16 @@ from cl_replay.training.csv_log import CsvLog
 from cl_replay.training.guards import check_trainer
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
-from cl_replay.tuning import tune_process
+from cl_replay.tuning import tuned_process
+
+
+class NoProfiler(PassThroughProfiler):
+    """Lightning's default builds a generator for each of some thirty hooks in a step."""
+
+    _nothing = nullcontext()
+
+    def profile(self, action_name: str) -> Any:
+        return self._nothing
 
 
 def fit(arguments: list[str]) -> None:
@@ -35,9 +46,9 @@ def fit(arguments: list[str]) -> None:
         wandb = WandbLog(folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"])
     trainer = _trainer(options, folder, wandb)
     check_trainer(trainer)
-    tune_process()
     try:
-        trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
+        with tuned_process():
+            trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
     except SystemExit as stop:
         # Lightning exits with 0 on SIGTERM, which schedulers take for success, and with 1 on Ctrl-C.
         _say_how_to_resume(trainer, folder)
@@ -65,6 +76,7 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None)
         loggers.append(wandb)
         callbacks.append(wandb.callback)
     chosen: dict[str, Any] = {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False}
+    chosen["profiler"] = options["profiler"] or NoProfiler()
     if options["benchmark"] is None and not options["deterministic"]:
         chosen["benchmark"] = True  # cuDNN's autotuner; a stream has few batch shapes.
     try:

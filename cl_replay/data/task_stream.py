@@ -152,8 +152,10 @@ class TaskStream(Stream):
     def fetch(self, rows: Tensor) -> tuple[Tensor, ...]:
         """Training samples, their outputs and their tasks, on the device."""
         rows = rows.to(self.task_ids.device)
-        parts = (part.index_select(0, rows) for part in (*self.train, self.task_ids))
-        return tuple(part.to(self._device, non_blocking=True) for part in parts)
+        return self.inputs(rows), self.train.y[rows].to(self._device), self.task_ids[rows].to(self._device)
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        return self.train.x.index_select(0, rows).to(self._device, non_blocking=True)
 
     def labels(self, task: int) -> Tensor:
         return self.train.y[self.starts[task] : self.starts[task + 1]]

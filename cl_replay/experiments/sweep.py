@@ -146,4 +146,11 @@ def _identity(config: dict[str, Any]) -> str:
         config["data"],
         [config["trainer"][f] for f in DECISIVE_FLAGS],
     ]
-    return hashlib.sha256(yaml.safe_dump(decisive).encode()).hexdigest()[:10]
+    return hashlib.sha256(yaml.safe_dump(_without_unset(decisive)).encode()).hexdigest()[:10]
+
+
+def _without_unset(value: Any) -> Any:
+    """So that a setting which a later release adds, unset by default, does not make every run a new one."""
+    if isinstance(value, dict):
+        return {key: _without_unset(item) for key, item in value.items() if item is not None}
+    return [_without_unset(item) for item in value] if isinstance(value, list) else value

@@ -4,6 +4,7 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from torchvision.models.resnet import BasicBlock
 
 from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.limits import MAX_PARAMETERS
+from cl_replay.models.batch_norm import BatchNorm
 from cl_replay.settings import Configurable, import_object
 
 
@@ -41,16 +43,17 @@ class ResNet18(Backbone):
         kernel, stride = {"3x3": (3, 1), "3x3-stride2": (3, 2), "7x7": (7, 2)}[self.stem]
         layers: list[nn.Module] = [
             nn.Conv2d(shape[0], self.width, kernel, stride, kernel // 2, bias=False),
-            nn.BatchNorm2d(self.width),
+            BatchNorm(self.width),
             nn.ReLU(inplace=True),
         ]
         if self.stem == "7x7":
             layers.append(nn.MaxPool2d(3, 2, 1))
-        layers += [BasicBlock(self.width, self.width), BasicBlock(self.width, self.width)]
+        block = partial(BasicBlock, norm_layer=BatchNorm)
+        layers += [block(self.width, self.width), block(self.width, self.width)]
         for narrow in (self.width, 2 * self.width, 4 * self.width):
             wide = 2 * narrow
-            shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), nn.BatchNorm2d(wide))
-            layers += [BasicBlock(narrow, wide, 2, shortcut), BasicBlock(wide, wide)]
+            shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), BatchNorm(wide))
+            layers += [block(narrow, wide, 2, shortcut), block(wide, wide)]
         network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
         return network.to(memory_format=torch.channels_last)
 

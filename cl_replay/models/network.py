@@ -68,7 +68,8 @@ class Network(nn.Module):
         return self.backbone(self.normalize(x)).flatten(1)
 
     def forward(self, x: Tensor, task: Tensor | int) -> Tensor:
-        return self.heads(self.features(x)).masked_fill(self.hidden[task], -torch.inf)
+        # A shared head has one mask for all tasks.
+        return self.heads(self.features(x)).masked_fill(self.hidden[0 if self.shared_head else task], -torch.inf)
 
     def batch_norms(self) -> nn.Module:
         return nn.ModuleList(layer for layer in self.modules() if isinstance(layer, _BatchNorm))

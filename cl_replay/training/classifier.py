@@ -154,13 +154,17 @@ class Classifier(ContinualModule):
         rows = torch.cat([self.stream.starts[task] + kept for task, kept in positions.items()])
         stored = self._stored_table(positions) if self.objective.stores_logits else None
         rng = self.epoch_generator("augment")
-        # One copy to the device for the epoch, and none in a step.
+        # All but the samples is gathered once for the epoch, which keeps a step short.
         order, sizes = torch.cat(batches), [len(batch) for batch in batches]
-        in_stream, in_stage = rows[order].to(self.stream.task_ids.device), order.to(self.device)
-        for chosen, local in zip(in_stream.split(sizes), in_stage.split(sizes), strict=True):
-            x, y, task = self.stream.fetch(chosen)
+        rows = rows[order].to(self.stream.task_ids.device)
+        ys, tasks = (
+            part[rows].to(self.device).split(sizes) for part in (self.stream.train.y, self.stream.task_ids)
+        )
+        places = order.to(self.device).split(sizes)
+        for chosen, y, task, place in zip(rows.split(sizes), ys, tasks, places, strict=True):
+            x = self.stream.inputs(chosen)
             x = crop_and_flip(x, rng) if self.stream.augment else x
-            yield Batch(x, y, task, None if stored is None else stored[local])
+            yield Batch(x, y, task, None if stored is None else stored[place])
 
     def batch_loss(self, batch: Batch) -> Tensor:
         processes = self.trainer.world_size
@@ -193,11 +197,12 @@ class Classifier(ContinualModule):
         ]
         return torch.cat(parts).to(self.device)
 
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        # Heads outside the stage have no gradient, but weight decay and momentum would still move them.
+    def on_train_epoch_end(self) -> None:
+        # Weight decay and momentum move the heads outside the stage. They are masked meanwhile, so it is
+        # enough to put them back now.
         for weight, idle, values in self._idle_heads:
             weight.data.index_copy_(0, idle, values)
+        super().on_train_epoch_end()
 
     def on_task_end(self) -> None:
         rows = torch.cat([start + kept for start, kept in zip(self.stream.starts, self.memory.kept, strict=False)])
