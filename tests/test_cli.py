@@ -160,7 +160,11 @@ def test_defaults_are_the_demo_or_with_a_source_the_papers(capsys):
     [
         (["--model.learning.epoch_count", 3], "epoch_count"),
         (["--data.num_taks", 3], "num_taks"),
-        (["--model.replay", "Hybird"], "Hybird"),
+        (
+            ["--model.replay", "Hybird"],
+            "error: model.replay: 'Hybird' is neither a built-in class nor a class path",
+        ),
+        (["--data.scenario", "klass"], "error: data.scenario: choose from ['task', 'class', 'domain']"),
         (["--data.corruptions", "{9: [fog]}"], "data.corruptions names task 9, but tasks run from 0 to 2"),
         (["--data.corruptions", "{1: ['fog:6']}"], "data.corruptions.1: fog's severity"),
         (["--data.corruptions", "{1: [glas_blur]}"], "did you mean 'glass_blur'"),

@@ -30,6 +30,7 @@ def test_the_closed_form_is_the_closest_least_squares_fit(dim):
     batches, data = [], stream(dim=dim)
     run = fit(model(Hybrid(TrueGap())), data, on("on_train_batch_start", lambda _, b, __: batches.append(b)))
     assert [len(y) for _, y in batches] == [8, 5, 6, 10, 3]
+    assert ["N < dim - 1 = 8" in note for note in run.notes()] == [True] * (dim == 9)
     w = np.zeros(dim)
     for x, y in ((x.numpy(), y.numpy()) for x, y in batches):
         w += np.linalg.lstsq(x, y - x @ w)[0]

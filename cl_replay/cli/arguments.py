@@ -108,3 +108,26 @@ def _default_config(flags: list[str]) -> list[str]:
         return [str(stored)]
     names = {word.replace(".init_args", "") for word in words}
     return [] if names & {"--data", "--data.source", "--data.benchmark"} else [_config_text(find_config("demo"))]
+
+
+def plain_message(message: str) -> str:
+    """The field and the cause, from jsonargparse's account of every type that it tried."""
+    field = ".".join(key for key in re.findall(r'Parser key "(.*?)"', message) if key != "config")
+    lines = (re.sub(r'Parser key ".*?":', "", line).strip(" -") for line in message.splitlines())
+    noise = (
+        "Does not validate",
+        "Subtypes:",
+        "Errors:",
+        "Given value",
+        "Expected a <class 'NoneType'>",
+        "Expected a path",
+    )
+    cause = " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
+    cause = re.sub(r"Expected a <class '(.*?)'>", r"expected \1", cause).replace(
+        "Expected a typing.Literal", "choose from "
+    )
+    cause = re.sub(
+        r"Expected a dot import path string: (.*)", r"'\1' is neither a built-in class nor a class path", cause
+    )
+    nested = re.match(r"[a-z_.]+: ", cause)  # An inner parser has named its part of the field already.
+    return f"{field}{'.' if nested else ': '}{cause}" if field else cause

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from jsonargparse import ActionYesNo, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from cl_replay.cli.arguments import configs_first
+from cl_replay.cli.arguments import configs_first, plain_message
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
@@ -26,7 +26,7 @@ TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", 
 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        raise UsageError(message) from ex
+        raise UsageError(plain_message(message)) from ex
 
 
 class StreamCLI(LightningCLI):

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from cl_replay import linear
-from cl_replay.cli.arguments import spell_flags
+from cl_replay.cli.arguments import plain_message, spell_flags
 from cl_replay.errors import UsageError, require
 from cl_replay.linear.curves import HEAVY_TAILS, curve
 from cl_replay.linear.thresholds import METRICS
@@ -29,7 +29,7 @@ def theory(arguments: list[str]) -> None:
     try:
         args = parser.instantiate(parser.parse_args(spell_flags(arguments)))
     except (ArgumentError, ValueError) as error:
-        raise UsageError(str(error)) from error
+        raise UsageError(plain_message(str(error))) from error
     if args.figure:
         given = {word.split("=")[0] for word in arguments if word.startswith("--")}
         fixed = sorted(given - {"--figure", "--output", "--trials", "--seed"})
@@ -46,7 +46,10 @@ def theory(arguments: list[str]) -> None:
     kept = (
         f"{type(buffer).__name__}{tuple(buffer.arguments().values())}".replace(",)", ")") if args.buffer else memory
     )
-    title = theory_plots.describe_problem(problem, kept, args.sweep, getattr(truths, "gap", None))
+    title = theory_plots.describe_problem(
+        problem, kept, args.sweep, truths.gap if isinstance(truths, linear.EqualGaps) else None
+    )
+    title += "" if isinstance(truths, linear.EqualGaps) else f"; true vectors: {type(truths).__name__}"
     if args.sweep:
         _sweep(args, buffer, problem, title)
         return
@@ -135,7 +138,9 @@ def _one_setting(args: Namespace, strategy: Strategy, buffer: Buffer, problem: l
         report |= {"matrix": exact.matrix.tolist(), "plans": [plan.stages for plan in exact.plans]}
         if exact.depends_on_seed:
             report["notes"].append(f"plans or memory are random: this is the draw of seed {args.seed}")
-    capacity = getattr(buffer, "capacity", 0)
+    if strategy.buffer_for(buffer) is not buffer:
+        report["notes"].append(f"{report['strategy']} keeps all data, whatever the memory")
+    capacity = getattr(strategy.buffer_for(buffer), "capacity", 0)
     if capacity > problem.sizes[0] and problem.tasks > 1:
         report["notes"].append(f"the memory holds fewer than {capacity} samples until that many have been seen")
     if args.no_interference and capacity and len(set(problem.sizes)) == 1:

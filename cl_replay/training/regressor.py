@@ -102,6 +102,14 @@ class Regressor(ContinualModule):
     def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
         return {"generalization": linear.generalization(matrix), "forgetting": linear.forgetting(matrix)}
 
+    def notes(self) -> list[str]:
+        sizes = [
+            sum(plan["sizes"][task] for task in stage) for plan in self.history.plans for stage in plan["stages"]
+        ]
+        most, limit = max(sizes, default=0), len(self.weights) - 1
+        outside = f"A stage had N = {most} samples, fitted by least squares; theory needs N < dim - 1 = {limit}."
+        return [outside] if most >= limit else []
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._build(len(checkpoint["state_dict"]["weights"]))

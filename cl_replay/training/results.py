@@ -61,7 +61,7 @@ def _number(module: ContinualModule, value: float | None) -> str:
 
 
 def _notes(module: ContinualModule) -> list[str]:
-    notes = []
+    notes = module.notes()
     reviewed = any(plan["task"] not in stage for plan in module.history.plans for stage in plan["stages"])
     if module.finished and isinstance(module.replay, Hybrid) and not reviewed:
         notes.append("Hybrid never reviewed a task, so this run is the same as concurrent replay.")

@@ -111,6 +111,10 @@ class RunState(Configurable, LightningModule, ABC):
         values = {"task": task, **self.metrics(rows), **self._by_task(rows[-1])}
         return {name: value for name, value in values.items() if value is not None}
 
+    def notes(self) -> list[str]:
+        """What a reader of the results should be told."""
+        return []
+
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "seed": self.seed}
 
