@@ -2,6 +2,7 @@ import csv
 import signal
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -192,7 +193,9 @@ def test_a_misspelt_key_in_a_file_is_refused(config, capsys):
 @pytest.mark.parametrize(("stop", "code"), [(signal.SIGTERM, 143), (signal.SIGINT, 130)])
 def test_a_signal_leaves_a_run_that_resumes(config, stop, code):
     long = ["fit", "--config", config, "--model.learning.epochs", 40]
-    process = start_python("-m", "cl_replay", *long, "--run_dir", "run")
+    # A shell makes its background jobs ignore Ctrl-C, and children inherit that.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    process = start_python("-m", "cl_replay", *long, "--run_dir", "run", preexec_fn=listen)
     while not Path("run/metrics.csv").exists() and process.poll() is None:
         time.sleep(0.01)
     process.send_signal(stop)
