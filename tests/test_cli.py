@@ -12,6 +12,7 @@ from PIL import Image
 from support import cli, refused, results, start_python
 
 from cl_replay.presets import preset_names
+from cl_replay.training import StreamProgress
 
 
 def printed_config(capsys, *arguments):
@@ -209,3 +210,17 @@ def test_a_signal_leaves_a_run_that_resumes(config, stop, code):
     cli(*long, "--run_dir", "whole")
     assert results("run")["plans"] == results("whole")["plans"]
     assert results("run")["matrix"] == results("whole")["matrix"]
+
+
+def test_under_slurm_lightnings_own_requeueing_is_off(config, monkeypatch):
+    for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "7"}.items():
+        monkeypatch.setenv(name, value)
+    Path("runs").mkdir()
+    Path("runs/hpc_ckpt_1.ckpt").write_text("another job's")
+    handlers = []
+    monkeypatch.setattr(
+        StreamProgress, "on_train_start", lambda *_: handlers.append(signal.getsignal(signal.SIGUSR1))
+    )
+    cli("fit", "--config", config, "--run_dir=run")
+    assert results("run")["complete"]
+    assert handlers == [signal.SIG_DFL]

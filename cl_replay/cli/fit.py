@@ -8,7 +8,6 @@ from typing import Any
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
 
@@ -17,7 +16,7 @@ from cl_replay.errors import UsageError
 from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.training import RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog
-from cl_replay.training.guards import check_trainer
+from cl_replay.training.guards import check_trainer, ignore_slurm_checkpoints
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
 from cl_replay.tuning import tuned_process
@@ -46,6 +45,7 @@ def fit(arguments: list[str]) -> None:
         wandb = WandbLog(folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"])
     trainer = _trainer(options, folder, wandb)
     check_trainer(trainer)
+    ignore_slurm_checkpoints()
     try:
         with tuned_process():
             trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
@@ -62,12 +62,9 @@ def fit(arguments: list[str]) -> None:
 
 
 def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None) -> Trainer:
-    callbacks, plugins = _as_list(options["callbacks"]), _as_list(options["plugins"])
+    callbacks = _as_list(options["callbacks"])
     if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StreamProgress())
-    if SLURMEnvironment.detect() and not plugins:
-        # Lightning's own requeueing saves inside an epoch.
-        plugins.append(SLURMEnvironment(auto_requeue=False))
     loggers: list[Any] = [] if options["logger"] is False else [CsvLog(folder)]
     if not isinstance(options["logger"], bool):
         loggers += _as_list(options["logger"])
@@ -75,7 +72,7 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None)
     if wandb:
         loggers.append(wandb)
         callbacks.append(wandb.callback)
-    chosen: dict[str, Any] = {"callbacks": callbacks, "plugins": plugins, "logger": loggers or False}
+    chosen: dict[str, Any] = {"callbacks": callbacks, "logger": loggers or False}
     chosen["profiler"] = options["profiler"] or NoProfiler()
     if options["benchmark"] is None and not options["deterministic"]:
         chosen["benchmark"] = True  # cuDNN's autotuner; a stream has few batch shapes.

@@ -3,8 +3,10 @@
 import warnings
 
 from lightning.pytorch import Trainer, callbacks
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 from cl_replay.errors import UsageError, require
 from cl_replay.training.checkpoints import AtomicCheckpointIO
@@ -62,8 +64,16 @@ def adapt_trainer(trainer: Trainer) -> None:
         # The module limits each stage itself, so that the whole stream is tried.
         trainer.fit_loop.epoch_loop.max_steps = -1
         trainer.limit_train_batches = 1.0
+    environment = trainer._accelerator_connector.cluster_environment
+    if isinstance(environment, SLURMEnvironment):
+        environment.auto_requeue = False  # It would save inside an epoch.
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
+
+
+def ignore_slurm_checkpoints() -> None:
+    """Under Slurm, Lightning resumes from any `hpc_ckpt_*` in the root folder, and has no flag against that."""
+    _CheckpointConnector._hpc_resume_path = None  # type: ignore[assignment,method-assign]
 
 
 def silence_stray_warnings() -> None:
