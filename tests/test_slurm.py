@@ -33,7 +33,8 @@ def test_a_preempted_job_requeues_and_resumes(config, capsys, monkeypatch):
     wait_for(lambda: results(folder)["complete"], 300)
 
     log = (folder / "output.log").read_text()
-    assert (log.count("Task 0:"), log.count("Stopped. To carry on")) == (1, 1)
+    assert log.count("Task 0:") == 1
+    assert any("DUE TO PREEMPTION" in path.read_text() for path in Path("runs/study/slurm").glob("*.err"))
     cli("fit", "--config", config, "--model.learning.epochs=200", "--run_dir=whole")
     for key in ("matrix", "plans", "samples_trained"):
         assert results(folder)[key] == results("whole")[key]
