@@ -12,7 +12,7 @@ from cl_replay import Concurrent, Finetune, Joint, Sequential
 from cl_replay.errors import UsageError
 from cl_replay.linear import Orthonormal, Problem, expected_errors
 from cl_replay.metrics import ForwardTransfer
-from cl_replay.replay import ERACE, DERPlusPlus, OwnLoss, Reservoir, TaskBalanced
+from cl_replay.replay import ERACE, CrossEntropy, DERPlusPlus, OwnLoss, Reservoir, TaskBalanced
 from cl_replay.replay.objectives import Outputs
 from cl_replay.training import RunFolder
 
@@ -100,12 +100,24 @@ def test_stored_logits_stay_with_their_samples_as_the_buffer_shrinks_and_resumes
 
 
 @pytest.mark.parametrize("strategy", [Concurrent(), Sequential()])
-def test_er_ace_shields_old_classes(npz, strategy):
-    def old_accuracy(**settings):
-        model = tiny_model(strategy, {"epochs": 5}, {"epochs": 1}, buffer=TaskBalanced(4), **settings)
-        return np.mean(fit(model, tiny_stream(npz, scenario="class")).history.matrix[-1][:2])
+@pytest.mark.parametrize(("objective", "pushed"), [(ERACE(), False), (CrossEntropy(), True)])
+def test_er_ace_never_lets_a_new_sample_push_an_old_class_down(npz, strategy, objective, pushed):
+    pushes, logits = [], []
 
-    assert old_accuracy(objective=ERACE()) > old_accuracy() + 0.1
+    def keep(layer, inputs, output):
+        if output.requires_grad:
+            output.retain_grad()
+            logits.append(output)
+
+    def note(module, _, batch, *rest):
+        task = module.cursor.task
+        if task and module.stage_kind == "learning":
+            pushes.append(bool(logits[-1].grad[batch.task == task, : 2 * task].any()))
+
+    watch = on("on_fit_start", lambda module: module.network.heads.register_forward_hook(keep))
+    model = tiny_model(strategy, objective=objective)
+    fit(model, tiny_stream(npz, scenario="class"), watch, on("on_train_batch_end", note))
+    assert set(pushes) == {pushed}
 
 
 def test_meaningless_combinations_are_refused(npz):

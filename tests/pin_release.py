@@ -1,0 +1,155 @@
+"""Writes what a release stores and computes, for test_release.py. Run it with that release installed:
+
+python tests/pin_release.py tests/release/COMMIT
+"""
+
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+from support import cli, results
+from torch.nn.functional import cross_entropy
+
+from cl_replay import ReplayLoop, Sequential
+from cl_replay.replay import Buffer, Objective, RandomOrder, Reservoir
+
+# In float64, so that another processor's rounding stays far below what the tests allow.
+TINY = [
+    "--data.source=digits",
+    "--data.num_tasks=3",
+    "--data.classes_per_task=2",
+    "--data.augment=true",
+    "--model.backbone=support.TinyNet",
+    "--model.backbone.dropout=0.1",
+    "--model.buffer=Reservoir",
+    "--model.buffer.capacity=20",
+    "--model.learning={epochs: 2, batch_size: 100, lr: 0.05, decay_at: [1]}",
+    "--model.review={epochs: 2, batch_size: 8}",
+    "--trainer.precision=64-true",
+    "--trainer.accelerator=cpu",
+]
+HYBRID = ["--model.replay=Hybrid", "--model.replay.threshold=1", "--model.replay.max_reviews=1"]
+CLASS = "--data.scenario=class"
+# The flags of a run, and the step at which it is stopped inside a task.
+STOPPED = {
+    "distillation": ([*TINY, *HYBRID, "--model.objective=Distillation"], 11),
+    "der": ([*TINY, CLASS, "--model.objective=DERPlusPlus", "--model.reestimate_batch_norm=true"], 18),
+    "own-classes": ([*TINY, "--model.objective=pin_release.Flagged", "--model.buffer=pin_release.First"], 11),
+    "linear": (["--config=linear", "--data.dim=80", "--model.solver=sgd", "--model.learning.epochs=2"], 8),
+}
+FORK = "--model.replay=Sequential"
+SHORT = ["--model.learning.epochs=1", "--trainer.precision=64-true", "--trainer.accelerator=cpu"]
+ON_DIGITS = [*SHORT, "--data.source=digits", "--data.classes_per_task=2", "--model.review.epochs=1"]
+# At a higher rate, a ResNet magnifies a difference in the last bit of its initial weights.
+NARROW = ["--model.backbone.width=2", "--model.learning.lr=1e-4", "--model.review.lr=1e-5"]
+CONFIGS = {
+    "demo": ["--config=demo", *SHORT, *NARROW, "--model.learning.batch_size=100"],
+    "cifar100-cpu": ["--config=cifar100-cpu", *ON_DIGITS, *NARROW],
+    "cifar100-best": ["--config=cifar100-best", *ON_DIGITS, *NARROW],
+    "split-mnist": ["--config=split-mnist", *ON_DIGITS, CLASS, "--model.backbone.hidden=[8]"],
+    "linear": ["--config=linear"],
+    "er-ace": [*TINY, CLASS, "--model.objective=ERACE", "--model.learning.mixing=share"],
+    "joint": [*TINY, "--model.replay=Joint", "--model.learning.mixing=share"],
+    "permuted": [*TINY, "--data.kind=permuted", "--data.validation=0.2", "--model.replay=RandomSplit"],
+}
+SWEEP = """\
+base: demo
+seeds: 2
+set:
+  model.backbone: {class_path: MLP, init_args: {hidden: [4]}}
+  model.learning: {epochs: 1, batch_size: 100, lr: 0.1}
+  data.num_tasks: 2
+  data.classes_per_task: 2
+  trainer.precision: 64-true
+  trainer.accelerator: cpu
+variants:
+  concurrent: {model.replay: Concurrent}
+  hybrid: {model.objective: Distillation}
+"""
+
+
+class Flagged(Objective):
+    """A user's objective that asks for both records of the first release."""
+
+    stores_logits = distils = True
+
+    def loss(self, batch):
+        loss = cross_entropy(batch.logits, batch.y)
+        loss += 0.1 * torch.where(batch.stored.isfinite(), batch.logits - batch.stored, 0).square().mean()
+        if batch.old_heads is not None:
+            loss += (batch.old_heads - batch.recorded).square().mean()
+        return loss
+
+
+class First(Buffer):
+    def select(self, kept, seen, labels, rng):
+        return [*kept, torch.arange(7)]
+
+
+def outcome(folder):
+    """A finished run's results, kept samples, and the sum of each weight's absolute values."""
+    saved = torch.load(Path(folder, "last.ckpt"), weights_only=True)
+    found = {name: value for name, value in results(folder).items() if name not in ("train_seconds", "versions")}
+    return {
+        **found,
+        "kept": [positions.tolist() for positions in saved["cl_replay"]["memory"]["kept"]],
+        "weights": {name: float(x.double().abs().sum()) for name, x in saved["state_dict"].items()},
+    }
+
+
+def new_loop():
+    return ReplayLoop(Sequential(RandomOrder()), Reservoir(6), seed=3)
+
+
+def loop_task(task):
+    return [[10 * task + row, row % 2] for row in range(10)]
+
+
+def rest_of_loop(loop):
+    return [
+        [stage.is_review, list(stage)] for task in range(loop.task, 4) for stage in loop.stages(loop_task(task))
+    ]
+
+
+def write(target):
+    expected = {"resumed": {}, "configs": {}}
+    for name, (flags, step) in STOPPED.items():
+        cli("fit", *flags, f"--run_dir={name}", f"--trainer.max_steps={step}")
+        shutil.copy(f"{name}/last.ckpt", target / f"{name}.ckpt")
+        cli("fit", f"--ckpt_path={name}/last.ckpt", "--trainer.max_steps=-1")
+        expected["resumed"][name] = outcome(name)
+
+    cli("fit", *TINY, "--run_dir=parent", "--keep_task_checkpoints=true")
+    shutil.copy("parent/task-0.ckpt", target / "task-0.ckpt")
+    cli("fit", "--ckpt_path=parent/task-0.ckpt", FORK, "--run_dir=fork")
+    expected["fork"] = outcome("fork")
+
+    for name, flags in CONFIGS.items():
+        cli("fit", *flags, f"--run_dir=config-{name}")
+        expected["configs"][name] = outcome(f"config-{name}")
+
+    (target / "sweep.yaml").write_text(SWEEP)
+    cli("sweep", target / "sweep.yaml", "--output=sweep", "--jobs=2")
+    shutil.copytree("sweep", target / "sweep", ignore=shutil.ignore_patterns(".*", "*.log", "*.csv"))
+    cli("report", "sweep", f"--output={target / 'report.csv'}")
+
+    loop = new_loop()
+    for task in range(2):
+        list(loop.stages(loop_task(task)))
+    stages = loop.stages(loop_task(2))
+    next(stages), next(stages)
+    torch.save(loop.state_dict(), target / "loop.pt")
+    expected["loop"] = rest_of_loop(loop)
+    (target / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1]).absolute()
+    folder.mkdir(parents=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
+        write(folder)
