@@ -4,9 +4,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __all__ = [
+    "BalancedReview",
     "Concurrent",
     "Context",
     "Finetune",
+    "GDumb",
     "Hybrid",
     "Joint",
     "Plan",
@@ -19,7 +21,16 @@ __all__ = [
 if TYPE_CHECKING:
     from cl_replay.replay.loop import ReplayLoop
     from cl_replay.replay.plan import Context, Plan, Strategy
-    from cl_replay.replay.strategies import Concurrent, Finetune, Hybrid, Joint, RandomSplit, Sequential
+    from cl_replay.replay.strategies import (
+        BalancedReview,
+        Concurrent,
+        Finetune,
+        GDumb,
+        Hybrid,
+        Joint,
+        RandomSplit,
+        Sequential,
+    )
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,4 @@
-"""Metrics of the accuracy matrix `R`, where `R[t][i]` is the accuracy on task `i` after task `t`.
-
-The functions take a matrix with one row for each finished task, and return NaN where a metric is undefined.
-"""
+"""As torchmetrics metrics: the accuracy matrix `R`, where `R[t][i]` is the accuracy on task `i` after task `t`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,6 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torchmetrics import Metric
+
+from cl_replay.metric_table import (
+    average_accuracy,
+    backward_transfer,
+    final_backward_transfer,
+    forgetting,
+    forward_transfer,
+)
 
 __all__ = [
     "AccuracyMatrix",
@@ -18,33 +23,6 @@ __all__ = [
     "Forgetting",
     "ForwardTransfer",
 ]
-
-
-def average_accuracy(matrix: Tensor) -> Tensor:
-    """The mean of `R[T][i]` over `i <= T`. Tasks weigh the same, whatever their sizes."""
-    return matrix[-1, : len(matrix)].mean()
-
-
-def backward_transfer(matrix: Tensor) -> Tensor:
-    """The mean of `R[k][t] - R[t][t]` over all pairs `t < k`."""
-    later, task = torch.tril_indices(len(matrix), len(matrix), offset=-1)
-    return (matrix[later, task] - matrix[task, task]).mean()
-
-
-def final_backward_transfer(matrix: Tensor) -> Tensor:
-    """The mean of `R[T][t] - R[t][t]` over `t < T`."""
-    return (matrix[-1, : len(matrix) - 1] - matrix.diagonal()[:-1]).mean()
-
-
-def forgetting(matrix: Tensor) -> Tensor:
-    """The mean over `t < T` of `max(R[k][t] for t <= k < T) - R[T][t]`."""
-    drops = [matrix[task:-1, task].max() - matrix[-1, task] for task in range(len(matrix) - 1)]
-    return torch.stack(drops).mean() if drops else matrix.new_tensor(torch.nan)
-
-
-def forward_transfer(matrix: Tensor, untrained: Tensor) -> Tensor:
-    """The mean of `R[t - 1][t] - untrained[t]` over `0 < t <= T`."""
-    return (matrix.diagonal(1)[: len(matrix) - 1] - untrained[1 : len(matrix)]).mean()
 
 
 class AccuracyMatrix(Metric):

@@ -7,10 +7,14 @@ import os
 import pkgutil
 import re
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from cl_replay.errors import UsageError, require
+
+# Settings that came after the first release, each with the value that means what that release did. A run that
+# lacks one and a run that has this value are the same run. A class is given by its name, and has no arguments.
+ADDED_SETTINGS: dict[str, Any] = {"model.update": None, "model.readout": "Head"}
 
 
 class Configurable:
@@ -102,6 +106,30 @@ def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any
     return found
 
 
+def without_added_defaults(value: Any, field: str = "") -> Any:
+    """Described settings, or a config, as the first release would have written them if it could have."""
+    if not isinstance(value, dict):
+        return value
+    kept = {}
+    for key, item in value.items():
+        name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
+        if name not in ADDED_SETTINGS or ADDED_SETTINGS[name] != _built_in_name(item):
+            kept[key] = without_added_defaults(item, name)
+    return kept
+
+
+def distinct_names(objects: Sequence[Configurable]) -> list[str]:
+    """The names of their classes. Those of one class get the arguments in which they differ, or else a number."""
+    names = []
+    for own in objects:
+        namesakes = [describe(each.arguments()) for each in objects if type(each).__name__ == type(own).__name__]
+        arguments = describe(own.arguments()).items()
+        differing = [f"{key}={x!r}" for key, x in arguments if any(other.get(key) != x for other in namesakes)]
+        names.append(f"{type(own).__name__}({', '.join(differing)})" if differing else type(own).__name__)
+    repeats = [names[:number].count(name) for number, name in enumerate(names)]
+    return [f"{name} #{repeat + 1}" if repeat else name for name, repeat in zip(names, repeats, strict=True)]
+
+
 def import_object(field: str, path: str) -> Any:
     try:
         return pkgutil.resolve_name(path)
@@ -109,5 +137,19 @@ def import_object(field: str, path: str) -> Any:
         raise UsageError(f"{field}: cannot import {path!r} ({error})") from error
 
 
+def _built_in_name(value: Any) -> Any:
+    if (
+        isinstance(value, dict)
+        and value.get("class_path", "").startswith("cl_replay.")
+        and not value.get("init_args")
+    ):
+        return value["class_path"].rpartition(".")[2]
+    return value
+
+
 def _path(named: Any) -> str:
-    return f"{named.__module__}.{named.__qualname__}"
+    module = named.__module__
+    if module.startswith("cl_replay.replay."):
+        # By its choice, such as `cl_replay.replay.buffers`, so that a stored name survives a move between files.
+        module = ".".join(module.split(".")[:3])
+    return f"{module}.{named.__qualname__}"

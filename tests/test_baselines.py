@@ -81,7 +81,9 @@ def test_stored_logits_stay_with_their_samples_as_the_buffer_shrinks_and_resumes
             teachers[module.cursor.task - 1] = copy.deepcopy(module.network).eval()
 
     def check(module, batch, _):
-        for x, task, stored in zip(batch.x, batch.task.tolist(), batch.stored, strict=True):
+        if not module.cursor.task:
+            return
+        for x, task, stored in zip(batch.x, batch.task.tolist(), batch.columns["stored"], strict=True):
             if task == module.cursor.task:
                 assert stored.isneginf().all()
                 continue

@@ -20,6 +20,9 @@ CLASS_SETTINGS = (
     "buffer",
     "backbone",
     "objective",
+    "strategy",
+    "update",
+    "readout",
     "truths",
     "class_path",
 )
@@ -73,9 +76,13 @@ def _spell(key: str, value: Any) -> Any:
             if key.endswith(("_args", "args")) and key != "init_args"
             else {k: _spell(str(k), v) for k, v in value.items()}
         )
+    setting = key.strip("-+").rpartition(".")[2]
+    if isinstance(value, list) and setting in CLASS_SETTINGS:
+        return [_spell(key, item) for item in value]
     if not isinstance(value, str):
         return value
-    setting = key.lstrip("-").rpartition(".")[2]
+    if setting in CLASS_SETTINGS and re.fullmatch(r"\[[^{}]*\]", value):
+        return f"[{', '.join(_spell(key, name.strip()) for name in value[1:-1].split(','))}]"
     if setting in ("scenario", "kind", "mixing", "evaluate", "solver", "batch_norm", "scheduler_interval", "stem"):
         return value.lower()
     return CLASSES.get(_letters(value), value) if setting in CLASS_SETTINGS else value

@@ -16,7 +16,8 @@ from cl_replay.errors import UsageError
 from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.training import RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog
-from cl_replay.training.guards import check_trainer, ignore_slurm_checkpoints
+from cl_replay.training.guards import check_trainer
+from cl_replay.training.lightning_internals import ignore_slurm_checkpoints
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
 from cl_replay.tuning import tuned_process
@@ -45,7 +46,7 @@ def fit(arguments: list[str]) -> None:
         wandb = WandbLog(folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"])
     trainer = _trainer(options, folder, wandb)
     check_trainer(trainer)
-    ignore_slurm_checkpoints()
+    ignore_slurm_checkpoints(trainer)
     try:
         with tuned_process():
             trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])

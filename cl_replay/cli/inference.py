@@ -13,7 +13,7 @@ from cl_replay.errors import require
 from cl_replay.files import write_text
 from cl_replay.training import Classifier
 from cl_replay.training.checkpoints import read_checkpoint
-from cl_replay.training.prediction import predict_file, predict_stream
+from cl_replay.training.classification.prediction import predict_file, predict_stream
 from cl_replay.training.results import format_metrics
 
 

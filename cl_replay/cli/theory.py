@@ -1,24 +1,22 @@
 """`cl-replay theory`."""
 
 import json
-import math
 import sys
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from cl_replay import linear
 from cl_replay.cli.arguments import plain_message, spell_flags
 from cl_replay.errors import UsageError, require
-from cl_replay.linear.curves import HEAVY_TAILS, curve
-from cl_replay.linear.thresholds import METRICS
+from cl_replay.linear.analysis import PUBLISHED, Analysis
+from cl_replay.linear.curves import curve
 from cl_replay.replay import Buffer, Everything, TaskBalanced
-from cl_replay.replay.plan import Strategy, format_stages
+from cl_replay.replay.plan import Strategy
 from cl_replay.reporting import theory_plots
+from cl_replay.reporting.theory_table import format_theory
 
-PUBLISHED = "published form without the interference term (not exact)"
 SWEEP_TRIALS = 1000
 
 
@@ -54,11 +52,10 @@ def theory(arguments: list[str]) -> None:
         _sweep(args, buffer, problem, title)
         return
     require(not (args["values"] or args.output), "--values and --output go with --sweep")
-    report = _one_setting(args, args.replay, buffer, problem)
-    if args.versus:
-        report["versus"] = _one_setting(args, args.versus, buffer, problem)
-        report |= _comparison(args, buffer, problem, "parts" in report and "parts" in report["versus"])
-    print(json.dumps(_without_nan(report)) if args.json else f"{title}\n\n{_format(report)}")
+    report = Analysis(buffer, problem, not args.no_interference, args.trials, args.seed).report(
+        args.replay, args.versus
+    )
+    print(json.dumps(report) if args.json else f"{title}\n\n{format_theory(report)}")
 
 
 def _parser() -> ArgumentParser:
@@ -121,77 +118,3 @@ def _sweep(args: Namespace, buffer: Buffer, problem: linear.Problem, title: str)
     for note in dict.fromkeys(row["note"] for rows in curves.values() for row in rows if row["note"]):
         print(f"Note: {note}")
     print(f"Saved {path} and {path.with_suffix('.csv')}")
-
-
-def _one_setting(args: Namespace, strategy: Strategy, buffer: Buffer, problem: linear.Problem) -> dict[str, Any]:
-    report: dict[str, Any] = {"strategy": type(strategy).__name__, **dict.fromkeys(METRICS), "notes": []}
-    report["form"] = PUBLISHED if args.no_interference else "exact"
-    report["replayed_samples"] = "stored" if problem.stored else "fresh"
-    try:
-        exact = linear.expected_errors(strategy, buffer, problem, not args.no_interference, args.seed)
-    except linear.NoFormula as reason:
-        require(args.trials, f"{reason}. To simulate it, add --trials 1000")
-        report["notes"].append(f"no formula: {reason}")
-    else:
-        report |= {metric: getattr(exact, metric) for metric in METRICS}
-        report["parts"] = {name: {m: getattr(part, m) for m in METRICS} for name, part in exact.parts.items()}
-        report |= {"matrix": exact.matrix.tolist(), "plans": [plan.stages for plan in exact.plans]}
-        if exact.depends_on_seed:
-            report["notes"].append(f"plans or memory are random: this is the draw of seed {args.seed}")
-    if strategy.buffer_for(buffer) is not buffer:
-        report["notes"].append(f"{report['strategy']} keeps all data, whatever the memory")
-    capacity = getattr(strategy.buffer_for(buffer), "capacity", 0)
-    if capacity > problem.sizes[0] and problem.tasks > 1:
-        report["notes"].append(f"the memory holds fewer than {capacity} samples until that many have been seen")
-    if args.no_interference and capacity and len(set(problem.sizes)) == 1:
-        report["memory_conditions"] = linear.memory_conditions(
-            problem.tasks, problem.dim, problem.sizes[0], capacity
-        )
-    if args.trials:
-        run = linear.simulate(strategy, buffer, problem, args.trials, args.seed)
-        report["simulation"] = {
-            **asdict(run),
-            "matrix": run.matrix.tolist(),
-            "matrix_se": run.matrix_se.tolist(),
-        }
-        report["notes"] += [HEAVY_TAILS] * run.heavy_tailed
-    return report
-
-
-def _comparison(args: Namespace, buffer: Buffer, problem: linear.Problem, has_formula: bool) -> dict[str, Any]:
-    if not has_formula or problem.tasks == 1 or not isinstance(problem.truths, linear.EqualGaps):
-        return {}
-    pair = (args.replay, args.versus, buffer, problem)
-    crossings = {m: linear.crossing_gap(*pair, m, not args.no_interference, args.seed) for m in METRICS}  # type: ignore[arg-type]
-    return {"crossing_gap": crossings}
-
-
-def _format(report: dict[str, Any]) -> str:
-    def line(name: str, values: dict[str, Any], suffix: str = "") -> str:
-        cells = (values[metric + suffix] for metric in METRICS)
-        return f"{name:<24}" + "".join(f"{'-' if x is None or x != x else f'{x + 0:.6f}':>18}" for x in cells)
-
-    lines = [f"{report['strategy']:<24}{'forgetting F':>18}{'generalization G':>18}"]
-    if "parts" in report:
-        lines.append(line("exact" if report["form"] == "exact" else "published form", report))
-        lines += [line(f"  {name.replace('_', ' ')}", part) for name, part in report["parts"].items()]
-    if run := report.get("simulation"):
-        lines += [line(f"simulated, {run['trials']} trials", run), line("  standard error", run, "_se")]
-    if "plans" in report and len(report["plans"]) <= 20:
-        lines.append(f"last plan: {format_stages(report['plans'][-1], len(report['plans']) - 1)}")
-    for kind, holds in report.get("memory_conditions", {}).items():
-        lines.append(f"the condition for {kind.replace('_', ' ')} to help {'holds' if holds else 'does not hold'}")
-    lines += [f"Note: {note}" for note in [*report["notes"], *({report["form"]} - {"exact"})]]
-    if "versus" in report:
-        lines += ["", _format(report["versus"])]
-    if "crossing_gap" in report:
-        lines += ["", line("they cross at the gap", report["crossing_gap"])]
-    return "\n".join(lines)
-
-
-def _without_nan(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and math.isnan(value) else value

@@ -36,6 +36,7 @@ class RegressionStream(Stream):
         super().__init__(seed)
         self.problem = Problem(num_tasks, dim, samples, noise, truths, stored)
         self.sizes = self.problem.sizes
+        self.sample_bytes = dim * torch.float64.itemsize
         self.truths = torch.from_numpy(self.problem.full_vectors())
         self.fingerprint = fingerprint([self.truths.float().round(decimals=5) + 0.0])
 

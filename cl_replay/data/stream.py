@@ -16,6 +16,8 @@ class Stream(Configurable, LightningDataModule, ABC):
     """A sequence of tasks. After `setup`, `sizes` holds each task's number of training samples."""
 
     sizes: list[int]
+    sample_bytes: int
+    """The size of one sample's inputs."""
     fingerprint: str
 
     def __init__(self, seed: int | None) -> None:

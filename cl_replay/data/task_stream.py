@@ -30,7 +30,7 @@ class TaskStream(Stream):
         source: digits, mnist, fashion-mnist, cifar10, cifar100, or the path of an .npz file or an image folder.
         num_tasks: By default 10, or fewer if the classes do not suffice for two in each task.
         kind: Split the classes over the tasks, or give each task all of them, permuted or rotated.
-        classes_per_task: Use only this many classes in a task. By default all classes are shared out.
+        classes_per_task: Use only this many classes in every task, or in each. By default all are shared out.
         class_order: The classes to use, in order, by label or name. By default the seed shuffles them.
         scenario: A head per task, one head over all classes so far, or one head for all tasks. By default task;
             domain if permuted or rotated; class for a benchmark without task labels.
@@ -55,7 +55,7 @@ class TaskStream(Stream):
         source: str = "digits",
         num_tasks: int | None = None,
         kind: Literal["split", "permuted", "rotated"] = "split",
-        classes_per_task: int | None = None,
+        classes_per_task: int | list[int] | None = None,
         class_order: list[int | str] | None = None,
         scenario: Literal["task", "class", "domain"] | None = None,
         benchmark: Any = None,
@@ -69,11 +69,16 @@ class TaskStream(Stream):
         seed: int | None = None,
     ) -> None:
         super().__init__(seed)
-        for name, count in (
-            ("num_tasks", num_tasks),
-            ("classes_per_task", classes_per_task),
-            ("image_size", image_size),
-        ):
+        if isinstance(classes_per_task, list | tuple):
+            listed = len(classes_per_task)
+            require(0 < listed <= MAX_TASKS, f"data.classes_per_task must list 1 to {MAX_TASKS:,} tasks")
+            require(kind == "split", f"data.classes_per_task: all {kind} tasks have the same, so give one number")
+            require(
+                num_tasks in (None, listed),
+                f"data.classes_per_task lists {listed} tasks, but data.num_tasks is {num_tasks}",
+            )
+        fewest = min(classes_per_task) if isinstance(classes_per_task, list | tuple) else classes_per_task
+        for name, count in (("num_tasks", num_tasks), ("classes_per_task", fewest), ("image_size", image_size)):
             require(count is None or count > 0, f"data.{name} must be above 0, not {count}")
         require((num_tasks or 0) <= MAX_TASKS, f"data.num_tasks may be at most {MAX_TASKS:,}, not {num_tasks}")
         require(0 <= validation < 1, f"data.validation is a share from 0 to below 1, not {validation}")
@@ -131,6 +136,7 @@ class TaskStream(Stream):
         tasks = [self.corrupted(task, number) for number, task in enumerate(tasks)]
         units = [torch.tensor(row) for row in outputs]
         self.sizes = [len(task.train.y) for task in tasks]
+        self.sample_bytes = first[0].nbytes
         self.starts = [0, *itertools.accumulate(self.sizes)]
         self.train = Samples(
             storage.collect((task.train.x for task in tasks), sum(self.sizes)),
@@ -148,11 +154,6 @@ class TaskStream(Stream):
         if device.type == "cuda" and self.train.x.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
             self.train = Samples(self.train.x.to(device), self.train.y.to(device))
             self.task_ids = self.task_ids.to(device)
-
-    def fetch(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Training samples, their outputs and their tasks, on the device."""
-        rows = rows.to(self.task_ids.device)
-        return self.inputs(rows), self.train.y[rows].to(self._device), self.task_ids[rows].to(self._device)
 
     def inputs(self, rows: Tensor) -> Tensor:
         return self.train.x.index_select(0, rows).to(self._device, non_blocking=True)
@@ -226,6 +227,13 @@ class TaskStream(Stream):
                 require(str(label) in known, f"data.class_order: {self.source} has no class {label!r}")
             order = [known[str(label)] for label in self.class_order]
             require(len(set(order)) == len(order), "data.class_order names a class twice")
+        if isinstance(self.classes_per_task, list | tuple):
+            sizes = list(self.classes_per_task)
+            require(
+                sum(sizes) <= len(order),
+                f"data.classes_per_task needs {sum(sizes)} classes, but there are only {len(order)}",
+            )
+            return [group.tolist() for group in torch.tensor(order[: sum(sizes)]).split(sizes)]
         fitting = max(1, min(DEFAULT_TASKS, len(order) // (self.classes_per_task or 2)))
         count = 1 if self.kind in DOMAINS else self.num_tasks or fitting
         needed = count * (self.classes_per_task or 1)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_replay.errors import UsageError, require
+from cl_replay.settings import ADDED_SETTINGS
 
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1
@@ -109,12 +110,17 @@ def _flatten(results: dict[str, Any]) -> dict[str, Any]:
             flat[name] = path.rpartition(".")[2] if path.startswith("cl_replay.") else path
             for key, item in value["init_args"].items():
                 visit(item, f"{name}.{key}")
+        elif isinstance(value, list) and value and isinstance(value[0], dict):
+            for number, item in enumerate(value):
+                visit(item, f"{name}.{number}")
+            flat[name] = " + ".join(str(flat.pop(f"{name}.{number}")) for number in range(len(value)))
         else:
             flat[name] = value
 
     visit(results["settings"]["model"], "model")
     visit(results["settings"]["data"], "data")
     flat |= {f"trainer.{flag}": value for flag, value in results["settings"]["trainer"].items()}
+    flat |= {name: value for name, value in ADDED_SETTINGS.items() if name not in flat}
     del flat["model.seed"]
     if flat["data.seed"] == results["seed"]:
         flat["data.seed"] = "the run's"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,10 @@ from scipy.special import stdtrit
 
 from cl_replay.errors import require_choice
 from cl_replay.experiments.runs import Found, Record
+from cl_replay.metric_table import METRICS, Metric
 
 Results = dict[str, Any]
-METRICS = {
-    "accuracy": ("acc", "bwt", "bwt_final", "fwt", "just_learned"),
-    "error": ("generalization", "forgetting", "just_learned"),
-}
-COSTS = ("samples_trained", "train_seconds")
+COSTS = ("samples_trained", "train_seconds", "memory_bytes")
 # Runs that differ in one of these answer different questions.
 QUESTION = ("measure", "evaluated_on", "scenario", "class_order", "tasks")
 
@@ -67,6 +64,7 @@ class Report:
 
 
 def compare(found: Found, baseline: str | None = None) -> Report:
+    found = replace(found, records=[each for record in found.records for each in _by_readout(record)])
     names = list(dict.fromkeys(record.variant for record in found.records))
     if baseline is not None:
         require_choice("--baseline", baseline, names)
@@ -84,11 +82,23 @@ def compare(found: Found, baseline: str | None = None) -> Report:
     return report
 
 
-def value(results: Results, metric: str) -> float:
+def value(results: Results, metric: Metric) -> float:
     """NaN where it was not measured."""
-    if metric == "just_learned":
-        return float(np.array(results["matrix"], dtype=float).diagonal().mean())
-    return math.nan if results.get(metric) is None else results[metric]
+    if not metric.stored:
+        return float(metric.formula(np.array(results[metric.matrix], dtype=float)))
+    return _stored(results, metric.key)
+
+
+def _stored(results: Results, key: str) -> float:
+    return math.nan if results.get(key) is None else results[key]
+
+
+def _by_readout(record: Record) -> list[Record]:
+    """The run, and then each of its further readouts as a variant of its own."""
+    results, records = record.results or {}, [record]
+    for name, own in list(results.get("readouts", {}).items())[1:]:
+        records.append(replace(record, variant=f"{record.variant} ({name})", results=results | own | {"notes": []}))
+    return records
 
 
 def _compare_variants(condition: str, records: list[Record], preferred: list[Any], notes: list[str]) -> Comparison:
@@ -97,9 +107,8 @@ def _compare_variants(condition: str, records: list[Record], preferred: list[Any
     variants = {}
     for name in dict.fromkeys(record.variant for record in records):
         runs = _usable(name, [record for record in records if record.variant == name], seeds, measure, notes)
-        estimates = {
-            key: Estimate.of([value(run, key) for run in runs.values()]) for key in (*METRICS[measure], *COSTS)
-        }
+        estimates = {m.key: Estimate.of([value(run, m) for run in runs.values()]) for m in METRICS[measure]}
+        estimates |= {key: Estimate.of([_stored(run, key) for run in runs.values()]) for key in COSTS}
         variants[name] = Variant(name, runs, estimates)
     base = next((variants[name] for name in preferred if name in variants), None)
     if base is None:
@@ -137,7 +146,7 @@ def _usable(
     return dict(sorted(runs.items()))
 
 
-def _paired(variant: Variant, base: Variant, metrics: Sequence[str], notes: list[str]) -> dict[str, Estimate]:
+def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: list[str]) -> dict[str, Estimate]:
     pairs = [(run, base.runs[seed]) for seed, run in variant.runs.items() if seed in base.runs]
 
     def differ(key: str) -> bool:
@@ -152,7 +161,7 @@ def _paired(variant: Variant, base: Variant, metrics: Sequence[str], notes: list
         notes.append(f"{variant.name}: Its data differs from that of {base.name}, so the difference includes that.")
     if len(pairs) < 2 and variant.runs and base.runs:
         notes.append(f"{variant.name}: An interval needs two or more seeds in common with {base.name}.")
-    return {metric: Estimate.of([value(a, metric) - value(b, metric) for a, b in pairs]) for metric in metrics}
+    return {metric.key: Estimate.of([value(a, metric) - value(b, metric) for a, b in pairs]) for metric in metrics}
 
 
 def _seeds(seeds: list[int]) -> str:

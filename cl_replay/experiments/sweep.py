@@ -14,6 +14,7 @@ from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.experiments.runs import MANIFEST, MANIFEST_FORMAT, read_results
 from cl_replay.files import read_yaml, write_json
 from cl_replay.presets import FOLDER, find_config
+from cl_replay.settings import without_added_defaults
 
 FORMAT = 1
 SWEEPS = FOLDER / "sweeps"
@@ -142,8 +143,8 @@ class Sweep:
 def _identity(config: dict[str, Any]) -> str:
     decisive = [
         config["seed_everything"],
-        config["model"],
-        config["data"],
+        without_added_defaults(config["model"], "model"),
+        without_added_defaults(config["data"], "data"),
         [config["trainer"][f] for f in DECISIVE_FLAGS],
     ]
     return hashlib.sha256(yaml.safe_dump(_without_unset(decisive)).encode()).hexdigest()[:10]

@@ -1,6 +1,5 @@
 """Any strategy as a plugin for a stock Avalanche strategy."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -15,7 +14,9 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from cl_replay.errors import require
 from cl_replay.replay.buffers import Buffer, Memory, PerClass
-from cl_replay.replay.plan import Context, Plan, Strategy, make_plan
+from cl_replay.replay.initial_weights import restart
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
 from cl_replay.seeding import generator, resolve_seed
@@ -61,13 +62,28 @@ class StrategyPlugin(SupervisedPlugin):
     ) -> None:
         super().__init__()
         review.check("review")
-        self.strategy = strategy
+        self.learner = Learner(strategy, buffer, resolve_seed(seed))
         self.review = review
-        self.memory = Memory(buffer, resolve_seed(seed))
-        self.plans: list[Plan] = []
         self._mixing = Recipe(mixing=mixing, memory_share=memory_share)
         self._datasets: list[Any] = []
         self._review_state: Any = None
+        self._initial_weights: dict[str, torch.Tensor] = {}
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.learner.strategy
+
+    @strategy.setter
+    def strategy(self, strategy: Strategy) -> None:
+        self.learner.strategy = strategy
+
+    @property
+    def memory(self) -> Memory:
+        return self.learner.memory
+
+    @property
+    def plans(self) -> list[Plan]:
+        return self.learner.plans
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
         for other in host.plugins[: host.plugins.index(self)]:
@@ -83,36 +99,63 @@ class StrategyPlugin(SupervisedPlugin):
 
     def before_training_exp(self, host: Any, **kwargs: Any) -> None:
         # By now Avalanche has grown the new head, which a gradient needs.
-        task = len(self.memory.kept)
-        self._datasets[task:] = [host.adapted_dataset]
-        sizes = [*self.memory.sizes, len(host.adapted_dataset)]
-        context = Context(sizes, self._probe(host, sizes), self.memory.seed, self.plans[:task])
-        self.plans[task:] = [make_plan(self.strategy, context)]
-        for number in range(self._main_stage):
+        self._datasets[len(self.memory.kept) :] = [host.adapted_dataset]
+        self.learner.plan(len(host.adapted_dataset), self._probe(host))
+        number = 0
+        self._prepare(host, number)
+        while self.plans[-1].all_stages[number].is_review:
             self._train_extra(host, number, kwargs)
-        host.dataloader = self._loader(host, self._main_stage, kwargs)
+            number += 1
+            self._prepare(host, number)
+        self._main_stage = number
+        host.dataloader = self._loader(host, number, kwargs)
 
     def after_training_exp(self, host: Any, **kwargs: Any) -> None:
-        for number in range(self._main_stage + 1, len(self.plans[-1].stages)):
+        number = self._main_stage + 1
+        self._prepare(host, number)
+        while number < len(self.plans[-1].all_stages):
             self._train_extra(host, number, kwargs)
-        self.memory.add_task(torch.tensor([int(label) for label in self._datasets[-1].targets]))
+            number += 1
+            self._prepare(host, number)
 
-    @property
-    def _main_stage(self) -> int:
-        return next(number for number, stage in enumerate(self.plans[-1].stages) if len(self.plans) - 1 in stage)
+    def _prepare(self, host: Any, number: int) -> None:
+        """What is due before the stage of this number."""
+        plan = self.plans[-1]
+        if number == len(plan.stages):
+            numbers: dict[tuple[int, int], int] = {}
+            self.learner.store(
+                self._labels(len(self.plans) - 1, numbers),
+                self._probe(host),
+                lambda old: self._labels(old, numbers),
+            )
+        if number == 0 and plan.from_scratch:
+            restart(host.model, self._initial_weights)
+            host.optimizer.state.clear()
+            self._review_state = None
+
+    def _labels(self, task: int, numbers: dict[tuple[int, int], int]) -> torch.Tensor:
+        """Classes by their `numbers`, which grow. A target is another class under another task label."""
+        dataset = self._datasets[task]
+        rows = self.learner.positions(task, len(dataset)).tolist()
+        if not self.memory.buffer.needs_labels:
+            return torch.zeros(len(rows), dtype=torch.long)
+        targets = list(dataset.targets)
+        heads = list(getattr(dataset, "targets_task_labels", [0] * len(dataset)))
+        classes = [(int(heads[row]), int(targets[row])) for row in rows]
+        for each in sorted(set(classes)):
+            numbers.setdefault(each, len(numbers))
+        return torch.tensor([numbers[each] for each in classes], dtype=torch.long)
 
     def _data(self, task: int, transforms: str) -> Any:
         dataset = getattr(self._datasets[task], transforms)()
         return Subset(dataset, self.memory.kept[task].tolist()) if task < len(self.memory.kept) else dataset
 
     def _loader(self, host: Any, number: int, options: dict[str, Any]) -> DataLoader:
-        task, plan = len(self.plans) - 1, self.plans[-1]
-        old = sorted(set(plan.stages[number]) - {task})
-        learns = task in plan.stages[number]
-        recipe = replace(self._mixing, batch_size=host.train_mb_size) if learns else self.review
-        new, memory = plan.sizes[task] * learns, sum(plan.sizes[source] for source in old)
+        task, stage = len(self.plans) - 1, self.plans[-1].all_stages[number]
+        recipe = self.review if stage.is_review else replace(self._mixing, batch_size=host.train_mb_size)
+        new, memory = self.learner.count_rows(stage)
         return DataLoader(
-            ConcatDataset([self._data(source, "train") for source in [task] * learns + old]),
+            ConcatDataset([self._data(source, "train") for source in stage.tasks]),
             batch_sampler=_Batches(recipe, new, memory, generator(self.memory.seed, "shuffle", task, number)),
             collate_fn=self._datasets[task].collate_fn,
             num_workers=options.get("num_workers", 0),
@@ -124,7 +167,7 @@ class StrategyPlugin(SupervisedPlugin):
         host.plugins = [plugin for plugin in host.plugins if not isinstance(plugin, RESTING_IN_EXTRA_STAGES)]
         host.model.train()
         try:
-            if len(self.plans) - 1 in self.plans[-1].stages[number]:
+            if not self.plans[-1].all_stages[number].is_review:
                 for _ in range(host.train_epochs):
                     host.training_epoch(**options)
             else:
@@ -159,18 +202,17 @@ class StrategyPlugin(SupervisedPlugin):
                 name: (value.shape, host.optimizer.state[value]) for name, value in trained.items()
             }
 
-    def _probe(self, host: Any, sizes: list[int]) -> LastLayerProbe:
-        def batches(task: int) -> Iterator[tuple[Any, int]]:
+    def _probe(self, host: Any) -> LastLayerProbe:
+        def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
             collate = self._datasets[task].collate_fn
-            loader = DataLoader(
-                self._data(task, "eval"), host.train_mb_size, collate_fn=collate, generator=torch.Generator()
-            )
+            loader = DataLoader(self._data(task, "eval"), size, collate_fn=collate, generator=torch.Generator())
             return (([part.to(host.device) for part in batch], len(batch[0])) for batch in loader)
 
         def loss(batch: Any) -> torch.Tensor:
             return host._criterion(avalanche_forward(host.model, batch[0], batch[-1]), batch[1])
 
-        return LastLayerProbe(host.model, batches, loss, list(itertools.compress(range(len(sizes)), sizes)))
+        tasks = [task for task, size in enumerate(self.memory.sizes) if size] + [len(self.memory.kept)]
+        return LastLayerProbe(host.model, batches, loss, tasks, host.train_mb_size)
 
 
 class _Batches:

@@ -63,7 +63,8 @@ HEAVY_TAILS = "a stage has about dim samples, where simulated means and standard
 def _vary(buffer: Buffer, problem: Problem, axis: str, value: Any) -> tuple[Buffer, Problem]:
     if axis == "memory":
         require(isinstance(buffer, FixedCapacity), "a sweep over memory needs a buffer with a capacity")
-        return type(buffer)(value), problem  # type: ignore[call-arg]
+        _, *others = buffer.arguments().values()
+        return type(buffer)(value, *others), problem  # type: ignore[call-arg]
     if axis == "gap":
         require(isinstance(problem.truths, EqualGaps), "a sweep over the gap needs equal gaps: leave truths unset")
         return buffer, replace(problem, truths=EqualGaps(value))

@@ -1,6 +1,5 @@
 """Plans that can be made before any sample is drawn."""
 
-from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -8,9 +7,12 @@ from torch import Tensor
 
 from cl_replay.errors import UsageError
 from cl_replay.linear.problem import Problem
-from cl_replay.replay.buffers import Buffer, Memory
-from cl_replay.replay.plan import Context, Plan, Strategy, make_plan
+from cl_replay.replay.buffers import Buffer, FixedCapacity, Memory
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.similarity import GroundTruth, Probe
+
+NO_NETWORK = "linear tasks have none, so use a buffer that chooses at random"
 
 
 class NoFormula(UsageError):
@@ -30,27 +32,38 @@ class Oracle(Probe):
         return self.problem.ground_truth
 
 
-def positions_at_hand(problem: Problem, buffer: Buffer, seed: int) -> Iterator[list[Tensor]]:
-    """For each task: what is kept of each old task, then all of the new one."""
-    memory = Memory(buffer, seed)
+class FractionalMemory(Memory):
+    """Holds no samples. Its sizes are what a reservoir keeps of each task on average."""
+
+    def __init__(self, buffer: FixedCapacity, seed: int) -> None:
+        super().__init__(buffer, seed)
+        self.capacity = buffer.capacity
+        self.offered: list[int] = []
+
+    @property
+    def sizes(self) -> list[Any]:
+        share = min(1, self.capacity / max(1, sum(self.offered)))
+        return [size * share for size in self.offered]
+
+    def add_task(self, labels: Tensor, *_: Any, **__: Any) -> None:
+        self.offered.append(len(labels))
+        self.kept.append(labels[:0])
+
+
+def linear_learner(strategy: Strategy, buffer: Buffer, tasks: int, seed: int) -> Learner:
+    learner = Learner(strategy, buffer, seed)
+    learner.require_no_network(NO_NETWORK)
+    learner.expect(tasks)
+    return learner
+
+
+def no_labels(size: int) -> Tensor:
+    """To a buffer, all samples of a regression are of one class."""
+    return torch.zeros(size, dtype=torch.long)
+
+
+def plan_ahead(learner: Learner, problem: Problem) -> list[Plan]:
     for size in problem.sizes:
-        yield [*memory.kept, torch.arange(size)]
-        memory.add_task(torch.zeros(size, dtype=torch.long))
-
-
-def sizes_at_hand(problem: Problem, buffer: Buffer, seed: int) -> Iterator[list[int]]:
-    return ([len(kept) for kept in positions] for positions in positions_at_hand(problem, buffer, seed))
-
-
-def plan_ahead(
-    strategy: Strategy, problem: Problem, sizes: Iterable[Sequence[Any]], seed: int
-) -> tuple[list[Plan], bool]:
-    """Each task's plan, and whether the strategy drew any of them at random."""
-    strategy.check(problem.tasks)
-    plans: list[Plan] = []
-    random = False
-    for at_hand in sizes:
-        context = Context(at_hand, Oracle(problem), seed, plans, problem.tasks)
-        plans.append(make_plan(strategy, context))
-        random |= context.drew_randomly
-    return plans, random
+        learner.plan(size, Oracle(problem))
+        learner.store(no_labels(size), Probe(NO_NETWORK))
+    return learner.plans

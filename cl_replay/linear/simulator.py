@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,14 +11,18 @@ from torch import Tensor
 
 from cl_replay.errors import require
 from cl_replay.linear import solver
-from cl_replay.linear.planning import NoFormula, plan_ahead, positions_at_hand, sizes_at_hand
+from cl_replay.linear.planning import NO_NETWORK, NoFormula, linear_learner, no_labels, plan_ahead
 from cl_replay.linear.problem import Problem
-from cl_replay.replay.buffers import Buffer
-from cl_replay.replay.plan import Context, Plan, Strategy, make_plan
+from cl_replay.replay.buffers import Buffer, Memory
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.plan import Plan, Strategy
+from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import derive_seed
 
 CHUNK_NUMBERS = 2**22
 """About how many numbers the trials in flight may hold: 32 MiB."""
+
+Samples = tuple[Tensor, Tensor]
 
 
 @dataclass
@@ -47,12 +52,11 @@ def simulate_all(
 ) -> list[Simulation]:
     """Problems that differ only in truths or noise, and get the same plans, share their inputs and solves."""
     require(trials > 1, f"trials must be 2 or more for a standard error, not {trials}")
-    buffer = strategy.buffer_for(buffer)
     groups: dict[object, tuple[list[Plan] | None, list[int]]] = {}
     for index, problem in enumerate(problems):
         try:
-            plans, _ = plan_ahead(strategy, problem, sizes_at_hand(problem, buffer, seed), seed)
-            key = repr((problem.dim, problem.stored, [(plan.stages, plan.sizes) for plan in plans]))
+            plans = plan_ahead(linear_learner(strategy, buffer, problem.tasks, seed), problem)
+            key = repr((problem.dim, problem.stored, [(plan.all_stages, plan.sizes) for plan in plans]))
             groups.setdefault(key, (plans, []))[1].append(index)
         except NoFormula:
             groups[index] = None, [index]
@@ -114,55 +118,76 @@ class _Runs:
     def _run(self, count: int) -> Tensor:
         """Errors of shape (trial, problem, after, task)."""
         weights = torch.zeros(count, *self.truths.shape[1:], dtype=torch.float64)
-        histories: list[list[Plan]] = [[] for _ in range(count)]
+        learners = self._learners(count if self.plans is None else 1)
+        memory = learners[0].memory
         originals, rows = [], []
-        for task, positions in enumerate(positions_at_hand(self.problem, self.buffer, self.seed)):
-            sizes = [len(kept) for kept in positions]
+        for task, size in enumerate(self.problem.sizes):
             if self.problem.stored:
-                originals.append(self._draw(count, task, sizes[task]))
-                data = [(x[:, kept], y[:, kept]) for (x, y), kept in zip(originals, positions, strict=True)]
+                originals.append(self._draw(count, task, size))
+                data = [*_kept_of(originals, memory), originals[task]]
             else:
-                data = [self._draw(count, source, size) for source, size in enumerate(sizes)]
-            if self.plans is not None:
-                weights = self._train(weights, self.plans[task].stages, data)
+                data = [self._draw(count, source, at_hand) for source, at_hand in enumerate([*memory.sizes, size])]
+            if self.plans is None:
+                followers = self._plan_each(learners, weights, data)
             else:
-                for stages, members in self._plan_each(weights, sizes, data, histories).items():
-                    theirs = [(x[members], y[members]) for x, y in data]
-                    weights[members] = self._train(weights[members], stages, theirs)
+                memory.add_task(no_labels(size))
+                followers = [(self.plans[task], slice(None))]
+            for plan, members in followers:
+                theirs = [(x[members], y[members]) for x, y in data]
+                stored = [(x[members], y[members]) for x, y in originals] if plan.memory_stages else []
+                weights[members] = self._train(weights[members], plan, theirs, _kept_of(stored, memory))
             rows.append(torch.stack([(weights - truth).square().sum(1) for truth in self.truths], 2))
-            if self.plans is not None and not self.plans[task].stages:
+            if self.plans is not None and not self.plans[task].trains:
                 rows[-1].fill_(torch.nan)
         return torch.stack(rows, 2)
 
-    def _draw(self, count: int, task: int, size: int) -> tuple[Tensor, Tensor]:
+    def _learners(self, count: int) -> list[Learner]:
+        """They share one memory, since a buffer's draws follow the seed and not the trial."""
+        learners = [linear_learner(self.strategy, self.buffer, self.problem.tasks, self.seed) for _ in range(count)]
+        for learner in learners:
+            learner.memory = learners[0].memory
+        return learners
+
+    def _draw(self, count: int, task: int, size: int) -> Samples:
         # NumPy draws float64 normals several times faster than torch.
         x = torch.from_numpy(self.rng.standard_normal((count, size, self.problem.dim)))
         return x, x @ self.truths[task] + torch.from_numpy(self.rng.standard_normal((count, size, 1))) * self.noise
 
-    def _train(self, weights: Tensor, stages: Sequence[Sequence[int]], data: list[tuple[Tensor, Tensor]]) -> Tensor:
+    def _train(self, weights: Tensor, plan: Plan, data: list[Samples], kept: list[Samples]) -> Tensor:
+        if plan.from_scratch:
+            weights = torch.zeros_like(weights)
         used: set[int] = set()
-        for stage in stages:
+        for stage in plan.stages:
             # With fresh memory, a task that comes twice in a plan is drawn twice.
-            parts = [self._draw(len(weights), t, data[t][0].shape[1]) if t in used else data[t] for t in stage]
+            parts = [self._draw(len(weights), t, plan.sizes[t]) if t in used else data[t] for t in stage]
             if not self.problem.stored:
                 used.update(stage)
-            x, y = parts[0] if len(parts) == 1 else (torch.cat(part, 1) for part in zip(*parts, strict=True))
-            self.heavy_tailed |= abs(x.shape[1] - self.problem.dim) <= 3
-            weights = weights + solver.closest_fit(x, y - x @ weights)
+            weights = self._fit(weights, parts)
+        for stage in plan.memory_stages:
+            if self.problem.stored:
+                weights = self._fit(weights, [kept[task] for task in stage])
+            else:
+                weights = self._fit(weights, [self._draw(len(weights), t, plan.memory_sizes[t]) for t in stage])
         return weights
 
-    def _plan_each(
-        self,
-        weights: Tensor,
-        sizes: list[int],
-        data: list[tuple[Tensor, Tensor]],
-        histories: list[list[Plan]],
-    ) -> dict[tuple[tuple[int, ...], ...], list[int]]:
-        """The trials that follow each plan."""
-        followers: dict[tuple[tuple[int, ...], ...], list[int]] = {}
-        for trial, history in enumerate(histories):
+    def _fit(self, weights: Tensor, parts: list[Samples]) -> Tensor:
+        x, y = parts[0] if len(parts) == 1 else (torch.cat(part, 1) for part in zip(*parts, strict=True))
+        self.heavy_tailed |= abs(x.shape[1] - self.problem.dim) <= 3
+        return weights + solver.closest_fit(x, y - x @ weights)
+
+    def _plan_each(self, learners: list[Learner], weights: Tensor, data: list[Samples]) -> list[tuple[Plan, Any]]:
+        """Each different plan, with the trials that follow it."""
+        size = self.problem.sizes[len(data) - 1]
+        for trial, learner in enumerate(learners):
             own = [(x[trial], y[trial, :, 0]) for x, y in data]
-            probe = solver.LinearProbe(self.problem.ground_truth, weights[trial, :, 0], own.__getitem__)
-            history.append(make_plan(self.strategy, Context(sizes, probe, self.seed, history, self.problem.tasks)))
-            followers.setdefault(tuple(map(tuple, history[-1].stages)), []).append(trial)
-        return followers
+            learner.plan(size, solver.LinearProbe(self.problem.ground_truth, weights[trial, :, 0], own.__getitem__))
+        followers: dict[str, tuple[Plan, list[int]]] = {}
+        for trial, learner in enumerate(learners):
+            learner.store(no_labels(size), Probe(NO_NETWORK))
+            plan = learner.plans[-1]
+            followers.setdefault(repr((plan.stages, plan.memory_stages)), (plan, []))[1].append(trial)
+        return list(followers.values())
+
+
+def _kept_of(originals: list[Samples], memory: Memory) -> list[Samples]:
+    return [(x[:, kept], y[:, kept]) for (x, y), kept in zip(originals, memory.kept, strict=False)]

@@ -1,15 +1,15 @@
 """The exact expected error after any plan. docs/linear.md states the recursion."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from cl_replay.linear import solver
-from cl_replay.linear.planning import NoFormula, plan_ahead, sizes_at_hand
+from cl_replay.linear.planning import FractionalMemory, NoFormula, linear_learner, plan_ahead
 from cl_replay.linear.problem import Problem
-from cl_replay.replay.buffers import Buffer, FixedCapacity, Reservoir
+from cl_replay.replay.buffers import Buffer, FixedCapacity
 from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.similarity import GroundTruth
 
@@ -49,12 +49,14 @@ def expected_errors(
     `interference=False` is not exact. It is the form published in "Towards Understanding Memory Buffer Based
     Continual Learning", which lacks that term and divides a capacity into fractions.
     """
-    buffer = strategy.buffer_for(buffer)
-    fractions = not interference and isinstance(buffer, FixedCapacity)
-    sizes = _fractional_sizes(problem, buffer) if fractions else sizes_at_hand(problem, buffer, seed)  # type: ignore[arg-type]
-    plans, random = plan_ahead(strategy, problem, sizes, seed)
+    learner = linear_learner(strategy, buffer, problem.tasks, seed)
+    buffer = learner.memory.buffer
+    random_shares = buffer.random_shares
+    if not interference and isinstance(buffer, FixedCapacity):
+        learner.memory, random_shares = FractionalMemory(buffer, seed), False
+    plans = plan_ahead(learner, problem)
     truth = problem.ground_truth
-    if problem.stored and any(plan.stages != [[task]] for task, plan in enumerate(plans)):
+    if problem.stored and not all(_fits_nothing_twice(plan) for plan in plans):
         _require_full_rehearsal(plans, problem)
         # Each fit keeps all earlier constraints, so it ends where one fit from zero would.
         rows = [error_parts([plan], truth)[:, 0] for plan in plans]
@@ -63,8 +65,8 @@ def expected_errors(
         parts = error_parts(plans, truth)
     if not interference:
         parts[PARTS.index("interference")] = 0
-    parts[:, [not plan.stages for plan in plans]] = np.nan  # Nothing was learned, so nothing can be forgotten.
-    random |= isinstance(buffer, Reservoir) and not fractions
+    parts[:, [not plan.trains for plan in plans]] = np.nan  # Nothing was learned, so nothing can be forgotten.
+    random = learner.drew_randomly or random_shares
     return Expectation(parts.sum(0), dict(zip(PARTS, map(Errors, parts), strict=True)), plans, random)
 
 
@@ -74,8 +76,9 @@ def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
     errors[0] = truth.norms
     after = np.empty((len(PARTS), len(plans), len(truth.norms)))
     for number, plan in enumerate(plans):
-        sizes = np.array(plan.sizes, dtype=float)
-        for stage in plan.stages:
+        if plan.from_scratch:
+            errors[0], errors[1:] = truth.norms, 0
+        for stage, sizes in _stages_with_sizes(plan):
             counts, gaps = sizes[stage], truth.gaps[stage]
             total = counts.sum()
             room = truth.dim - total - 1
@@ -93,17 +96,23 @@ def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
     return after
 
 
-def _fractional_sizes(problem: Problem, buffer: FixedCapacity) -> Iterator[list[float]]:
-    """What a reservoir holds of each old task on average."""
-    sizes = problem.sizes
-    for task, size in enumerate(sizes):
-        kept = min(1, buffer.capacity / max(1, sum(sizes[:task])))
-        yield [*(old * kept for old in sizes[:task]), size]
+def _stages_with_sizes(plan: Plan) -> list[tuple[list[int], np.ndarray]]:
+    sizes, memory_sizes = np.array(plan.sizes, dtype=float), np.array(plan.memory_sizes, dtype=float)
+    return [(stage, sizes) for stage in plan.stages] + [(stage, memory_sizes) for stage in plan.memory_stages]
+
+
+def _fits_nothing_twice(plan: Plan) -> bool:
+    """Then stored samples are as independent of the weights as fresh ones."""
+    trained = [task for stage in plan.all_stages for task in stage.tasks]
+    if plan.from_scratch:
+        return len(set(trained)) == len(trained)
+    return trained == [len(plan.sizes) - 1]
 
 
 def _require_full_rehearsal(plans: list[Plan], problem: Problem) -> None:
     for task, plan in enumerate(plans):
-        if not plan.stages:
+        if not plan.trains:
             continue
-        if [len(stage) for stage in plan.stages] != [task + 1] or plan.sizes != problem.sizes[: task + 1]:
-            raise NoFormula("a stored buffer has a formula only for concurrent replay of everything")
+        together = [len(stage) for stage in plan.stages] == [task + 1] and not plan.memory_stages
+        if not together or plan.sizes != problem.sizes[: task + 1]:
+            raise NoFormula("a stored buffer has a formula only for concurrent replay of everything, and for GDumb")

@@ -1,6 +1,7 @@
 """A backbone with heads."""
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ class Network(nn.Module):
     std: Tensor
     owns: Tensor
     hidden: Tensor
+    has_features = True
 
     def __init__(
         self,
@@ -65,17 +67,24 @@ class Network(nn.Module):
         )
 
     def features(self, x: Tensor) -> Tensor:
-        return self.backbone(self.normalize(x)).flatten(1)
+        return self.answer(x)[0]
 
     def unmasked(self, x: Tensor) -> Tensor:
-        return self.heads(self.features(x))
+        return self.answer(x)[1]
+
+    def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The features, and the logits of all outputs."""
+        features = self._run_backbone(x)
+        return features, self.heads(features)
 
     def mask(self, logits: Tensor, task: Tensor | int) -> Tensor:
         # A shared head has one mask for all tasks.
         return logits.masked_fill(self.hidden[0 if self.shared_head else task], -torch.inf)
 
-    def forward(self, x: Tensor, task: Tensor | int) -> Tensor:
-        return self.mask(self.unmasked(x), task)
+    def forward(self, x: Tensor, task: Tensor | int | None = None) -> Any:
+        """The logits that samples of `task` may use, or without a task all that `answer` gives."""
+        features, logits = self.answer(x)
+        return (features, logits) if task is None else self.mask(logits, task)
 
     def heads_of(self, tasks: list[int]) -> Tensor:
         """A row for each head that these tasks have trained, which is true at their outputs."""
@@ -88,10 +97,13 @@ class Network(nn.Module):
         """Replace BatchNorm's statistics by their average over `batches`."""
         update_bn(map(self.normalize, batches), self.backbone)
 
+    def _run_backbone(self, x: Tensor) -> Tensor:
+        return self.backbone(self.normalize(x)).flatten(1)
+
     @torch.no_grad()
     def _count_features(self, shape: Sequence[int]) -> int:
         try:
             with evaluating(self.backbone):
-                return self.features(torch.zeros(2, *shape)).shape[1]
+                return self._run_backbone(torch.zeros(2, *shape)).shape[1]
         except (RuntimeError, AttributeError) as error:
             raise UsageError(f"the backbone gives no features for samples of shape {shape}: {error}") from error

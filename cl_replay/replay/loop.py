@@ -12,12 +12,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer, Memory, PerClass
-from cl_replay.replay.plan import Context, Plan, Strategy, make_plan
+from cl_replay.replay.initial_weights import restart
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import resolve_seed
 
-FORMAT = 1
+FORMAT = 2
+NO_MODEL = "pass model= and loss= to ReplayLoop"
 
 
 @dataclass
@@ -51,9 +54,10 @@ class ReplayLoop:
     Args:
         strategy: Any strategy.
         buffer: Any buffer.
-        model: With `loss`, lets a strategy measure similarity. Its last linear layer counts as the head.
+        model: With `loss`, lets a strategy or a buffer measure it. Its last linear layer counts as the head.
+            A strategy that trains from scratch resets its weights.
         loss: The mean loss of a batch, as your loader would give it.
-        label: A sample's class, for `PerClass`.
+        label: A sample's class, for a buffer that balances classes.
         with_task: Give `(sample, task)` pairs, for a model with several heads.
         transform: Augmentation, applied whenever a sample is read. The data set's own would be frozen into
             the stored copies.
@@ -73,40 +77,55 @@ class ReplayLoop:
         collate: Callable[[list[Any]], Any] | None = None,
         seed: int | None = None,
     ) -> None:
-        require((model is None) == (loss is None), "give ReplayLoop both model and loss, or neither")
-        self.strategy = strategy
-        self.memory = Memory(buffer, resolve_seed(seed))
+        self.learner = Learner(strategy, buffer, resolve_seed(seed))
+        if strategy.from_scratch:
+            require(model is not None, f"{type(strategy).__name__} resets the weights: pass model= to ReplayLoop")
+        else:
+            require((model is None) == (loss is None), "give ReplayLoop both model and loss, or neither")
+        if loss is None:
+            self.learner.require_no_network(NO_MODEL)
         self.model, self.loss, self.label = model, loss, label
         self.with_task, self.transform, self.collate = with_task, transform, collate
-        self.plans: list[Plan] = []
+        self.task = 0
+        """How many tasks are finished."""
         self._samples: list[dict[int, Any]] = []
         self._stages_done = 0
+        self._initial_weights: dict[str, Tensor] = {}
 
     @property
-    def task(self) -> int:
-        """How many tasks are finished."""
-        return len(self._samples)
+    def strategy(self) -> Strategy:
+        return self.learner.strategy
+
+    @strategy.setter
+    def strategy(self, strategy: Strategy) -> None:
+        self.learner.strategy = strategy
+
+    @property
+    def memory(self) -> Memory:
+        return self.learner.memory
+
+    @property
+    def plans(self) -> list[Plan]:
+        return self.learner.plans
 
     def stages(self, dataset: Any) -> Iterator[Stage]:
-        """The task enters the buffer when this is exhausted. After a break, the unfinished stage comes again."""
+        """The task is finished when this is exhausted. After a break, the unfinished stage comes again."""
         require(
             hasattr(dataset, "__getitem__") and len(dataset), "a task must be a data set with samples and a length"
         )
-        task, labels = self.task, self._labels(dataset)
-        at_hand = [*(list(samples.values()) for samples in self._samples), dataset]
-        if len(self.plans) == task:
-            context = Context([*map(len, at_hand)], self._probe(at_hand), self.memory.seed, self.plans)
-            self.plans.append(make_plan(self.strategy, context))
-        plan = self.plans[task]
-        require(plan.sizes[-1] == len(dataset), f"task {task} is unfinished, and had {plan.sizes[-1]} samples")
-        for stage in plan.stages[self._stages_done :]:
-            parts = {source: at_hand[source] for source in sorted(stage, key=lambda source: source != task)}
-            yield Stage(parts, task not in stage, self.with_task, self.transform)
-            self._stages_done += 1
-        self.memory.add_task(labels)
-        *old, new = (positions.tolist() for positions in self.memory.kept)
-        self._samples = [{i: samples[i] for i in kept} for samples, kept in zip(self._samples, old, strict=True)]
-        self._samples.append({i: _own_copy(dataset[i]) for i in new})
+        numbers: dict[Hashable, int] = {}
+        labels = self._labels(dataset, self.task, numbers)
+        if len(self.plans) == self.task:
+            self.learner.plan(len(dataset), self._probe(self._at_hand(dataset)))
+        plan = self.plans[self.task]
+        require(plan.sizes[-1] == len(dataset), f"task {self.task} is unfinished, and had {plan.sizes[-1]} samples")
+        yield from self._stages_up_to(len(plan.stages), dataset)
+        if not self.learner.has_stored:
+            at_hand = self._at_hand(dataset)
+            self.learner.store(labels, self._probe(at_hand), lambda old: self._labels(at_hand[old], old, numbers))
+            self._copy_kept(dataset)
+        yield from self._stages_up_to(len(plan.all_stages), dataset)
+        self.task += 1
         self._stages_done = 0
 
     def state_dict(self) -> dict[str, Any]:
@@ -116,24 +135,51 @@ class ReplayLoop:
             "memory": self.memory.state_dict(),
             "samples": [dict(samples) for samples in self._samples],
             "plans": [asdict(plan) for plan in self.plans],
+            "task": self.task,
             "stages_done": self._stages_done,
+            "initial_weights": dict(self._initial_weights),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         require(state["format"] <= FORMAT, f"this state has format {state['format']}, from a later cl_replay")
+        if state["format"] == 1:
+            state = {**state, "task": len(state["samples"]), "initial_weights": {}}
         self.memory.seed = state["seed"]
         self.memory.load_state_dict(state["memory"])
         self._samples = [dict(samples) for samples in state["samples"]]
-        self.plans = [Plan(**plan) for plan in state["plans"]]
-        self._stages_done = state["stages_done"]
+        self.learner.plans = [Plan(**plan) for plan in state["plans"]]
+        self.task, self._stages_done = state["task"], state["stages_done"]
+        self._initial_weights = dict(state["initial_weights"])
 
-    def _labels(self, dataset: Any) -> Tensor:
+    def _stages_up_to(self, end: int, dataset: Any) -> Iterator[Stage]:
+        plan, at_hand = self.plans[self.task], self._at_hand(dataset)
+        for stage in plan.all_stages[self._stages_done : end]:
+            if plan.from_scratch and self._stages_done == 0:
+                assert self.model is not None
+                restart(self.model, self._initial_weights)
+            # In the plan's own order, on which a seeded loader's batches depend.
+            named = [*plan.stages, *plan.memory_stages][self._stages_done]
+            parts = {task: at_hand[task] for task in sorted(named, key=lambda task: task != self.task)}
+            yield Stage(parts, stage.is_review, self.with_task, self.transform)
+            self._stages_done += 1
+
+    def _at_hand(self, dataset: Any) -> list[Any]:
+        kept = [list(samples.values()) for samples in self._samples]
+        return kept if len(kept) > self.task else [*kept, dataset]
+
+    def _copy_kept(self, dataset: Any) -> None:
+        *old, new = (positions.tolist() for positions in self.memory.kept)
+        self._samples = [{i: samples[i] for i in kept} for samples, kept in zip(self._samples, old, strict=True)]
+        self._samples.append({i: _own_copy(dataset[i]) for i in new})
+
+    def _labels(self, samples: Any, task: int, numbers: dict[Hashable, int]) -> Tensor:
+        """Classes by their `numbers`, which grow. With a head for each task, no two tasks share a class."""
         if not self.memory.buffer.needs_labels:
-            return torch.zeros(len(dataset), dtype=torch.long)
-        numbers: dict[Hashable, int] = {}
+            return torch.zeros(len(samples), dtype=torch.long)
+        head = task if self.with_task else None
         try:
-            labels = (self.label(dataset[i]) for i in range(len(dataset)))
-            return torch.tensor([numbers.setdefault(_plain(label), len(numbers)) for label in labels])
+            classes = [(head, _plain(self.label(samples[i]))) for i in range(len(samples))]
+            return torch.tensor([numbers.setdefault(each, len(numbers)) for each in classes], dtype=torch.long)
         except (TypeError, KeyError, IndexError, ValueError, RuntimeError) as error:
             raise UsageError(
                 f"cannot find a sample's class ({error!r}): pass label=, or use TaskBalanced"
@@ -141,17 +187,16 @@ class ReplayLoop:
 
     def _probe(self, at_hand: Sequence[Any]) -> Probe:
         if self.model is None or self.loss is None:
-            return Probe("pass model= and loss= to ReplayLoop")
+            return Probe(NO_MODEL)
 
-        def batches(task: int) -> Iterator[tuple[Any, int]]:
+        def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
             data = Stage({task: at_hand[task]}, False, self.with_task)
             # With its own generator, a loader leaves the global one alone.
-            loader = DataLoader(data, 64, collate_fn=self.collate, generator=torch.Generator())
-            return ((batch, min(64, len(data) - 64 * index)) for index, batch in enumerate(loader))
+            loader = DataLoader(data, size, collate_fn=self.collate, generator=torch.Generator())
+            return ((batch, min(size, len(data) - size * index)) for index, batch in enumerate(loader))
 
-        return LastLayerProbe(
-            self.model, batches, self.loss, [task for task, data in enumerate(at_hand) if len(data)]
-        )
+        tasks = [task for task, data in enumerate(at_hand) if len(data)]
+        return LastLayerProbe(self.model, batches, self.loss, tasks, batch_size=64)
 
 
 def _plain(label: Any) -> Hashable:

@@ -13,6 +13,10 @@ class ReviewOrder(Configurable, ABC):
     @abstractmethod
     def arrange(self, tasks: list[int], context: Context) -> list[int]: ...
 
+    def similarities(self) -> list[Similarity | None]:
+        """As `Strategy.similarities`."""
+        return []
+
 
 class OldestFirst(ReviewOrder):
     """The papers' order."""
@@ -45,3 +49,6 @@ class LeastSimilarFirst(ReviewOrder):
         if not tasks:
             return []
         return sorted(tasks, key=context.scores(self.similarity or context.default_similarity()).__getitem__)
+
+    def similarities(self) -> list[Similarity | None]:
+        return [self.similarity]

@@ -5,6 +5,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -12,7 +13,16 @@ from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.similarity import GradientCosine, GroundTruth, Probe, Similarity, TextureDistance
 from cl_replay.seeding import generator
-from cl_replay.settings import Configurable
+from cl_replay.settings import Configurable, describe, distinct_names
+
+
+@dataclass(frozen=True)
+class PlannedStage:
+    tasks: list[int]
+    """The new task first, then by age, so the order in which a plan names them does not matter."""
+    is_review: bool
+    from_memory: bool
+    """Whether the new task has entered the buffer, so that only its kept samples are at hand."""
 
 
 @dataclass
@@ -29,6 +39,55 @@ class Plan:
     """Filled in by the engine: for each measure that the strategy asked for, each old task's score."""
     sizes: list[int] = field(default_factory=list)
     """Filled in by the engine: the samples that were at hand for each task."""
+    memory_stages: list[list[int]] = field(default_factory=list)
+    """Stages that follow once the new task has entered the buffer. They train on kept samples alone.
+
+    They are reviews, except for the first to train the new task if none of `stages` does.
+    """
+    memory_sizes: list[int] = field(default_factory=list)
+    """Filled in by the engine: the samples that were at hand in `memory_stages`."""
+    from_scratch: bool = False
+    """Filled in by the engine: whether training starts from the initial weights."""
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.stages or self.memory_stages)
+
+    @property
+    def all_stages(self) -> list[PlannedStage]:
+        """Of a plan that an engine has filled in."""
+        new, learned, stages = len(self.sizes) - 1, False, []
+        for number, tasks in enumerate([*self.stages, *self.memory_stages]):
+            from_memory = number >= len(self.stages)
+            is_review = new not in tasks or (from_memory and learned)
+            stages.append(PlannedStage(sorted(tasks, key=lambda task: (task != new, task)), is_review, from_memory))
+            learned = learned or new in tasks
+        return stages
+
+    def sizes_in(self, stage: PlannedStage) -> list[int]:
+        return self.memory_sizes if stage.from_memory else self.sizes
+
+    def as_record(self) -> dict[str, Any]:
+        """Plain data, as results and checkpoints hold it."""
+        scores = {name: {str(task): x for task, x in by_task.items()} for name, by_task in self.scores.items()}
+        record = {
+            "task": len(self.sizes) - 1,
+            "stages": self.stages,
+            "reason": self.reason,
+            "scores": scores,
+            "sizes": self.sizes,
+        }
+        if self.memory_stages:
+            record |= {"memory_stages": self.memory_stages, "memory_sizes": self.memory_sizes}
+        if self.from_scratch:
+            record["from_scratch"] = True
+        return record
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Plan":
+        scores = {name: {int(task): x for task, x in by_task.items()} for name, by_task in record["scores"].items()}
+        fields = {key: value for key, value in record.items() if key not in ("task", "scores")}
+        return cls(**fields, scores=scores)
 
 
 class Context:
@@ -58,7 +117,7 @@ class Context:
         self._probe = probe
         self._seed = seed
         self._generator: torch.Generator | None = None
-        self._scores: dict[str, dict[int, float]] = {}
+        self._measured: list[tuple[Similarity, dict[int, float]]] = []
 
     @property
     def generator(self) -> torch.Generator:
@@ -86,12 +145,25 @@ class Context:
         name = type(similarity).__name__
         scores = [float(score) for score in similarity.scores(self._probe, self.task, self.old)]
         require(all(map(math.isfinite, scores)), f"{name} gave the scores {scores} at task {self.task}")
-        self._scores[name] = dict(zip(self.old, scores, strict=True))
-        return dict(self._scores[name])
+        by_task = dict(zip(self.old, scores, strict=True))
+        if not any(old == by_task and describe(other) == describe(similarity) for other, old in self._measured):
+            self._measured.append((similarity, by_task))
+        return dict(by_task)
+
+    def recorded_scores(self) -> dict[str, dict[int, float]]:
+        names = distinct_names([similarity for similarity, _ in self._measured])
+        return {name: scores for name, (_, scores) in zip(names, self._measured, strict=True)}
 
 
 class Strategy(Configurable, ABC):
     """Decides what is trained together, and in what order. It trains nothing and keeps no state."""
+
+    replays = True
+    """Whether it ever trains on old tasks."""
+    learns_in_turn = True
+    """Whether each task is learned on top of the earlier ones. If not, no task's samples count as the new ones."""
+    from_scratch = False
+    """Whether each task's training starts from the initial weights."""
 
     @abstractmethod
     def plan(self, context: Context) -> Plan: ...
@@ -102,6 +174,16 @@ class Strategy(Configurable, ABC):
 
     def check(self, num_tasks: int) -> None:
         """Refuse, before training, settings that do not fit the stream."""
+        for similarity in filter(None, self.similarities()):
+            similarity.check(num_tasks)
+
+    def similarities(self) -> list[Similarity | None]:
+        """The measures that it may use, so that they are checked before training. None is the default one."""
+        return []
+
+    def notes(self, plans: Sequence[Plan]) -> list[str]:
+        """What a reader of a finished run's results should be told."""
+        return []
 
 
 def make_plan(strategy: Strategy, context: Context) -> Plan:
@@ -110,18 +192,41 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
     who = f"{type(strategy).__name__}.plan at task {context.task}"
     try:
         stages = [[operator.index(task) for task in stage] for stage in plan.stages]
+        memory_stages = [[operator.index(task) for task in stage] for stage in plan.memory_stages]
     except (AttributeError, TypeError) as error:
         raise UsageError(f"{who} must return a Plan of lists of task numbers, not {plan!r}") from error
-    for stage in stages:
+    every = [*stages, *memory_stages]
+    for stage in every:
         if len(set(stage)) != len(stage) or not all(0 <= task <= context.task for task in stage):
             raise UsageError(f"{who}: stage {stage} may name only tasks 0 to {context.task}, each once")
-    waits = not stages and context.task + 1 < (context.num_tasks or 0)
-    require(waits or any(context.task in stage for stage in stages), f"{who}: no stage trains the new task")
-    stages = [[task for task in stage if context.sizes[task]] for stage in stages]
-    return Plan([stage for stage in stages if stage], plan.reason, context._scores, list(context.sizes))
+    waits = not every and context.task + 1 < (context.num_tasks or 0)
+    require(waits or any(context.task in stage for stage in every), f"{who}: no stage trains the new task")
+    return Plan(
+        without_empty(stages, context.sizes),
+        plan.reason,
+        context.recorded_scores(),
+        list(context.sizes),
+        without_empty(memory_stages, context.sizes),
+        from_scratch=strategy.from_scratch,
+    )
 
 
-def format_stages(stages: Sequence[Sequence[int]], new: int) -> str:
+def without_empty(stages: list[list[int]], sizes: Sequence[int]) -> list[list[int]]:
+    stages = [[task for task in stage if sizes[task]] for stage in stages]
+    return [stage for stage in stages if stage]
+
+
+def format_stages(stages: Sequence[Sequence[int]], new: int, name: str = "new") -> str:
     """Such as `[new + 0 + 2] [1]`."""
-    names = [["new" if task == new else str(task) for task in stage] for stage in stages]
+    names = [[name if task == new else str(task) for task in stage] for stage in stages]
     return " ".join(f"[{' + '.join(stage)}]" for stage in names) or "no training"
+
+
+def format_plan(record: dict[str, Any]) -> str:
+    """Such as `[new + 0] [kept of new + 0]`."""
+    parts = ["restart"] if record.get("from_scratch") else []
+    if record["stages"] or not record.get("memory_stages"):
+        parts.append(format_stages(record["stages"], record["task"]))
+    if record.get("memory_stages"):
+        parts.append(format_stages(record["memory_stages"], record["task"], "kept of new"))
+    return " ".join(parts)

@@ -1,4 +1,4 @@
-"""Measuring a network for a similarity score, without changing it."""
+"""Measuring a network for a similarity score or a buffer, without changing it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -75,18 +75,25 @@ class NetworkProbe(Probe):
 class LastLayerProbe(Probe):
     """For a model that we did not build. A task's head is the last linear layer that its loss runs through.
 
-    `batches` gives each batch with its size, and `loss` is the mean over one.
+    `batches(task, size)` gives each batch with its size, and `loss` is the mean over one.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        batches: Callable[[int], Iterable[tuple[Any, int]]],
+        batches: Callable[[int, int], Iterable[tuple[Any, int]]],
         loss: Callable[[Any], Tensor],
         tasks: list[int],
+        batch_size: int,
     ) -> None:
         super().__init__()
-        self.model, self.batches, self.loss, self.tasks = model, batches, loss, tasks
+        self.model, self.loss, self.tasks = model, loss, tasks
+        self.batches = lambda task, size=batch_size: batches(task, size)
+
+    def losses(self, task: int) -> Tensor:
+        # One sample at a time, since all we have is a batch's mean.
+        with evaluating(self.model), torch.no_grad():
+            return torch.stack([self.loss(batch) for batch, _ in self.batches(task, 1)]).cpu()
 
     def gradient(self, task: int) -> Tensor:
         return self._network.gradient(task)
@@ -124,5 +131,5 @@ class LastLayerProbe(Probe):
                         layer.register_forward_pre_hook(lambda layer, x: calls.append((layer, x[0])))
                     )
             self.loss(batch)
-        require(calls, "measuring similarity needs a model whose head is an nn.Linear")
+        require(calls, "measuring features or gradients needs a model whose head is an nn.Linear")
         return calls[-1]

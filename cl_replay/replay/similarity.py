@@ -44,6 +44,10 @@ class Probe:
         """The shared features, one row a sample."""
         raise UsageError(f"there are no features to compare: {self.remedy}")
 
+    def losses(self, task: int) -> Tensor:
+        """Each sample's loss."""
+        raise UsageError(f"there are no losses to compare: {self.remedy}")
+
     def textures(self, task: int) -> Tensor:
         """For each sample and each filter of the first convolution, the standard deviation of its response."""
         raise UsageError(f"there are no textures to compare: {self.remedy}")
@@ -62,6 +66,8 @@ class Probe:
 class Similarity(Configurable, ABC):
     default_threshold = 0.0
     """Below this score a task is dissimilar, unless the strategy sets its own threshold."""
+    needs_gradient = False
+    """Whether it calls `Probe.gradient`. A frozen backbone then refuses it before training."""
 
     @abstractmethod
     def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
@@ -78,6 +84,8 @@ class GradientCosine(Similarity):
         fit_new_head: Measure with a linear probe in place of the new task's random head. Training starts from
             the random head either way.
     """
+
+    needs_gradient = True
 
     def __init__(self, fit_new_head: bool = False) -> None:
         self.fit_new_head = fit_new_head

@@ -1,20 +1,18 @@
-"""What the old heads said before a task, for an objective that distils them."""
+"""What was learned before a task, for the objectives that preserve it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 
 @dataclass
 class Teacher:
-    """Recorded once, so that a training step needs no second network."""
-
     outputs: Tensor
     """A row for each old head: the numbers of its outputs, padded with -1."""
-    recorded: dict[int, Tensor] = field(default_factory=dict)
-    """For each task, `split` of the logits of its samples at hand."""
+    network: nn.Module | None = None
+    """A frozen copy, if an objective needs one."""
 
     @classmethod
     def of(cls, heads: Tensor) -> "Teacher":

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-from collections.abc import Callable
 from html import escape
 from typing import Any
 
@@ -13,16 +12,11 @@ from matplotlib import colormaps, colors, rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from cl_replay import metrics
 from cl_replay.experiments.statistics import Comparison, Report, Variant
-from cl_replay.linear import solver
-from cl_replay.replay.plan import format_stages
-from cl_replay.reporting.tables import caption, cells, number
+from cl_replay.metric_table import METRICS, format_value
+from cl_replay.replay.plan import format_plan
+from cl_replay.reporting.tables import caption, cells
 
-CURVES: dict[str, dict[str, Callable[[torch.Tensor], torch.Tensor]]] = {
-    "accuracy": {"ACC (%)": metrics.average_accuracy, "BWT (%)": metrics.backward_transfer},
-    "error": {"generalization error G": solver.generalization, "forgetting F": solver.forgetting},
-}
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -88,25 +82,29 @@ def _table(rows: list[list[str]], kind: str = "") -> str:
 def _curves(variants: list[Variant], measure: str) -> str:
     figure = Figure(figsize=(11, 4), layout="constrained")
     unit = 100 if measure == "accuracy" else 1
-    for axes, (label, metric) in zip(figure.subplots(1, 2), CURVES[measure].items(), strict=True):
+    curves = [metric for metric in METRICS[measure] if metric.headline]
+    for axes, metric in zip(figure.subplots(1, len(curves)), curves, strict=True):
         lines = []
         for index, variant in enumerate(variants):
             matrices = torch.from_numpy(_matrices(variant))
             tasks = range(matrices.shape[1])
-            values = unit * np.array([[float(metric(matrix[: task + 1])) for task in tasks] for matrix in matrices])
+            values = unit * np.array(
+                [[float(metric.formula(matrix[: task + 1])) for task in tasks] for matrix in matrices]
+            )
             mean, style = values.mean(0), ["-", "--", ":"][index // 10 % 3]
             lines += axes.plot(tasks, mean, style, marker="o", ms=3, color=f"C{index}")
             if len(values) > 1:
                 deviation = values.std(0, ddof=1)
                 axes.fill_between(tasks, mean - deviation, mean + deviation, color=f"C{index}", alpha=0.12, lw=0)
-        axes.set(xlabel="after task", ylabel=label)
+        axes.set(xlabel="after task", ylabel=f"{metric.label} (%)" if measure == "accuracy" else metric.title)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
     figure.legend(lines, [variant.name for variant in variants], loc="outside lower center", ncols=4, frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
     encoded = base64.b64encode(picture.getvalue()).decode()
-    return f'<img alt="{" and ".join(CURVES[measure])} after each task" src="data:image/svg+xml;base64,{encoded}">'
+    shown = " and ".join(metric.label for metric in curves)
+    return f'<img alt="{shown} after each task" src="data:image/svg+xml;base64,{encoded}">'
 
 
 def _heat_map(name: str, matrix: np.ndarray, measure: str, scale: colors.Normalize) -> str:
@@ -115,7 +113,7 @@ def _heat_map(name: str, matrix: np.ndarray, measure: str, scale: colors.Normali
             return "<td></td>"
         level = float(scale(value))
         fill, ink = colors.to_hex(colormaps["Blues"](0.1 + 0.8 * level)), "white" if level > 0.6 else "black"
-        return f'<td style="background:{fill};color:{ink}">{number(value, measure)}</td>'
+        return f'<td style="background:{fill};color:{ink}">{format_value(value, measure)}</td>'
 
     header = "<tr><th>task</th>" + "".join(f"<th>{task}</th>" for task in range(len(matrix))) + "</tr>"
     rows = "".join(f"<tr><th>after {task}</th>{''.join(map(cell, row))}</tr>" for task, row in enumerate(matrix))
@@ -128,7 +126,7 @@ def _plans(variant: Variant) -> str:
             f"{name}: " + ", ".join(f"task {task} {score:+.3f}" for task, score in by_task.items())
             for name, by_task in plan["scores"].items()
         )
-        return [str(plan["task"]), format_stages(plan["stages"], plan["task"]), plan["reason"], scores]
+        return [str(plan["task"]), format_plan(plan), plan["reason"], scores]
 
     seeds = "".join(
         f"<details{' open' * (index == 0)}><summary>seed {escape(str(seed))}</summary>"

@@ -6,17 +6,9 @@ import math
 import re
 from dataclasses import asdict
 
-from cl_replay.experiments.statistics import COSTS, METRICS, Comparison, Estimate, Report, Variant
+from cl_replay.experiments.statistics import Comparison, Estimate, Report, Variant
+from cl_replay.metric_table import METRICS, Metric, format_value
 
-LABELS = {
-    "acc": "ACC",
-    "bwt": "BWT",
-    "bwt_final": "final BWT",
-    "fwt": "FWT",
-    "just_learned": "just learned",
-    "generalization": "G",
-    "forgetting": "F",
-}
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # They would be arguments of a row's `\\`.
@@ -31,12 +23,6 @@ LATEX = {
 }
 
 
-def number(value: float, measure: str, sign: str = "") -> str:
-    if math.isnan(value):
-        return "-"
-    return f"{100 * value:{sign}.2f}" if measure == "accuracy" else f"{value:{sign}.4f}"
-
-
 def caption(comparison: Comparison) -> str:
     runs = [run for variant in comparison.variants for run in variant.runs.values()]
     splits = " and ".join(sorted({run.get("evaluated_on", "") for run in runs}))
@@ -48,33 +34,47 @@ def caption(comparison: Comparison) -> str:
     return text
 
 
+def shown_metrics(comparison: Comparison) -> list[Metric]:
+    runs = [run for variant in comparison.variants for run in variant.runs.values()]
+    scenarios = {run.get("scenario") for run in runs} or {None}
+    shown = [metric for metric in METRICS[comparison.measure] if any(map(metric.is_shown_in, scenarios))]
+    if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
+        # With test sets of one size, weighing by them gives ACC again.
+        shown = [metric for metric in shown if metric.also_takes != "test_sizes"]
+    return shown
+
+
 def cells(comparison: Comparison) -> list[list[str]]:
     """The header, then a row for each variant."""
-    measure = comparison.measure
-    has_forward = any("fwt" in run for variant in comparison.variants for run in variant.runs.values())
-    metrics = tuple(metric for metric in METRICS[measure] if has_forward or metric != "fwt")
-    paired = metrics[:2] if any(variant.differences for variant in comparison.variants) else ()
+    measure, variants, metrics = comparison.measure, comparison.variants, shown_metrics(comparison)
 
     def spread(estimate: Estimate) -> str:
-        known = not math.isnan(estimate.deviation)
-        return number(estimate.mean, measure) + f" ± {number(estimate.deviation, measure)}" * known
+        mean, deviation = format_value(estimate.mean, measure), format_value(estimate.deviation, measure)
+        return mean if math.isnan(estimate.deviation) else f"{mean} ± {deviation}"
 
     def interval(estimate: Estimate | None) -> str:
         if estimate is None:
             return "-"
-        mean, low, high = (number(x, measure, "+") for x in (estimate.mean, estimate.low, estimate.high))
+        mean, low, high = (format_value(x, measure, "+") for x in (estimate.mean, estimate.low, estimate.high))
         return mean if math.isnan(estimate.low) else f"{mean} [{low}, {high}]"
 
-    def row(variant: Variant) -> list[str]:
-        costs = [f"{variant.estimates[key].mean:,.0f}" if variant.runs else "-" for key in COSTS]
-        pairs = [str(variant.differences[m].count) if variant.differences else "-" for m in paired[:1]]
-        differences = [interval(variant.differences.get(metric)) for metric in paired]
-        estimates = [spread(variant.estimates[metric]) for metric in metrics]
-        return [variant.name, str(len(variant.runs)), *estimates, *costs, *pairs, *differences]
+    def cost(variant: Variant, key: str, unit: int = 1) -> str:
+        mean = variant.estimates[key].mean
+        return "-" if math.isnan(mean) else f"{mean / unit:,.0f}"
 
-    header = ["variant", "seeds", *(LABELS[metric] for metric in metrics), "samples", "seconds"]
-    header += ["pairs"] * bool(paired) + [f"Δ {LABELS[metric]}" for metric in paired]
-    return [header, *map(row, comparison.variants)]
+    columns = {"variant": [v.name for v in variants], "seeds": [str(len(v.runs)) for v in variants]}
+    for metric in metrics:
+        columns[metric.label] = [spread(v.estimates[metric.key]) for v in variants]
+    columns["samples"] = [cost(v, "samples_trained") for v in variants]
+    columns["seconds"] = [cost(v, "train_seconds") for v in variants]
+    if any(not math.isnan(v.estimates["memory_bytes"].mean) for v in variants):
+        columns["memory kB"] = [cost(v, "memory_bytes", 1000) for v in variants]
+    if any(v.differences for v in variants):
+        columns["pairs"] = [str(v.differences[metrics[0].key].count) if v.differences else "-" for v in variants]
+        for metric in metrics:
+            if metric.headline:
+                columns[f"Δ {metric.label}"] = [interval(v.differences.get(metric.key)) for v in variants]
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def as_terminal(report: Report) -> str:

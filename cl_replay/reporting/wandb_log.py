@@ -14,7 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 
 from cl_replay.files import write_text
-from cl_replay.replay.plan import format_stages
+from cl_replay.replay.plan import format_plan
 from cl_replay.training.results import collect_results
 from cl_replay.training.run_folder import RunFolder
 
@@ -52,7 +52,8 @@ class WandbLog(Logger):
             self.run.define_metric(STEP)
             self.run.define_metric("train/*", step_metric=STEP)
             self.run.define_metric("task")
-            for name in (*module.metrics(), f"{module.measure}/*"):
+            further = [f"{module.prefix_of(name)}*" for name in module.readout_names[1:]]
+            for name in (*module.metrics(), f"{module.measure}/*", *further):
                 self.run.define_metric(name, step_metric="task")
         # After a kill these may never have been sent, and a fork has not sent them at all.
         for task in range(len(module.history.matrix)):
@@ -67,23 +68,18 @@ class WandbLog(Logger):
             results = collect_results(module)
             columns: list[str | int] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
             rows = [[task, *row] for task, row in enumerate(results["matrix"])]
-            plans = [
-                [
-                    plan["task"],
-                    format_stages(plan["stages"], plan["task"]),
-                    plan["reason"],
-                    str(plan["scores"] or ""),
-                ]
-                for plan in results["plans"]
-            ]
-            self.run.log(
-                {
-                    "matrix": wandb.Table(columns, rows),
-                    "plans": wandb.Table(["task", "plan", "reason", "scores"], plans),
-                }
-            )
-            final = (*module.metrics(), "complete", "samples_trained", "train_seconds")
-            self.run.summary.update({name: results[name] for name in final})
+            tables = {"matrix": wandb.Table(columns, rows)}
+            final = (*module.metrics(), "complete", "samples_trained", "train_seconds", "memory_bytes")
+            summary = {name: results[name] for name in final}
+            for name in module.readout_names[1:]:
+                own = results["readouts"][name]
+                tables[f"{name}/matrix"] = wandb.Table(
+                    columns, [[task, *row] for task, row in enumerate(own["matrix"])]
+                )
+                summary |= {f"{name}/{key}": own[key] for key in module.metrics()}
+            plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
+            self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})
+            self.run.summary.update(summary)
 
     def close(self, exit_code: int) -> None:
         run, self.run = self.run, None

@@ -1,17 +1,22 @@
 """A W&B workspace for the values that `WandbLog` sends."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from cl_replay.errors import UsageError
+from cl_replay.metric_table import stored_metrics
 from cl_replay.reporting.wandb_log import STEP
 
-PANELS = {
-    "accuracy": {"acc": "ACC", "bwt": "BWT", "bwt_final": "Final BWT", "forgetting": "Forgetting"},
-    "error": {"generalization": "Generalization error G", "forgetting": "Forgetting F"},
-}
 
-
-def build_workspace(entity: str, project: str, tasks: int, measure: str = "accuracy") -> Any:
+def build_workspace(
+    entity: str,
+    project: str,
+    tasks: int,
+    measure: str = "accuracy",
+    scenario: str = "task",
+    readouts: Sequence[str] = (),
+) -> Any:
+    """`readouts` are those after the runs' first, which share its panels."""
     try:
         import wandb_workspaces.reports.v2 as panels
         import wandb_workspaces.workspaces as workspaces
@@ -20,15 +25,25 @@ def build_workspace(entity: str, project: str, tasks: int, measure: str = "accur
             "this needs wandb-workspaces: pip install '.[workspace]' in a clone of cl_replay"
         ) from error
 
+    def by_readout(name: str) -> list[Any]:
+        return [name, *(f"{readout}/{name}" for readout in readouts)]
+
     def lines(axis: str, titles: dict[str, str]) -> list[Any]:
         return [
-            panels.LinePlot(title=title, x=axis, y=[name], groupby_aggfunc="mean", groupby_rangefunc="stddev")
+            panels.LinePlot(
+                title=title,
+                x=axis,
+                y=by_readout(name) if axis == "task" else [name],
+                groupby_aggfunc="mean",
+                groupby_rangefunc="stddev",
+            )
             for name, title in titles.items()
         ]
 
+    metrics = {m.key: m.title or m.label for m in stored_metrics(measure, scenario) if m.is_shown_in(scenario)}
     sections = {
-        "After each task": lines("task", PANELS[measure]),
-        "Final values": [panels.BarPlot(title=title, metrics=[name]) for name, title in PANELS[measure].items()],
+        "After each task": lines("task", metrics),
+        "Final values": [panels.BarPlot(title=title, metrics=by_readout(name)) for name, title in metrics.items()],
         "Each task": lines("task", {f"{measure}/task_{task}": f"Task {task}" for task in range(tasks)}),
         "Matrix and plans": [panels.WeavePanelSummaryTable(table_name=name) for name in ("matrix", "plans")],
         "Training": lines(STEP, {"train/epoch_loss": "Loss of an epoch", "train/loss": "Loss", "train/lr": "Rate"}),

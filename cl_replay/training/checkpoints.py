@@ -10,9 +10,9 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cl_replay.errors import UsageError, require
 from cl_replay.files import atomic_file
-from cl_replay.settings import differences
+from cl_replay.settings import differences, without_added_defaults
 
-FORMAT = 1
+FORMAT = 2
 KEY = "cl_replay"
 CONFIG = "cl_replay_config"
 FORK_POINT = "cl_replay_fork_point"
@@ -52,12 +52,32 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     return checkpoint
 
 
+def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Our part of a checkpoint, in today's format."""
+    saved = checkpoint[KEY]
+    if saved["format"] == 1:
+        saved = _from_format_1(saved)
+    return saved
+
+
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """It had a field for DER++'s logits and one for Distillation's answers, which are now columns."""
+    stored = {
+        task: (kept, {"stored": x}) for task, (kept, x) in enumerate(saved.get("stored_logits", [])) if len(x)
+    }
+    recorded, kept = {}, saved["memory"]["kept"]
+    for task, answers in (saved.get("teacher") or {"recorded": {}})["recorded"].items():
+        recorded[task] = (kept[task] if task < len(kept) else torch.arange(len(answers)), {"recorded": answers})
+    method = {"states": {}, "fitted": {}, "stored_columns": stored, "task_columns": recorded, "teacher": None}
+    return {**saved, "initial_weights": {}, "method": method}
+
+
 def compare_run(
     checkpoint: dict[str, Any], settings: dict[str, Any], fingerprint: str, only: str = ""
 ) -> list[str]:
     """Refuse settings and data that differ from the checkpoint's. Returns a fork's changes."""
     saved = checkpoint[KEY]
-    changed = differences(saved["settings"], settings)
+    changed = differences(without_added_defaults(saved["settings"]), without_added_defaults(settings))
     # The fingerprint vouches for the data, so its file may move.
     moved = changed.pop("data.source", None)
     allowed = [name for name in changed if checkpoint.get(FORK_POINT) and name.startswith(FORK_MAY_CHANGE)]
@@ -70,12 +90,3 @@ def compare_run(
     cause = f"data.source was {moved[0]!r} and is now {moved[1]!r}" if moved else "its content has changed"
     require(saved["fingerprint"] == fingerprint, f"the data differs from the checkpoint's: {cause}")
     return allowed
-
-
-def close_epoch(checkpoint: dict[str, Any]) -> None:
-    """Mark Lightning's last epoch as over. With `max_steps` set, it would resume inside that one."""
-    loop = checkpoint["loops"]["fit_loop"]
-    for counts in loop["epoch_progress"].values():
-        counts["completed"] = counts["processed"]
-    batches = loop["epoch_loop.batch_progress"]
-    batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)

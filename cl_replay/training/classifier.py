@@ -2,63 +2,72 @@
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from cl_replay import metrics
-from cl_replay.data.augment import crop_and_flip
 from cl_replay.data.layout import Layout
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.errors import require, require_tasks
+from cl_replay.data.tasks import Samples
+from cl_replay.errors import require, require_choice, require_tasks
+from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
 from cl_replay.models.backbones import Backbone, ResNet18
 from cl_replay.models.network import Network
-from cl_replay.replay.buffers import Buffer, PerClass
-from cl_replay.replay.objectives import CrossEntropy, Objective, Outputs
+from cl_replay.replay import (
+    Batch,
+    Buffer,
+    Combination,
+    CrossEntropy,
+    Head,
+    Objective,
+    PerClass,
+    Probe,
+    Readout,
+    Recipe,
+    ReviewRecipe,
+    Update,
+    View,
+)
+from cl_replay.replay.columns import Columns
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.probe import evaluating
-from cl_replay.replay.recipe import Recipe, ReviewRecipe
-from cl_replay.replay.similarity import GradientCosine, Probe
-from cl_replay.replay.stored_logits import StoredLogits
-from cl_replay.replay.strategies import Concurrent, Finetune, Hybrid, Joint
-from cl_replay.replay.teacher import Teacher
+from cl_replay.replay.strategies import Concurrent
 from cl_replay.seeding import generator, seeded
 from cl_replay.training import checkpoints
-from cl_replay.training.classifier_probe import ClassifierProbe
+from cl_replay.training.classification import evaluation
+from cl_replay.training.classification.forward import Forward
+from cl_replay.training.classification.idle_heads import IdleHeads
+from cl_replay.training.classification.method import Method
+from cl_replay.training.classification.pool import Pool
+from cl_replay.training.classification.probe import ClassifierProbe
+from cl_replay.training.classification.steps import Steps
 from cl_replay.training.continual import ContinualModule
 from cl_replay.training.run_state import Evaluate
 
 NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to FeatureDistance"
 
 
-class Batch(NamedTuple):
-    """Raw samples, the output that is right for each, each one's task, and any stored and recorded logits."""
-
-    x: Tensor
-    y: Tensor
-    task: Tensor
-    stored: Tensor | None = None
-    recorded: Tensor | None = None
-
-
 class Classifier(ContinualModule):
     """A backbone with heads, trained on a `TaskStream`.
 
     Args:
-        replay: The strategy: Finetune, Concurrent, Sequential, Hybrid, RandomSplit, Joint, or your own class path.
-        buffer: What is kept of old tasks: PerClass, Reservoir, TaskBalanced or Everything.
+        replay: Which tasks are trained together, and in what order.
+        buffer: What is kept of old tasks.
         backbone: ResNet18, MLP, Imported, or any module that turns samples into features.
-        objective: The loss: CrossEntropy, Distillation, DERPlusPlus, ERACE or OwnLoss.
-        learning: The recipe for stages with new data.
-        review: The recipe for stages with memory alone.
+        objective: The loss, or a list whose losses add up.
+        learning: The recipe for stages that learn the new task.
+        review: The recipe for reviews of the memory.
         freeze_backbone: Train the heads alone, with the backbone in evaluation mode.
         reestimate_batch_norm: After each task, replace BatchNorm's statistics by those of the whole memory.
         evaluate: When to measure accuracy.
         seed: For weights, shuffles and the buffer. By default the run's seed.
+        update: What happens to the gradient or the weights in each step, or a list that applies in order.
+        readout: How features become a prediction, or a list to measure side by side. The first is the run's own.
     """
 
     stream_class = TaskStream
@@ -72,58 +81,99 @@ class Classifier(ContinualModule):
         replay: Strategy = Concurrent(),
         buffer: Buffer = PerClass(),
         backbone: Backbone | nn.Module = ResNet18(),
-        objective: Objective = CrossEntropy(),
+        objective: Objective | list[Objective] = CrossEntropy(),
         learning: Recipe = Recipe(),
         review: Recipe = ReviewRecipe(),
         freeze_backbone: bool = False,
         reestimate_batch_norm: bool = False,
         evaluate: Evaluate = "task",
         seed: int | None = None,
+        update: Update | list[Update] | None = None,
+        readout: Readout | list[Readout] = Head(),
     ) -> None:
         super().__init__(replay, buffer, learning, review, evaluate, seed)
-        require(
-            not (objective.needs_replay and isinstance(replay, Finetune | Joint)),
-            f"{type(objective).__name__} is for replayed samples, and {type(replay).__name__} replays none",
+        self.method = Method(
+            objective, update, readout, Combination(replay, freeze_backbone, reestimate_batch_norm)
         )
         if freeze_backbone:
             require(not reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
-            require(not isinstance(getattr(replay, "similarity", None), GradientCosine), NO_GRADIENT)
+            require(not any(measure and measure.needs_gradient for measure in replay.similarities()), NO_GRADIENT)
         # A copy, so that one module can start several runs from the same weights.
         self._build_backbone = (
             backbone.build if isinstance(backbone, Backbone) else lambda _: copy.deepcopy(backbone)
         )
         self.objective = objective
-        self.stored_logits = StoredLogits()
-        self.teacher: Teacher | None = None
         self.freeze_backbone = freeze_backbone
         self.reestimate_batch_norm = reestimate_batch_norm
 
-    def forward(self, x: Tensor, task: int = 0) -> Tensor:
-        """Logits for raw samples: of `task`'s classes, or with a shared head of all classes so far."""
+    # Inference.
+
+    def forward(self, x: Tensor, task: int = 0, readout: str | None = None) -> Tensor:
+        """Scores for raw samples: of `task`'s classes, or with a shared head of all classes so far.
+
+        They are by the named readout, or else the first. Those of the head are its logits.
+        """
         require_tasks("task", [task], len(self.layout.outputs))
+        require_choice("readout", readout or self.readout_names[0], self.readout_names)
         require(
             self.layout.dtype != str(torch.uint8) or not x.is_floating_point(),
             "this model takes uint8 pixels from 0 to 255, not floats, and standardises them itself",
         )
-        return self.network(x, task)[:, ~self.network.hidden[task]]
+        with evaluation.evaluation_weights(self.network, self.method):
+            [scores] = evaluation.scores(self.network, self.method, x, [readout or self.readout_names[0]])
+        return scores[:, ~self.network.hidden[task]]
 
     def predict_step(self, batch: tuple[Tensor, int]) -> Tensor:
         return self(*batch)
+
+    @property
+    def readout_names(self) -> list[str]:
+        return list(self.method.readouts)
+
+    def measure_tasks(self, count: int) -> list[float]:
+        if not self.learner.plans and evaluation.needs_fitting(self.method.readouts[self.readout_names[0]]):
+            return []  # Before any training there is nothing to fit it to.
+        self._fit_readouts([task for task in self.tasks_at_hand if task < count])
+        mine = slice(self.global_rank, None, self.trainer.world_size)
+        tests = [Samples(x[mine], y[mine]) for x, y in self.stream.test[:count]]
+        with evaluating(self.network), evaluation.evaluation_weights(self.network, self.method):
+            right = evaluation.count_right(self.network, self.method, tests, max(64, self._batch_size))
+        right = self.trainer.strategy.reduce(right, reduce_op="sum").cpu()
+        accuracies = (right.double() / torch.tensor(self.history.test_sizes[:count])).tolist()
+        self.other_rows = {}
+        for name, (own, task_il) in zip(self.readout_names, accuracies, strict=True):
+            self.other_rows[self.prefix_of(name) + MATRIX] = own
+            if self.scenario == "class":
+                self.other_rows[self.prefix_of(name) + TASK_IL_MATRIX] = task_il
+        return self.other_rows.pop(MATRIX)
+
+    def _fit_readouts(self, tasks: list[int]) -> None:
+        for name, readout in self.method.readouts.items():
+            if evaluation.needs_fitting(readout) and name not in self.method.fitted:
+                with (
+                    evaluation.evaluation_weights(self.network, self.method),
+                    self._view("fit", tasks, name) as view,
+                ):
+                    self.method.fitted[name] = readout.fit(view)
+                require(isinstance(self.method.fitted[name], dict), f"{name}.fit must return a dict of tensors")
+        self.method.check_states()
+
+    # Building.
 
     def setup(self, stage: str) -> None:
         if stage == "predict":
             return
         super().setup(stage)
-        self.objective.check(self.stream.layout.scenario)
         self._build(self.stream.layout)
-        if stage == "fit":
-            self.stream.to(self.trainer.strategy.root_device)
+        self.method.check(self.layout.scenario, self.network)
+        self.history.test_sizes = [len(test.y) for test in self.stream.test]
+        self.stream.to(self.trainer.strategy.root_device)
 
     def _build(self, layout: Layout) -> None:
         if hasattr(self, "network"):
             return
         self.layout = layout
-        self.measures_ahead = layout.scenario == "domain"
+        self.scenario = layout.scenario
         with seeded(self.seed, "weights"):
             self.network = self.build_network(layout)
 
@@ -136,17 +186,19 @@ class Classifier(ContinualModule):
             backbone.requires_grad_(False)
         return network
 
+    # A task, in the order of the calls.
+
     def on_task_start(self) -> None:
         self.network.reveal(self.cursor.task)
-        if self.freeze_backbone and isinstance(self.replay, Hybrid) and not self.replay.similarity:
+        if self.freeze_backbone and None in self.replay.similarities():
             require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
-        learned = sorted({task for plan in self.history.plans for stage in plan["stages"] for task in stage})
-        if self.objective.distils and learned:
-            self.teacher = teacher = Teacher.of(self.network.heads_of(learned))
-            with torch.no_grad(), evaluating(self.network):
-                for task in self.tasks_at_hand:
-                    logits = (self.network.unmasked(batch.x) for batch in self.plain_batches(task))
-                    teacher.recorded[task] = torch.cat([teacher.split(part) for part in logits]).cpu()
+        if self.replay.from_scratch:
+            self.method.states.clear()
+        self.method.appoint_teacher(self.network, self.learned_tasks(self.cursor.task))
+        self._record("before_task", self.method.task_columns, self.tasks_at_hand)
+
+    def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
+        yield from self._pool(self.planned_stage.tasks).batches(batches, self.epoch_generator("augment"))
 
     def on_train_epoch_start(self) -> None:
         super().on_train_epoch_start()
@@ -155,135 +207,143 @@ class Classifier(ContinualModule):
             self.network.backbone.eval()
         if self.recipe.batch_norm == "frozen":
             self.network.batch_norms().eval()
+        method = self.method
+        method.fitted = {}
+        method.appoint_teacher(self.network, self.learned_tasks(self.cursor.task))
         unused = self.network.unused_outputs(self.stage)
-        if self.teacher:
-            unused[self.teacher.outputs[self.teacher.outputs >= 0]] = False
-        idle = unused.nonzero().flatten()
-        heads = self.network.heads.parameters() if len(idle) else []
-        self._idle_heads = [(weight, idle, weight.detach()[idle]) for weight in heads]
-        self._choices = int((~self.network.hidden[self.stage]).sum(1).max())
-
-    def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        positions = self.stage_positions()
-        rows = torch.cat([self.stream.starts[task] + kept for task, kept in positions.items()])
-        stored = self._stored_table(positions) if self.objective.stores_logits else None
-        teacher = self.teacher
-        recorded = torch.cat([teacher.recorded[task] for task in positions]).to(self.device) if teacher else None
-        rng = self.epoch_generator("augment")
-        # All but the samples is gathered once for the epoch, which keeps a step short.
-        order, sizes = torch.cat(batches), [len(batch) for batch in batches]
-        rows = rows[order].to(self.stream.task_ids.device)
-        ys, tasks = (
-            part[rows].to(self.device).split(sizes) for part in (self.stream.train.y, self.stream.task_ids)
+        if method.teacher and method.needs_old_heads:
+            unused[method.teacher.outputs[method.teacher.outputs >= 0]] = False
+        self._idle_heads = IdleHeads(self.network.heads, unused)
+        self._steps = Steps(
+            method,
+            Forward(self.network, self.cursor.task, method.teacher, method.needs_old_heads, self.trainer.strategy),
+            self.trained_parameters(),
+            self.planned_stage.is_review,
+            partial(self._pool, range(len(self.memory.kept))),
+            sum(self.memory.sizes),
+            self.epoch_generator,
         )
-        places = order.to(self.device).split(sizes)
-        for chosen, y, task, place in zip(rows.split(sizes), ys, tasks, places, strict=True):
-            x = self.stream.inputs(chosen)
-            x = crop_and_flip(x, rng) if self.stream.augment else x
-            yield Batch(x, y, task, *(None if table is None else table[place] for table in (stored, recorded)))
+
+    def may_fuse(self) -> bool:
+        # A fused optimizer would leave the gradient that an update sees scaled up.
+        return super().may_fuse() and not (self.method.updates and self.trainer.precision == "16-mixed")
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        processes = self.trainer.world_size
-        # One sample has no batch statistics.
-        with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * processes else nullcontext():
-            logits = self.network.unmasked(batch.x) if processes == 1 else self._shared_forward(batch)
-        task, masked = self.cursor.task, self.network.mask(logits, batch.task)
-        outputs = Outputs(masked, batch.y, batch.task != task, task, self._choices, batch.stored)
-        if self.teacher:
-            outputs.old_heads, outputs.recorded = self.teacher.split(logits), batch.recorded
-        return self.objective.loss(outputs)
+        return self._steps.batch_loss(batch)
 
-    def _shared_forward(self, batch: Batch) -> Tensor:
-        """Each process runs its share and learns the others' logits, so any objective sees the whole batch."""
-        size, rank, processes = len(batch.y), self.global_rank, self.trainer.world_size
-        # A process with no share of a short batch still has to join the backward pass.
-        mine = slice(min(rank, size - 1), None, processes)
-        share = self.network.unmasked(batch.x[mine]) * (rank < size)
-        own = share.new_zeros(size, share.shape[1])
-        own[mine] = share
-        whole = self.trainer.strategy.reduce(own.detach().clone(), reduce_op="sum")
-        # DDP averages the gradients, where their sum is wanted.
-        return whole + processes * (own - own.detach())
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._steps.change_gradient()
+        self._idle_heads.note_gradient()
 
-    def _stored_table(self, positions: dict[int, Tensor]) -> Tensor:
-        width = self.network.hidden.shape[1]
-        parts = [
-            torch.full((len(kept), width), -torch.inf)
-            if task == self.cursor.task
-            else self.stored_logits.of(task, kept)
-            for task, kept in positions.items()
-        ]
-        return torch.cat(parts).to(self.device)
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        if self.method.updates:
+            with self._idle_heads.meanwhile_put_back():
+                self._steps.after_step()
 
     def on_train_epoch_end(self) -> None:
-        # Weight decay and momentum move the heads outside the stage. They are masked meanwhile, so it is
-        # enough to put them back now.
-        for weight, idle, values in self._idle_heads:
-            weight.data.index_copy_(0, idle, values)
+        self._idle_heads.put_back()
+        self.extra_samples = self._steps.extra_samples
+        self.method.check_states()
         super().on_train_epoch_end()
 
+    def tensors_of_each_process(self) -> Iterator[Tensor]:
+        yield from super().tensors_of_each_process()
+        for step in self._steps.by_part.values():
+            yield from step.state.values()
+
+    def on_task_stored(self) -> None:
+        self.method.fitted = {}
+        self.method.stored_columns.keep(self.memory.kept)
+        if not self.plan.memory_stages:
+            self._reestimate_statistics()  # The weights are final, and the records should be of those.
+        if self.memory.sizes[-1]:
+            self._record("on_store", self.method.stored_columns, [self.cursor.task])
+
     def on_task_end(self) -> None:
-        self.teacher = None
-        rows = torch.cat([start + kept for start, kept in zip(self.stream.starts, self.memory.kept, strict=False)])
-        if self.reestimate_batch_norm and len(rows) > 1:
-            rows = rows[torch.randperm(len(rows), generator=generator(self.seed, "statistics", self.cursor.task))]
+        if self.plan.memory_stages:
+            self._reestimate_statistics()
+        self.method.end_task()
+        self.method.fitted = {}
+        if self.plan.trains:
+            with self._clock.paused():
+                self._fit_readouts(self.tasks_at_hand)
+
+    def on_test_start(self) -> None:
+        self.network.reveal(self.cursor.task - 1)  # Not the classes of an unfinished task.
+
+    def _reestimate_statistics(self) -> None:
+        count = sum(self.memory.sizes)
+        if self.reestimate_batch_norm and count > 1:
+            rows = torch.randperm(count, generator=generator(self.seed, "statistics", self.cursor.task))
             # Batches of one size, since each counts the same in the average.
-            batches = rows.tensor_split(math.ceil(len(rows) / max(4, self.recipes["learning"].batch_size)))
-            self.network.reestimate_statistics(self._fetch(batch).x for batch in batches)
-        if self.objective.stores_logits:
-            task, kept = self.cursor.task, self.memory.kept
-            with torch.no_grad(), evaluating(self.network):
-                logits = [self.network(batch.x, task) for batch in self.plain_batches(task, kept[task])]
-            self.stored_logits.add_task(kept, torch.cat(logits) if logits else torch.empty(0, 0))
+            batches = rows.tensor_split(math.ceil(count / max(4, self._batch_size)))
+            pool = self._pool(self.tasks_at_hand, with_columns=False)
+            self.network.reestimate_statistics(batch.x for batch in pool.batches(list(batches)))
+
+    # What strategies, buffers and parts are shown.
 
     @property
     def tasks_at_hand(self) -> list[int]:
-        return [*(task for task, size in enumerate(self.memory.sizes) if size), self.cursor.task]
+        kept = [task for task, size in enumerate(self.memory.sizes) if size]
+        is_arriving = len(self.memory.kept) == self.cursor.task and not self.finished
+        return [*kept, self.cursor.task] if is_arriving else kept
 
     def plain_batches(self, task: int, positions: Tensor | None = None) -> Iterator[Batch]:
         """In order and not augmented. By default, all of the task's samples that are at hand."""
-        rows = self.stream.starts[task] + (self.positions(task) if positions is None else positions)
-        return map(self._fetch, rows.split(self.recipes["learning"].batch_size) if len(rows) else [])
+        chosen = {task: self.positions(task) if positions is None else positions}
+        return Pool(self.stream, chosen, self._new_task, {}, self.device).in_order(self._batch_size)
 
     def probe(self) -> Probe:
         return ClassifierProbe(self.network, self.plain_batches, self.tasks_at_hand)
 
-    @torch.no_grad()
-    def measure_tasks(self, count: int) -> list[float]:
-        accuracy = metrics.AccuracyMatrix(count).to(self.device)
-        mine = slice(self.global_rank, None, self.trainer.world_size)
-        size = max(64, self.recipes["learning"].batch_size)
-        with evaluating(self.network):
-            for task in range(count):
-                x, y = (part[mine] for part in self.stream.test[task])
-                for start in range(0, max(1, len(y)), size):
-                    inputs, labels = (part[start : start + size].to(self.device) for part in (x, y))
-                    guesses = self.network(inputs, task).argmax(1) if len(labels) else labels
-                    accuracy.update(guesses, labels, task, after=count - 1)
-        return accuracy.compute().view(-1, count)[-1].tolist()
+    @property
+    def _batch_size(self) -> int:
+        return self.recipes["learning"].batch_size
 
-    def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
-        untrained = torch.tensor(self.history.untrained or [math.nan] * matrix.shape[1], dtype=torch.float64)
-        return {
-            "acc": metrics.average_accuracy(matrix),
-            "bwt": metrics.backward_transfer(matrix),
-            "bwt_final": metrics.final_backward_transfer(matrix),
-            "forgetting": metrics.forgetting(matrix),
-            **({"fwt": metrics.forward_transfer(matrix, untrained)} if self.measures_ahead else {}),
-        }
+    @property
+    def _new_task(self) -> int | None:
+        """The task whose samples are not from memory."""
+        return self.cursor.task if len(self.memory.kept) == self.cursor.task else None
+
+    def _pool(self, tasks: Iterable[int], with_columns: bool = True) -> Pool:
+        positions = {task: self.positions(task) for task in tasks}
+        columns = self.method.columns_of(positions) if with_columns else {}
+        return Pool(self.stream, positions, self._new_task, columns, self.device)
+
+    def _record(self, hook: str, columns: Columns, tasks: list[int]) -> None:
+        positions = {task: self.positions(task) for task in tasks}
+        self.method.record(hook, columns, positions, partial(self._view, hook, tasks))
+        self.method.check_states()
+
+    @contextmanager
+    def _view(self, purpose: str, tasks: list[int], key: str) -> Iterator[View]:
+        task, method = self.cursor.task, self.method
+        forward = Forward(self.network, task, method.teacher, method.needs_old_heads)
+        with torch.no_grad(), evaluating(self.network), seeded(self.seed, f"{purpose} {key} globally", task):
+            yield View(
+                self.network,
+                task,
+                self.learned_tasks(task if purpose == "before_task" else task + 1),
+                method.state_of(key, self.device),
+                generator(self.seed, f"{purpose} {key}", task),
+                partial(self._pool(tasks).in_order, self._batch_size),
+                forward,
+            )
+
+    # Results and checkpoints.
+
+    def notes(self) -> list[str]:
+        return self.method.notes()
+
+    def memory_bytes(self) -> int:
+        return super().memory_bytes() + self.method.stored_columns.nbytes
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        checkpoint[checkpoints.KEY]["layout"] = asdict(self.layout)
-        checkpoint[checkpoints.KEY]["stored_logits"] = self.stored_logits.tasks
-        checkpoint[checkpoints.KEY]["teacher"] = self.teacher and vars(self.teacher)
+        checkpoint[checkpoints.KEY] |= {"layout": asdict(self.layout), "method": self.method.state_dict()}
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
         self._build(Layout(**checkpoint[checkpoints.KEY]["layout"]))
-        self.stored_logits = StoredLogits(checkpoint[checkpoints.KEY]["stored_logits"])
-        teacher = checkpoint[checkpoints.KEY].get("teacher")
-        self.teacher = Teacher(**teacher) if teacher else None
-
-    def _fetch(self, rows: Tensor) -> Batch:
-        return Batch(*self.stream.fetch(rows))
+        self.method.load_state_dict(checkpoint[checkpoints.KEY]["method"])

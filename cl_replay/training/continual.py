@@ -3,17 +3,17 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.plan import Context, Plan, make_plan
+from cl_replay.metric_table import MATRIX
+from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import derive_seed, generator
-from cl_replay.settings import describe
 from cl_replay.training import guards
 from cl_replay.training.history import Cursor, Row, TrainingClock
 from cl_replay.training.run_state import RunState
@@ -36,12 +36,10 @@ class Epoch:
 class ContinualModule(RunState):
     """Asks the strategy for a plan at each task, and trains its stages one epoch at a time."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this some forty times a step, and nn.Module's checks would show in a small network's speed.
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
+    other_rows: dict[str, list[float]]
+    """What the last `measure_tasks` found for `History.other_matrices`."""
+    extra_samples: int
+    """The rows that were trained on in this epoch besides those of its batches."""
 
     # What an engine supplies.
 
@@ -62,8 +60,11 @@ class ContinualModule(RunState):
     def on_task_start(self) -> None:
         """Before the task is planned."""
 
+    def on_task_stored(self) -> None:
+        """After the task has entered the memory, and before any stage on the memory alone."""
+
     def on_task_end(self) -> None:
-        """After the task has entered the memory, and before it is evaluated."""
+        """After the task's last stage, and before it is evaluated."""
 
     # Lightning's hooks, in the order of their calls.
 
@@ -72,11 +73,18 @@ class ContinualModule(RunState):
         wanted = f"{type(self).__name__} needs datamodule={self.stream_class.__name__}(...)"
         require(isinstance(stream, self.stream_class), f"{wanted}, not {type(stream).__name__}")
         self.stream = stream
-        self.replay.check(len(stream.sizes))
+        self.learner.expect(len(stream.sizes))
+        # Scores and features may differ between devices by rounding, and plans and memories must not.
+        self.learner.agree = self._first_ranks
         guards.silence_stray_warnings()
         if stage == "fit":
             guards.check_trainer(self.trainer)
             guards.adapt_trainer(self.trainer)
+
+    def configure_model(self) -> None:
+        """Called once the model is built, and before a checkpoint's weights are loaded."""
+        if self.replay.from_scratch and not self._initial_weights:
+            restart(self, self._initial_weights)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         if self._stage_optimizer.running:
@@ -93,32 +101,41 @@ class ContinualModule(RunState):
     def train_dataloader(self) -> Any:
         if self.finished:
             return Epoch(1, lambda: iter(()))  # Never read, but Lightning warns of an empty loader.
-        while len(self.history.plans) == self.cursor.task:
+        while len(self.learner.plans) == self.cursor.task:
             self._plan_task()
-            if not self.stages:
-                self._close_task()
-        sizes = {task: len(positions) for task, positions in self.stage_positions().items()}
-        new = sizes.pop(self.cursor.task, 0)
-        batches = self.recipe.batches(new, sum(sizes.values()), self.epoch_generator("shuffle"))
+            self._go_to_stage(0)
+        new, memory = self.learner.count_rows(self.planned_stage)
+        batches = self.recipe.batches(new, memory, self.epoch_generator("shuffle"))
         batches = batches[: int(self.trainer.fast_dev_run) or None]  # type: ignore[attr-defined]
         self._batch_sizes = [len(batch) for batch in batches]
         return Epoch(len(batches), lambda: self.load_batches(batches))
 
     def epoch_generator(self, purpose: str) -> torch.Generator:
-        return generator(self.seed, purpose, *asdict(self.cursor).values())
+        return generator(self.seed, purpose, *self.cursor.seed_position)
 
     def on_train_epoch_start(self) -> None:
         if not self._stage_optimizer.running:
             steps = math.ceil(len(self._batch_sizes) / self.trainer.accumulate_grad_batches)
-            trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-            # Lightning cannot clip for a fused optimizer under mixed precision.
-            fuse = self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
-            self._stage_optimizer.start(self.stage_kind, self.recipe, trained, steps, fuse)
+            self._stage_optimizer.start(
+                self.stage_kind, self.recipe, self.trained_parameters(), steps, self.may_fuse()
+            )
             self.trainer.strategy.setup_optimizers(self.trainer)
-        torch.manual_seed(derive_seed(self.seed, "dropout", *asdict(self.cursor).values(), self.global_rank))
+        torch.manual_seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
         self._losses: list[Tensor] = []
+        self.extra_samples = 0
         self._batches_done = 0
         self._mid_epoch = True
+
+    def trained_parameters(self) -> list[torch.nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def may_fuse(self) -> bool:
+        # Lightning cannot clip for a fused optimizer under mixed precision.
+        return self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
+
+    def tensors_of_each_process(self) -> Iterator[Tensor]:
+        """Those that DDP does not keep equal, such as BatchNorm's statistics. The first process's values win."""
+        return self.buffers()
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self.batch_loss(batch)
@@ -155,25 +172,53 @@ class ContinualModule(RunState):
         return range(1)  # One step, in which `measure_tasks` runs its own loop.
 
     def test_step(self, batch: Any, batch_idx: int) -> None:
-        require(self.history.plans, "there is nothing to test: this model has not been trained")
-        row = self.measure_tasks(len(self.history.plans))
-        name, mean = next(iter(self.metrics([list(row)] * len(row)).items()))
-        values = {name: mean, **self._by_task(row)}
+        count = self.cursor.task
+        require(self.learned_tasks(count), "there is nothing to test: this model has not finished training a task")
+        self.other_rows = {}
+        rows = {MATRIX: self.measure_tasks(count), **self.other_rows}
+        values: dict[str, float | None] = {}
+        for readout in self.readout_names:
+            prefix = self.prefix_of(readout)
+            own = {name: [_padded(rows.get(prefix + name, []), count)] * count for name in self.matrices()}
+            metrics = self.metrics_of(own, readout)
+            values |= {prefix + m.key: metrics[m.key] for m in self.stored_metrics if m.of_last_row}
+            values |= {prefix + name: value for name, value in self._by_task(own[MATRIX][-1]).items()}
         self.log_dict({f"test/{key}": value for key, value in values.items() if value is not None}, batch_size=1)
+
+    def learned_tasks(self, count: int) -> list[int]:
+        """The tasks that the plans of the first `count` tasks have trained."""
+        plans = self.learner.plans[:count]
+        return sorted({task for plan in plans for stage in (*plan.stages, *plan.memory_stages) for task in stage})
 
     # The steps between epochs.
 
     def _plan_task(self) -> None:
-        task = self.cursor.task
         self.on_task_start()
-        if task == 0 and self.measures_ahead:
+        if self.cursor.task == 0 and self.measures_ahead:
             self.history.untrained = self._measure(len(self.stream.sizes))
-        earlier = [Plan(plan["stages"], plan["reason"], sizes=plan["sizes"]) for plan in self.history.plans]
-        sizes = [*self.memory.sizes, self.stream.sizes[task]]
-        context = Context(sizes, self.probe(), self.seed, earlier, len(self.stream.sizes))
-        # Scores may differ between devices by rounding, and plans must not.
-        plan = self.trainer.strategy.broadcast(make_plan(self.replay, context))
-        self.history.plans.append({"task": task, **describe(asdict(plan))})
+        plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
+        self.history.plans.append(plan.as_record())
+
+    def _go_to_stage(self, number: int) -> None:
+        """Do what is due before the stage of this number, or close the task if it has no such stage."""
+        task = self.cursor.task
+        if number == len(self.plan.stages):
+            self.learner.store(self._labels_at_hand(task), self.probe(), self._labels_at_hand)
+            self.history.plans[task] = self.plan.as_record()
+            self.on_task_stored()
+        if number == len(self.stages):
+            self._close_task()
+            return
+        if number == 0 and self.plan.from_scratch:
+            restart(self, self._initial_weights)
+            self._stage_optimizer.forget()
+        self.cursor = Cursor(task, number)
+
+    def _labels_at_hand(self, task: int) -> Tensor:
+        return self.stream.labels(task).cpu()[self.positions(task)]
+
+    def _first_ranks(self, decision: Any) -> Any:
+        return self.trainer.strategy.broadcast(decision)
 
     def _close_epoch(self) -> None:
         sizes = torch.tensor(self._batch_sizes)
@@ -186,35 +231,35 @@ class ContinualModule(RunState):
             f"epoch {self.cursor.epoch + 1}: lower model.{self.stage_kind}.lr",
         )
         self._stage_optimizer.advance_schedule("epoch", self.epoch_loss)
-        self.history.samples_trained += sum(self._batch_sizes)
+        self.history.samples_trained += sum(self._batch_sizes) + self.extra_samples
         self._log({"train/epoch_loss": self.epoch_loss})
         if self.trainer.world_size > 1:
-            # Each process has updated its BatchNorm statistics on its own part of the last batch.
-            for buffer in self.buffers():
-                torch.distributed.broadcast(buffer, src=0)
+            for tensor in self.tensors_of_each_process():
+                torch.distributed.broadcast(tensor, src=0)
 
     def _close_stage(self) -> None:
         self._stage_optimizer.finish()
         task, stage = self.cursor.task, self.cursor.stage
         if self.evaluate == "stage":
             self.history.after_stage.append({"task": task, "stage": stage, "row": self._measure_row()})
-        if stage + 1 < len(self.stages):
-            self.cursor = Cursor(task, stage + 1)
-        else:
-            self._close_task()
+        self._go_to_stage(stage + 1)
 
     def _close_task(self) -> None:
-        task = self.cursor.task
-        self.memory.add_task(self.stream.labels(task))
+        task, count = self.cursor.task, len(self.stream.sizes)
         self.on_task_end()
         self.history.matrix.append(self._measure_row())
+        for name, row in self.other_rows.items():
+            rows = self.history.other_matrices.setdefault(name, [])
+            rows += [_padded([], count) for _ in range(len(rows), task)]
+            rows.append(_padded(row, count))
         self._log(self.task_values(task))
         self.cursor = Cursor(task + 1)
 
     def _measure_row(self) -> Row:
         count = len(self.stream.sizes)
-        row = self._measure(min(count, self.cursor.task + 1 + self.measures_ahead)) if self.stages else []
-        return [*row, *[None] * (count - len(row))]
+        self.other_rows = {}
+        row = self._measure(min(count, self.cursor.task + 1 + self.measures_ahead)) if self.plan.trains else []
+        return _padded(row, count)
 
     def _measure(self, count: int) -> list[float]:
         with self._clock.paused():
@@ -225,3 +270,7 @@ class ContinualModule(RunState):
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
         for logger in self.trainer.loggers:
             logger.log_metrics(values, step=step or self.global_step)
+
+
+def _padded(row: list[float], count: int) -> Row:
+    return [*row, *[None] * (count - len(row))]

@@ -3,12 +3,11 @@
 import warnings
 
 from lightning.pytorch import Trainer, callbacks
-from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
-from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 from cl_replay.errors import UsageError, require
+from cl_replay.training import lightning_internals
 from cl_replay.training.checkpoints import AtomicCheckpointIO
 
 EPOCHS = "would count over the whole stream: set model.learning.epochs and model.review.epochs"
@@ -45,35 +44,26 @@ def check_trainer(trainer: Trainer) -> None:
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for kind, reason in REFUSED_CALLBACKS.items():
             require(not isinstance(callback, kind), f"{kind.__name__} {reason}")
-        if isinstance(callback, callbacks.ModelCheckpoint) and (
-            callback._every_n_train_steps or callback._train_time_interval
-        ):
+        if isinstance(callback, callbacks.ModelCheckpoint) and lightning_internals.saves_inside_epochs(callback):
             raise UsageError("a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume")
     strategy = trainer.strategy
     require(
         isinstance(strategy, SingleDeviceStrategy)
-        or (type(strategy) is DDPStrategy and strategy._start_method == "popen"),
+        or (type(strategy) is DDPStrategy and lightning_internals.launches_scripts(strategy)),
         "trainer.strategy must be ddp or one device: the others shard the heads or lose the run's state",
     )
 
 
 def adapt_trainer(trainer: Trainer) -> None:
-    trainer.fit_loop.max_epochs = -1
-    trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
-    if trainer.fast_dev_run:  # type: ignore[attr-defined]
-        # The module limits each stage itself, so that the whole stream is tried.
-        trainer.fit_loop.epoch_loop.max_steps = -1
+    # In a fast_dev_run the module limits each stage itself, so that the whole stream is tried.
+    quick = bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+    lightning_internals.lift_limits(trainer, steps=quick)
+    if quick:
         trainer.limit_train_batches = 1.0
-    environment = trainer._accelerator_connector.cluster_environment
-    if isinstance(environment, SLURMEnvironment):
-        environment.auto_requeue = False  # It would save inside an epoch.
+    trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
+    lightning_internals.stop_slurm_requeueing(trainer)  # It would save inside an epoch.
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
-
-
-def ignore_slurm_checkpoints() -> None:
-    """Under Slurm, Lightning resumes from any `hpc_ckpt_*` in the root folder, and has no flag against that."""
-    _CheckpointConnector._hpc_resume_path = None  # type: ignore[assignment,method-assign]
 
 
 def silence_stray_warnings() -> None:

@@ -17,10 +17,15 @@ class Cursor:
     stage: int = 0
     epoch: int = 0
 
+    @property
+    def seed_position(self) -> tuple[int, int, int]:
+        """What an epoch's draws are seeded by. A change here changes every result."""
+        return self.task, self.stage, self.epoch
+
 
 @dataclass
 class History:
-    """Plain data, which goes as it is into checkpoints and `results.json`."""
+    """Plain data, which goes into checkpoints and `results.json`."""
 
     matrix: list[Row] = field(default_factory=list)
     untrained: list[float] = field(default_factory=list)
@@ -29,6 +34,9 @@ class History:
     forks: list[dict[str, Any]] = field(default_factory=list)
     samples_trained: int = 0
     train_seconds: float = 0.0
+    test_sizes: list[int] = field(default_factory=list)
+    other_matrices: dict[str, list[Row]] = field(default_factory=dict)
+    """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
 
 
 class TrainingClock:

@@ -43,6 +43,9 @@ class StageOptimizer:
             self._kept[self._slot] = self.optimizer.state_dict()["state"]
         self.running = False
 
+    def forget(self) -> None:
+        self._kept = {}
+
     def state_dict(self) -> dict[str, Any]:
         current = self._interrupted
         if self.running:

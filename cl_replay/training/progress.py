@@ -7,7 +7,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from cl_replay.replay.plan import format_stages
+from cl_replay.replay.plan import format_plan
 
 
 class StreamProgress(ProgressBar):
@@ -77,7 +77,7 @@ class StreamProgress(ProgressBar):
 def describe_plan(plan: dict[str, Any]) -> str:
     task = plan["task"]
     reason = plan["reason"] if task else ""
-    lines = [f"Task {task}: {format_stages(plan['stages'], task)}" + (f"  ({reason})" if reason else "")]
+    lines = [f"Task {task}: {format_plan(plan)}" + (f"  ({reason})" if reason else "")]
     for measure, scores in plan["scores"].items():
         lines.append(f"  {measure}: " + ", ".join(f"task {old} {score:+.3f}" for old, score in scores.items()))
     return "\n".join(lines)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from cl_replay.data.regression_stream import RegressionStream
 from cl_replay.errors import require, require_choice
 from cl_replay.linear import solver as linear
+from cl_replay.linear.planning import NO_NETWORK
 from cl_replay.replay.buffers import Buffer, TaskBalanced
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe
@@ -27,7 +28,7 @@ class Regressor(ContinualModule):
     """A linear model in float64, trained on a `RegressionStream`.
 
     Args:
-        replay: The strategy: Finetune, Concurrent, Sequential, Hybrid, BestPlan, or the class path of your own.
+        replay: Which tasks are trained together, and in what order.
         buffer: What is kept of old tasks: TaskBalanced, Reservoir, PerClass (so per task) or Everything.
         solver: Jump to where gradient descent would end, or run the recipes.
         learning: With `sgd`, the recipe for stages with new data.
@@ -55,6 +56,7 @@ class Regressor(ContinualModule):
             require(learning == review == PLAIN_SGD, "the closed form uses no recipe: set model.solver to sgd")
             learning = review = ONE_WHOLE_STEP
         super().__init__(replay, buffer, learning, review, evaluate, seed)
+        self.learner.require_no_network(NO_NETWORK)
         self.solver = solver
 
     def forward(self, x: Tensor) -> Tensor:
@@ -99,12 +101,11 @@ class Regressor(ContinualModule):
     def measure_tasks(self, count: int) -> list[float]:
         return (self.weights.detach().cpu() - self.stream.truths[:count]).square().sum(1).tolist()
 
-    def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
-        return {"generalization": linear.generalization(matrix), "forgetting": linear.forgetting(matrix)}
-
     def notes(self) -> list[str]:
         sizes = [
-            sum(plan["sizes"][task] for task in stage) for plan in self.history.plans for stage in plan["stages"]
+            sum(plan.sizes_in(stage)[task] for task in stage.tasks)
+            for plan in self.learner.plans[: self.cursor.task]
+            for stage in plan.all_stages
         ]
         most, limit = max(sizes, default=0), len(self.weights) - 1
         outside = f"A stage had N = {most} samples, fitted by least squares; theory needs N < dim - 1 = {limit}."

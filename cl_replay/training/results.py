@@ -5,47 +5,71 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from cl_replay.replay.strategies import Hybrid
+from cl_replay.metric_table import MATRIX, format_value
 from cl_replay.training.continual import ContinualModule
 
 FORMAT = 1
-LABELS = {"acc": "ACC", "bwt": "BWT", "bwt_final": "final BWT", "fwt": "FWT"}
 
 
 def collect_results(module: ContinualModule) -> dict[str, Any]:
-    return {
+    history = {name: value for name, value in vars(module.history).items() if name != "other_matrices"}
+    results = {
         "format": FORMAT,
         "complete": module.finished,
         "measure": module.measure,
         "seed": module.seed,
         **module.metrics(),
-        **vars(module.history),
+        **module.matrices(),
+        **history,
         **module.stream.facts(),
         "memory": module.memory.sizes,
+        "memory_bytes": module.memory_bytes(),
         "notes": _notes(module),
+        "device": module.trainer.strategy.root_device.type,
         "data_fingerprint": module.stream.fingerprint,
         "settings": module.settings(),
         "versions": _versions(),
     }
+    if len(module.readout_names) > 1:
+        matrices = {name: module.matrices(name) for name in module.readout_names}
+        results["readouts"] = {name: module.metrics_of(own, name) | own for name, own in matrices.items()}
+    return results
 
 
 def format_results(module: ContinualModule) -> str:
-    rows, count = module.history.matrix, len(module.stream.sizes)
-    lines = [f"{_title(module)} on each task:", " " * 14 + "".join(f"{task:>9}" for task in range(count))]
-    for task, row in enumerate(rows):
-        lines.append(f"after task {task:<3}" + "".join(f"{_number(module, value):>9}" for value in row))
-    lines.append(
-        "   ".join(f"{LABELS.get(name, name)} {_number(module, x)}" for name, x in module.metrics().items())
-    )
+    count, several = len(module.stream.sizes), len(module.readout_names) > 1
+    shown = [metric for metric in module.stored_metrics if metric.is_shown_in(module.scenario)]
+    lines = []
+    for readout in module.readout_names:
+        matrices = module.matrices(readout)
+        lines.append(
+            f"{_title(module)} on each task, by {readout}:" if several else f"{_title(module)} on each task:"
+        )
+        lines.append(" " * 14 + "".join(f"{task:>9}" for task in range(count)))
+        for task, row in enumerate(matrices[MATRIX]):
+            lines.append(f"after task {task:<3}" + "".join(f"{format_value(x, module.measure):>9}" for x in row))
+        values = module.metrics_of(matrices, readout)
+        lines.append("   ".join(f"{m.label} {format_value(values.get(m.key), module.measure)}" for m in shown))
     if not module.finished:
-        lines.append(f"Unfinished: {len(rows)} of {count} tasks are done.")
+        lines.append(f"Unfinished: {len(module.history.matrix)} of {count} tasks are done.")
     return "\n".join([*lines, *(f"Note: {note}" for note in _notes(module))])
 
 
 def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
-    names = (LABELS.get(name, name.rpartition("/")[2].replace("_", " ")) for name in values)
-    lines = (f"{name:<16}{_number(module, x):>9}" for name, x in zip(names, values.values(), strict=True))
-    return "\n".join([f"{_title(module)}:", *lines])
+    """A row for each metric and task, and a column for each readout."""
+    labels = {m.key: m.label for m in module.stored_metrics if m.of_last_row and m.is_shown_in(module.scenario)}
+    labels |= {f"{module.measure}/task_{task}": f"task {task}" for task in range(module.cursor.task)}
+    readouts = module.readout_names
+    width = max(9, *(len(readout) + 2 for readout in readouts))
+    lines = [f"{_title(module)}:"]
+    if len(readouts) > 1:
+        lines.append(" " * 16 + "".join(f"{readout:>{width}}" for readout in readouts))
+    for key, label in labels.items():
+        cells = [format_value(values.get(module.prefix_of(readout) + key), module.measure) for readout in readouts]
+        lines.append(f"{label:<16}" + "".join(f"{cell:>{width}}" for cell in cells))
+    if not module.finished:
+        lines.append(f"Unfinished: {module.cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
+    return "\n".join(lines)
 
 
 def _title(module: ContinualModule) -> str:
@@ -54,17 +78,10 @@ def _title(module: ContinualModule) -> str:
     return module.measure.capitalize()
 
 
-def _number(module: ContinualModule, value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{100 * value:.2f}" if module.measure == "accuracy" else f"{value:.4f}"
-
-
 def _notes(module: ContinualModule) -> list[str]:
     notes = module.notes()
-    reviewed = any(plan["task"] not in stage for plan in module.history.plans for stage in plan["stages"])
-    if module.finished and isinstance(module.replay, Hybrid) and not reviewed:
-        notes.append("Hybrid never reviewed a task, so this run is the same as concurrent replay.")
+    if module.finished:
+        notes += module.replay.notes(module.learner.plans)
     if module.trainer.fast_dev_run:  # type: ignore[attr-defined]
         notes.append("fast_dev_run cut every stage short, so these numbers mean nothing.")
     return notes

@@ -2,39 +2,39 @@
 
 import json
 import math
-from abc import ABC, abstractmethod
-from dataclasses import asdict, replace
+from abc import ABC
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
+import numpy as np
 import torch
-from lightning.pytorch import LightningModule
 from torch import Tensor
 
 from cl_replay.data.stream import Stream
-from cl_replay.errors import require, require_choice
+from cl_replay.errors import require_choice
+from cl_replay.metric_table import MATRIX, Metric, stored_metrics
 from cl_replay.replay.buffers import Buffer, Memory
-from cl_replay.replay.plan import Strategy
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.recipe import Recipe
-from cl_replay.replay.strategies import Joint
 from cl_replay.seeding import resolve_seed
 from cl_replay.settings import Configurable, describe, rebuild
-from cl_replay.training import checkpoints
+from cl_replay.training import checkpoints, lightning_internals
 from cl_replay.training.history import Cursor, History, Row
 from cl_replay.training.optimization import StageOptimizer
 
 Evaluate = Literal["task", "stage", "never"]
 
 
-class RunState(Configurable, LightningModule, ABC):
-    """The settings, the cursor, the memory and the history. `ContinualModule` moves them on."""
+class RunState(Configurable, lightning_internals.QuickModule, ABC):
+    """The settings, the cursor, the learner and the history. `ContinualModule` moves them on."""
 
     stream: Any
     stream_class: ClassVar[type[Stream]]
     measure: ClassVar[str]
     """What the matrix holds: `accuracy` or `error`."""
-    measures_ahead = False
-    """Whether a task can be measured before it is trained, for forward transfer."""
+    scenario: str | None = None
 
     def __init__(
         self,
@@ -46,35 +46,54 @@ class RunState(Configurable, LightningModule, ABC):
         seed: int | None,
     ) -> None:
         super().__init__()
-        require(isinstance(replay, Strategy), f"model.replay must be a Strategy object, not {replay!r}")
         require_choice("model.evaluate", evaluate, ["task", "stage", "never"])
-        self.replay = replay
-        if isinstance(replay, Joint):
-            learning = replace(learning, mixing="union")  # No task is newer than another.
         self.recipes = {"learning": learning, "review": review}
         for kind, recipe in self.recipes.items():
             recipe.check(f"model.{kind}")
         self.evaluate = evaluate
         self.seed = resolve_seed(seed)
-        self.memory = Memory(replay.buffer_for(buffer), self.seed)
+        self.learner = Learner(replay, buffer, self.seed)
         self.cursor = Cursor()
         self.history = History()
         self.epoch_loss: float | None = None
         self._stage_optimizer = StageOptimizer()
+        self._initial_weights: dict[str, Tensor] = {}
         self._batches_done = 0
         self._mid_epoch = False
 
-    @abstractmethod
-    def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
-        """The headline metrics of a matrix. The first must depend on the last row alone."""
+    @property
+    def replay(self) -> Strategy:
+        return self.learner.strategy
+
+    @property
+    def memory(self) -> Memory:
+        return self.learner.memory
+
+    @property
+    def measures_ahead(self) -> bool:
+        """Whether a task can be measured before it is trained, for forward transfer."""
+        return self.scenario == "domain"
+
+    @property
+    def readout_names(self) -> list[str]:
+        """The ways of predicting that are measured side by side. The first gives the run's own matrix."""
+        return ["Head"]
 
     @property
     def finished(self) -> bool:
         return self.cursor.task == len(self.stream.sizes)
 
     @property
+    def plan(self) -> Plan:
+        return self.learner.plans[self.cursor.task]
+
+    @property
+    def planned_stage(self) -> PlannedStage:
+        return self.plan.all_stages[self.cursor.stage]
+
+    @property
     def stages(self) -> list[list[int]]:
-        return self.history.plans[self.cursor.task]["stages"]
+        return [*self.plan.stages, *self.plan.memory_stages]
 
     @property
     def stage(self) -> list[int]:
@@ -82,7 +101,7 @@ class RunState(Configurable, LightningModule, ABC):
 
     @property
     def stage_kind(self) -> str:
-        return "learning" if self.cursor.task in self.stage else "review"
+        return "review" if self.planned_stage.is_review else "learning"
 
     @property
     def recipe(self) -> Recipe:
@@ -93,27 +112,62 @@ class RunState(Configurable, LightningModule, ABC):
         return 1 if self.trainer.fast_dev_run else self.recipe.epochs  # type: ignore[attr-defined]
 
     def positions(self, task: int) -> Tensor:
-        """The samples at hand in a task's training set: all of the new task's, or an old one's memory."""
-        return torch.arange(self.stream.sizes[task]) if task == self.cursor.task else self.memory.kept[task]
+        """The samples at hand in a task's training set: its memory, or all until it has entered the buffer."""
+        return self.learner.positions(task, self.stream.sizes[task])
 
     def stage_positions(self) -> dict[int, Tensor]:
-        """The new task first, then by age, so the order in which a stage names its tasks does not matter."""
-        return {task: self.positions(task) for task in sorted(self.stage, key=lambda t: (t != self.cursor.task, t))}
+        return {task: self.positions(task) for task in self.planned_stage.tasks}
+
+    @property
+    def stored_metrics(self) -> list[Metric]:
+        return stored_metrics(self.measure, self.scenario)
+
+    def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
+        """The metrics that follow from the run's own matrix."""
+        return {m.key: m.of(matrix, vars(self.history)) for m in self.stored_metrics if m.matrix == MATRIX}
 
     def metrics(self, rows: list[Row] | None = None) -> dict[str, float | None]:
-        rows = (self.history.matrix if rows is None else rows) or [[None]]
-        matrix = torch.tensor([[math.nan if x is None else x for x in row] for row in rows], dtype=torch.float64)
-        return {name: None if x.isnan() else float(x) for name, x in self.summarize(matrix).items()}
+        """Of the run so far, or of the matrix `rows`. Undefined ones are None."""
+        return self.metrics_of(self.matrices() if rows is None else {MATRIX: rows})
+
+    def matrices(self, readout: str | None = None, tasks: int | None = None) -> dict[str, list[Row]]:
+        """Those of a readout, by default the first, up to a number of tasks."""
+        own, prefix = self.history.matrix[:tasks], self.prefix_of(readout)
+        found = {}
+        for name in dict.fromkeys(metric.matrix for metric in self.stored_metrics):
+            rows = own if prefix + name == MATRIX else self.history.other_matrices.get(prefix + name, [])[:tasks]
+            unmeasured: list[Row] = [[None] * len(row) for row in own[len(rows) :]]
+            found[name] = rows + unmeasured
+        return found
+
+    def metrics_of(self, matrices: dict[str, list[Row]], readout: str | None = None) -> dict[str, float | None]:
+        values = self.summarize(_as_tensor(matrices[MATRIX]))
+        for metric in self.stored_metrics:
+            if metric.matrix != MATRIX:
+                values[metric.key] = metric.of(_as_tensor(matrices.get(metric.matrix, [])), vars(self.history))
+            elif metric.also_takes == "untrained" and self.prefix_of(readout):
+                values[metric.key] = torch.tensor(math.nan)  # Only the first readout is measured untrained.
+        keys = dict.fromkeys([*(metric.key for metric in self.stored_metrics), *values])
+        return {key: None if values[key].isnan() else float(values[key]) for key in keys if key in values}
+
+    def prefix_of(self, readout: str | None) -> str:
+        return "" if readout is None or readout == self.readout_names[0] else f"{readout}/"
 
     def task_values(self, task: int) -> dict[str, float]:
         """What loggers get after `task`."""
-        rows = self.history.matrix[: task + 1]
-        values = {"task": task, **self.metrics(rows), **self._by_task(rows[-1])}
+        values: dict[str, float | None] = {"task": task}
+        for readout in self.readout_names:
+            matrices = self.matrices(readout, task + 1)
+            own = self.metrics_of(matrices, readout) | self._by_task(matrices[MATRIX][-1])
+            values |= {self.prefix_of(readout) + name: value for name, value in own.items()}
         return {name: value for name, value in values.items() if value is not None}
 
     def notes(self) -> list[str]:
         """What a reader of the results should be told."""
         return []
+
+    def memory_bytes(self) -> int:
+        return sum(self.memory.sizes) * self.stream.sample_bytes
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "seed": self.seed}
@@ -129,8 +183,7 @@ class RunState(Configurable, LightningModule, ABC):
         return {f"{self.measure}/task_{task}": value for task, value in enumerate(row)}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.close_epoch(checkpoint)
-        checkpoint.get("callbacks", {}).pop("Timer", None)  # max_time starts anew on a resume.
+        lightning_internals.close_epoch(checkpoint)
         if "optimizer_states" in checkpoint:
             checkpoint["optimizer_states"] = []  # Lightning would load them into the stand-in optimizer.
         checkpoint[checkpoints.KEY] = {
@@ -141,18 +194,21 @@ class RunState(Configurable, LightningModule, ABC):
             "cursor": asdict(self.cursor),
             "history": json.dumps(vars(self.history)),  # torch.save is slow on many small values.
             "memory": self.memory.state_dict(),
+            "initial_weights": self._initial_weights,
             "optimizer": self._stage_optimizer.state_dict() if "optimizer_states" in checkpoint else None,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint[checkpoints.KEY]
+        saved = checkpoint[checkpoints.KEY] = checkpoints.upgrade(checkpoint)
         self.cursor = Cursor(**saved["cursor"])
-        self.history = History(**json.loads(saved["history"]))
+        self.history = History(**{"test_sizes": self.history.test_sizes, **json.loads(saved["history"])})
+        self.learner.plans = [Plan.from_record(record) for record in self.history.plans]
+        self._initial_weights = saved["initial_weights"] or self._initial_weights
         self.memory.load_state_dict(saved["memory"])
         self._mid_epoch = saved["mid_epoch"]
         if saved["optimizer"] is not None:
             self._stage_optimizer.load_state_dict(saved["optimizer"])
-        if self._trainer is not None and self.trainer.state.fn != "predict":
+        if lightning_internals.has_trainer(self) and self.trainer.state.fn != "predict":
             only = "" if self.trainer.state.fn == "fit" else "data"
             changed = checkpoints.compare_run(checkpoint, self.settings(), self.stream.fingerprint, only)
             if changed:
@@ -173,3 +229,7 @@ class RunState(Configurable, LightningModule, ABC):
         self.on_load_checkpoint(checkpoint)
         self.load_state_dict(checkpoint["state_dict"], assign=True)
         return self.eval()
+
+
+def _as_tensor(rows: list[Row]) -> Tensor:
+    return torch.from_numpy(np.array(rows or [[None]], dtype=float))

@@ -18,7 +18,7 @@ from cl_replay.training.classifier import Classifier
 def predict_file(
     model: Classifier, checkpoint: dict[str, Any], path: Path, task: int | None
 ) -> list[dict[str, Any]]:
-    layout, learned = model.layout, len(model.history.plans)
+    layout, learned = model.layout, _finished_tasks(model)
     if task is None:
         require(layout.scenario == "class", f"say which task's classes to choose from: --task 0 to {learned - 1}")
     else:
@@ -37,7 +37,7 @@ def predict_file(
 def predict_stream(
     model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None
 ) -> list[dict[str, Any]]:
-    learned = len(model.history.plans)
+    learned = _finished_tasks(model)
     tasks = range(learned) if task is None else [task]
     require_tasks("--task", tasks, learned)
     stream.setup()
@@ -49,6 +49,13 @@ def predict_stream(
         for row, label in zip(_predict(model, x, number), y.tolist(), strict=True):
             rows.append({"task": number, **row, "label": names[label]})
     return rows
+
+
+def _finished_tasks(model: Classifier) -> int:
+    count = model.cursor.task
+    require(model.learned_tasks(count), "there is nothing to predict: this model has not finished training a task")
+    model.network.reveal(count - 1)
+    return count
 
 
 def _read_samples(path: Path) -> np.ndarray:
@@ -63,11 +70,16 @@ def _read_samples(path: Path) -> np.ndarray:
 @torch.no_grad()
 def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
     names = _output_names(model, task)
-    probabilities, outputs = torch.cat([model.network(part, task) for part in x.split(128)]).softmax(1).max(1)
-    return [
-        {"sample": index, "prediction": names[output], "probability": round(probability, 6)}
-        for index, (output, probability) in enumerate(zip(outputs.tolist(), probabilities.tolist(), strict=True))
+    scores = torch.cat([model(part, task) for part in x.split(128)])
+    outputs = (~model.network.hidden[task]).nonzero().flatten()[scores.argmax(1)]
+    rows: list[dict[str, Any]] = [
+        {"sample": index, "prediction": names[output]} for index, output in enumerate(outputs.tolist())
     ]
+    if model.method.readouts[model.readout_names[0]].gives_logits:
+        column, values = "probability", scores.softmax(1).amax(1)
+    else:
+        column, values = "score", scores.amax(1)
+    return [row | {column: round(value, 6)} for row, value in zip(rows, values.tolist(), strict=True)]
 
 
 def _output_names(model: Classifier, task: int) -> dict[int, str]:

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from cl_replay.models.head_fitting import fitted_outputs
@@ -25,6 +25,12 @@ class ClassifierProbe(NetworkProbe):
             lambda batch: network.features(batch.x),
         )
         self.network, self.tasks = network, tasks
+
+    @torch.no_grad()
+    def losses(self, task: int) -> Tensor:
+        with evaluating(self.network):
+            parts = [cross_entropy(self.network(b.x, b.task), b.y, reduction="none") for b in self.batches(task)]
+        return torch.cat(parts).cpu()
 
     def fitted_head(self) -> AbstractContextManager[None]:
         network, new = self.network, self.tasks[-1]

@@ -1,0 +1,134 @@
+"""Every metric, once: its key, its label and its formula. Results, loggers, reports and W&B read this table.
+
+`R[t][i]` is the accuracy or the error on task `i` after task `t`. A formula takes that matrix as a tensor, with a
+row for each finished task, and gives NaN where it is undefined. torch is not imported: reports start faster.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+MATRIX, TASK_IL_MATRIX = "matrix", "matrix_task_il"
+
+
+def average_accuracy(matrix: "Tensor") -> "Tensor":
+    """The mean of `R[T][i]` over `i <= T`. Tasks weigh the same, whatever their sizes."""
+    return matrix[-1, : len(matrix)].mean()
+
+
+def incremental_accuracy(matrix: "Tensor") -> "Tensor":
+    """The mean of ACC after each task, the first included."""
+    return (matrix.tril().sum(1) / matrix.new_ones(len(matrix)).cumsum(0)).mean()
+
+
+def pooled_accuracy(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
+    """The accuracy over all test samples of the tasks so far."""
+    if not test_sizes:
+        return matrix.new_tensor(math.nan)
+    sizes = matrix.new_tensor(test_sizes[: len(matrix)])
+    return (matrix[-1, : len(matrix)] * sizes).sum() / sizes.sum()
+
+
+def backward_transfer(matrix: "Tensor") -> "Tensor":
+    """The mean of `R[k][t] - R[t][t]` over all pairs `t < k`."""
+    later, task = np.tril_indices(len(matrix), -1)
+    return (matrix[later, task] - matrix[task, task]).mean()
+
+
+def final_backward_transfer(matrix: "Tensor") -> "Tensor":
+    """The mean of `R[T][t] - R[t][t]` over `t < T`."""
+    return (matrix[-1, : len(matrix) - 1] - matrix.diagonal()[:-1]).mean()
+
+
+def forgetting(matrix: "Tensor") -> "Tensor":
+    """The mean over `t < T` of `max(R[k][t] for t <= k < T) - R[T][t]`."""
+    old = len(matrix) - 1
+    if not old:
+        return matrix.new_tensor(math.nan)
+    not_yet_learned = matrix.new_ones(old, old).triu(1).bool()
+    best = matrix[:old, :old].masked_fill(not_yet_learned, -math.inf).amax(0)
+    return (best - matrix[-1, :old]).mean()
+
+
+def forward_transfer(matrix: "Tensor", untrained: "Tensor | Sequence[float]") -> "Tensor":
+    """The mean of `R[t - 1][t] - untrained[t]` over `0 < t <= T`."""
+    if not len(untrained):
+        return matrix.new_tensor(math.nan)
+    before = matrix.new_tensor([float(x) for x in untrained[1 : len(matrix)]])
+    return (matrix.diagonal(1)[: len(matrix) - 1] - before).mean()
+
+
+def just_learned(matrix: "Tensor") -> "Tensor":
+    return matrix.diagonal().mean()
+
+
+@dataclass(frozen=True)
+class Metric:
+    key: str
+    label: str
+    formula: Callable[..., "Tensor"]
+    title: str = ""
+    """For a plot, if the label is too short."""
+    matrix: str = MATRIX
+    also_takes: str | None = None
+    """A further field of the results that the formula takes."""
+    only_in: str | None = None
+    """The one scenario in which it exists."""
+    shown_in: str | None = None
+    """The one scenario in which tables and dashboards show it. Files and loggers always have it."""
+    headline: bool = False
+    """Whether reports give its paired difference and its curve."""
+    of_last_row: bool = False
+    """Whether `cl-replay test` can give it, from one measurement."""
+    stored: bool = True
+    """If not, reports work it out from the matrix."""
+
+    def exists_in(self, scenario: str | None) -> bool:
+        return self.only_in in (None, scenario)
+
+    def is_shown_in(self, scenario: str | None) -> bool:
+        return self.exists_in(scenario) and self.shown_in in (None, scenario)
+
+    def of(self, matrix: "Tensor", facts: dict[str, Any]) -> "Tensor":
+        return self.formula(matrix, facts[self.also_takes]) if self.also_takes else self.formula(matrix)
+
+
+JUST_LEARNED = Metric("just_learned", "just learned", just_learned, stored=False)
+METRICS = {
+    "accuracy": (
+        Metric("acc", "ACC", average_accuracy, headline=True, of_last_row=True),
+        Metric(
+            "acc_task_il", "task-IL ACC", average_accuracy, matrix=TASK_IL_MATRIX, only_in="class", of_last_row=True
+        ),
+        Metric("acc_incremental", "incremental ACC", incremental_accuracy, shown_in="class"),
+        Metric(
+            "acc_pooled", "pooled ACC", pooled_accuracy, also_takes="test_sizes", shown_in="class", of_last_row=True
+        ),
+        Metric("bwt", "BWT", backward_transfer, headline=True),
+        Metric("bwt_final", "final BWT", final_backward_transfer, "Final BWT"),
+        Metric("forgetting", "forgetting", forgetting, "Forgetting"),
+        Metric("fwt", "FWT", forward_transfer, also_takes="untrained", only_in="domain"),
+        JUST_LEARNED,
+    ),
+    "error": (
+        Metric("generalization", "G", average_accuracy, "Generalization error G", headline=True, of_last_row=True),
+        Metric("forgetting", "F", final_backward_transfer, "Forgetting F", headline=True),
+        JUST_LEARNED,
+    ),
+}
+
+
+def stored_metrics(measure: str, scenario: str | None) -> list[Metric]:
+    return [metric for metric in METRICS[measure] if metric.stored and metric.exists_in(scenario)]
+
+
+def format_value(value: float | None, measure: str, sign: str = "") -> str:
+    if value is None or math.isnan(value):
+        return "-"
+    return f"{100 * value:{sign}.2f}" if measure == "accuracy" else f"{value:{sign}.4f}"

@@ -1,0 +1,37 @@
+"""A user's model that has its own output layer."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cl_replay.models.network import Network
+from cl_replay.replay.probe import evaluating
+
+
+class WholeModel(Network):
+    """Its features are the input of the last linear layer to run. Without one, they have no columns."""
+
+    def __init__(self, model: nn.Module, shape: Sequence[int], *args: Any) -> None:
+        super().__init__(model, shape, *args, add_heads=False)  # type: ignore[misc]
+        calls: list[tuple[str, int]] = []
+        with ExitStack() as hooks, evaluating(model), torch.no_grad():
+            for name, layer in model.named_modules():
+                if isinstance(layer, nn.Linear):
+                    hook = layer.register_forward_pre_hook(lambda _, x, name=name: calls.append((name, len(x[0]))))
+                    hooks.enter_context(hook)
+            self._run_backbone(torch.zeros(2, *shape))
+        self._last_layer = calls[-1][0] if calls and calls[-1][1] == 2 else None
+        self.has_features = self._last_layer is not None
+
+    def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self._last_layer is None:
+            logits = self._run_backbone(x)
+            return logits[:, :0], logits
+        inputs: list[Tensor] = []
+        layer = self.backbone.get_submodule(self._last_layer)
+        with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
+            logits = self._run_backbone(x)
+        return inputs[-1].flatten(1), logits

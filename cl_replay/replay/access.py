@@ -1,0 +1,107 @@
+"""What an objective, an update or a readout is given: a `View` between tasks, and a `Step` while training."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+Tensors = dict[str, Tensor]
+UNSET: Any = None
+"""In place of what an engine always fills in, so that a test can leave it out."""
+
+
+class Batch(NamedTuple):
+    """Raw samples, and for each one the right output, its task, whether it is from memory, and its columns."""
+
+    x: Tensor
+    y: Tensor
+    task: Tensor
+    replayed: Tensor
+    columns: Tensors
+
+
+@dataclass
+class Outputs:
+    """A batch with the network's answers. It is the whole batch, also under DDP."""
+
+    logits: Tensor
+    """Of all heads. Those that a row may not use are `-inf`."""
+    y: Tensor
+    replayed: Tensor
+    """Which rows come from memory. In a review, all do."""
+    task: int
+    """The task being learned."""
+    choices: int
+    """The most outputs that any row may use."""
+    stored: Tensor | None = None
+    """With `stores_logits`: a replayed row's logits from when it entered the memory, and `-inf` elsewhere."""
+    old_heads: Tensor | None = None
+    """With `needs_old_heads`, once a task is learned: logits as rows x old heads x classes, padded with `-inf`."""
+    recorded: Tensor | None = None
+    """With `distils`: what `old_heads` was before this task."""
+    columns: Tensors = field(default_factory=dict)
+    """What `before_task` and `on_store` recorded for these rows. A row with no record has `-inf`."""
+    inputs: Tensor = UNSET
+    """The raw samples, after any augmentation."""
+    features: Tensor = UNSET
+    """What the heads were given."""
+    tasks: Tensor = UNSET
+    """Each row's task."""
+    unmasked: Tensor = UNSET
+    """`logits` with no output hidden."""
+    teacher: "Outputs | None" = None
+    """With `needs_teacher`, once a task is learned: the answers of the network as it was before this task."""
+    step: "Step" = UNSET
+    """In `loss`: the objective's state and generator, and the memory."""
+
+    def __post_init__(self) -> None:
+        if self.stored is not None:
+            self.columns = {**self.columns, "stored": self.stored}
+        if self.recorded is not None:
+            self.columns = {**self.columns, "recorded": self.recorded}
+
+
+@dataclass
+class View:
+    """Some samples and the network, between two stages. The network is in evaluation mode, with gradients off."""
+
+    network: nn.Module
+    task: int
+    learned: list[int]
+    """The tasks that the network has been trained on."""
+    state: Tensors
+    """Whatever the part must remember. It is checkpointed, and kept on the device."""
+    generator: torch.Generator
+    batches: Callable[[], Iterator[Batch]]
+    """The samples in order, not augmented."""
+    outputs: Callable[[Batch], Outputs]
+
+    def collect(self, measure: Callable[[Outputs], Tensor]) -> Tensor:
+        """A row for each sample, on the CPU. `measure` gives the rows of one batch."""
+        return torch.cat([measure(self.outputs(batch)).cpu() for batch in self.batches()])
+
+
+@dataclass
+class Step:
+    """A training step. Rows that pass through `outputs`, `loss` or `gradient` count in `samples_trained`."""
+
+    network: nn.Module
+    parameters: list[nn.Parameter]
+    """Those that are trained."""
+    task: int
+    is_review: bool
+    state: Tensors
+    """Whatever the part must remember. It is checkpointed, and kept on the device."""
+    generator: torch.Generator
+    memory_size: int
+    draw: Callable[[int], Batch]
+    """This many different samples of the memory, or all of a smaller one, augmented as in training."""
+    outputs: Callable[[Batch], Outputs]
+    loss: Callable[[Batch], Tensor]
+    """By the run's objectives."""
+    gradient: Callable[[Batch], list[Tensor]]
+    """Of `loss`, for each of `parameters`. Their `grad` stays as it is."""
+    batch: Batch = UNSET
+    """The batch of this step."""

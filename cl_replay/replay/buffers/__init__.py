@@ -1,0 +1,21 @@
+"""What is kept of old tasks. A buffer is a policy with no state; `Memory` holds what it chose."""
+
+from cl_replay.replay.buffers.base import Buffer, FixedCapacity, Offer, even_shares
+from cl_replay.replay.buffers.class_balanced import ClassBalanced
+from cl_replay.replay.buffers.herding import Herding
+from cl_replay.replay.buffers.memory import Memory
+from cl_replay.replay.buffers.uniform import Everything, PerClass, Reservoir, TaskBalanced
+
+__all__ = [
+    "Buffer",
+    "ClassBalanced",
+    "Everything",
+    "FixedCapacity",
+    "Herding",
+    "Memory",
+    "Offer",
+    "PerClass",
+    "Reservoir",
+    "TaskBalanced",
+    "even_shares",
+]

@@ -1,0 +1,78 @@
+"""What a buffer is asked when a task enters it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import UsageError, require
+from cl_replay.replay.similarity import Probe
+from cl_replay.settings import Configurable
+
+
+@dataclass
+class Offer:
+    """The samples to choose from: what is kept of each old task, and all of the new one."""
+
+    kept: list[Tensor]
+    """For each old task, the positions in its training set. What was dropped cannot come back."""
+    seen: int
+    """How many samples the old tasks had in all."""
+    labels: Callable[[int], Tensor]
+    """The classes of a task's samples on offer. A class has the same number in every task."""
+    probe: Probe
+    """Gives the `features` and the `losses` of a task's samples on offer."""
+    generator: torch.Generator
+
+    @property
+    def task(self) -> int:
+        """The new task's number."""
+        return len(self.kept)
+
+
+class Buffer(Configurable):
+    """Define `choose`, or `select` if the new task's labels are all that you need."""
+
+    needs_labels = True
+    needs_network = False
+    """Whether it uses `Offer.probe`. An engine with no network then refuses it before training."""
+    random_shares = False
+    """Whether chance decides how many samples each task keeps. The theory then says that it used one draw."""
+
+    def choose(self, offer: Offer) -> list[Tensor]:
+        """The positions to keep in each task's training set, the new task last."""
+        return self.select(offer.kept, offer.seen, offer.labels(offer.task), offer.generator)
+
+    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
+        """As `choose`, from the offer's `kept`, `seen`, new labels and generator."""
+        raise UsageError(f"the buffer {type(self).__name__} must define choose or select")
+
+
+class FixedCapacity(Buffer):
+    """A buffer that all tasks share.
+
+    Args:
+        capacity: The most samples kept in all.
+    """
+
+    needs_labels = False
+
+    def __init__(self, capacity: int) -> None:
+        require(capacity >= 0, f"buffer.capacity must be 0 or more, not {capacity}")
+        self.capacity = capacity
+
+
+def even_shares(available: Sequence[int], capacity: int) -> list[int]:
+    """Divide `capacity` as evenly as `available` allows, with the remainder to the earliest."""
+    left = capacity
+    for filled, size in enumerate(sorted(available)):
+        level, remainder = divmod(left, len(available) - filled)
+        if size > level:
+            favoured = [task for task, have in enumerate(available) if have > level][:remainder]
+            shares = [min(have, level) for have in available]
+            for task in favoured:
+                shares[task] += 1
+            return shares
+        left -= size
+    return list(available)

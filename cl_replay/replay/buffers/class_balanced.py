@@ -1,0 +1,50 @@
+"""The memory of "GDumb: A Simple Approach that Questions Our Progress in Continual Learning"."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.buffers.base import FixedCapacity, Offer, even_shares
+
+
+class ClassBalanced(FixedCapacity):
+    """An equal share for each class, and within a class for each task that has it.
+
+    Args:
+        capacity: The most samples kept in all. Slots that a small class cannot fill go to the others.
+        per_class: Keep at most this many of a class, even while there is room.
+    """
+
+    needs_labels = True
+
+    def __init__(self, capacity: int = 2000, per_class: int | None = None) -> None:
+        super().__init__(capacity)
+        require(per_class is None or per_class >= 0, f"buffer.per_class must be 0 or more, not {per_class}")
+        self.per_class = per_class
+
+    def choose(self, offer: Offer) -> list[Tensor]:
+        groups: dict[int, dict[int, Tensor]] = defaultdict(dict)
+        for task in range(offer.task + 1):
+            labels = offer.labels(task)
+            for label in labels.unique().tolist():
+                groups[label][task] = (labels == label).nonzero().flatten()
+        available = [sum(map(len, by_task.values())) for by_task in groups.values()]
+        if self.per_class is not None:
+            available = [min(count, self.per_class) for count in available]
+        chosen = [[torch.empty(0, dtype=torch.long)] for _ in range(offer.task + 1)]
+        new = []
+        for by_task, share in zip(groups.values(), even_shares(available, self.capacity), strict=True):
+            counts = even_shares([len(rows) for rows in by_task.values()], share)
+            for (task, rows), count in zip(by_task.items(), counts, strict=True):
+                if task == offer.task:
+                    new.append((rows, count))
+                else:
+                    chosen[task].append(offer.kept[task][rows[:count]])  # They were stored best first.
+        chosen[offer.task] += self.pick(offer, new)
+        return [torch.cat(parts) for parts in chosen]
+
+    def pick(self, offer: Offer, classes: list[tuple[Tensor, int]]) -> list[Tensor]:
+        """For each new class, given as its positions and its share: that many of them, best first."""
+        return [rows[torch.randperm(len(rows), generator=offer.generator)[:count]] for rows, count in classes]

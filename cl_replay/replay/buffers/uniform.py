@@ -1,0 +1,59 @@
+"""Buffers that keep a uniform sample: of each class, of each task, or of the whole stream."""
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.buffers.base import Buffer, FixedCapacity, even_shares
+
+
+class PerClass(Buffer):
+    """A uniform sample of each class of each task.
+
+    Args:
+        samples: How many to keep of a class. A smaller class is kept whole.
+    """
+
+    def __init__(self, samples: int = 50) -> None:
+        require(samples >= 0, f"buffer.samples must be 0 or more, not {samples}")
+        self.samples = samples
+
+    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
+        order = torch.randperm(len(labels), generator=rng)
+        shuffled = labels[order]
+        return [*kept, torch.cat([order[shuffled == label][: self.samples] for label in labels.unique()])]
+
+
+class Reservoir(FixedCapacity):
+    """A uniform sample of everything seen, as reservoir sampling gives, drawn once at the end of a task."""
+
+    random_shares = True
+
+    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
+        winners = torch.randperm(seen + len(labels), generator=rng)[: self.capacity]
+        new = winners[winners >= seen] - seen
+        # The memory is a uniform sample of the earlier tasks, so any part of it can stand for their winners.
+        sizes = [len(positions) for positions in kept]
+        stays = torch.randperm(sum(sizes), generator=rng) < len(winners) - len(new)
+        return [*(old[mask] for old, mask in zip(kept, stays.split(sizes), strict=True)), new]
+
+
+class TaskBalanced(FixedCapacity):
+    """An equal share for each task. Slots that a small task cannot fill go to the others, oldest first."""
+
+    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
+        pools = [*kept, torch.arange(len(labels))]
+        shares = even_shares([len(pool) for pool in pools], self.capacity)
+        return [
+            pool if share == len(pool) else pool[torch.randperm(len(pool), generator=rng)[:share]]
+            for pool, share in zip(pools, shares, strict=True)
+        ]
+
+
+class Everything(Buffer):
+    """Full rehearsal."""
+
+    needs_labels = False
+
+    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
+        return [*kept, torch.arange(len(labels))]

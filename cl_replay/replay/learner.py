@@ -1,0 +1,79 @@
+"""A strategy with its memory and its plans. Every engine holds one, and differs only in how it trains a stage."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.buffers import Buffer, Memory
+from cl_replay.replay.plan import Context, Plan, PlannedStage, Strategy, make_plan, without_empty
+from cl_replay.replay.similarity import Probe
+
+
+class Learner:
+    """For each task: `plan`, train the plan's `stages`, `store`, and train its `memory_stages`.
+
+    Attributes:
+        num_tasks: The length of the stream, where it is known.
+        agree: Turns a decision into the one that all processes of a distributed run follow.
+    """
+
+    def __init__(self, strategy: Strategy, buffer: Buffer, seed: int) -> None:
+        require(isinstance(strategy, Strategy), f"replay must be a Strategy object, not {strategy!r}")
+        require(isinstance(buffer, Buffer), f"buffer must be a Buffer object, not {buffer!r}")
+        self.strategy = strategy
+        self.memory = Memory(strategy.buffer_for(buffer), seed)
+        self.plans: list[Plan] = []
+        self.num_tasks: int | None = None
+        self.agree: Callable[[Any], Any] = lambda decision: decision
+        self.drew_randomly = False
+
+    def expect(self, num_tasks: int) -> None:
+        self.strategy.check(num_tasks)
+        self.num_tasks = num_tasks
+
+    def require_no_network(self, remedy: str) -> None:
+        buffer = self.memory.buffer
+        require(not buffer.needs_network, f"the buffer {type(buffer).__name__} measures a network: {remedy}")
+
+    @property
+    def has_stored(self) -> bool:
+        """Whether the latest plan's task has entered the buffer."""
+        return len(self.memory.kept) == len(self.plans)
+
+    def plan(self, size: int, probe: Probe) -> Plan:
+        """For the next task, which has `size` samples. It replaces a plan whose task never entered the buffer."""
+        del self.plans[len(self.memory.kept) :]
+        context = Context([*self.memory.sizes, size], probe, self.memory.seed, self.plans, self.num_tasks)
+        self.plans.append(self.agree(make_plan(self.strategy, context)))
+        self.drew_randomly |= context.drew_randomly
+        return self.plans[-1]
+
+    def store(self, labels: Tensor, probe: Probe, old_labels: Callable[[int], Tensor] | None = None) -> None:
+        """Let the task enter the buffer, unless a learner that shares this memory has done so."""
+        if not self.has_stored:
+            self.memory.add_task(labels, probe, old_labels)
+            self.memory.kept = self.agree(self.memory.kept)
+        plan = self.plans[-1]
+        if plan.memory_stages:
+            plan.memory_sizes = self.memory.sizes
+            plan.memory_stages = without_empty(plan.memory_stages, plan.memory_sizes)
+            require(
+                any(not stage.is_review for stage in plan.all_stages),
+                f"{type(self.strategy).__name__} learns a task from its kept samples, and the buffer keeps "
+                f"none of task {len(self.plans) - 1}: make it larger",
+            )
+
+    def positions(self, task: int, size: int) -> Tensor:
+        """The samples at hand of a task that has `size`: its kept ones once it has entered the buffer."""
+        return self.memory.kept[task] if task < len(self.memory.kept) else torch.arange(size)
+
+    def count_rows(self, stage: PlannedStage) -> tuple[int, int]:
+        """How many of a stage's samples are mixed as new ones, and how many as memory."""
+        plan = self.plans[-1]
+        total = sum(plan.sizes_in(stage)[task] for task in stage.tasks)
+        if stage.is_review or stage.from_memory or not self.strategy.learns_in_turn:
+            return 0, total
+        return plan.sizes[-1], total - plan.sizes[-1]

@@ -1,0 +1,57 @@
+"""The two kinds of objective: a whole loss, and a penalty that is added to one."""
+
+import math
+from abc import abstractmethod
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Outputs
+from cl_replay.replay.part import Part
+
+
+class Objective(Part):
+    needs_replay = False
+    """Whether it differs from cross-entropy only in how it sets replayed rows apart."""
+    needs_old_heads = False
+    """Whether it reads `Outputs.old_heads`."""
+    needs_teacher = False
+    """Whether it reads `Outputs.teacher`, which costs a forward pass of a frozen copy in each step."""
+    has_cross_entropy = False
+    """Whether its loss is a form of cross-entropy, so that adding another would count that twice."""
+    stores_logits = False
+    """A shorthand for the record that DER++ makes, as `Outputs.stored`."""
+    distils = False
+    """A shorthand for the record that `Distillation` makes, as `Outputs.recorded`."""
+
+    @abstractmethod
+    def loss(self, batch: Outputs) -> Tensor: ...
+
+
+class CrossEntropy(Objective):
+    """Every row counts the same."""
+
+    has_cross_entropy = True
+
+    def loss(self, batch: Outputs) -> Tensor:
+        return cross_entropy(batch.logits, batch.y)
+
+
+class Penalty(Objective):
+    """A term that is added to the other objectives' loss, or to cross-entropy if all are penalties."""
+
+    @abstractmethod
+    def penalty(self, batch: Outputs) -> Tensor | float: ...
+
+    def loss(self, batch: Outputs) -> Tensor:
+        return cross_entropy(batch.logits, batch.y) + self.penalty(batch)
+
+
+def require_weight(name: str, weight: float) -> None:
+    require(0 <= weight < math.inf, f"{name} must be a number of 0 or more, not {weight}")
+
+
+def mean_where(values: Tensor, chosen: Tensor) -> Tensor:
+    """0 if none is chosen. Indexing with the mask would wait for the device."""
+    return (values * chosen).sum() / chosen.sum().clamp_min(1)

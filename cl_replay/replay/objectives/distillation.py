@@ -1,0 +1,48 @@
+"""The loss of "Learning without Forgetting", from answers that are recorded once for each task."""
+
+import math
+
+from torch import Tensor
+from torch.nn.functional import kl_div
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Outputs, Tensors, View
+from cl_replay.replay.objectives.base import Penalty, require_weight
+
+
+class Distillation(Penalty):
+    """The old heads keep the answers that they gave before the task, on new and on replayed rows.
+
+    A shared head counts as one old head, with the old classes.
+
+    Args:
+        weight: Of the KL divergence from the earlier answers, averaged over rows and old heads.
+        temperature: Softens both answers. The divergence is multiplied by its square, which keeps its scale.
+    """
+
+    needs_old_heads = True
+
+    def __init__(self, weight: float = 1.0, temperature: float = 2.0) -> None:
+        require_weight("weight", weight)
+        require(0 < temperature < math.inf, f"temperature must be a number above 0, not {temperature}")
+        self.weight = weight
+        self.temperature = temperature
+
+    def before_task(self, view: View) -> Tensors:
+        return {"recorded": view.collect(_old_heads)} if view.learned else {}
+
+    def earlier_answers(self, batch: Outputs) -> Tensor:
+        return batch.columns["recorded"]
+
+    def penalty(self, batch: Outputs) -> Tensor | float:
+        if batch.old_heads is None:
+            return 0.0
+        before = self.earlier_answers(batch) / self.temperature
+        now = (batch.old_heads / self.temperature).log_softmax(2).masked_fill(before.isneginf(), 0)
+        divergence = kl_div(now, before.softmax(2), reduction="none").sum(2)
+        return self.weight * self.temperature**2 * divergence.mean()
+
+
+def _old_heads(batch: Outputs) -> Tensor:
+    assert batch.old_heads is not None
+    return batch.old_heads

@@ -1,0 +1,35 @@
+"""The less-forget constraint of "Learning a Unified Classifier Incrementally via Rebalancing"."""
+
+from torch import Tensor
+from torch.nn.functional import cosine_similarity
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Outputs
+from cl_replay.replay.objectives.base import Penalty, require_weight
+from cl_replay.replay.part import Combination
+
+
+class FeatureDistillation(Penalty):
+    """Each row's features keep the direction that they have in the network from before the task.
+
+    Args:
+        weight: Of one minus the cosine between the two, averaged over the rows.
+    """
+
+    needs_teacher = needs_features = True
+
+    def __init__(self, weight: float = 1.0) -> None:
+        require_weight("weight", weight)
+        self.weight = weight
+
+    def penalty(self, batch: Outputs) -> Tensor | float:
+        if batch.teacher is None:
+            return 0.0
+        return self.weight * (1 - cosine_similarity(batch.features, batch.teacher.features)).mean()
+
+    def check_with(self, others: Combination) -> None:
+        require(not others.freeze_backbone, "FeatureDistillation holds features still, and a frozen backbone's are")
+        require(
+            others.strategy.learns_in_turn,
+            f"FeatureDistillation preserves earlier learning, and {type(others.strategy).__name__} builds on none",
+        )

@@ -1,0 +1,31 @@
+"""A loss function as an objective."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Outputs
+from cl_replay.replay.objectives.base import Objective
+
+
+class OwnLoss(Objective):
+    """Any loss of logits and labels. It sees each row's own outputs alone, with labels counted among them.
+
+    Args:
+        function: Such as `torch.nn.CrossEntropyLoss(label_smoothing=0.1)`. It must return the batch's mean.
+    """
+
+    def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self.function = function
+
+    def loss(self, batch: Outputs) -> Tensor:
+        closed = batch.logits.isneginf()
+        open_first = closed.byte().argsort(dim=1, stable=True)[:, : batch.choices]
+        labels = (~closed).cumsum(1).gather(1, batch.y[:, None])[:, 0] - 1
+        if isinstance(self.function, torch.nn.Module):
+            self.function.to(labels.device)
+        loss = self.function(batch.logits.gather(1, open_first), labels)
+        require(loss.ndim == 0, f"the loss must be one number for a batch, not of shape {tuple(loss.shape)}")
+        return loss

@@ -1,0 +1,42 @@
+"""What objectives, updates and readouts have in common."""
+
+from abc import ABC
+from dataclasses import dataclass
+
+from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.plan import Strategy
+from cl_replay.settings import Configurable
+
+
+@dataclass
+class Combination:
+    """The choices that a part is used with."""
+
+    strategy: Strategy
+    freeze_backbone: bool
+    reestimate_batch_norm: bool
+
+
+class Part(Configurable, ABC):
+    """Holds its settings and nothing else. What it must remember goes into columns, or into `view.state`."""
+
+    needs_features = False
+    """Whether to refuse a model whose features we cannot find."""
+
+    def check(self, scenario: str) -> None:
+        """Refuse a scenario in which this part means nothing."""
+
+    def check_with(self, others: Combination) -> None:
+        """Refuse other choices beside which this part means nothing."""
+
+    def notes(self, others: Combination) -> list[str]:
+        """What a reader of the results should be told."""
+        return []
+
+    def before_task(self, view: View) -> Tensors:
+        """Columns for the memory and the new task's samples. They last until the task ends."""
+        return {}
+
+    def on_store(self, view: View) -> Tensors:
+        """Columns for the samples that have just entered the memory. They last as long as their samples."""
+        return {}

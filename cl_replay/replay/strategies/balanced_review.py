@@ -1,0 +1,45 @@
+"""The balanced fine-tuning of "End-to-End Incremental Learning"."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from cl_replay.errors import require
+from cl_replay.replay.buffers import Buffer
+from cl_replay.replay.plan import Context, Plan, Strategy
+from cl_replay.replay.similarity import Similarity
+from cl_replay.replay.strategies.basic import Concurrent
+
+
+class BalancedReview(Strategy):
+    """Any strategy, then one review of the whole memory, the new task's share included.
+
+    The review is as balanced as the buffer is. The first task has none, since there is nothing to balance.
+
+    Args:
+        strategy: Plans all that comes before the review.
+    """
+
+    def __init__(self, strategy: Strategy = Concurrent()) -> None:
+        require(isinstance(strategy, Strategy), f"replay.strategy must be a Strategy object, not {strategy!r}")
+        self.strategy = strategy
+        self.learns_in_turn = strategy.learns_in_turn
+        self.from_scratch = strategy.from_scratch
+
+    def plan(self, context: Context) -> Plan:
+        plan = self.strategy.plan(context)
+        if not context.old or not plan.trains:
+            return plan
+        stages = [*plan.memory_stages, [context.task, *context.old]]
+        return replace(plan, memory_stages=stages, reason=f"{plan.reason}; then the whole memory is reviewed")
+
+    def buffer_for(self, configured: Buffer) -> Buffer:
+        return self.strategy.buffer_for(configured)
+
+    def check(self, num_tasks: int) -> None:
+        self.strategy.check(num_tasks)
+
+    def similarities(self) -> list[Similarity | None]:
+        return self.strategy.similarities()
+
+    def notes(self, plans: Sequence[Plan]) -> list[str]:
+        return [f"Apart from the balanced review: {note}" for note in self.strategy.notes(plans)]

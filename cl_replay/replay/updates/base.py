@@ -1,0 +1,16 @@
+"""The hooks around an optimizer step."""
+
+from cl_replay.replay.access import Step, Tensors
+from cl_replay.replay.part import Part
+
+
+class Update(Part):
+    def gradient(self, step: Step) -> None:
+        """Change the `grad` of `step.parameters`, before any clipping and the optimizer's step."""
+
+    def after_step(self, step: Step) -> None:
+        """Called after the optimizer's step, with gradients off."""
+
+    def evaluation_weights(self, state: Tensors) -> Tensors:
+        """Entries of the network's `state_dict` that replace its own when it is evaluated or predicts."""
+        return {}

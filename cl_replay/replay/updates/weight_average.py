@@ -1,0 +1,44 @@
+"""From "Improving Online Continual Learning Performance and Stability with Temporal Ensembles"."""
+
+import torch
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Step, Tensors
+from cl_replay.replay.part import Combination
+from cl_replay.replay.updates.base import Update
+
+TOTAL = "total weight"
+
+
+class WeightAverage(Update):
+    """Evaluates and predicts with a moving average of the weights and of BatchNorm's statistics.
+
+    Training is unchanged. The initial weights have no share in the average.
+
+    Args:
+        decay: The weights of `k` steps ago count `decay ** k` times as much as the latest.
+    """
+
+    def __init__(self, decay: float = 0.99) -> None:
+        require(0 <= decay < 1, f"update.decay must be from 0 to below 1, not {decay}")
+        self.decay = decay
+
+    def after_step(self, step: Step) -> None:
+        total = step.state.setdefault(TOTAL, torch.zeros((), device=step.parameters[0].device))
+        total.mul_(self.decay).add_(1)
+        share = 1 / total
+        for name, value in step.network.state_dict().items():
+            if name in step.state:
+                step.state[name] += share * (value - step.state[name])
+            elif value.is_floating_point():
+                # At least float32, or small steps would be rounded away.
+                step.state[name] = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+
+    def evaluation_weights(self, state: Tensors) -> Tensors:
+        return {name: value for name, value in state.items() if name != TOTAL}
+
+    def check_with(self, others: Combination) -> None:
+        require(
+            not others.reestimate_batch_norm,
+            "WeightAverage evaluates with its own BatchNorm statistics: turn model.reestimate_batch_norm off",
+        )

@@ -1,0 +1,1 @@
+"""What `Classifier` is made of."""

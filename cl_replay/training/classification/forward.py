@@ -1,0 +1,68 @@
+"""From a batch to the `Outputs` that objectives read, on one process or on several."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from lightning.pytorch.strategies import Strategy
+from torch import Tensor, nn
+
+from cl_replay.models.network import Network
+from cl_replay.replay.access import Batch, Outputs
+from cl_replay.replay.probe import evaluating
+from cl_replay.replay.teacher import Teacher
+
+
+@dataclass
+class Forward:
+    network: Network
+    task: int
+    teacher: Teacher | None
+    needs_old_heads: bool
+    shared_with: Strategy | None = None
+    """The processes that divide each batch among them."""
+
+    def __post_init__(self) -> None:
+        self.choices = int((~self.network.hidden[: self.task + 1]).sum(1).max())
+        self.processes = getattr(self.shared_with, "world_size", 1)
+
+    def __call__(self, batch: Batch) -> Outputs:
+        # One sample has no batch statistics.
+        with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * self.processes else nullcontext():
+            outputs = self._outputs(self.network, batch)
+        if self.teacher is not None and self.teacher.network is not None:
+            with torch.no_grad():
+                outputs.teacher = self._outputs(self.teacher.network, batch)
+        return outputs
+
+    def _outputs(self, network: nn.Module, batch: Batch) -> Outputs:
+        features, logits = network(batch.x) if self.processes == 1 else self._shared(network, batch.x)
+        return Outputs(
+            self.network.mask(logits, batch.task),
+            batch.y,
+            batch.replayed,
+            self.task,
+            self.choices,
+            old_heads=self.teacher.split(logits) if self.teacher and self.needs_old_heads else None,
+            columns=batch.columns,
+            inputs=batch.x,
+            features=features,
+            tasks=batch.task,
+            unmasked=logits,
+        )
+
+    def _shared(self, network: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each process runs its share and learns the others' answers, so any objective sees the whole batch."""
+        assert self.shared_with is not None
+        size, rank = len(x), self.shared_with.global_rank  # type: ignore[attr-defined]
+        # A process with no share of a short batch still has to join the backward pass.
+        mine = slice(min(rank, size - 1), None, self.processes)
+        features, logits = network(x[mine])
+        share = torch.cat([features, logits], 1) * (rank < size)
+        own = share.new_zeros(size, share.shape[1])
+        own[mine] = share
+        whole = self.shared_with.reduce(own.detach().clone(), reduce_op="sum")
+        # DDP averages the gradients, where their sum is wanted.
+        whole = whole + self.processes * (own - own.detach())
+        width = features.shape[1]
+        return whole[:, :width].to(features.dtype), whole[:, width:].to(logits.dtype)

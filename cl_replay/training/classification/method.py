@@ -1,0 +1,178 @@
+"""A run's objectives, updates and readouts, and all that they remember."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.models.network import Network
+from cl_replay.replay.access import Outputs, Step, Tensors, View
+from cl_replay.replay.columns import Columns
+from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
+from cl_replay.replay.objectives.shorthands import serve_shorthands
+from cl_replay.replay.part import Combination, Part
+from cl_replay.replay.readouts import Readout
+from cl_replay.replay.teacher import Teacher
+from cl_replay.replay.updates import Update
+from cl_replay.settings import distinct_names
+
+P = TypeVar("P", bound=Part)
+Viewer = Callable[[str], AbstractContextManager[View]]
+"""Opens a view for the part with this key."""
+
+
+class Method:
+    """Each part has a key, under which its state is stored and its draws are seeded."""
+
+    def __init__(
+        self,
+        objective: Objective | Sequence[Objective],
+        update: Update | Sequence[Update] | None,
+        readout: Readout | Sequence[Readout],
+        others: Combination,
+    ) -> None:
+        objectives = _listed("objective", objective, Objective)  # type: ignore[type-abstract]
+        updates = _listed("update", update, Update) if update else []
+        readouts = _listed("readout", readout, Readout)  # type: ignore[type-abstract]
+        self.given: list[Part] = [*objectives, *updates, *readouts]
+        self.others = others
+        _check_objectives(objectives, others)
+        for part in self.given:
+            part.check_with(others)
+        self.objectives = {f"objective {n}": serve_shorthands(each) for n, each in enumerate(objectives)}
+        if all(isinstance(each, Penalty) for each in self.objectives.values()):
+            self.objectives = {"objective": CrossEntropy(), **self.objectives}
+        self.updates = {f"update {number}": each for number, each in enumerate(updates)}
+        self.readouts = dict(zip(distinct_names(readouts), readouts, strict=True))
+        self.needs_old_heads = any(each.needs_old_heads for each in self.objectives.values())
+        self._terms = [
+            (key, each.penalty if isinstance(each, Penalty) else each.loss) for key, each in self.objectives.items()
+        ]
+        self.states: dict[str, Tensors] = defaultdict(dict)
+        self.fitted: dict[str, Tensors] = {}
+        """For each readout that has been fitted to the present weights."""
+        self.stored_columns = Columns()
+        self.task_columns = Columns()
+        self.teacher: Teacher | None = None
+        self._teacher_weights: Tensors | None = None
+
+    def check(self, scenario: str, network: Network) -> None:
+        for part in self.given:
+            part.check(scenario)
+            require(
+                network.has_features or not part.needs_features,
+                f"{type(part).__name__} needs features: the model's last layer must be an nn.Linear",
+            )
+
+    def notes(self) -> list[str]:
+        return [note for part in self.given for note in part.notes(self.others)]
+
+    def state_of(self, key: str, device: torch.device) -> Tensors:
+        state = self.states[key]
+        state.update({name: value.to(device) for name, value in state.items()})
+        return state
+
+    def columns_of(self, positions: dict[int, Tensor]) -> Tensors:
+        stored, of_task = self.stored_columns.table(positions), self.task_columns.table(positions)
+        twice = sorted(stored.keys() & of_task.keys())
+        require(not twice, f"both before_task and on_store record the columns {twice}: rename them")
+        return stored | of_task
+
+    def appoint_teacher(self, network: Network, learned: list[int]) -> None:
+        """The network as it is now, or after a resume as it was when the task began."""
+        needs_copy = any(each.needs_teacher for each in self.objectives.values())
+        if self.teacher is not None or not learned or not (needs_copy or self.needs_old_heads):
+            return
+        self.teacher = Teacher.of(network.heads_of(learned))
+        if needs_copy:
+            self.teacher.network = copy.deepcopy(network).eval().requires_grad_(False)
+            if self._teacher_weights:
+                self.teacher.network.load_state_dict(self._teacher_weights)
+
+    def record(self, hook: str, columns: Columns, positions: dict[int, Tensor], viewer: Viewer) -> None:
+        """Add what each part's `before_task` or `on_store` gives for the samples at `positions`."""
+        count = sum(map(len, positions.values()))
+        found: Tensors = {}
+        for key, part in {**self.objectives, **self.updates, **self.readouts}.items():
+            if getattr(type(part), hook) is getattr(Part, hook):
+                continue
+            with viewer(key) as view:
+                given = getattr(part, hook)(view) or {}
+            who = f"{type(part).__name__}.{hook}"
+            require(isinstance(given, dict), f"{who} must return its columns by name, as a dict")
+            for name, rows in given.items():
+                fits = isinstance(rows, Tensor) and rows.shape[:1] == (count,)
+                require(fits, f"{who}: the column {name!r} must be a tensor with a row for each of {count} samples")
+                rows = rows.detach().cpu()
+                require(
+                    torch.equal(found.setdefault(name, rows), rows), f"{who}: another part has a column {name!r}"
+                )
+        columns.add(positions, found)
+
+    def loss(self, batch: Outputs, steps: dict[str, Step]) -> Tensor:
+        total = None
+        for key, term in self._terms:
+            batch.step = steps[key]
+            total = term(batch) if total is None else total + term(batch)
+        require(isinstance(total, Tensor) and total.numel() == 1, "an objective must give one number for a batch")
+        assert isinstance(total, Tensor)
+        return total.squeeze() if total.ndim else total
+
+    def evaluation_weights(self, device: torch.device) -> Tensors:
+        weights: Tensors = {}
+        for key, update in self.updates.items():
+            own = update.evaluation_weights(self.state_of(key, device))
+            require(weights.keys().isdisjoint(own), "two updates give the weights to evaluate with: keep one")
+            weights |= own
+        return weights
+
+    def end_task(self) -> None:
+        self.task_columns = Columns()
+        self.teacher = self._teacher_weights = None
+
+    def check_states(self) -> None:
+        for key, state in [*self.states.items(), *self.fitted.items()]:
+            for name, value in state.items():
+                require(
+                    isinstance(value, Tensor), f"{key} keeps a {type(value).__name__} as {name!r}: use a tensor"
+                )
+
+    def state_dict(self) -> dict[str, Any]:
+        network = self.teacher.network if self.teacher else None
+        return {
+            "states": dict(self.states),
+            "fitted": self.fitted,
+            "stored_columns": self.stored_columns.tasks,
+            "task_columns": self.task_columns.tasks,
+            "teacher": self._teacher_weights if network is None else network.state_dict(),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.states = defaultdict(dict, state["states"])
+        self.fitted = state["fitted"]
+        self.stored_columns = Columns(state["stored_columns"])
+        self.task_columns = Columns(state["task_columns"])
+        self.teacher, self._teacher_weights = None, state["teacher"]
+
+
+def _listed(setting: str, given: P | Sequence[P], kind: type[P]) -> list[P]:
+    parts = list(given) if isinstance(given, list | tuple) else [given]
+    valid = parts and all(isinstance(part, kind) for part in parts)
+    require(valid, f"model.{setting} must be one or more {kind.__name__} objects, not {given!r}")
+    return parts  # type: ignore[return-value]
+
+
+def _check_objectives(objectives: list[Objective], others: Combination) -> None:
+    strategy = others.strategy
+    for objective in objectives:
+        if objective.needs_replay:
+            problem = f"{type(objective).__name__} is for replayed samples, and {type(strategy).__name__}"
+            require(strategy.replays, f"{problem} replays none")
+            require(strategy.learns_in_turn, f"{problem} replays none beside new ones")
+    whole = [type(objective).__name__ for objective in objectives if objective.has_cross_entropy]
+    require(len(whole) < 2, f"{' and '.join(whole)} each hold a cross-entropy, which would count twice: keep one")

@@ -1,0 +1,54 @@
+"""Some of a stream's training samples, from which batches are cut."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from cl_replay.data.augment import crop_and_flip
+from cl_replay.data.task_stream import TaskStream
+from cl_replay.errors import require
+from cl_replay.replay.access import Batch, Tensors
+
+
+class Pool:
+    """Its rows count through `positions`, task after task. Those of `new_task` are not replayed ones."""
+
+    def __init__(
+        self,
+        stream: TaskStream,
+        positions: dict[int, Tensor],
+        new_task: int | None,
+        columns: Tensors,
+        device: torch.device,
+    ) -> None:
+        self.stream, self.new_task, self.device = stream, new_task, device
+        self.positions = positions
+        rows = [stream.starts[task] + own for task, own in positions.items()]
+        self.rows = torch.cat(rows) if rows else torch.empty(0, dtype=torch.long)
+        self.columns = {name: values.to(device) for name, values in columns.items()}
+
+    def batches(self, batches: list[Tensor], rng: torch.Generator | None = None) -> Iterator[Batch]:
+        """For each tensor of row numbers. With `rng`, they get the stream's augmentation."""
+        if not batches:
+            return
+        # All but the samples is gathered once, which keeps a step short.
+        order, sizes = torch.cat(batches), [len(batch) for batch in batches]
+        rows = self.rows[order].to(self.stream.task_ids.device)
+        y, task = self.stream.train.y[rows].to(self.device), self.stream.task_ids[rows].to(self.device)
+        replayed = task != (-1 if self.new_task is None else self.new_task)
+        parts = [whole.split(sizes) for whole in (rows, order.to(self.device), y, task, replayed)]
+        for chosen, places, y, task, replayed in zip(*parts, strict=True):
+            x = self.stream.inputs(chosen)
+            if rng is not None and self.stream.augment:
+                x = crop_and_flip(x, rng)
+            yield Batch(x, y, task, replayed, {name: values[places] for name, values in self.columns.items()})
+
+    def in_order(self, batch_size: int) -> Iterator[Batch]:
+        """Not augmented, and with one task in a batch."""
+        by_task = torch.arange(len(self.rows)).split([len(own) for own in self.positions.values()])
+        return self.batches([batch for rows in by_task if len(rows) for batch in rows.split(batch_size)])
+
+    def draw(self, count: int, rng: torch.Generator) -> Batch:
+        require(count > 0 and len(self.rows), f"cannot draw {count} of the {len(self.rows)} samples in memory")
+        return next(self.batches([torch.randperm(len(self.rows), generator=rng)[:count]], rng))

@@ -1,0 +1,63 @@
+"""All that depends on Lightning's private API. Check this file when the allowed versions of Lightning change."""
+
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins.environments import SLURMEnvironment
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+
+
+class QuickModule(LightningModule):
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Lightning sets this some forty times a step, and nn.Module's checks would show in a small network's speed.
+        if name == "_current_fx_name":
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+
+def has_trainer(module: LightningModule) -> bool:
+    return module._trainer is not None
+
+
+def saves_inside_epochs(callback: ModelCheckpoint) -> bool:
+    return bool(callback._every_n_train_steps or callback._train_time_interval)
+
+
+def launches_scripts(strategy: DDPStrategy) -> bool:
+    return strategy._start_method == "popen"
+
+
+def lift_limits(trainer: Trainer, steps: bool) -> None:
+    trainer.fit_loop.max_epochs = -1
+    if steps:
+        trainer.fit_loop.epoch_loop.max_steps = -1
+
+
+def stop_slurm_requeueing(trainer: Trainer) -> None:
+    environment = trainer._accelerator_connector.cluster_environment
+    if isinstance(environment, SLURMEnvironment):
+        environment.auto_requeue = False
+
+
+class _NoSlurmCheckpoints(_CheckpointConnector):
+    @property
+    def _hpc_resume_path(self) -> None:
+        return None
+
+
+def ignore_slurm_checkpoints(trainer: Trainer) -> None:
+    """Under Slurm, Lightning resumes from any `hpc_ckpt_*` in the root folder, and has no flag against that."""
+    trainer._checkpoint_connector = _NoSlurmCheckpoints(trainer)
+
+
+def close_epoch(checkpoint: dict[str, Any]) -> None:
+    """Mark Lightning's last epoch as over. With `max_steps` set, it would resume inside that one."""
+    loop = checkpoint["loops"]["fit_loop"]
+    for counts in loop["epoch_progress"].values():
+        counts["completed"] = counts["processed"]
+    batches = loop["epoch_loop.batch_progress"]
+    batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+    checkpoint.get("callbacks", {}).pop("Timer", None)  # max_time starts anew on a resume.

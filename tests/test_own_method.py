@@ -1,0 +1,135 @@
+"""Methods that we do not ship get resume, DDP and honest counts with no code of their own."""
+
+import random
+
+import pytest
+import torch
+from support import ROOT, TinyNet, cli, fit, on, results, run_python, same_weights, tiny_model, tiny_stream
+from test_distributed import LOOPBACK, dump
+from test_resume import Killed, kill_at, outcome
+from torch.nn.functional import cross_entropy
+
+from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, Sequential, replay
+from cl_replay.errors import UsageError
+from cl_replay.training import RunFolder
+
+EXAMPLES = ROOT / "docs" / "examples"
+FLAGS = ["--model.buffer=hard_replay.Hardest", "--model.buffer.samples=5"]
+FLAGS += ["--model.objective=hard_replay.WeighByLoss"]
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+
+
+def test_the_manual_shows_the_example_whole():
+    code = (EXAMPLES / "hard_replay.py").read_text()
+    assert len(code.splitlines()) <= 30
+    assert code in (ROOT / "docs" / "write-a-method.md").read_text()
+
+
+def test_the_example_keeps_the_hardest_samples_and_records_their_loss(npz):
+    from hard_replay import Hardest, WeighByLoss
+
+    stream, losses, checked = tiny_stream(npz), [], []
+
+    def check(module, batch, _):
+        if module.cursor.task != 1:
+            return
+        if not losses:
+            with torch.no_grad():
+                losses.append(cross_entropy(module.eval()(stream.train.x[:40]), stream.labels(0), reduction="none"))
+            module.train()
+        for x, value in zip(batch.x[batch.replayed], batch.columns["difficulty"][batch.replayed], strict=True):
+            [row] = (stream.train.x == x).flatten(1).all(1).nonzero()
+            checked.append(float(value - losses[0][row]))
+
+    model = tiny_model(Concurrent(), buffer=Hardest(5), objective=WeighByLoss())
+    fit(model, stream, on("on_train_batch_start", check))
+    assert model.memory.kept[0].tolist() == losses[0].topk(5).indices.tolist()
+    assert checked == pytest.approx([0] * 10, abs=1e-6)
+
+
+def test_the_example_resumes_exactly(config):
+    cli("fit", "--config", config, *FLAGS, "--run_dir=whole")
+    cli("fit", "--config", config, *FLAGS, "--run_dir=broken", "--trainer.max_steps=11")
+    assert not results("broken")["complete"]
+    cli("fit", "--ckpt_path=broken/last.ckpt", "--trainer.max_steps=-1")
+    assert outcome("broken") == outcome("whole")
+
+
+def test_the_example_and_the_built_in_parts_give_one_processs_weights_under_ddp(config):
+    flags = ["fit", "--config", config, *FLAGS, "--model.backbone.batch_norm=false", "--data.scenario=class"]
+    flags += ["--model.objective+=FeatureDistillation", "--model.update=[AGEM, WeightAverage]"]
+    flags += ["--model.readout=[NearestMean, Head]", "--model.replay=BalancedReview"]
+    env = {**LOOPBACK, "PYTHONPATH": f"{ROOT / 'tests'}:{EXAMPLES}"}
+    run_python("-m", "cl_replay", *flags, "--trainer.devices=2", "--run_dir=two", *dump("two"), env=env)
+    cli(*flags, "--run_dir=one", *dump("one"))
+    one, first, second = (torch.load(f"{name}.pt") for name in ("one-0", "two-0", "two-1"))
+    assert same_weights(first["weights"], second["weights"])
+    torch.testing.assert_close([first["weights"], first["kept"]], [one["weights"], one["kept"]], atol=1e-5, rtol=0)
+    for field in ("readouts", "samples_trained"):
+        assert results("two")[field] == results("one")[field]
+
+
+class Rehearse(replay.Penalty):
+    """Draws its own samples, and remembers something between steps."""
+
+    def penalty(self, batch):
+        step = batch.step
+        if not step.memory_size:
+            return 0.0
+        step.state["steps"] = step.state.get("steps", torch.zeros(())) + 1
+        drawn = step.outputs(step.draw(3))
+        return cross_entropy(drawn.logits, drawn.y) / step.state["steps"]
+
+
+def test_rows_that_a_method_draws_are_counted(npz):
+    model = fit(tiny_model(Finetune(), objective=Rehearse()), tiny_stream(npz))
+    assert model.history.samples_trained == 3 * 2 * 40 + 2 * 6 * 3
+
+
+def random_settings(rng):
+    def some(*parts):
+        return rng.sample(parts, rng.randint(1, 2))
+
+    inner = rng.choice([Concurrent(), Sequential(), Finetune(), GDumb(), Hybrid(threshold=1.0, max_reviews=1)])
+    buffers = [replay.PerClass(3), replay.Reservoir(15), replay.ClassBalanced(14), replay.Herding(14)]
+    penalties = replay.Distillation(), replay.LiveDistillation(), replay.FeatureDistillation(), Rehearse()
+    return {
+        "replay": rng.choice([inner, BalancedReview(inner)]),
+        "buffer": rng.choice(buffers),
+        "objective": some(replay.CrossEntropy(), replay.DERPlusPlus(), replay.ERACE(), *penalties),
+        "update": rng.choice([None, some(replay.AGEM(5), replay.WeightAverage(0.8))]),
+        "readout": some(replay.Head(), replay.NearestMean()),
+        "learning": {"mixing": rng.choice(["union", "share"]), "keep_optimizer_state": rng.random() < 0.5},
+        "reestimate_batch_norm": rng.random() < 0.3,
+        "evaluate": rng.choice(["task", "stage"]),
+        "backbone": TinyNet(dropout=0.1),
+    }
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_combination_of_parts_resumes_exactly(npz, seed):
+    rng = random.Random(seed)
+
+    def run(*callbacks, **flags):
+        return fit(tiny_model(**settings), tiny_stream(npz, scenario=scenario, augment=True), *callbacks, **flags)
+
+    while True:
+        settings, scenario = random_settings(rng), rng.choice(["task", "class", "domain"])
+        try:
+            tiny_model(**settings)
+        except UsageError:
+            continue
+        if scenario == "class" or not any(isinstance(each, replay.ERACE) for each in settings["objective"]):
+            break
+    whole = run(RunFolder("whole"))
+    checkpoint = None
+    for step in sorted(rng.sample(range(whole.global_step), 3)):
+        with pytest.raises(Killed):
+            run(RunFolder("broken"), kill_at(step), ckpt_path=checkpoint)
+        checkpoint = "broken/last.ckpt"
+    run(RunFolder(), ckpt_path=checkpoint)
+    assert outcome("broken") == outcome("whole")
