@@ -68,13 +68,36 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def write_json(path: Path, content: dict[str, Any]) -> None:
-    """A line for each key, and for each row of a table."""
+class JsonText:
+    """JSON with a line for each key and for each row of a table, for content that is written again and again.
 
-    def lay_out(value: Any) -> str:
-        if isinstance(value, list) and value and isinstance(value[0], list | dict):
-            return "[\n" + ",\n".join(f"  {json.dumps(row, allow_nan=False)}" for row in value) + "\n ]"
+    A row is encoded once, or a long stream's matrices would cost more than its training. So it must not change.
+    """
+
+    def __init__(self) -> None:
+        self._rows: dict[int, tuple[Any, str]] = {}
+
+    def of(self, content: dict[str, Any]) -> str:
+        self._earlier, self._rows = self._rows, {}
+        lines = [f" {json.dumps(key)}: {self._value(value)}" for key, value in content.items()]
+        return "{\n" + ",\n".join(lines) + "\n}\n"
+
+    def _value(self, value: Any) -> str:
+        if _is_table(value):
+            return "[\n  " + ",\n  ".join(map(self._row, value)) + "\n ]"
+        if isinstance(value, dict) and any(_is_table(item) or isinstance(item, dict) for item in value.values()):
+            return "{" + ", ".join(f"{json.dumps(str(key))}: {self._value(x)}" for key, x in value.items()) + "}"
         return json.dumps(value, allow_nan=False)
 
-    lines = (f" {json.dumps(key)}: {lay_out(value)}" for key, value in content.items())
-    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")
+    def _row(self, row: Any) -> str:
+        # The row is held with its text, so that its id is not used again.
+        self._rows[id(row)] = self._earlier.get(id(row)) or (row, json.dumps(row, allow_nan=False))
+        return self._rows[id(row)][1]
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, JsonText().of(content))
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], list | dict)

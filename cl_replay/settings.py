@@ -7,6 +7,7 @@ import os
 import pkgutil
 import re
 import zlib
+from abc import ABCMeta
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -17,10 +18,25 @@ from cl_replay.errors import UsageError, require
 ADDED_SETTINGS: dict[str, Any] = {"model.update": None, "model.readout": "Head"}
 
 
-class Configurable:
-    """Remembers its constructor's arguments, whatever a subclass does with them."""
+class _MarksBuilt(ABCMeta):
+    """Lets an object tell what is set after its constructor from what that sets."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        instance = super().__call__(*args, **kwargs)
+        instance.__dict__["_changed"] = ()
+        return instance
+
+    @property
+    def __signature__(cls) -> inspect.Signature:
+        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
+        return signature.replace(parameters=list(signature.parameters.values())[1:])
+
+
+class Configurable(metaclass=_MarksBuilt):
+    """Remembers its constructor's arguments, whatever a subclass does with them, and any that are set later."""
 
     _given: tuple[tuple[Any, ...], dict[str, Any]]
+    _changed: tuple[str, ...]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
@@ -29,6 +45,16 @@ class Configurable:
 
     def __init__(self) -> None:
         super().__init__()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # One that does not exist yet is nothing that the object reads.
+        exists = name in self.__dict__ or hasattr(type(self), name)
+        if exists and name[0] != "_" and name not in self.__dict__.get("_changed", (name,)):
+            self.__dict__["_changed"] += (name,)
+        super().__setattr__(name, value)
+
+    def changed_attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dict__.get("_changed", ())}
 
     def arguments(self) -> dict[str, Any]:
         args, kwargs = self._given
@@ -41,7 +67,7 @@ class Configurable:
                 named.update(value)
             elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
                 named[name] = value
-        return named
+        return named | {name: value for name, value in self.changed_attributes().items() if name in named}
 
 
 def describe(value: Any) -> Any:
@@ -72,6 +98,10 @@ def describe(value: Any) -> Any:
         }
         layers = re.sub(r" at 0x\w+", "", repr(value))
         return {"object": f"{_path(type(value))} #{zlib.crc32(f'{layers}{plain}'.encode()):08x}"}
+    return object_name(value)
+
+
+def object_name(value: Any) -> dict[str, str]:
     return {"object": _path(value if inspect.isroutine(value) else type(value))}
 
 
@@ -132,8 +162,12 @@ def distinct_names(objects: Sequence[Configurable]) -> list[str]:
 
 def import_object(field: str, path: str) -> Any:
     try:
-        return pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
+        found = pkgutil.resolve_name(path)
+        if inspect.ismodule(found) and "." in path:
+            # A package's function may hide a module of the same name, as `torchvision.models.alexnet` does.
+            return pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
+        return found
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise UsageError(f"{field}: cannot import {path!r} ({error})") from error
 
 

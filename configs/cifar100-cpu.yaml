@@ -3,6 +3,7 @@ model:
   replay:
     class_path: Hybrid
     init_args: {similarity: GradientCosine, threshold: -0.1, max_reviews: 1}
+  objective: CrossEntropy
   backbone:
     class_path: ResNet18
     init_args: {width: 16, stem: 3x3-stride2}

@@ -61,3 +61,12 @@ def test_reservoir_keeps_every_sample_equally_often(kind, uniform):
         kept = fill(kind(3), [4, 2, 3], seed).kept
         counts[torch.cat([kept[0], 4 + kept[1], 6 + kept[2]])] += 1
     assert (stats.chisquare(counts.double()).pvalue > 0.001) == uniform
+
+
+@pytest.mark.parametrize("tasks", [3, 30])
+def test_a_memorys_state_comes_back(tasks):
+    first, second = Memory(Reservoir(25), 0), Memory(Reservoir(25), 0)
+    for _ in range(tasks):
+        first.add_task(torch.zeros(9))
+    second.load_state_dict(first.state_dict())
+    assert [kept.tolist() for kept in second.kept] == [kept.tolist() for kept in first.kept]

@@ -133,3 +133,28 @@ def test_any_combination_of_parts_resumes_exactly(npz, seed):
         checkpoint = "broken/last.ckpt"
     run(RunFolder(), ckpt_path=checkpoint)
     assert outcome("broken") == outcome("whole")
+
+
+def test_a_part_that_is_a_penalty_and_an_update_has_one_state(npz):
+    counts = []
+
+    class Both(replay.Penalty, replay.Update):
+        def after_step(self, step):
+            step.state["steps"] = step.state.get("steps", torch.zeros(())) + 1
+
+        def penalty(self, batch):
+            counts.append(int(batch.step.state.get("steps", 0)))
+            return 0.0
+
+    for settings in ({"objective": Both()}, {"update": Both()}, {"objective": Both(), "update": Both()}):
+        counts.clear()
+        model = fit(tiny_model(**settings), tiny_stream(npz))
+        assert counts == list(range(model.global_step))
+
+
+def test_an_update_with_a_misspelt_hook_is_refused():
+    class Typo(replay.Update):
+        def gradients(self, step): ...
+
+    with pytest.raises(UsageError, match="Typo does nothing"):
+        tiny_model(update=Typo())

@@ -135,6 +135,6 @@ def test_tensorboard(config):
 
 def test_each_readout_is_logged(config):
     cli("fit", "--config", config, "--run_dir=run", "--wandb", "--model.readout=[Head, NearestMean]")
-    last = [row for row in (as_dict(record.item) for record in sent("run", "history")) if "task" in row][-1]
+    last = [row for row in (as_dict(record.item) for record in sent("run", "history")) if "acc" in row][-1]
     assert last["NearestMean/acc"] == results("run")["readouts"]["NearestMean"]["acc"]
     assert last["acc"] == results("run")["acc"]

@@ -48,24 +48,42 @@ def spell_flags(arguments: list[str]) -> list[str]:
 
 
 def configs_first(arguments: list[str]) -> list[str]:
-    """The same arguments with every config in front, so that flags beat them, and the default one filled in."""
-    configs, flags, printing = [], [], []
-    remaining = iter(spell_flags(arguments))
+    """The same arguments with every config in front, so that flags beat them."""
+    joined = _joined_configs(arguments)
+    return sorted(joined, key=lambda argument: not argument.startswith("--config="))
+
+
+def settle(arguments: list[str], in_order: bool) -> list[str]:
+    """With the configs read and the default one filled in. Unless `in_order`, they come first."""
+    settled, printing, has_config = [], [], False
+    for argument in spell_flags(_joined_configs(arguments) if in_order else configs_first(arguments)):
+        flag, _, value = argument.partition("=")
+        require(
+            flag.split(".")[0] not in ("--optimizer", "--lr_scheduler"),
+            f"{flag} would act on the whole stream: set model.learning.optimizer, lr or scheduler",
+        )
+        if flag == "--config":
+            has_config = True
+            settled.append(f"--config={_config_text(find_config(value))}")
+        elif flag == "--print_config":
+            printing.append(argument)
+        else:
+            settled.append(argument)
+    defaults = [] if has_config else [f"--config={config}" for config in _default_config(settled)]
+    return [*defaults, *settled, *printing]
+
+
+def _joined_configs(arguments: list[str]) -> list[str]:
+    """Each config as the one word `--config=NAME`."""
+    joined, remaining = [], iter(arguments)
     for argument in remaining:
         flag, equals, value = argument.partition("=")
         if flag in ("-c", "--config"):
             name = value if equals else next(remaining, None)
             require(name, "--config needs a file or a preset's name")
-            configs.append(_config_text(find_config(str(name))))
-        elif flag == "--print_config":
-            printing.append(argument)
-        else:
-            require(
-                flag.split(".")[0] not in ("--optimizer", "--lr_scheduler"),
-                f"{flag} would act on the whole stream: set model.learning.optimizer, lr or scheduler",
-            )
-            flags.append(argument)
-    return [*(f"--config={config}" for config in configs or _default_config(flags)), *flags, *printing]
+            argument = f"--config={name}"
+        joined.append(argument)
+    return joined
 
 
 def _spell(key: str, value: Any) -> Any:
@@ -81,8 +99,8 @@ def _spell(key: str, value: Any) -> Any:
         return [_spell(key, item) for item in value]
     if not isinstance(value, str):
         return value
-    if setting in CLASS_SETTINGS and re.fullmatch(r"\[[^{}]*\]", value):
-        return f"[{', '.join(_spell(key, name.strip()) for name in value[1:-1].split(','))}]"
+    if setting in CLASS_SETTINGS and re.fullmatch(r"\[[^{}]*\]|[\w.+ -]+(,[\w.+ -]+)+", value):
+        return f"[{', '.join(_spell(key, name.strip()) for name in value.strip('[]').split(','))}]"
     if setting in ("scenario", "kind", "mixing", "evaluate", "solver", "batch_norm", "scheduler_interval", "stem"):
         return value.lower()
     return CLASSES.get(_letters(value), value) if setting in CLASS_SETTINGS else value
@@ -133,6 +151,9 @@ def plain_message(message: str) -> str:
     cause = re.sub(r"Expected a <class '(.*?)'>", r"expected \1", cause).replace(
         "Expected a typing.Literal", "choose from "
     )
+    if "mport path" in cause:  # A setting that takes one class or a list has complained of both.
+        cause = cause.replace(" expected list", "")
+    cause = re.sub(r"(Option '.*?' is not accepted)", r"\1 by this class; --print_config lists its settings", cause)
     cause = re.sub(
         r"Expected a dot import path string: (.*)", r"'\1' is neither a built-in class nor a class path", cause
     )

@@ -35,6 +35,7 @@ class NoProfiler(PassThroughProfiler):
 def fit(arguments: list[str]) -> None:
     cli = StreamCLI("fit", "Train on a stream of tasks, or resume a run.", arguments)
     model, stream, options = cli.build("model"), cli.build("data"), vars(cli.build("trainer"))
+    model.accept_changed_code = cli.config["accept_changed_code"]
     folder = RunFolder(
         cli.config["run_dir"],
         cli.config["keep_task_checkpoints"],

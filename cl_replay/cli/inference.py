@@ -4,6 +4,7 @@ import csv
 import io
 import sys
 from pathlib import Path
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -11,9 +12,12 @@ from cl_replay.cli.parser import StreamCLI
 from cl_replay.data import TaskStream
 from cl_replay.errors import require
 from cl_replay.files import write_text
+from cl_replay.reporting.tables import spreadsheet_text
+from cl_replay.settings import describe
 from cl_replay.training import Classifier
-from cl_replay.training.checkpoints import read_checkpoint
-from cl_replay.training.classification.prediction import predict_file, predict_stream
+from cl_replay.training.checkpoints import KEY, read_checkpoint
+from cl_replay.training.classification.prediction import predict_samples, predict_stream, read_inputs
+from cl_replay.training.comparison import check_for_inference
 from cl_replay.training.results import format_metrics
 
 
@@ -27,10 +31,16 @@ def test(arguments: list[str]) -> None:
         devices=1,
         logger=False,
         enable_progress_bar=False,
-        precision="64-true" if str(options["precision"]).startswith("64") else None,
+        precision=_weights_precision(read_checkpoint(cli.config["ckpt_path"])),
     )
     [values] = trainer.test(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"], verbose=False)
     print(format_metrics(model, {name.removeprefix("test/"): value for name, value in values.items()}))
+
+
+def _weights_precision(checkpoint: dict[str, Any]) -> Any:
+    """Mixed precision is for training alone, so `fit` measured such a run in full precision."""
+    precision = checkpoint[KEY]["settings"]["trainer"]["precision"]
+    return precision if precision.endswith("-true") else None
 
 
 def predict(arguments: list[str]) -> None:
@@ -50,15 +60,23 @@ def predict(arguments: list[str]) -> None:
     model = cli.build("model")
     require(isinstance(model, Classifier), "cl-replay predict is for classifiers")
     checkpoint = read_checkpoint(config["ckpt_path"])
+    check_for_inference(checkpoint[KEY], {"model": describe(model)})
+    for name in ("input", "ckpt_path"):
+        paths = [Path(config[each]).expanduser().resolve() for each in (name, "output") if config[each]]
+        require(len(set(paths)) == len(paths), f"--output would overwrite --{name}")
     model.restore(checkpoint)
     if config["input"]:
-        rows = predict_file(model, checkpoint, Path(config["input"]).expanduser(), config["task"])
+        x, warnings = read_inputs(model, checkpoint, Path(config["input"]).expanduser())
+        rows = predict_samples(model, x, config["task"])
+        for warning in warnings:
+            print(f"Warning: {warning}", file=sys.stderr)
     else:
         rows = predict_stream(model, checkpoint, cli.build("data"), config["task"])
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(rows)
+    for row in rows:
+        writer.writerow({key: spreadsheet_text(x) if isinstance(x, str) else x for key, x in row.items()})
     if config["output"]:
         write_text(Path(config["output"]).expanduser(), text.getvalue())
     else:

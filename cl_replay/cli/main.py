@@ -2,6 +2,7 @@
 
 import argparse
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -38,5 +39,18 @@ def main(argv: Sequence[str] | None = None) -> None:
         message = error.strerror if isinstance(error, OSError) and not error.filename else None
         print(f"error: {' '.join(str(message or error).split())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
+    except (MemoryError, RuntimeError) as error:
+        # torch has no class of its own for a failed allocation on the CPU.
+        if not (
+            isinstance(error, MemoryError)
+            or re.search("allocate memory|out of memory|Storage size calculation overflowed", str(error))
+        ):
+            raise
+        cause = str(error).partition("\n")[0][-200:]
+        print(
+            f"error: out of memory: lower the batch size, or the size of the model or data. {cause}",
+            file=sys.stderr,
+        )
+        sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

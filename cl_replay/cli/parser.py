@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 from jsonargparse import ActionYesNo, Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from cl_replay.cli.arguments import configs_first, plain_message
+from cl_replay.cli.arguments import plain_message, settle
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
@@ -18,7 +18,7 @@ from cl_replay.training.continual import ContinualModule
 
 CONFIG_FORMAT = 1
 # These say which run to carry on. A saved config leaves them out, so that it starts a new run.
-NOT_SAVED = ("ckpt_path", "run_dir", "config")
+NOT_SAVED = ("ckpt_path", "run_dir", "accept_changed_code", "config")
 # As flags, not parser defaults: those would hand the classifier's default recipes on to any other class.
 DEFAULT_CLASSES = ("--model=cl_replay.training.Classifier", "--data=cl_replay.data.TaskStream")
 TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", "enable_model_summary": False}
@@ -32,7 +32,11 @@ class Parser(LightningArgumentParser):
 class StreamCLI(LightningCLI):
     """Parses a command's arguments. Nothing is built until `build` is called."""
 
-    def __init__(self, command: str, description: str, arguments: list[str], **extra: dict[str, Any]) -> None:
+    def __init__(
+        self, command: str, description: str, arguments: list[str], in_order: bool = False, **extra: dict[str, Any]
+    ) -> None:
+        """With `in_order`, a config beats the flags before it."""
+        self.in_order = in_order
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", "The `srun` command is available on your system but is not used")
@@ -65,6 +69,9 @@ class StreamCLI(LightningCLI):
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint. Its config is the default one.")
         parser.add_argument("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
         parser.add_argument(
+            "--accept_changed_code", type=bool, default=False, help="Resume although a method's code has changed."
+        )
+        parser.add_argument(
             "--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from."
         )
         parser.add_argument(
@@ -77,12 +84,14 @@ class StreamCLI(LightningCLI):
             parser.add_argument(f"--{name}", **options)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args([*DEFAULT_CLASSES, *configs_first(args)])
+        self.config = parser.parse_args([*DEFAULT_CLASSES, *settle(args, self.in_order)])
         found = self.config["format"]
         require(found <= CONFIG_FORMAT, f"this config has format {found}, from a later cl_replay")
         require(self.config["seed_everything"] is not False, "seed_everything cannot be off: give a number")
+        seed = self.config["seed_everything"]
+        require(0 <= seed < 2**32, f"seed_everything runs from 0 to 2^32 - 1, not {seed}")
         source = self.config.get("data.init_args.source")
-        if source and not known_name(source) and Path(source).expanduser().exists():
+        if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
             # So that the saved config works from any folder.
             self.config["data.init_args.source"] = str(Path(source).expanduser().absolute())
 

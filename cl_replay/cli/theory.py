@@ -55,7 +55,7 @@ def theory(arguments: list[str]) -> None:
     report = Analysis(buffer, problem, not args.no_interference, args.trials, args.seed).report(
         args.replay, args.versus
     )
-    print(json.dumps(report) if args.json else f"{title}\n\n{format_theory(report)}")
+    print(json.dumps(report, allow_nan=False) if args.json else f"{title}\n\n{format_theory(report)}")
 
 
 def _parser() -> ArgumentParser:

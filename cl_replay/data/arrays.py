@@ -1,88 +1,45 @@
-"""Samples and labels from NumPy's files, in the forms that people save them. Nothing is unpickled."""
+"""Samples and labels from arrays, in the forms that people save them, with nothing lost on the way."""
 
-import math
 import unicodedata
-import zipfile
-import zlib
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.errors import UsageError, require
-from cl_replay.limits import check_samples
+from cl_replay.data.axes import TOKENS, channels_first, find_axes
+from cl_replay.errors import require
+
+FEWEST_STEPS = 1000
+"""A channel stays in float64 if float32 would have fewer steps than this between its least and greatest value."""
 
 
-def read_npz(path: Path, wanted: tuple[str, ...]) -> tuple[dict[str, np.ndarray], list[str]]:
-    """The wanted arrays, by their names in lower case, and the names of all."""
-    require(zipfile.is_zipfile(path), f"{path} is not a whole .npz file")
-    arrays = {}
-    try:
-        with zipfile.ZipFile(path) as archive:
-            names = [member.filename.removesuffix(".npy") for member in archive.infolist()]
-            for name, member in zip(names, archive.infolist(), strict=True):
-                if name.lower() in wanted:
-                    require(name.lower() not in arrays, f"{path} holds {name.lower()} twice")
-                    with archive.open(member) as file:
-                        arrays[name.lower()] = _read_array(f"{path}: {name}", file, member.file_size)
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise UsageError(f"{path} is damaged: {error}") from error
-    return arrays, names
-
-
-def read_npy(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        return _read_array(str(path), file, path.stat().st_size)
-
-
-def _read_array(where: str, file: IO[bytes], size: int) -> np.ndarray:
-    try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, column_major, dtype = read_header(file)
-    except ValueError as error:
-        raise UsageError(f"{where} is not a NumPy array: {error}") from error
-    require(
-        not dtype.hasobject, f"{where} holds Python objects, which are never unpickled: save numbers or strings"
-    )
-    check_samples(where, shape)
-    require(math.prod(shape) * dtype.itemsize <= size - file.tell(), f"{where} is cut short of shape {shape}")
-    array = storage.allocate(shape, dtype)
-    raw = array.reshape(-1).view(np.uint8)
-    for start in range(0, len(raw), 2**24):
-        raw[start : start + 2**24] = np.frombuffer(file.read(min(2**24, len(raw) - start)), np.uint8)
-    return array.reshape(shape, order="C") if not column_major else array.reshape(shape[::-1]).T
-
-
-def as_samples(named: dict[str, np.ndarray], bytes_if_exact: bool = True) -> list[Tensor]:
-    """Feature vectors as they are and images with channels first, all in uint8 or all in float32.
+def as_samples(
+    named: dict[str, np.ndarray], axes: str | None, dtype: str | None = None
+) -> tuple[list[Tensor], str]:
+    """Each array with its channels first, all in one dtype, and the axes that they were read by.
 
     Images that are exactly bytes, or bytes over 255, become uint8, so that how they were saved makes no difference.
+    `dtype` is the one to aim for, where a trained model has set it.
     """
-    arrays = [_channels_first(where, x) for where, x in named.items()]
-    scale = None
-    if bytes_if_exact and all(x.ndim == 4 for x in arrays):
-        factors = [_byte_factor(x) for x in arrays]
-        scale = factors if all(factors) else None
-
-    def convert(where: str, part: np.ndarray, factor: int | None) -> Tensor:
-        if factor:
-            return torch.from_numpy(
-                np.array(part if part.dtype == np.uint8 else np.rint(part * float(factor)), np.uint8)
-            )
-        with np.errstate(over="ignore"):
-            values = torch.from_numpy(part.astype(np.float32))
-        require(values.isfinite().all(), f"{where} holds NaN or infinity")
-        return values
-
-    return [
-        storage.collect((convert(where, part, factor) for part in _parts(x)), len(x))
-        for where, x, factor in zip(named, arrays, scale or [None] * len(arrays), strict=True)
-    ]
+    for where, x in named.items():
+        require(x.dtype.kind in "buif", f"{where} must hold numbers, not {x.dtype}")
+        require(x.ndim and x.size, f"{where} holds no samples: its shape is {x.shape}")
+        require(
+            x.dtype.kind != "f" or all(np.isfinite(p).all() for p in _parts(x)), f"{where} holds NaN or infinity"
+        )
+    factors = [_byte_factor(x) if x.ndim > 2 else None for x in named.values()]
+    axes = axes or find_axes(*next(iter(named.items())), is_bytes=bool(factors[0]))
+    arrays = [channels_first(where, x, axes) for where, x in named.items()]
+    if axes == TOKENS:
+        for where, x in zip(named, arrays, strict=True):
+            require(_is_whole(x) and x.min() >= 0, f"{where}: tokens must be whole numbers of 0 or more")
+        return [_converted(x, np.int64) for x in arrays], axes
+    if "H" in axes and all(factors) and dtype in (None, str(torch.uint8)):
+        return [_converted(x, np.uint8, factor) for x, factor in zip(arrays, factors, strict=True)], axes
+    wide = dtype == str(torch.float64) if dtype else any(map(_needs_float64, arrays))
+    return [_converted(x, np.float64 if wide else np.float32) for x in arrays], axes
 
 
 def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
@@ -90,29 +47,49 @@ def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
     y = y.reshape(count)
     if y.dtype.kind in "SU":
         distinct, inverse = np.unique(y, return_inverse=True)
-        texts = [x.decode(errors="replace") if isinstance(x, bytes) else x for x in distinct.tolist()]
-        names = [unicodedata.normalize("NFC", text) for text in texts]
+        names = as_names(distinct)
         # "10" comes after "9", as 10 does.
         numbers = all(name.isdecimal() and len(name) < 18 and name == str(int(name)) for name in names)
         return np.array(names).astype(np.int64 if numbers else str)[inverse]
-    whole = y.dtype.kind in "biu" or (y.dtype.kind == "f" and np.isfinite(y).all() and (y % 1 == 0).all())
-    require(whole, f"{where} must hold whole numbers or strings")
+    require(_is_whole(y), f"{where} must hold whole numbers or strings")
     return y.astype(np.int64)
 
 
-def _channels_first(where: str, x: np.ndarray) -> np.ndarray:
-    require(x.dtype.kind in "buif", f"{where} must hold numbers, not {x.dtype}")
-    require(2 <= x.ndim <= 4 and x.size, f"{where} must hold images or feature vectors, not shape {x.shape}")
-    if x.ndim < 4:
-        return x[:, None] if x.ndim == 3 else x
-    first, last = x.shape[1] <= 4, x.shape[3] <= 4
-    require(first != last, f"{where}: cannot tell which axis of {x.shape} holds the channels (1 to 4)")
-    return x.transpose(0, 3, 1, 2) if last else x
+def as_names(names: np.ndarray) -> list[str]:
+    # Bytes that are not UTF-8 are spelt out, so that two names never become one.
+    texts = [
+        x.decode(errors="backslashreplace") if isinstance(x, bytes) else str(x) for x in names.ravel().tolist()
+    ]
+    return [unicodedata.normalize("NFC", text) for text in texts]
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    if values.dtype.kind == "f":
+        return bool((np.abs(values) < 2.0**63).all() and (values % 1 == 0).all())
+    return values.dtype.kind in "biu"
+
+
+def _converted(x: np.ndarray, dtype: type, factor: int | None = None) -> Tensor:
+    parts = _parts(x)
+    if factor and x.dtype != np.uint8:
+        parts = (np.rint(part * float(factor)) for part in parts)
+    return storage.collect((torch.from_numpy(np.array(part, dtype)) for part in parts), len(x))
 
 
 def _parts(x: np.ndarray) -> Iterator[np.ndarray]:
     rows = storage.chunk_rows(x.shape)
     return (x[start : start + rows] for start in range(0, len(x), rows))
+
+
+def _needs_float64(x: np.ndarray) -> bool:
+    """As a column of Unix times does."""
+    if np.can_cast(x.dtype, np.float32):
+        return False
+    others = (0, *range(2, x.ndim))
+    low, high = x.min(others).astype(np.float64), x.max(others).astype(np.float64)
+    size, limits = np.maximum(np.abs(low), np.abs(high)), np.finfo(np.float32)
+    step = np.maximum(size * limits.eps / 2, limits.tiny)
+    return bool((size > limits.max).any() or ((high > low) & (high - low < FEWEST_STEPS * step)).any())
 
 
 def _byte_factor(x: np.ndarray) -> int | None:
@@ -125,5 +102,7 @@ def _byte_factor(x: np.ndarray) -> int | None:
         values = part.astype(np.float64) * factor
         return values.min() >= 0 and values.max() <= 255 and np.abs(values - np.rint(values)).max() <= tolerance
 
+    if x.dtype.kind == "f" and float(x.max()) - float(x.min()) < 0.5 / 255 and x.max() != x.min():
+        return None  # Rounding would leave one value.
     factors = (255, 1) if x.dtype.kind in "fb" else (1,)
     return next((factor for factor in factors if all(fits(part, factor) for part in _parts(x))), None)

@@ -1,8 +1,12 @@
-"""Augmentation of a whole batch in one indexing operation."""
+"""Changes to whole batches of images: augmentation in one indexing operation, and padding."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from cl_replay.data import storage
+from cl_replay.errors import require
+from cl_replay.limits import check_samples
 
 
 def crop_and_flip(x: Tensor, rng: torch.Generator) -> Tensor:
@@ -17,3 +21,14 @@ def crop_and_flip(x: Tensor, rng: torch.Generator) -> Tensor:
     padded = functional.pad(x, [margin] * 4).permute(0, 2, 3, 1)
     images = torch.arange(count, device=x.device)
     return padded[images[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def pad(x: Tensor, side: int | None) -> Tensor:
+    if side is None:
+        return x
+    require(x.ndim == 4 and max(x.shape[2:]) <= side, f"data.pad_to {side} cannot hold shape {tuple(x.shape[1:])}")
+    down, across = side - x.shape[2], side - x.shape[3]
+    check_samples("data.pad_to", [len(x), x.shape[1], side, side])
+    margins = [across // 2, across - across // 2, down // 2, down - down // 2]
+    rows = storage.chunk_rows([len(x), x.shape[1], side, side])
+    return storage.collect((functional.pad(part, margins) for part in x.split(rows)), len(x))

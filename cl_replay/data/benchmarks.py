@@ -1,10 +1,9 @@
-"""Avalanche defines the tasks. Each is read once, so Avalanche stays out of the training loop."""
+"""Dividing a source into tasks, with Avalanche's `nc_benchmark`."""
 
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import TensorDataset
@@ -12,7 +11,7 @@ from torch.utils.data import TensorDataset
 from cl_replay.data import storage
 from cl_replay.data.sources import Source
 from cl_replay.data.tasks import Samples, Task
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import require
 
 
 def import_avalanche() -> Any:
@@ -57,53 +56,3 @@ def split_by_class(source: Source, groups: Sequence[Sequence[int]]) -> list[Task
         )
         for task, group in enumerate(groups)
     ]
-
-
-def has_task_labels(benchmark: Any) -> bool:
-    labels = [frozenset(getattr(experience, "task_labels", ())) for experience in benchmark.train_stream]
-    return len(set(labels)) > 1
-
-
-def read_benchmark(benchmark: Any) -> list[Task]:
-    """One task for each training experience, read through the benchmark's eval transforms."""
-    trains = [_read(experience.dataset) for experience in benchmark.train_stream]
-    tests = [_read(experience.dataset) for experience in benchmark.test_stream]
-    if len(tests) != len(trains):
-        require(len(tests) == 1, f"the benchmark has {len(trains)} training but {len(tests)} test experiences")
-        # With one test set for all, a task is tested on its own classes.
-        tests = [tests[0].take(torch.isin(tests[0].y, train.y)) for train in trains]
-    tasks = []
-    for number, (train, test) in enumerate(zip(trains, tests, strict=True)):
-        # By first appearance, so that it makes no difference how the benchmark numbers its classes.
-        classes = list(dict.fromkeys(train.y.tolist()))
-        strangers = sorted(set(test.y.tolist()) - set(classes))
-        require(not strangers, f"experience {number} tests classes that it does not train: {strangers[:5]}")
-        require(len(test.y), f"experience {number} has no test samples")
-        position = {label: index for index, label in enumerate(classes)}
-        train, test = (Samples(x, torch.tensor([position[c] for c in y.tolist()])) for x, y in (train, test))
-        tasks.append(Task(train, test, classes, [str(label) for label in classes]))
-    return tasks
-
-
-def _read(dataset: Any) -> Samples:
-    require(len(dataset), "the benchmark has an empty experience")
-    dataset = dataset.eval()
-    shape, labels = _as_tensor(dataset[0][0]).shape, []
-
-    def read(row: int) -> Tensor:
-        sample, label, *_ = dataset[row]
-        x = _as_tensor(sample)
-        if x.shape != shape:
-            raise UsageError(f"the benchmark's eval transform must give one shape, not {shape} and {x.shape}")
-        labels.append(int(label))
-        return x[None]
-
-    return Samples(storage.collect(map(read, range(len(dataset))), len(dataset)), torch.tensor(labels))
-
-
-def _as_tensor(sample: Any) -> Tensor:
-    if isinstance(sample, Tensor | np.ndarray):
-        return torch.as_tensor(sample)
-    from torchvision.transforms.functional import pil_to_tensor
-
-    return pil_to_tensor(sample)

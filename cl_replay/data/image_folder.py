@@ -1,136 +1,117 @@
 """A folder of images for each class, decoded once into the cache."""
 
 import hashlib
-import unicodedata
+import json
+import math
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from filelock import FileLock
 from numpy.lib import format as npy
-from PIL import ExifTags, Image, ImageOps
 
 from cl_replay.data import storage
-from cl_replay.errors import UsageError, require
-from cl_replay.files import atomic_file
+from cl_replay.data.folder_layout import FolderLayout
+from cl_replay.data.pictures import as_pixels, is_grey, opened, upright_size
+from cl_replay.data.reading import Raw, Reading, Split
+from cl_replay.errors import require
+from cl_replay.files import atomic_file, write_text
 from cl_replay.limits import check_samples
 
-# The last few may not open. An error is better than leaving a user's photos out in silence.
-SUFFIXES = {
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"),
-    *(".jp2", ".tga", ".avif", ".heic", ".heif", ".jxl", ".dcm"),
-}
-TEST_FOLDERS = ("test", "val", "valid", "validation")
 LONGEST_SIDE = 224
-CACHE_FORMAT = 1
+CACHE_FORMAT = 2
+ENOUGH_LEVELS = 64
+"""16-bit images are cut to their upper 8 bits only if a typical one then still spans this many levels."""
 
 
-def read_image_folder(root: Path, side: int | None) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file: both splits, or `x` and `y` for a single tree."""
-    folders = {path.name.lower(): path for path in _visible(root) if path.is_dir()}
-    test = next((folders[name] for name in TEST_FOLDERS if name in folders), None)
-    splits = {"": root}
-    if "train" in folders and test:
-        splits = {"_train": folders["train"], "_test": test}
-    elif "train" in folders and _has_classes(folders["train"]):  # Else it is a class: trains, as in CIFAR-100.
-        splits = {"": folders["train"]}
-    listed = {split: _list_classes(folder) for split, folder in splits.items()}
-    pixels = _decoded([path for images in listed.values() for path, _ in images], side)
-    arrays, start = {}, 0
-    for split, images in listed.items():
-        arrays[f"x{split}"] = pixels[start : start + len(images)]
-        arrays[f"y{split}"] = np.array([name for _, name in images])
+class Glance(NamedTuple):
+    size: tuple[int, int]
+    """When upright."""
+    is_grey: bool
+    levels: float | None
+    """Of a 16-bit image: how many 8-bit levels its pixels span, leaving out the extremes."""
+    has_frames: bool
+
+
+def read_image_folder(root: Path, reading: Reading) -> Raw:
+    layout = FolderLayout(root, reading.splits)
+    pixels, notes = _decoded([path for images in layout.splits.values() for path, _ in images], reading.image_size)
+    axes = "NHWC" if pixels.ndim == 4 else "NHW"
+    raw, start = Raw([], axes=axes, left_out=layout.left_out, notes=layout.notes + notes), 0
+    for name, images in layout.splits.items():
+        labels = np.array([label for _, label in images])
+        raw.splits.append(Split(name, pixels[start : start + len(images)], labels, name, name))
         start += len(images)
-    return arrays
+    return raw
 
 
-def _visible(folder: Path) -> list[Path]:
-    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
-    # Normalised, because macOS stores accents differently.
-    return sorted(paths, key=lambda path: unicodedata.normalize("NFC", path.name))
-
-
-def _has_classes(folder: Path) -> bool:
-    return any(path.is_dir() for path in _visible(folder))
-
-
-def _images(folder: Path) -> Iterator[Path]:
-    for path in _visible(folder):
-        if path.is_dir():
-            yield from _images(path)
-        elif path.suffix.lower() in SUFFIXES:
-            yield path
-
-
-def _list_classes(folder: Path) -> list[tuple[Path, str]]:
-    require(_has_classes(folder), f"{folder} needs a folder of images for each class")
-    listed = []
-    for path in _visible(folder):
-        if path.is_dir():
-            images = list(_images(path))
-            require(images, f"the class folder {path} holds no images")
-            listed += [(image, path.name) for image in images]
-        else:
-            require(path.suffix.lower() not in SUFFIXES, f"{path} has no class: move it into a class's folder")
-    return listed
-
-
-def _decoded(paths: list[Path], side: int | None) -> np.ndarray:
+def _decoded(paths: list[Path], side: int | None) -> tuple[np.ndarray, list[str]]:
     key = hashlib.sha256(repr((CACHE_FORMAT, side)).encode())
     for path in paths:
         status = path.stat()
-        key.update(repr((path.absolute(), status.st_size, status.st_mtime_ns)).encode())
+        # The change time too, since a copy or an archive can set the modification time back.
+        key.update(repr((path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
     cached = storage.cache_folder() / f"images-{key.hexdigest()[:16]}.npy"
     with FileLock(cached.with_suffix(".lock")):
-        if not cached.exists():
+        try:
+            return _read_cache(cached)
+        except (OSError, ValueError, EOFError):  # It is missing or damaged.
             _write_cache(cached, paths, side)
-    return np.load(cached, mmap_mode="r")
+            return _read_cache(cached)
+
+
+def _read_cache(cached: Path) -> tuple[np.ndarray, list[str]]:
+    return np.load(cached, mmap_mode="r"), json.loads(cached.with_suffix(".json").read_bytes())
 
 
 def _write_cache(cached: Path, paths: list[Path], side: int | None) -> None:
-    sizes, greys = zip(*map(_glance, paths), strict=True)
-    [(size, _)] = Counter(sizes).most_common(1)
-    shrink = min(1, LONGEST_SIDE / max(size))
-    width, height = (side, side) if side else (max(1, round(length * shrink)) for length in size)
-    mode = "L" if all(greys) else "RGB"
-    shape = (len(paths), height, width, *[3] * (mode == "RGB"))
+    glances = [_glance(path) for path in paths]
+    [(commonest, _)] = Counter(glance.size for glance in glances).most_common(1)
+    shrink = min(1, LONGEST_SIDE / max(commonest))
+    width, height = (side, side) if side else (max(1, round(length * shrink)) for length in commonest)
+    mode = _mode(paths, glances)
+    shape = (len(paths), height, width, 3) if mode == "RGB" else (len(paths), height, width)
+    dtype = np.dtype("<u2" if mode == "I;16" else "u1")
     check_samples("data.image_size", shape)
-    storage.cache_folder(int(np.prod(shape)))
+    storage.cache_folder(math.prod(shape) * dtype.itemsize)
     with atomic_file(cached) as file:
-        npy.write_array_header_1_0(file, {"descr": "|u1", "fortran_order": False, "shape": shape})
+        npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         for path in paths:
-            with _opened(path) as image:
-                flat = _opaque(ImageOps.exif_transpose(image)).convert(mode)
-            file.write((flat if flat.size == (width, height) else ImageOps.fit(flat, (width, height))).tobytes())
+            with opened(path) as image:
+                file.write(as_pixels(image, mode, (width, height)).tobytes())
+    counts = {
+        f"are scaled and cropped to {width} x {height}": sum(each.size != (width, height) for each in glances),
+        "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in glances),
+        "have several frames, of which the first is read": sum(each.has_frames for each in glances),
+    }
+    notes = [f"{count:,} images {what}." for what, count in counts.items() if count]
+    write_text(cached.with_suffix(".json"), json.dumps(notes))
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Image.Image]:
-    try:
-        with Image.open(path) as image:
-            yield image
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"cannot read the image {path}: {error}") from error
+def _mode(paths: list[Path], glances: list[Glance]) -> str:
+    deep = {path: each.levels for path, each in zip(paths, glances, strict=True) if each.levels is not None}
+    all_grey = all(each.is_grey for each in glances)
+    if not deep or np.median(list(deep.values())) >= ENOUGH_LEVELS:
+        return "L" if all_grey else "RGB"
+    require(
+        all_grey and len(deep) == len(paths),
+        f"16-bit images such as {next(iter(deep))} use a narrow range, which 8 bits would lose. All 16 are read "
+        "only if every image is 16-bit grey: stretch them to 8 bits, or save the data as an .npz file",
+    )
+    return "I;16"
 
 
-def _glance(path: Path) -> tuple[tuple[int, int], bool]:
-    """The upright size, and whether it is grey."""
-    with _opened(path) as image:
-        sideways = image.getexif().get(ExifTags.Base.Orientation, 1) in (5, 6, 7, 8)
-        grey = image.mode in ("1", "L", "LA") or image.mode.startswith("I")
-        if image.mode == "P":
-            colours = np.asarray(image.convert("RGBA"))[..., :3]
-            grey = bool((colours == colours[..., :1]).all())
-        return (image.height, image.width) if sideways else image.size, grey
-
-
-def _opaque(image: Image.Image) -> Image.Image:
-    """Eight bits a channel, with white behind what is transparent."""
-    require(image.mode not in ("F", "I"), "its 32-bit pixels have no set range; save the data as an .npz file")
-    if image.mode.startswith("I;16"):
-        return Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image
+def _glance(path: Path) -> Glance:
+    with opened(path) as image:
+        # Pillow opens 16-bit colour as 8-bit, and says so only in how it means to decode the file.
+        decoding = str(getattr(image, "tile", ""))
+        is_deep = image.mode.startswith("I;16") or any(f";16{order}" in decoding for order in "BLN")
+        has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: a camera's preview.
+        size, levels = upright_size(image), None
+        if is_deep:
+            pixels = np.asarray(image)
+            low, high = np.percentile(pixels[..., :3] if pixels.ndim == 3 else pixels, [5, 95])
+            levels = (high - low) / (256 if pixels.itemsize == 2 else 1)
+        grey = is_grey(image) and (not is_deep or image.mode.startswith("I"))
+        return Glance(size, grey, levels, has_frames)

@@ -1,7 +1,9 @@
 """What a network must know of a stream. It travels in checkpoints, so that they load without the data."""
 
 from dataclasses import dataclass
+from typing import Any
 
+from cl_replay.data.axes import TOKENS
 from cl_replay.data.sources import Label
 from cl_replay.data.tasks import Task
 from cl_replay.errors import require
@@ -19,12 +21,46 @@ class Layout:
     names: list[list[str]]
     mean: list[float]
     std: list[float]
+    heads: list[int] | None = None
+    """Each task's head, where several tasks share one in the task scenario."""
+    from_benchmark: bool = False
+    """If so, a user's own model has the output `c` for the class `c`."""
+    axes: str | None = None
+    """Those of the source's arrays."""
+    scale: dict[str, Any] | None = None
+    """The fields of the training set's `Scale`."""
+
+    def network_arguments(self) -> dict[str, Any]:
+        return {
+            "shape": self.shape,
+            "outputs": self.outputs,
+            "shared_head": self.scenario != "task",
+            "mean": self.mean,
+            "std": self.std,
+            "head_of_task": self.heads,
+            "takes_tokens": self.axes == TOKENS,
+        }
+
+
+def shared_heads(tasks: list[Task], scenario: str) -> list[int] | None:
+    numbers: dict[int | None, int] = {}
+    heads = [numbers.setdefault(task.head, len(numbers)) for task in tasks]
+    recur = scenario == "task" and None not in numbers and len(numbers) < len(tasks)
+    return heads if recur else None
 
 
 def assign_outputs(tasks: list[Task], scenario: str) -> list[list[int]]:
+    heads = shared_heads(tasks, scenario) or range(len(tasks))
+    require(
+        len({label for task in tasks for label in task.classes}) > 1,
+        "the stream has one class, so any model is always right",
+    )
     if scenario != "class":
+        choices: dict[int, set[Label]] = {}
+        for head, task in zip(heads, tasks, strict=True):
+            choices.setdefault(head, set()).update(task.classes)
         require(
-            min(len(task.classes) for task in tasks) > 1,
+            min(map(len, choices.values())) > 1,
             f"a task with one class is always right in the {scenario} scenario: lower data.num_tasks",
         )
     first = set(tasks[0].classes)
@@ -32,9 +68,11 @@ def assign_outputs(tasks: list[Task], scenario: str) -> list[list[int]]:
         # Tasks with classes of their own: each task's j-th class shares output j.
         sizes = [len(task.classes) for task in tasks]
         require(len(set(sizes)) == 1, f"the domain scenario needs as many classes in each task, not {sizes}")
-        return [list(range(size)) for size in sizes]
+        # A benchmark's classes count by their labels, since the order of its samples means nothing.
+        orders = [task.classes if task.head is None else sorted(task.classes) for task in tasks]
+        return [[order.index(c) for c in task.classes] for order, task in zip(orders, tasks, strict=True)]
     outputs: dict[tuple[int, Label], int] = {}
     return [
-        [outputs.setdefault((number if scenario == "task" else 0, c), len(outputs)) for c in task.classes]
-        for number, task in enumerate(tasks)
+        [outputs.setdefault((head if scenario == "task" else 0, c), len(outputs)) for c in task.classes]
+        for head, task in zip(heads, tasks, strict=True)
     ]

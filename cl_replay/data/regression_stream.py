@@ -53,4 +53,7 @@ class RegressionStream(Stream):
         return torch.zeros(self.sizes[task], dtype=torch.long)
 
     def facts(self) -> dict[str, Any]:
-        return {"replayed_samples": "stored" if self.problem.stored else "fresh"}
+        return {
+            "replayed_samples": "stored" if self.problem.stored else "fresh",
+            "source_fingerprint": self.content_id(),
+        }

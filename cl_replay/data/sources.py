@@ -1,22 +1,30 @@
-"""Reading a whole data set, by name or from a path."""
+"""Reading a whole data set: by name, from a path, or from a PyTorch `Dataset`."""
 
+import importlib.util
+import os
 import socket
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.data.arrays import as_labels, as_samples, read_npz
+from cl_replay.data.arrays import as_labels, as_names, as_samples
+from cl_replay.data.datasets import read_datasets
 from cl_replay.data.image_folder import read_image_folder
+from cl_replay.data.numpy_files import read_npz_source
+from cl_replay.data.reading import USE_A_DATASET, Raw, Reading, Split, listed
+from cl_replay.data.stream import fingerprint
+from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_CLASSES
 
 TORCHVISION = {"cifar100": "CIFAR100", "cifar10": "CIFAR10", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 NAMES = ("digits", *TORCHVISION)
-KEYS = ("x_train", "y_train", "x_test", "y_test", "x_val", "y_val", "x", "y", "classes")
 DOWNLOAD_PATIENCE_SECONDS = 60
 
 Label = int | str
@@ -24,7 +32,7 @@ Label = int | str
 
 @dataclass
 class Source:
-    """Samples as `(N, C, H, W)` or `(N, features)`, and labels as positions in `classes`."""
+    """Samples as `(N, C, H, W)`, `(N, C, L)` or `(N, features)`, and labels as positions in `classes`."""
 
     x_train: Tensor
     y_train: Tensor
@@ -32,6 +40,12 @@ class Source:
     y_test: Tensor
     classes: list[Label]
     names: list[str]
+    summary: Summary
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of the whole source, so no seed affects it."""
+        return fingerprint([self.x_train, self.y_train, self.x_test, self.y_test], str(self.classes))
 
 
 def known_name(source: str) -> str | None:
@@ -40,49 +54,84 @@ def known_name(source: str) -> str | None:
     return next((name for name in NAMES if name.replace("-", "") == letters), None)
 
 
-def load_source(source: str, image_size: int | None = None) -> Source:
-    name, path = known_name(source), Path(source).expanduser()
-    if not name and path.is_dir():
-        return _from_arrays(source, read_image_folder(path, image_size))
-    require(name or path.is_file(), f"data.source: {source!r} is not a file, a folder or one of {', '.join(NAMES)}")
-    require(image_size is None, f"data.image_size is for image folders, and {source} is not one")
+def load_source(source: Any, reading: Reading = Reading()) -> Source:
+    where = str(source) if isinstance(source, str | os.PathLike) else "data.source"
+    return _from_raw(where, _read(source, reading), reading.axes)
+
+
+def _read(source: Any, reading: Reading) -> Raw:
+    if not isinstance(source, str | os.PathLike) or _is_import_path(str(source)):
+        return read_datasets(source, reading)
+    name, path = known_name(str(source)), Path(source).expanduser()
+    require(
+        name or path.exists(),
+        f"data.source: {str(source)!r} is not a file, a folder, an import path or one of {', '.join(NAMES)}",
+    )
+    unused = {"source_args": reading.source_args, "fields": reading.fields}
+    if name or path.is_file():
+        unused["image_size"] = reading.image_size  # type: ignore[assignment]
     if name:
-        return _from_arrays(source, _digits() if name == "digits" else _torchvision(TORCHVISION[name]))
-    arrays, found = read_npz(path, KEYS)
-    if "x_test" not in arrays:
-        arrays |= {f"{part}_test": arrays[f"{part}_val"] for part in "xy" if f"{part}_val" in arrays}
-    missing = [key for key in (KEYS[:4] if "x_train" in arrays or "x" not in arrays else "xy") if key not in arrays]
-    require(not missing, f"{source} lacks {', '.join(missing)}; it holds {', '.join(found) or 'nothing'}")
-    return _from_arrays(source, arrays)
+        unused["splits"] = reading.splits
+    for setting, value in unused.items():
+        require(value is None, f"data.{setting} has no meaning for the source {source}")
+    if name:
+        return _digits() if name == "digits" else _torchvision(TORCHVISION[name])
+    return read_image_folder(path, reading) if path.is_dir() else read_npz_source(path, reading.splits)
 
 
-def _from_arrays(source: str, arrays: dict[str, np.ndarray]) -> Source:
-    splits = ("_train", "_test") if "x_train" in arrays else ("",)
-    xs = as_samples({f"{source}: x{split}": arrays[f"x{split}"] for split in splits})
-    ys = [as_labels(f"{source}: y{s}", arrays[f"y{s}"], len(x)) for s, x in zip(splits, xs, strict=True)]
+def _is_import_path(source: str) -> bool:
+    package, *rest = source.replace(":", ".").split(".")
+    is_dotted = bool(rest) and all(part.isidentifier() for part in (package, *rest))
+    if not is_dotted or rest[-1].lower() in ("npz", "npy", "csv", "zip") or Path(source).exists():
+        return False
+    return package == "__main__" or importlib.util.find_spec(package) is not None
+
+
+def _from_raw(source: str, raw: Raw, axes: str | None) -> Source:
+    require(not (raw.axes and axes), f"data.axes has no meaning for {source}, whose samples are pictures")
+    inputs = {f"{source}: {split.x_name}": split.x for split in raw.splits}
+    xs, axes = as_samples(inputs, raw.axes or axes)
+    ys = [as_labels(f"{source}: {s.y_name}", s.y, len(x)) for s, x in zip(raw.splits, xs, strict=True)]
+    (train, *_), test = raw.splits, raw.splits[-1]
     shapes = [tuple(x.shape[1:]) for x in xs]
     require(
-        shapes[0] == shapes[-1], f"{source}: x_train holds samples of shape {shapes[0]}, x_test of {shapes[-1]}"
+        shapes[0] == shapes[-1],
+        f"{source}: {train.x_name} holds samples of shape {shapes[0]}, {test.x_name} of {shapes[-1]}",
     )
+    if ys[0].dtype.kind != ys[-1].dtype.kind:  # Of the names "1", "2" and "other", a split may have only numbers.
+        ys = [y.astype(str) for y in ys]
     unique = np.unique(ys[0])
     require(len(unique) <= MAX_CLASSES, f"{source} has {len(unique):,} classes; the limit is {MAX_CLASSES:,}")
     classes = unique.tolist()
+    require(
+        len(classes) > 1, f"{source} has one class, {classes[0]!r}, so any model is always right. {USE_A_DATASET}"
+    )
     strangers = sorted(set(np.unique(ys[-1]).tolist()) - set(classes))
     require(not strangers, f"{source}: the test set has classes that the training set lacks: {strangers[:5]}")
-    names = [str(label) for label in classes]
-    if "classes" in arrays and unique.dtype.kind == "i":
-        given = arrays["classes"].astype(str).flatten()
-        if unique[0] >= 0 and unique[-1] < len(given):
-            names = given[unique].tolist()
-        elif len(given) == len(unique):
-            names = given.tolist()
+    names = _class_names(unique, raw)
+    if classes[0] == -1 and 0 in classes:
+        raw.notes.append(
+            "The label -1 counts as a class. If it means unlabelled, leave it out of data.class_order."
+        )
     labels = [torch.from_numpy(np.searchsorted(unique, y)) for y in ys]
-    if len(splits) == 2:
-        return Source(xs[0], labels[0], xs[1], labels[1], classes, names)
-    train, test = _own_split(source, labels[0], names)
-    return Source(
-        storage.select(xs[0], train), labels[0][train], storage.select(xs[0], test), labels[0][test], classes, names
-    )
+    split_names = [train.name, test.name]
+    if len(xs) == 1:
+        split_names[1] = "every fifth sample of each class"
+        rows = _own_split(source, labels[0], names)
+        xs, labels = [storage.select(xs[0], part) for part in rows], [labels[0][part] for part in rows]
+    summary = Summary.of(split_names, [len(y) for y in labels], names, axes, raw.left_out, raw.notes)
+    return Source(xs[0], labels[0], xs[1], labels[1], classes, names, summary)
+
+
+def _class_names(labels: np.ndarray, raw: Raw) -> list[str]:
+    if raw.class_names is not None and labels.dtype.kind == "i":
+        given = as_names(raw.class_names)
+        if labels[0] >= 0 and labels[-1] < len(given):
+            return [given[label] for label in labels]
+        if len(given) == len(labels):
+            return given
+        raw.left_out.append(f"{len(given)} class names, which do not fit the labels {listed(labels)}")
+    return [str(label) for label in labels.tolist()]
 
 
 def _own_split(source: str, y: Tensor, names: list[str]) -> tuple[Tensor, Tensor]:
@@ -94,23 +143,23 @@ def _own_split(source: str, y: Tensor, names: list[str]) -> tuple[Tensor, Tensor
     return (~test).nonzero().flatten(), test.nonzero().flatten()
 
 
-def _digits() -> dict[str, np.ndarray]:
+def _digits() -> Raw:
     from sklearn.datasets import load_digits
 
     digits = load_digits()
-    return {"x": np.round(digits.images * 255 / 16).astype(np.uint8), "y": digits.target}
+    return Raw([Split("digits", np.round(digits.images * 255 / 16).astype(np.uint8), digits.target, "x", "y")])
 
 
-def _torchvision(name: str) -> dict[str, np.ndarray]:
+def _torchvision(name: str) -> Raw:
     from torchvision import datasets
 
-    arrays, patience = {}, socket.getdefaulttimeout()
+    splits, patience = [], socket.getdefaulttimeout()
     socket.setdefaulttimeout(DOWNLOAD_PATIENCE_SECONDS)  # torchvision would wait for ever.
     try:
         for split in ("train", "test"):
             dataset = getattr(datasets, name)(storage.data_folder(), train=split == "train", download=True)
-            arrays[f"x_{split}"] = torch.as_tensor(dataset.data).numpy()
-            arrays[f"y_{split}"] = torch.as_tensor(dataset.targets).numpy()
+            x, y = (torch.as_tensor(part).numpy() for part in (dataset.data, dataset.targets))
+            splits.append(Split(split, x, y, f"x_{split}", f"y_{split}"))
     except Exception as error:
         raise UsageError(
             f"cannot download or read {name} in {storage.data_folder()} ({error}). "
@@ -118,4 +167,4 @@ def _torchvision(name: str) -> dict[str, np.ndarray]:
         ) from error
     finally:
         socket.setdefaulttimeout(patience)
-    return {**arrays, "classes": np.array(dataset.classes)}
+    return Raw(splits, np.array(dataset.classes))

@@ -8,6 +8,7 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from cl_replay.content import content_of
 from cl_replay.seeding import resolve_seed
 from cl_replay.settings import Configurable
 
@@ -19,6 +20,8 @@ class Stream(Configurable, LightningDataModule, ABC):
     sample_bytes: int
     """The size of one sample's inputs."""
     fingerprint: str
+    content_follows_seed = False
+    """Whether `content_id` differs between seeds."""
 
     def __init__(self, seed: int | None) -> None:
         super().__init__()
@@ -38,6 +41,21 @@ class Stream(Configurable, LightningDataModule, ABC):
     def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
         return batch  # Batches are made on the device.
 
+    def on_exception(self, exception: BaseException) -> None:
+        # Lightning tells the data module of a failure, but not the model.
+        self.trainer.lightning_module.on_failure()  # type: ignore[union-attr, operator]
+
+    def content_id(self) -> str:
+        """What identifies the data beyond its settings, such as a digest of a file. Empty if they say it all."""
+        return " ".join(content_of(self.arguments(), "data").values())
+
+    def summary_text(self) -> str:
+        """What was read, to print before training."""
+        return ""
+
+    def warnings(self) -> list[str]:
+        return []
+
     @abstractmethod
     def labels(self, task: int) -> Tensor:
         """The classes of a task's training samples, for the buffer."""
@@ -47,9 +65,9 @@ class Stream(Configurable, LightningDataModule, ABC):
         """What `results.json` records of the data."""
 
 
-def fingerprint(tensors: Iterable[Tensor]) -> str:
+def fingerprint(tensors: Iterable[Tensor], text: str = "") -> str:
     """A checksum that tells a resumed run whether its data is still the same."""
-    checksum = 0
+    checksum = zlib.crc32(text.encode())
     for tensor in tensors:
         checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
     return f"{checksum:08x}"

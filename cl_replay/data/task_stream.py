@@ -1,25 +1,39 @@
 """The data module for classification."""
 
+import copy
 import itertools
-from dataclasses import replace
-from typing import Any, Literal
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import torch
 from torch import Tensor
-from torch.nn import functional
+from torch.utils.data import Dataset
 
 from cl_replay.data import benchmarks, domains, storage
+from cl_replay.data.augment import pad
+from cl_replay.data.axes import AXES, TOKENS
+from cl_replay.data.class_groups import DEFAULT_TASKS, class_groups
 from cl_replay.data.corruptions import Corruption, corrupt
-from cl_replay.data.layout import Layout, assign_outputs
-from cl_replay.data.sources import Source, load_source
+from cl_replay.data.given_benchmark import read_benchmark
+from cl_replay.data.layout import Layout, assign_outputs, shared_heads
+from cl_replay.data.reading import Reading
+from cl_replay.data.scales import Scale
+from cl_replay.data.sources import Source, known_name, load_source
 from cl_replay.data.stream import Stream, fingerprint
-from cl_replay.data.tasks import Samples, Task, channel_statistics, hold_out
+from cl_replay.data.summary import Summary
+from cl_replay.data.tasks import Samples, Task, hold_out
 from cl_replay.errors import UsageError, require, require_choice, require_tasks
-from cl_replay.limits import MAX_TASKS, check_samples
+from cl_replay.limits import MAX_TASKS
 from cl_replay.seeding import derive_seed, generator, seeded
-from cl_replay.settings import import_object
+from cl_replay.settings import import_object, object_name
 
-DEFAULT_TASKS = 10
+if TYPE_CHECKING:
+    SourceSetting = str | os.PathLike | Dataset | Mapping[str, Dataset]
+else:
+    SourceSetting = str  # Given any other type, LightningCLI would read the named file as a config.
+
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
 
 
@@ -27,7 +41,8 @@ class TaskStream(Stream):
     """A data set divided into classification tasks, or an Avalanche benchmark.
 
     Args:
-        source: digits, mnist, fashion-mnist, cifar10, cifar100, or the path of an .npz file or an image folder.
+        source: digits, mnist, fashion-mnist, cifar10, cifar100; an .npz file or an image folder; a Dataset, a dict
+            of them by split, or the import path of what makes one.
         num_tasks: By default 10, or fewer if the classes do not suffice for two in each task.
         kind: Split the classes over the tasks, or give each task all of them, permuted or rotated.
         classes_per_task: Use only this many classes in every task, or in each. By default all are shared out.
@@ -43,16 +58,21 @@ class TaskStream(Stream):
         corruptions: For each corrupted task, a chain such as `[rotation, "glass_blur:3"]`.
         corrupt_test: Corrupt the evaluation images too. Their labels always stay true.
         seed: For the class order, the split and the corruptions. By default the run's seed.
+        splits: What `train` and `test` are: folders, pairs of arrays, keys of a dict, or a Dataset's arguments.
+        axes: What an array's axes are: NF, NHW, NCHW, NHWC, NCL or NLC for a series, or NT for tokens.
+        source_args: The arguments for a source that is an import path.
+        fields: Which two parts of a Dataset's sample are the input and the label.
     """
 
     layout: Layout
     train: Samples
     task_ids: Tensor
     test: list[Samples]
+    summary: Summary
 
     def __init__(
         self,
-        source: str = "digits",
+        source: SourceSetting = "digits",
         num_tasks: int | None = None,
         kind: Literal["split", "permuted", "rotated"] = "split",
         classes_per_task: int | list[int] | None = None,
@@ -67,6 +87,10 @@ class TaskStream(Stream):
         corruptions: dict[int, list[str] | str] | None = None,
         corrupt_test: bool = True,
         seed: int | None = None,
+        splits: dict[str, Any] | None = None,
+        axes: str | None = None,
+        source_args: dict[str, Any] | None = None,
+        fields: list[int | str] | None = None,
     ) -> None:
         super().__init__(seed)
         if isinstance(classes_per_task, list | tuple):
@@ -94,17 +118,28 @@ class TaskStream(Stream):
             or (source == "digits" and kind == "split" and not (num_tasks or classes_per_task or class_order)),
             "data.benchmark defines the tasks: unset data.source, num_tasks, kind, classes_per_task, class_order",
         )
-        self.source = str(source)
+        require(
+            benchmark is None or not (splits or source_args or fields or image_size or axes not in (None, TOKENS)),
+            "data.benchmark gives its own samples: unset data.splits, source_args, fields, image_size and axes",
+        )
+        require(benchmark is not None or not benchmark_args, "data.benchmark_args needs data.benchmark")
+        if axes is not None:
+            require_choice("data.axes", axes.upper(), AXES)
+        self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        self.splits, self.source_args, self.fields = splits, source_args, fields
+        self.axes = axes and axes.upper()
         self.num_tasks = num_tasks
         self.kind = kind
         self.classes_per_task = classes_per_task
         self.class_order = class_order
         self.scenario = scenario
         self.benchmark = benchmark
+        self.content_follows_seed = benchmark is not None
         self.benchmark_args = benchmark_args or {}
         self.validation = validation
         self.augment = augment
         self.image_size = image_size
+        self._reading()  # Refuses bad settings now.
         self.pad_to = pad_to
         self.corrupt_test = corrupt_test
         self.corruptions = {
@@ -115,14 +150,29 @@ class TaskStream(Stream):
             for task, chain in (corruptions or {}).items()
         }
         self._source: Source | None = None
+        self._source_fingerprint = ""
         self._device = torch.device("cpu")
         # Once DDP has started, importing it fails in all but the first process.
         benchmarks.import_avalanche()
 
+    def arguments(self) -> dict[str, Any]:
+        source = self.source if isinstance(self.source, str) else object_name(self.source)
+        return {**super().arguments(), "source": source}
+
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
         if self.benchmark is None and self._source is None and not hasattr(self, "layout"):
-            self._source = load_source(self.source, self.image_size)
+            self._source = load_source(self.source, self._reading())
+
+    def content_id(self) -> str:
+        if self.benchmark is not None:
+            self.setup()
+            return self.fingerprint
+        # A named source is always the same, and need not be downloaded to know that.
+        if isinstance(self.source, str) and known_name(self.source):
+            return ""
+        self.prepare_data()
+        return self._source.fingerprint if self._source else self._source_fingerprint
 
     def setup(self, stage: str | None = None) -> None:
         if hasattr(self, "layout"):
@@ -130,8 +180,11 @@ class TaskStream(Stream):
         tasks, scenario = self.clean_tasks()
         first = tasks[0].train.x
         require(not self.augment or first.ndim == 4, "data.augment needs images")
+        scale = Scale.of([task.train.x for task in tasks])
+        self._complete_summary(tasks, scale)
         # A benchmark's transforms have already normalised it.
-        mean, std = channel_statistics(tasks) if self.benchmark is None else ([0.0], [1.0])
+        as_it_is = self.benchmark is not None or self.axes == TOKENS
+        mean, std = ([0.0], [1.0]) if as_it_is else (scale.mean, scale.std)
         outputs = assign_outputs(tasks, scenario)
         tasks = [self.corrupted(task, number) for number, task in enumerate(tasks)]
         units = [torch.tensor(row) for row in outputs]
@@ -146,7 +199,38 @@ class TaskStream(Stream):
         self.test = [Samples(task.test.x, unit[task.test.y]) for unit, task in zip(units, tasks, strict=True)]
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
         classes, names = [task.classes for task in tasks], [task.names for task in tasks]
-        self.layout = Layout(list(first.shape[1:]), str(first.dtype), scenario, outputs, classes, names, mean, std)
+        self.layout = Layout(
+            *(list(first.shape[1:]), str(first.dtype), scenario, outputs, classes, names, mean, std),
+            heads=shared_heads(tasks, scenario),
+            from_benchmark=self.benchmark is not None,
+            axes=self.axes or self.summary.axes,
+            scale=asdict(scale),
+        )
+
+    def with_labels_as_outputs(self) -> Self:
+        """A benchmark's stream for a model that, as in Avalanche, has the output `c` for the class `c`."""
+        layout, own = self.layout, copy.copy(self)
+        label_of = {
+            u: c for pair in zip(layout.outputs, layout.classes, strict=True) for u, c in zip(*pair, strict=True)
+        }
+        labels: Any = layout.classes
+        if [[label_of[unit] for unit in row] for row in layout.outputs] != labels:
+            return self  # The domain scenario was asked for, to put different labels on one output.
+        scenario = layout.scenario
+        if self.scenario is None and scenario == "task":
+            # Such a model takes no task label, so none may help it.
+            scenario = "class" if len(set(label_of.values())) == len(label_of) else "domain"
+        table = torch.tensor([label_of[unit] for unit in range(len(label_of))])
+        own.train = Samples(self.train.x, table[self.train.y.cpu()].to(self.train.y.device))
+        own.test = [Samples(x, table[y]) for x, y in self.test]
+        own.layout = replace(layout, outputs=labels, scenario=scenario)
+        return own
+
+    def summary_text(self) -> str:
+        return self.summary.text(self.layout.scenario, self.facts()["evaluated_on"])
+
+    def warnings(self) -> list[str]:
+        return list(self.summary.warnings)
 
     def to(self, device: torch.device) -> None:
         """Move the training set to the device, unless it would crowd out the network."""
@@ -168,17 +252,22 @@ class TaskStream(Stream):
             "class_order": [label for classes in self.layout.classes for label in classes],
             "class_names": self.layout.names,
             "sample_shape": self.layout.shape,
+            "source_fingerprint": self._source_fingerprint,
+            "data_summary": asdict(self.summary),
         }
 
     def clean_tasks(self) -> tuple[list[Task], str]:
         """The tasks before any corruption, and their scenario."""
         if self.benchmark is None:
-            source, self._source = self._source or load_source(self.source, self.image_size), None
-            tasks = benchmarks.split_by_class(source, self._class_groups(source))
+            source, self._source = self._source or load_source(self.source, self._reading()), None
+            self.summary, self._source_fingerprint = source.summary, source.fingerprint
+            count = 1 if self.kind in DOMAINS else self.num_tasks
+            groups = class_groups(source, self.class_order, self.classes_per_task, count, self.seed)
+            tasks = benchmarks.split_by_class(source, groups)
             scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
         else:
             with seeded(self.seed, "benchmark"):
-                tasks, scenario = self._benchmark_tasks()
+                tasks, scenario, self.summary = read_benchmark(self._built_benchmark(), self.scenario)
         if self.validation:
             rngs = (generator(self.seed, "validation", number) for number in range(len(tasks)))
             tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
@@ -202,55 +291,26 @@ class TaskStream(Stream):
     def _padded(self, samples: Samples) -> Samples:
         return Samples(pad(samples.x, self.pad_to), samples.y)
 
-    def _benchmark_tasks(self) -> tuple[list[Task], str]:
-        benchmark = self.benchmark
-        if isinstance(benchmark, str):
-            try:
-                benchmark = import_object("data.benchmark", benchmark)(**self.benchmark_args)
-            except TypeError as error:
-                raise UsageError(f"data.benchmark_args: {error}") from error
-        require(hasattr(benchmark, "train_stream"), "data.benchmark is not an Avalanche benchmark")
-        tasks, labelled = benchmarks.read_benchmark(benchmark), benchmarks.has_task_labels(benchmark)
-        reuses_labels = labelled and set(tasks[0].classes) & set(tasks[1].classes)
-        require(
-            not (reuses_labels and self.scenario == "class"),
-            "this benchmark's tasks reuse their labels, so data.scenario must be task or domain",
-        )
-        return tasks, self.scenario or ("task" if labelled else "class")
+    def _reading(self) -> Reading:
+        return Reading(self.image_size, self.splits, self.axes, self.source_args, self.fields)
 
-    def _class_groups(self, source: Source) -> list[list[int]]:
-        if self.class_order is None:
-            order = torch.randperm(len(source.classes), generator=generator(self.seed, "classes")).tolist()
-        else:
-            known = {name: i for names in (source.names, map(str, source.classes)) for i, name in enumerate(names)}
-            for label in self.class_order:
-                require(str(label) in known, f"data.class_order: {self.source} has no class {label!r}")
-            order = [known[str(label)] for label in self.class_order]
-            require(len(set(order)) == len(order), "data.class_order names a class twice")
-        if isinstance(self.classes_per_task, list | tuple):
-            sizes = list(self.classes_per_task)
-            require(
-                sum(sizes) <= len(order),
-                f"data.classes_per_task needs {sum(sizes)} classes, but there are only {len(order)}",
-            )
-            return [group.tolist() for group in torch.tensor(order[: sum(sizes)]).split(sizes)]
-        fitting = max(1, min(DEFAULT_TASKS, len(order) // (self.classes_per_task or 2)))
-        count = 1 if self.kind in DOMAINS else self.num_tasks or fitting
-        needed = count * (self.classes_per_task or 1)
-        require(
-            needed <= len(order),
-            f"data.num_tasks: {count} tasks need {needed} classes, but there are only {len(order)}",
-        )
-        used = order[:needed] if self.classes_per_task else order
-        return [group.tolist() for group in torch.tensor(used).tensor_split(count)]
+    def _built_benchmark(self) -> Any:
+        if not isinstance(self.benchmark, str):
+            return self.benchmark
+        try:
+            return import_object("data.benchmark", self.benchmark)(**self.benchmark_args)
+        except TypeError as error:
+            raise UsageError(f"data.benchmark_args: {error}") from error
 
-
-def pad(x: Tensor, side: int | None) -> Tensor:
-    if side is None:
-        return x
-    require(x.ndim == 4 and max(x.shape[2:]) <= side, f"data.pad_to {side} cannot hold shape {tuple(x.shape[1:])}")
-    down, across = side - x.shape[2], side - x.shape[3]
-    check_samples("data.pad_to", [len(x), x.shape[1], side, side])
-    margins = [across // 2, across - across // 2, down // 2, down - down // 2]
-    rows = storage.chunk_rows([len(x), x.shape[1], side, side])
-    return storage.collect((functional.pad(part, margins) for part in x.split(rows)), len(x))
+    def _complete_summary(self, tasks: list[Task], scale: Scale) -> None:
+        summary, first = self.summary, tasks[0].train.x
+        summary.shape, summary.dtype = list(first.shape[1:]), str(first.dtype).removeprefix("torch.")
+        summary.range, summary.axes = [scale.low, scale.high], self.axes or summary.axes
+        summary.used = {
+            "tasks": len(tasks),
+            "classes": len({label for task in tasks for label in task.classes}),
+            "train": sum(len(task.train.y) for task in tasks),
+            "test": sum(len(task.test.y) for task in tasks),
+        }
+        if self.axes != TOKENS and not self.validation:
+            summary.warnings += scale.check("the test set", [task.test.x for task in tasks])

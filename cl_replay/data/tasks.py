@@ -29,6 +29,8 @@ class Task:
     test: Samples
     classes: list[Label]
     names: list[str]
+    head: int | None = None
+    """A benchmark's task label. Tasks that have the same one share a head."""
 
 
 def hold_out(task: Task, fraction: float, rng: torch.Generator) -> Task:
@@ -40,18 +42,3 @@ def hold_out(task: Task, fraction: float, rng: torch.Generator) -> Task:
         count = min(max(1, round(fraction * len(rows))), len(rows) - 1)
         held[rows[torch.randperm(len(rows), generator=rng)[:count]]] = True
     return replace(task, train=task.train.take(~held), test=task.train.take(held))
-
-
-def channel_statistics(tasks: list[Task]) -> tuple[list[float], list[float]]:
-    """The training set's mean and deviation for each channel, or for each feature of a vector."""
-    channels = tasks[0].train.x.shape[1]
-    total, squares, count = torch.zeros(channels).double(), torch.zeros(channels).double(), 0
-    for task in tasks:
-        for chunk in storage.chunks(task.train.x):
-            values = chunk.transpose(0, 1).reshape(channels, -1).double()
-            total += values.sum(1)
-            squares += values.square().sum(1)
-            count += values.shape[1]
-    mean = total / count
-    std = (squares / count - mean.square()).clamp_min(0).sqrt()
-    return mean.tolist(), torch.where(std > 1e-6 * mean.abs(), std, 1).tolist()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_replay.errors import UsageError, require
-from cl_replay.settings import ADDED_SETTINGS
+from cl_replay.experiments.naming import distinguishing, flatten_results
 
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1
@@ -85,43 +85,16 @@ def _name_by_settings(runs: dict[Path, dict[str, Any]]) -> list[Record]:
     records = []
     measures = list(dict.fromkeys(results["measure"] for results in runs.values()))
     for measure in measures:
-        flat = {folder: _flatten(results) for folder, results in runs.items() if results["measure"] == measure}
-        kinds = list({json.dumps(each, sort_keys=True): each for each in flat.values()}.values())
-        # A setting is named only where runs that have it disagree.
-        keys = dict.fromkeys(key for kind in kinds for key in kind)
-        varying = [key for key in keys if len({repr(kind[key]) for kind in kinds if key in kind}) > 1]
-        for folder, own in flat.items():
-            details = [
-                f"{key.removeprefix('model.')}={own[key]}"
-                for key in varying
-                if key in own and key != "model.replay"
-            ]
-            name = ", ".join([own["model.replay"], *details])
-            records.append(Record(measure * (len(measures) > 1), name, runs[folder]["seed"], folder, runs[folder]))
+        flats = {folder: flatten_results(own) for folder, own in runs.items() if own["measure"] == measure}
+        paths: dict[str, Any] = {}
+        for flat in flats.values():
+            if "data content" in flat and "data.source" in flat:  # A copy of a file is the same data.
+                flat["data.source"] = paths.setdefault(flat["data content"], flat["data.source"])
+        for (folder, flat), own in zip(flats.items(), distinguishing(list(flats.values())), strict=True):
+            own.pop("model.replay", None)
+            name = ", ".join(
+                [flat["model.replay"], *(f"{key.removeprefix('model.')}={x}" for key, x in own.items())]
+            )
+            condition = measure if len(measures) > 1 else ""
+            records.append(Record(condition, name, runs[folder]["seed"], folder, runs[folder]))
     return records
-
-
-def _flatten(results: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {"forks": [fork["at_task"] for fork in results.get("forks", [])]}
-
-    def visit(value: Any, name: str) -> None:
-        if isinstance(value, dict) and "class_path" in value:
-            path = value["class_path"]
-            flat[name] = path.rpartition(".")[2] if path.startswith("cl_replay.") else path
-            for key, item in value["init_args"].items():
-                visit(item, f"{name}.{key}")
-        elif isinstance(value, list) and value and isinstance(value[0], dict):
-            for number, item in enumerate(value):
-                visit(item, f"{name}.{number}")
-            flat[name] = " + ".join(str(flat.pop(f"{name}.{number}")) for number in range(len(value)))
-        else:
-            flat[name] = value
-
-    visit(results["settings"]["model"], "model")
-    visit(results["settings"]["data"], "data")
-    flat |= {f"trainer.{flag}": value for flag, value in results["settings"]["trainer"].items()}
-    flat |= {name: value for name, value in ADDED_SETTINGS.items() if name not in flat}
-    del flat["model.seed"]
-    if flat["data.seed"] == results["seed"]:
-        flat["data.seed"] = "the run's"
-    return flat

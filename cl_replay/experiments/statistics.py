@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from cl_replay.errors import require_choice
+from cl_replay.experiments.naming import flatten
 from cl_replay.experiments.runs import Found, Record
 from cl_replay.metric_table import METRICS, Metric
 
@@ -96,6 +97,9 @@ def _stored(results: Results, key: str) -> float:
 def _by_readout(record: Record) -> list[Record]:
     """The run, and then each of its further readouts as a variant of its own."""
     results, records = record.results or {}, [record]
+    if names := list(results.get("readouts", {})):
+        first = f"The row with no readout in brackets is by {names[0]}."
+        records = [replace(record, results=results | {"notes": [*results["notes"], first]})]
     for name, own in list(results.get("readouts", {}).items())[1:]:
         records.append(replace(record, variant=f"{record.variant} ({name})", results=results | own | {"notes": []}))
     return records
@@ -134,7 +138,10 @@ def _usable(
             found = [f"Not comparable, and left out: it measures {record.results['measure']}, not {measure}."]
         elif record.seed in runs:
             found = ["Run more than once; only the first counts."]
+        elif changed := _other_content(record.results, runs):
+            found = [f"Left out: its {changed} differs from that of the earlier seeds."]
         else:
+            found += _doubts(record.results, runs)
             runs[record.seed] = record.results
             if math.isnan(value(record.results, METRICS[measure][0])):
                 found.append("Not evaluated.")
@@ -144,6 +151,31 @@ def _usable(
         remarks["Missing."] = missing
     notes += [f"{name}, {_seeds(which)}: {remark}" for remark, which in remarks.items()]
     return dict(sorted(runs.items()))
+
+
+def _other_content(results: Results, earlier: dict[int, Results]) -> str | None:
+    for other in earlier.values():
+        for key, what in (("source_fingerprint", "data"), ("content", "code")):
+            if key in results and key in other and results[key] != other[key]:
+                return what
+    return None
+
+
+def _doubts(results: Results, earlier: dict[int, Results]) -> list[str]:
+    """What cannot be compared between this run and the earlier seeds."""
+    doubts, others = [], list(earlier.values())
+    if any(("content" in results) != ("content" in other) for other in others):
+        doubts.append(
+            "Only some seeds record their data's and their code's content, so a change would go unnoticed."
+        )
+    if others and len(results.get("forks", [])) > len(results.get("before_forks", [])):
+        doubts.append("This fork does not record its parent, which may differ from that of the other seeds.")
+    is_object = isinstance(flatten(results["settings"].get("data"), "data").get("data.benchmark"), dict)
+    if is_object and any(other.get("data_fingerprint") != results.get("data_fingerprint") for other in others):
+        doubts.append(
+            "Its benchmark object holds other data than the earlier seeds', and may differ in more than its seed."
+        )
+    return doubts
 
 
 def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: list[str]) -> dict[str, Estimate]:
@@ -157,6 +189,8 @@ def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: l
     if reasons := [key for key in QUESTION if differ(key)]:
         notes.append(f"{variant.name}: Not comparable with {base.name}: they differ in {', '.join(reasons)}.")
         return {}
+    if len(pairs) > 1 and all(a["matrix"] == b["matrix"] for a, b in pairs):
+        notes.append(f"{variant.name}: Every seed has the same matrix as in {base.name}.")
     if differ("data_fingerprint"):
         notes.append(f"{variant.name}: Its data differs from that of {base.name}, so the difference includes that.")
     if len(pairs) < 2 and variant.runs and base.runs:

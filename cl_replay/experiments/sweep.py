@@ -1,6 +1,5 @@
 """What a sweep file asks for, and the runs that it comes to."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -8,26 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.experiments.identity import Folders, Resolved
 from cl_replay.experiments.runs import MANIFEST, MANIFEST_FORMAT, read_results
 from cl_replay.files import read_yaml, write_json
 from cl_replay.presets import FOLDER, find_config
-from cl_replay.settings import without_added_defaults
 
 FORMAT = 1
 SWEEPS = FOLDER / "sweeps"
 KEYS = ("format", "base", "set", "variants", "conditions", "seeds", "baseline", "slurm")
 MAX_RUNS = 100_000
-# The trainer flags that change a result. Where and how verbosely a run trains does not make it another run.
-DECISIVE_FLAGS = (
-    "precision",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "callbacks",
-)
 
 
 @dataclass
@@ -37,6 +26,7 @@ class Run:
     seed: int
     config: dict[str, Any]
     folder: Path
+    settings_key: str
 
     @property
     def name(self) -> str:
@@ -78,43 +68,70 @@ class Sweep:
         self.slurm = self._mapping("slurm", spec.get("slurm"))
         self.seeds = self._seeds(seeds or spec.get("seeds"))
 
-    def runs(self, root: Path, resolve: Callable[[list[str]], dict[str, Any]], flags: list[str]) -> list[Run]:
-        """Seed by seed, so that pairs finish early. `resolve` checks arguments, and gives their whole config."""
-        configs = {}
+    def runs(self, root: Path, resolve: Callable[[list[str]], Resolved], flags: list[str]) -> list[Run]:
+        """Seed by seed, so that pairs finish early. `resolve` checks arguments, of which later ones win."""
+        resolved = {}
         for condition, common in self.conditions.items():
             for variant, own in self.variants.items():
-                try:
-                    config = resolve(
-                        [*(f for part in (self.shared, common, own) for f in self._flags(part)), *flags]
-                    )
-                except UsageError as error:
-                    raise UsageError(
-                        f"variant {' / '.join(filter(None, [condition, variant]))}: {error}"
-                    ) from error
                 group = " / ".join(filter(None, [condition, variant]))
-                config["wandb_args"] = {"group": group, "job_type": self.path.stem, **config["wandb_args"]}
-                configs[condition, variant] = config
-        # Found by their settings, so a renamed variant keeps its runs.
-        folders = {path.name.rpartition("-")[2]: path for path in sorted(root.glob("*-seed*-*"))}
-        runs = []
+                try:
+                    found = resolve([*self._flags(self.shared), *self._flags(common), *self._flags(own), *flags])
+                    self._require_seeds_matter(found.config)
+                except UsageError as error:
+                    raise UsageError(f"variant {group}: {error}") from error
+                found.config["wandb_args"] = {
+                    "group": group,
+                    "job_type": self.path.stem,
+                    **found.config["wandb_args"],
+                }
+                resolved[condition, variant] = found
+        folders, runs = Folders(root), []
+        owners: dict[tuple[str, Path], str] = {}
         for seed in self.seeds:
-            for (condition, variant), shared in configs.items():
-                config = {**shared, "seed_everything": seed}
+            for (condition, variant), found in resolved.items():
                 label = re.sub(r"[^\w.]+", "-", f"{condition} {variant}").strip("-.")[:60] or "run"
-                key = _identity(config)
-                folder = folders.setdefault(key, root / f"{label}-seed{seed}-{key}")
-                runs.append(Run(condition, variant, seed, config, folder))
+                folder, key = folders.find(found, seed, label)
+                first = owners.setdefault((condition, folder), variant)
+                require(
+                    first == variant, f"the variants {first} and {variant} come to the same run: change or drop one"
+                )
+                runs.append(Run(condition, variant, seed, {**found.config, "seed_everything": seed}, folder, key))
+        self._require_conditions_differ(runs)
         return runs
 
     def write_manifest(self, root: Path, runs: list[Run]) -> None:
         listed = [
-            {"condition": r.condition, "variant": r.variant, "seed": r.seed, "folder": r.folder.name} for r in runs
+            {
+                "condition": r.condition,
+                "variant": r.variant,
+                "seed": r.seed,
+                "folder": r.folder.name,
+                "settings": r.settings_key,
+            }
+            for r in runs
         ]
         write_json(root / MANIFEST, {"format": MANIFEST_FORMAT, "baseline": self.baseline, "runs": listed})
 
+    def _require_seeds_matter(self, config: dict[str, Any]) -> None:
+        fixed = all(config[part]["init_args"].get("seed") is not None for part in ("model", "data"))
+        require(
+            len(self.seeds) == 1 or not fixed,
+            "model.seed and data.seed are both set, so every seed would be the same run: unset one",
+        )
+
+    def _require_conditions_differ(self, runs: list[Run]) -> None:
+        owners: dict[tuple[Path, ...], str] = {}
+        for condition in self.conditions:
+            first = owners.setdefault(tuple(run.folder for run in runs if run.condition == condition), condition)
+            require(
+                first == condition,
+                f"the conditions {first} and {condition} come to the same runs: change or drop one",
+            )
+
     def _flags(self, settings: dict[str, Any]) -> list[str]:
+        """Within one layer, flags beat its configs."""
         flags = []
-        for key, value in settings.items():
+        for key, value in sorted(settings.items(), key=lambda item: item[0] != "config"):
             require(key not in ("seed_everything", "ckpt_path", "run_dir"), f"the sweep sets {key} itself")
             if key != "config":
                 flags.append(f"--{key}={value if isinstance(value, str) else json.dumps(value, default=str)}")
@@ -138,20 +155,3 @@ class Sweep:
         require(all(type(s) is int and 0 <= s < 2**32 for s in seeds), f"seeds run from 0 to 2^32 - 1: {seeds}")
         require(len(set(seeds)) == len(seeds), f"a seed is named twice: {seeds}")
         return seeds
-
-
-def _identity(config: dict[str, Any]) -> str:
-    decisive = [
-        config["seed_everything"],
-        without_added_defaults(config["model"], "model"),
-        without_added_defaults(config["data"], "data"),
-        [config["trainer"][f] for f in DECISIVE_FLAGS],
-    ]
-    return hashlib.sha256(yaml.safe_dump(_without_unset(decisive)).encode()).hexdigest()[:10]
-
-
-def _without_unset(value: Any) -> Any:
-    """So that a setting which a later release adds, unset by default, does not make every run a new one."""
-    if isinstance(value, dict):
-        return {key: _without_unset(item) for key, item in value.items() if item is not None}
-    return [_without_unset(item) for item in value] if isinstance(value, list) else value

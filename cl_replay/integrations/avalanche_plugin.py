@@ -6,13 +6,13 @@ from typing import Any, Literal
 
 import torch
 from avalanche.core import SupervisedPlugin
-from avalanche.models.utils import avalanche_forward
 from avalanche.training import plugins
 from avalanche.training.templates.base_sgd import PeriodicEval
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from cl_replay.errors import require
+from cl_replay.integrations.avalanche_data import Batches, TaskData, origin_of
 from cl_replay.replay.buffers import Buffer, Memory, PerClass
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import Learner
@@ -65,7 +65,7 @@ class StrategyPlugin(SupervisedPlugin):
         self.learner = Learner(strategy, buffer, resolve_seed(seed))
         self.review = review
         self._mixing = Recipe(mixing=mixing, memory_share=memory_share)
-        self._datasets: list[Any] = []
+        self._tasks: list[TaskData] = []
         self._review_state: Any = None
         self._initial_weights: dict[str, torch.Tensor] = {}
 
@@ -98,25 +98,56 @@ class StrategyPlugin(SupervisedPlugin):
         )
 
     def before_training_exp(self, host: Any, **kwargs: Any) -> None:
+        unfinished = self._tasks[len(self.memory.kept) :]
+        origin = origin_of(host.experience)
+        if unfinished and unfinished[0].origin is not None and unfinished[0].origin is not origin:
+            self._finish_task(host, kwargs)  # Its last piece was not marked as such.
+        if unfinished and origin is not None and unfinished[0].origin is origin:
+            self._tasks[-1].add(host.experience)
+        else:
+            self._start_task(host, kwargs)
+        host.dataloader = self._loader(host, self._main_stage, kwargs)
+
+    def after_training_exp(self, host: Any, **kwargs: Any) -> None:
+        if self._tasks[-1].is_complete:
+            self._finish_task(host, kwargs)
+            if self._main_stage + 1 < len(self.plans[-1].all_stages):
+                self._evaluate_again(host, kwargs)
+
+    def _start_task(self, host: Any, options: dict[str, Any]) -> None:
+        self._tasks[len(self.memory.kept) :] = [task := TaskData.starting_with(host.experience)]
+        task.add(host.experience)
+        self._shuffles: dict[int, torch.Generator] = {}
         # By now Avalanche has grown the new head, which a gradient needs.
-        self._datasets[len(self.memory.kept) :] = [host.adapted_dataset]
-        self.learner.plan(len(host.adapted_dataset), self._probe(host))
+        plan = self.learner.plan(task.size, self._probe(host))
+        self._main_stage = next(number for number, stage in enumerate(plan.all_stages) if not stage.is_review)
+        require(
+            task.is_complete or self._main_stage < len(plan.stages),
+            f"{type(self.strategy).__name__} trains only once a task is stored: give it whole experiences",
+        )
         number = 0
         self._prepare(host, number)
-        while self.plans[-1].all_stages[number].is_review:
-            self._train_extra(host, number, kwargs)
+        while plan.all_stages[number].is_review:
+            self._train_extra(host, number, options)
             number += 1
             self._prepare(host, number)
         self._main_stage = number
-        host.dataloader = self._loader(host, number, kwargs)
 
-    def after_training_exp(self, host: Any, **kwargs: Any) -> None:
+    def _finish_task(self, host: Any, options: dict[str, Any]) -> None:
         number = self._main_stage + 1
         self._prepare(host, number)
         while number < len(self.plans[-1].all_stages):
-            self._train_extra(host, number, kwargs)
+            self._train_extra(host, number, options)
             number += 1
             self._prepare(host, number)
+
+    def _evaluate_again(self, host: Any, options: dict[str, Any]) -> None:
+        """Avalanche takes its evaluation after the last epoch for final, and the weights have moved since."""
+        for position, other in enumerate(host.plugins):
+            if isinstance(other, PeriodicEval) and other.eval_every > -1:
+                other.do_final = True
+                if position < host.plugins.index(self):
+                    other.after_training_exp(host, **options)
 
     def _prepare(self, host: Any, number: int) -> None:
         """What is due before the stage of this number."""
@@ -135,34 +166,42 @@ class StrategyPlugin(SupervisedPlugin):
 
     def _labels(self, task: int, numbers: dict[tuple[int, int], int]) -> torch.Tensor:
         """Classes by their `numbers`, which grow. A target is another class under another task label."""
-        dataset = self._datasets[task]
-        rows = self.learner.positions(task, len(dataset)).tolist()
+        rows = self.learner.positions(task, len(self._tasks[task].samples("eval"))).tolist()
         if not self.memory.buffer.needs_labels:
             return torch.zeros(len(rows), dtype=torch.long)
-        targets = list(dataset.targets)
-        heads = list(getattr(dataset, "targets_task_labels", [0] * len(dataset)))
-        classes = [(int(heads[row]), int(targets[row])) for row in rows]
+        every = self._tasks[task].classes()
+        classes = [every[row] for row in rows]
         for each in sorted(set(classes)):
             numbers.setdefault(each, len(numbers))
         return torch.tensor([numbers[each] for each in classes], dtype=torch.long)
 
     def _data(self, task: int, transforms: str) -> Any:
-        dataset = getattr(self._datasets[task], transforms)()
+        dataset = self._tasks[task].samples(transforms)
         return Subset(dataset, self.memory.kept[task].tolist()) if task < len(self.memory.kept) else dataset
 
     def _loader(self, host: Any, number: int, options: dict[str, Any]) -> DataLoader:
         task, stage = len(self.plans) - 1, self.plans[-1].all_stages[number]
         recipe = self.review if stage.is_review else replace(self._mixing, batch_size=host.train_mb_size)
-        new, memory = self.learner.count_rows(stage)
+        parts = [self._data(source, "train") for source in stage.tasks]
+        has_new = self.learner.count_rows(stage)[0] > 0
+        if has_new and number == self._main_stage:
+            parts[0] = host.adapted_dataset  # One piece of an online stream, or what a host has added to.
+        new = len(parts[0]) if has_new else 0
+        rng = self._shuffles.setdefault(number, generator(self.memory.seed, "shuffle", task, number))
+        order = {name: options[name] for name in ("shuffle", "drop_last") if name in options}
+        workers = options.get("num_workers", 0)
         return DataLoader(
-            ConcatDataset([self._data(source, "train") for source in stage.tasks]),
-            batch_sampler=_Batches(recipe, new, memory, generator(self.memory.seed, "shuffle", task, number)),
-            collate_fn=self._datasets[task].collate_fn,
-            num_workers=options.get("num_workers", 0),
+            ConcatDataset(parts),
+            batch_sampler=Batches(recipe, new, sum(map(len, parts)) - new, rng, **order),
+            collate_fn=self._tasks[task].pieces[-1].collate_fn,
+            num_workers=workers,
+            persistent_workers=bool(workers and options.get("persistent_workers")),
+            pin_memory=bool(options.get("pin_memory")),
         )
 
     def _train_extra(self, host: Any, number: int, options: dict[str, Any]) -> None:
-        own = host.optimizer, host.dataloader, host.plugins
+        own = host.optimizer, host.dataloader, host.plugins, host._stop_training
+        host._stop_training = False  # Early stopping ends the experience's epochs, not the plan.
         host.dataloader = self._loader(host, number, options)
         host.plugins = [plugin for plugin in host.plugins if not isinstance(plugin, RESTING_IN_EXTRA_STAGES)]
         host.model.train()
@@ -173,7 +212,7 @@ class StrategyPlugin(SupervisedPlugin):
             else:
                 self._review(host, options)
         finally:
-            host.optimizer, host.dataloader, host.plugins = own
+            host.optimizer, host.dataloader, host.plugins, host._stop_training = own
             host.model.train()
 
     def _review(self, host: Any, options: dict[str, Any]) -> None:
@@ -204,25 +243,21 @@ class StrategyPlugin(SupervisedPlugin):
 
     def _probe(self, host: Any) -> LastLayerProbe:
         def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
-            collate = self._datasets[task].collate_fn
-            loader = DataLoader(self._data(task, "eval"), size, collate_fn=collate, generator=torch.Generator())
-            return (([part.to(host.device) for part in batch], len(batch[0])) for batch in loader)
+            collate = self._tasks[task].pieces[-1].collate_fn
+            data = self._data(task, "eval")
+            loader = DataLoader(data, size, collate_fn=collate, generator=torch.Generator())
+            return ((batch, min(size, len(data) - size * index)) for index, batch in enumerate(loader))
 
         def loss(batch: Any) -> torch.Tensor:
-            return host._criterion(avalanche_forward(host.model, batch[0], batch[-1]), batch[1])
+            """As the host's own step computes it."""
+            own = host.mbatch, host.mb_output
+            try:
+                host.mbatch = batch
+                host._unpack_minibatch()
+                host.mb_output = host.forward()
+                return host.criterion()
+            finally:
+                host.mbatch, host.mb_output = own
 
         tasks = [task for task, size in enumerate(self.memory.sizes) if size] + [len(self.memory.kept)]
         return LastLayerProbe(host.model, batches, loss, tasks, host.train_mb_size)
-
-
-class _Batches:
-    """A new shuffle for each pass."""
-
-    def __init__(self, recipe: Recipe, new: int, memory: int, rng: torch.Generator) -> None:
-        self.recipe, self.new, self.memory, self.rng = recipe, new, memory, rng
-
-    def __len__(self) -> int:
-        return len(self.recipe.batches(self.new, self.memory, torch.Generator()))
-
-    def __iter__(self) -> Iterator[list[int]]:
-        return (batch.tolist() for batch in self.recipe.batches(self.new, self.memory, self.rng))

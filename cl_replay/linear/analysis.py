@@ -29,7 +29,7 @@ class Analysis:
     seed: int
 
     def report(self, strategy: Strategy, versus: Strategy | None) -> dict[str, Any]:
-        """Undefined values are None."""
+        """Undefined and infinite values are None."""
         report = self._one_strategy(strategy)
         if versus:
             report["versus"] = self._one_strategy(versus)
@@ -81,6 +81,6 @@ class Analysis:
 def _without_nan(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nan(item) for key, item in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return [_without_nan(item) for item in value]
-    return None if isinstance(value, float) and math.isnan(value) else value
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,6 +1,5 @@
 """A stream of linear tasks."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from cl_replay.errors import require
-from cl_replay.limits import MAX_SAMPLES, MAX_TASKS
+from cl_replay.limits import MAX_MAGNITUDE, MAX_SAMPLES, MAX_TASKS
 from cl_replay.linear.truths import EqualGaps, Truths
 from cl_replay.replay.similarity import GroundTruth
 
@@ -39,7 +38,7 @@ class Problem:
     def __post_init__(self) -> None:
         require(0 < self.tasks <= MAX_TASKS, f"tasks must be from 1 to {MAX_TASKS}, not {self.tasks}")
         require(self.dim > 0, f"dim must be above 0, not {self.dim}")
-        require(0 <= self.noise < math.inf, f"noise must be 0 or more, not {self.noise}")
+        require(0 <= self.noise <= MAX_MAGNITUDE, f"noise runs from 0 to {MAX_MAGNITUDE:g}, not {self.noise}")
         require(len(self.sizes) == self.tasks, f"samples lists {len(self.sizes)} sizes for {self.tasks} tasks")
         require(min(self.sizes) > 0, f"samples must be above 0, not {self.samples}")
         require(sum(self.sizes) <= MAX_SAMPLES, f"there may be at most {MAX_SAMPLES:,} samples in all")

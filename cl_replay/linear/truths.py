@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cl_replay.errors import UsageError, require, require_tasks
+from cl_replay.limits import MAX_MAGNITUDE
 from cl_replay.settings import Configurable
 
 
@@ -82,6 +83,7 @@ class GivenTruths(Truths):
             raise UsageError(f"cannot read the true vectors: {error}") from error
         require(self.array.ndim == 2, f"true vectors need a row for each task, not shape {self.array.shape}")
         require(np.isfinite(self.array).all(), "the true vectors hold NaN or infinity")
+        require((np.abs(self.array) <= MAX_MAGNITUDE).all(), f"the true vectors hold values over {MAX_MAGNITUDE:g}")
 
     def vectors(self, tasks: int, dim: int) -> np.ndarray:
         require(

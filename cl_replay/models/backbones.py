@@ -18,10 +18,18 @@ from cl_replay.models.batch_norm import BatchNorm
 from cl_replay.settings import Configurable, import_object
 
 
+class MissingWeights(UsageError):
+    """A run that goes on from a checkpoint does not need them."""
+
+
 class Backbone(Configurable, ABC):
     @abstractmethod
     def build(self, shape: Sequence[int]) -> nn.Module:
         """A module from batches of samples of `shape` to features."""
+
+    def build_for_checkpoint(self, shape: Sequence[int]) -> nn.Module:
+        """The same module, whose weights are about to be replaced."""
+        return self.build(shape)
 
 
 class ResNet18(Backbone):
@@ -109,14 +117,22 @@ class Imported(Backbone):
         self.drop = drop
 
     def build(self, shape: Sequence[int]) -> nn.Module:
+        if self.weights and not Path(self.weights).expanduser().is_file():
+            raise MissingWeights(f"backbone.weights: there is no file at {self.weights}")
+        return self._build(self.weights)
+
+    def build_for_checkpoint(self, shape: Sequence[int]) -> nn.Module:
+        return self._build(None) if type(self).build is Imported.build else self.build(shape)
+
+    def _build(self, weights: str | None) -> nn.Module:
         create = import_object("backbone.path", self.path)
         try:
             module = create(**self.args)
-            if self.weights:
-                module.load_state_dict(torch.load(Path(self.weights).expanduser(), "cpu", weights_only=True))
+            if weights:
+                module.load_state_dict(torch.load(Path(weights).expanduser(), "cpu", weights_only=True))
             if self.drop:
                 module.set_submodule(self.drop, nn.Identity(), strict=True)
-        except pickle.UnpicklingError as error:
+        except (pickle.UnpicklingError, EOFError) as error:
             raise UsageError(f"backbone.weights: {self.weights} does not hold a plain state dict") from error
         except (TypeError, AttributeError, RuntimeError) as error:
             raise UsageError(f"backbone {self.path}: {error}") from error

@@ -34,33 +34,44 @@ class Network(nn.Module):
         mean: Sequence[float],
         std: Sequence[float],
         add_heads: bool = True,
+        head_of_task: Sequence[int] | None = None,
+        takes_tokens: bool = False,
     ) -> None:
+        """`head_of_task` is for a stream in which some tasks share a head and others do not."""
         super().__init__()
         self.backbone = backbone
-        self.shared_head = shared_head
+        self.shared_head, self.head_of_task, self.takes_tokens = shared_head, head_of_task, takes_tokens
+        self.sample_shape = list(shape)
         per_channel = (-1, *[1] * (len(shape) - 1))
         self.register_buffer("mean", torch.tensor(mean).view(per_channel))
         self.register_buffer("std", torch.tensor(std).view(per_channel))
-        owns = torch.zeros(len(outputs), max(map(max, outputs)) + 1, dtype=torch.bool)
+        # Not buffers, which would be cast with the weights.
+        self._exact = [torch.tensor(each, dtype=torch.float64).view(per_channel) for each in (mean, std)]
+        features = self._count_features()
+        owns = torch.zeros(len(outputs), self._count_outputs(outputs, features), dtype=torch.bool)
         for task, units in enumerate(outputs):
             owns[task, list(units)] = True
         self.register_buffer("owns", owns, persistent=False)
         self.register_buffer("hidden", ~owns)
-        features, classes = self._count_features(shape), owns.shape[1]
-        require(
-            add_heads or features == classes, f"the model has {features} outputs, but this stream needs {classes}"
-        )
-        self.heads = nn.Linear(features, classes) if add_heads else nn.Identity()
+        self.heads = nn.Linear(features, owns.shape[1]) if add_heads else nn.Identity()
 
     def reveal(self, task: int) -> None:
-        """Let a shared head use the classes of tasks up to `task`."""
+        """Let a head that tasks share use the classes of those up to `task`."""
         if self.shared_head:
             self.hidden[:] = ~self.owns[: task + 1].any(0)
+        elif self.head_of_task:
+            for tasks in self._by_head(range(task + 1)):
+                self.hidden[tasks] = ~self.owns[tasks].any(0)
 
     def unused_outputs(self, tasks: Iterable[int]) -> Tensor:
         return self.hidden[list(tasks)].all(0)
 
     def normalize(self, x: Tensor) -> Tensor:
+        if self.takes_tokens:
+            return x.long()
+        if x.dtype == torch.float64:  # Such as Unix times, which float32 cannot tell apart until they are centred.
+            mean, std = (each.to(x.device) for each in self._exact)
+            return ((x - mean) / std).to(self.mean.dtype).contiguous()
         # Contiguous, since a user's backbone may call `view`.
         return (
             x.to(self.mean.dtype, memory_format=torch.contiguous_format, copy=True).sub_(self.mean).div_(self.std)
@@ -88,7 +99,7 @@ class Network(nn.Module):
 
     def heads_of(self, tasks: list[int]) -> Tensor:
         """A row for each head that these tasks have trained, which is true at their outputs."""
-        return self.owns[tasks].any(0, keepdim=True) if self.shared_head else self.owns[tasks]
+        return torch.stack([self.owns[sharing].any(0) for sharing in self._by_head(tasks)])
 
     def batch_norms(self) -> nn.Module:
         return nn.ModuleList(layer for layer in self.modules() if isinstance(layer, _BatchNorm))
@@ -97,13 +108,40 @@ class Network(nn.Module):
         """Replace BatchNorm's statistics by their average over `batches`."""
         update_bn(map(self.normalize, batches), self.backbone)
 
+    def example(self) -> Tensor:
+        """Two raw samples."""
+        return torch.zeros(2, *self.sample_shape, device=self.mean.device)
+
+    def _by_head(self, tasks: Iterable[int]) -> list[list[int]]:
+        groups: dict[int, list[int]] = {}
+        for task in tasks:
+            head = 0 if self.shared_head else self.head_of_task[task] if self.head_of_task else task
+            groups.setdefault(head, []).append(task)
+        return list(groups.values())
+
     def _run_backbone(self, x: Tensor) -> Tensor:
-        return self.backbone(self.normalize(x)).flatten(1)
+        output = self.backbone(self.normalize(x))
+        if not isinstance(output, Tensor):
+            when = "in training" if self.backbone.training else "in evaluation"
+            raise UsageError(
+                f"the model returns a {type(output).__name__} {when}, where one tensor is needed: "
+                "turn its further outputs off, or wrap it in a module that returns the one to use"
+            )
+        return output.flatten(1)
+
+    def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
+        return max(map(max, outputs)) + 1
 
     @torch.no_grad()
-    def _count_features(self, shape: Sequence[int]) -> int:
+    def _count_features(self) -> int:
         try:
             with evaluating(self.backbone):
-                return self._run_backbone(torch.zeros(2, *shape)).shape[1]
-        except (RuntimeError, AttributeError) as error:
-            raise UsageError(f"the backbone gives no features for samples of shape {shape}: {error}") from error
+                return self._run_backbone(self.example()).shape[1]
+        except (RuntimeError, AttributeError, IndexError, TypeError) as error:
+            embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in self.backbone.modules())
+            require(
+                self.takes_tokens or not embeds, "the backbone has an embedding: for tokens, set data.axes to NT"
+            )
+            raise UsageError(
+                f"the backbone gives no features for samples of shape {self.sample_shape}: {error}"
+            ) from error

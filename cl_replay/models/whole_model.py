@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cl_replay.errors import require
 from cl_replay.models.network import Network
 from cl_replay.replay.probe import evaluating
 
@@ -14,15 +15,15 @@ from cl_replay.replay.probe import evaluating
 class WholeModel(Network):
     """Its features are the input of the last linear layer to run. Without one, they have no columns."""
 
-    def __init__(self, model: nn.Module, shape: Sequence[int], *args: Any) -> None:
-        super().__init__(model, shape, *args, add_heads=False)  # type: ignore[misc]
+    def __init__(self, model: nn.Module, *args: Any, **options: Any) -> None:
+        super().__init__(model, *args, add_heads=False, **options)  # type: ignore[misc]
         calls: list[tuple[str, int]] = []
         with ExitStack() as hooks, evaluating(model), torch.no_grad():
             for name, layer in model.named_modules():
                 if isinstance(layer, nn.Linear):
                     hook = layer.register_forward_pre_hook(lambda _, x, name=name: calls.append((name, len(x[0]))))
                     hooks.enter_context(hook)
-            self._run_backbone(torch.zeros(2, *shape))
+            self._run_backbone(self.example())
         self._last_layer = calls[-1][0] if calls and calls[-1][1] == 2 else None
         self.has_features = self._last_layer is not None
 
@@ -35,3 +36,25 @@ class WholeModel(Network):
         with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
             logits = self._run_backbone(x)
         return inputs[-1].flatten(1), logits
+
+    def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
+        needed = max(map(max, outputs)) + 1
+        require(features == needed, f"the model has {features} outputs, but this stream needs {needed}")
+        return needed
+
+
+class LabelledModel(WholeModel):
+    """A model whose output `c` is the class `c`, as in Avalanche. It may have outputs that no task uses."""
+
+    def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
+        needed = max(map(max, outputs)) + 1
+        require(
+            features >= needed, f"the model has {features} outputs, but the benchmark has the label {needed - 1}"
+        )
+        return features
+
+    def reveal(self, task: int) -> None:
+        if self.shared_head:
+            self.hidden[:] = False  # Whoever uses the model gets all of its outputs, so all must be trained.
+        else:
+            super().reveal(task)

@@ -53,6 +53,8 @@ class Outputs:
     """`logits` with no output hidden."""
     teacher: "Outputs | None" = None
     """With `needs_teacher`, once a task is learned: the answers of the network as it was before this task."""
+    equal_choices: bool = False
+    """Whether it is known that every row has `choices` outputs."""
     step: "Step" = UNSET
     """In `loss`: the objective's state and generator, and the memory."""
 

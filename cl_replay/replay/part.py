@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.plan import Strategy
+from cl_replay.replay.recipe import Recipe
 from cl_replay.settings import Configurable
 
 
@@ -15,6 +16,7 @@ class Combination:
     strategy: Strategy
     freeze_backbone: bool
     reestimate_batch_norm: bool
+    learning: Recipe
 
 
 class Part(Configurable, ABC):

@@ -125,12 +125,14 @@ def as_latex(report: Report) -> str:
     return "\n".join([*lines, *(f"\\par Note: {text(note)}" for note in report.notes)]) + "\n"
 
 
+def spreadsheet_text(words: str) -> str:
+    """With a `'` in front if a spreadsheet would run it as a formula."""
+    is_formula = words.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-\d+", words)
+    return f"'{_printable(words)}" if is_formula else _printable(words)
+
+
 def as_csv(report: Report) -> str:
     """A row for each variant and metric, in fractions and at full precision."""
-
-    def text(words: str) -> str:
-        # A spreadsheet would run it as a formula.
-        return "'" * words.lstrip().startswith(("=", "+", "-", "@")) + _printable(words)
 
     def figures(estimate: Estimate | None) -> list[object]:
         return ["" if math.isnan(x) else x for x in asdict(estimate or Estimate.of([])).values()]
@@ -146,9 +148,9 @@ def as_csv(report: Report) -> str:
             for metric, estimate in variant.estimates.items():
                 if math.isnan(estimate.mean):
                     continue
-                names = [text(comparison.condition), text(variant.name), metric]
+                names = [spreadsheet_text(comparison.condition), spreadsheet_text(variant.name), metric]
                 difference = figures(variant.differences.get(metric))
-                writer.writerow([*names, *figures(estimate), text(comparison.baseline), *difference])
+                writer.writerow([*names, *figures(estimate), spreadsheet_text(comparison.baseline), *difference])
     return out.getvalue()
 
 

@@ -1,6 +1,7 @@
 """Writing, reading and checking checkpoints."""
 
 import io
+import json
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -10,24 +11,27 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cl_replay.errors import UsageError, require
 from cl_replay.files import atomic_file
-from cl_replay.settings import differences, without_added_defaults
+from cl_replay.training import sidecar
 
 FORMAT = 2
 KEY = "cl_replay"
 CONFIG = "cl_replay_config"
 FORK_POINT = "cl_replay_fork_point"
-FORK_MAY_CHANGE = ("model.replay", "model.learning", "model.review", "model.reestimate_batch_norm")
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     """Lightning's own writes in the temporary folder, from which a move may not be atomic."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        # Through memory, because torch.save turns a full disk into an error that does not say so.
-        content = io.BytesIO()
-        torch.save(checkpoint, content)
-        with atomic_file(Path(path)) as file:
-            file.write(content.getbuffer())
+        path, beside = Path(path), None
+        version = checkpoint.pop(sidecar.VERSION, None)
+        if version and (constants := sidecar.split_off(checkpoint[KEY], checkpoint["state_dict"])):
+            beside = sidecar.path_for(path, version)
+            checkpoint[KEY][sidecar.NAME] = beside.name
+            if not beside.exists():
+                _save(constants, beside)
+        _save(checkpoint, path)
+        sidecar.remove_others(path, beside)  # Only now, so that a crash leaves a checkpoint with its sidecar.
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
         return read_checkpoint(path)
@@ -36,6 +40,38 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     path = Path(path).expanduser()
     require(path.is_file(), f"there is no checkpoint file at {path}")
+    checkpoint = _load(path)
+    require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
+    version = checkpoint[KEY]["format"]
+    require(version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}")
+    attach_sidecar(checkpoint, path)
+    return checkpoint
+
+
+def attach_sidecar(checkpoint: dict[str, Any], path: str | Path) -> None:
+    if name := checkpoint[KEY].pop(sidecar.NAME, None):
+        beside = Path(path).expanduser().resolve().with_name(name)
+        require(beside.is_file(), f"{path} is from an unfinished run, and needs the file {name} beside it")
+        checkpoint[KEY] |= _load(beside)
+
+
+def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Our part of a checkpoint, with the fields of today's format. Its `format` still says where it came from."""
+    saved = checkpoint[KEY]
+    if saved["format"] == 1:
+        saved = _from_format_1(saved)
+    return saved
+
+
+def _save(content: dict[str, Any], path: Path) -> None:
+    # Through memory, because torch.save turns a full disk into an error that does not say so.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic_file(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def _load(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             damaged = archive.testzip()  # torch.load does not check the checksums
@@ -43,21 +79,9 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         raise UsageError(f"{path} is truncated, or is not a checkpoint") from error
     require(damaged is None, f"{path} is damaged: its checksums do not match")
     try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise UsageError(f"{path} is not a cl_replay checkpoint: it does not load as plain data") from error
-    require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
-    version = checkpoint[KEY]["format"]
-    require(version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}")
-    return checkpoint
-
-
-def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Our part of a checkpoint, in today's format."""
-    saved = checkpoint[KEY]
-    if saved["format"] == 1:
-        saved = _from_format_1(saved)
-    return saved
 
 
 def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
@@ -68,25 +92,11 @@ def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
     recorded, kept = {}, saved["memory"]["kept"]
     for task, answers in (saved.get("teacher") or {"recorded": {}})["recorded"].items():
         recorded[task] = (kept[task] if task < len(kept) else torch.arange(len(answers)), {"recorded": answers})
-    method = {"states": {}, "fitted": {}, "stored_columns": stored, "task_columns": recorded, "teacher": None}
-    return {**saved, "initial_weights": {}, "method": method}
-
-
-def compare_run(
-    checkpoint: dict[str, Any], settings: dict[str, Any], fingerprint: str, only: str = ""
-) -> list[str]:
-    """Refuse settings and data that differ from the checkpoint's. Returns a fork's changes."""
-    saved = checkpoint[KEY]
-    changed = differences(without_added_defaults(saved["settings"]), without_added_defaults(settings))
-    # The fingerprint vouches for the data, so its file may move.
-    moved = changed.pop("data.source", None)
-    allowed = [name for name in changed if checkpoint.get(FORK_POINT) and name.startswith(FORK_MAY_CHANGE)]
-    refused = [
-        f"{name} was {old!r} and is now {new!r}"
-        for name, (old, new) in changed.items()
-        if name not in allowed and name.startswith(only)
-    ]
-    require(not refused, f"the settings differ from the checkpoint's: {'; '.join(refused)}")
-    cause = f"data.source was {moved[0]!r} and is now {moved[1]!r}" if moved else "its content has changed"
-    require(saved["fingerprint"] == fingerprint, f"the data differs from the checkpoint's: {cause}")
-    return allowed
+    return {
+        **saved,
+        "content": {},
+        "layout": json.dumps(saved.get("layout")),
+        "initial_weights": {},
+        "method": {"states": {}, "fitted": {}},
+        "method_constants": {"stored_columns": stored, "task_columns": recorded, "teacher": None},
+    }

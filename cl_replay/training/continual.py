@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from cl_replay.errors import require
 from cl_replay.metric_table import MATRIX
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import derive_seed, generator
+from cl_replay.seeding import GlobalGenerators, derive_seed, generator
 from cl_replay.training import guards
 from cl_replay.training.history import Cursor, Row, TrainingClock
 from cl_replay.training.run_state import RunState
@@ -40,6 +41,7 @@ class ContinualModule(RunState):
     """What the last `measure_tasks` found for `History.other_matrices`."""
     extra_samples: int
     """The rows that were trained on in this epoch besides those of its batches."""
+    _callers_rng: GlobalGenerators | None = None
 
     # What an engine supplies.
 
@@ -73,6 +75,8 @@ class ContinualModule(RunState):
         wanted = f"{type(self).__name__} needs datamodule={self.stream_class.__name__}(...)"
         require(isinstance(stream, self.stream_class), f"{wanted}, not {type(stream).__name__}")
         self.stream = stream
+        self.adopt_changed_choices()
+        self.content = self.content or self.read_content()
         self.learner.expect(len(stream.sizes))
         # Scores and features may differ between devices by rounding, and plans and memories must not.
         self.learner.agree = self._first_ranks
@@ -95,8 +99,12 @@ class ContinualModule(RunState):
     def on_fit_start(self) -> None:
         require(not self._mid_epoch, "these weights are from inside an epoch: resume from last.ckpt")
         self.trainer.should_stop = self.finished
+        if self.trainer.is_global_zero and (summary := self.stream.summary_text()):
+            print(summary, flush=True)
+        for warning in self.stream.warnings():
+            rank_zero_warn(warning)
         self._clock = TrainingClock(self.history)
-        self._callers_rng = torch.get_rng_state()
+        self._callers_rng = GlobalGenerators(self.device)
 
     def train_dataloader(self) -> Any:
         if self.finished:
@@ -120,7 +128,8 @@ class ContinualModule(RunState):
                 self.stage_kind, self.recipe, self.trained_parameters(), steps, self.may_fuse()
             )
             self.trainer.strategy.setup_optimizers(self.trainer)
-        torch.manual_seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
+        assert self._callers_rng is not None
+        self._callers_rng.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
         self._losses: list[Tensor] = []
         self.extra_samples = 0
         self._batches_done = 0
@@ -166,7 +175,11 @@ class ContinualModule(RunState):
         self.trainer.should_stop |= self.finished
 
     def on_fit_end(self) -> None:
-        torch.set_rng_state(self._callers_rng)
+        if self._callers_rng is not None:
+            self._callers_rng.restore()
+            self._callers_rng = None
+
+    on_failure = on_fit_end
 
     def test_dataloader(self) -> range:
         return range(1)  # One step, in which `measure_tasks` runs its own loop.
@@ -193,6 +206,7 @@ class ContinualModule(RunState):
     # The steps between epochs.
 
     def _plan_task(self) -> None:
+        self.adopt_changed_choices()
         self.on_task_start()
         if self.cursor.task == 0 and self.measures_ahead:
             self.history.untrained = self._measure(len(self.stream.sizes))

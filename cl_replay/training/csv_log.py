@@ -44,13 +44,15 @@ class CsvLog(Logger):
             with path.open("a", newline="") as file:
                 csv.DictWriter(file, self._columns).writerows(rows)
             return
-        if path.exists():
-            # Only whole lines: a kill may have cut the last one short.
-            rows = [*csv.DictReader(path.read_text().split("\n")[:-1]), *rows]
-        self._columns = list(dict.fromkeys(name for row in rows for name in row))
+        # Only whole lines: a kill may have cut the last one short.
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        before = next(csv.reader([lines.pop(0)])) if lines else []
+        self._columns = list(dict.fromkeys([*before, *(name for row in rows for name in row)]))
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns)
         writer.writeheader()
+        # New columns come last, so the old lines need no parsing.
+        text.writelines(f"{line}{',' * (len(self._columns) - len(before))}\r\n" for line in lines)
         writer.writerows(rows)
         write_text(path, text.getvalue())
 

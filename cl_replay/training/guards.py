@@ -1,12 +1,17 @@
 """Fitting a stock Trainer to a task stream, and refusing the flags that cannot work with one."""
 
 import warnings
+from contextlib import ExitStack
+from typing import Any
 
+import torch
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
 
 from cl_replay.errors import UsageError, require
+from cl_replay.models.network import Network
+from cl_replay.replay.probe import evaluating
 from cl_replay.training import lightning_internals
 from cl_replay.training.checkpoints import AtomicCheckpointIO
 
@@ -41,6 +46,10 @@ def check_trainer(trainer: Trainer) -> None:
         ("check_val_every_n_epoch", trainer.check_val_every_n_epoch != 1, EVALUATION),
     ):
         require(not given, f"trainer.{flag} {reason}")
+    steps = trainer.accumulate_grad_batches
+    require(steps > 0, f"trainer.accumulate_grad_batches must be above 0, not {steps}")
+    clip = trainer.gradient_clip_val
+    require(clip is None or clip >= 0, f"trainer.gradient_clip_val must be 0 or more, not {clip}")
     for callback in trainer.callbacks:  # type: ignore[attr-defined]
         for kind, reason in REFUSED_CALLBACKS.items():
             require(not isinstance(callback, kind), f"{kind.__name__} {reason}")
@@ -52,6 +61,26 @@ def check_trainer(trainer: Trainer) -> None:
         or (type(strategy) is DDPStrategy and lightning_internals.launches_scripts(strategy)),
         "trainer.strategy must be ddp or one device: the others shard the heads or lose the run's state",
     )
+
+
+def check_bfloat16(trainer: Trainer, network: Network) -> None:
+    """With AVX-512, torch gives varying gradients for a strided convolution on a single pixel in bfloat16."""
+    on_avx512 = trainer.strategy.root_device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if not (on_avx512 and trainer.precision.startswith("bf16")):
+        return
+
+    def check(layer: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        require(
+            max(inputs[0].shape[2:]) > 1 or max(layer.stride) == 1 or max(layer.kernel_size) == 1,
+            "on this CPU, torch's bfloat16 gradient is wrong for a strided convolution on a 1 x 1 image, which "
+            "these small images lead to: use full precision, a stem with no stride, or data.pad_to",
+        )
+
+    with ExitStack() as hooks, evaluating(network), torch.no_grad():
+        for layer in network.modules():
+            if isinstance(layer, torch.nn.Conv2d):
+                hooks.enter_context(layer.register_forward_pre_hook(check))
+        network(network.example())
 
 
 def adapt_trainer(trainer: Trainer) -> None:

@@ -6,6 +6,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+import torch
+from torch import Tensor
+
 Row = list[float | None]
 
 
@@ -32,11 +36,26 @@ class History:
     plans: list[dict[str, Any]] = field(default_factory=list)
     after_stage: list[dict[str, Any]] = field(default_factory=list)
     forks: list[dict[str, Any]] = field(default_factory=list)
+    before_forks: list[dict[str, Any]] = field(default_factory=list)
+    """For each fork, the parent's `model` settings and `content`."""
     samples_trained: int = 0
     train_seconds: float = 0.0
     test_sizes: list[int] = field(default_factory=list)
     other_matrices: dict[str, list[Row]] = field(default_factory=dict)
     """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
+
+
+class MatrixMaker:
+    """Rows as a tensor, with NaN for None. Each is converted once, which keeps a long stream's metrics cheap."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[Row, np.ndarray]] = {}
+
+    def __call__(self, rows: list[Row]) -> Tensor:
+        for row in rows:
+            if id(row) not in self._known or self._known[id(row)][0] != row:
+                self._known[id(row)] = list(row), np.array(row, dtype=float)
+        return torch.from_numpy(np.stack([self._known[id(row)][1] for row in rows] or [np.array([np.nan])]))
 
 
 class TrainingClock:

@@ -1,27 +1,34 @@
 """A user's whole model and loss on a task stream."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from cl_replay.data.layout import Layout
+from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
 from cl_replay.models.network import Network
-from cl_replay.models.whole_model import WholeModel
+from cl_replay.models.whole_model import LabelledModel, WholeModel
 from cl_replay.replay.access import Batch
-from cl_replay.replay.objectives import OwnLoss
+from cl_replay.replay.objectives import Objective, OwnLoss
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.similarity import Probe
 from cl_replay.training.classifier import Classifier
+
+IGNORED = ("training_step", "configure_optimizers")
 
 
 class OwnModel(Classifier):
     """Trains your model in place, with no heads added. Of a LightningModule it uses `forward` alone.
 
     Args:
-        model: From standardised samples to a logit for each class, in the stream's class order.
+        model: From standardised samples to a logit for each class, in the stream's class order. On an Avalanche
+            benchmark, output `c` is the label `c`.
         loss: Of logits and labels. An `objective` among the settings is added to it, or replaces the default one
             if it has its own cross-entropy.
     """
@@ -29,21 +36,42 @@ class OwnModel(Classifier):
     def __init__(
         self, model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy, **settings: Any
     ) -> None:
-        given = settings.pop("objective", [])
-        objectives = list(given) if isinstance(given, list | tuple) else [given]
-        whole = [type(each).__name__ for each in objectives if getattr(each, "has_cross_entropy", False)]
+        self._loss = [loss]
+        super().__init__(backbone=model, **{"objective": [], **settings}, freeze_backbone=False)
+        overridden = [
+            name
+            for name in IGNORED
+            if isinstance(model, LightningModule) and is_overridden(name, model, LightningModule)
+        ]
+        self._ignored = (
+            f"OwnModel uses the model's forward alone, not its {' or '.join(overridden)}." if overridden else None
+        )
+        if self._ignored:
+            warnings.warn(self._ignored, stacklevel=3)
+
+    def objectives(self) -> list[Objective]:
+        given, [loss] = super().objectives(), self._loss
+        whole = [type(each).__name__ for each in given if getattr(each, "has_cross_entropy", False)]
         require(
             not whole or loss is cross_entropy,
             f"{', '.join(whole)} has its own cross-entropy, so loss= would add a second",
         )
-        if not whole:
-            objectives.insert(0, OwnLoss(loss))
-        super().__init__(backbone=model, objective=objectives, freeze_backbone=False, **settings)
-        self._model = lambda: model  # Not an attribute, or checkpoints would hold it twice.
+        return given if whole else [OwnLoss(loss), *given]
+
+    def adapt_stream(self, stream: TaskStream) -> TaskStream:
+        return stream.with_labels_as_outputs() if stream.layout.from_benchmark else stream
 
     def build_network(self, layout: Layout) -> Network:
-        shared_head = layout.scenario != "task"
-        return WholeModel(self._model(), layout.shape, layout.outputs, shared_head, layout.mean, layout.std)
+        kind = LabelledModel if layout.from_benchmark else WholeModel
+        return kind(self._backbone[0], **layout.network_arguments())  # type: ignore[arg-type]
+
+    def notes(self) -> list[str]:
+        notes = [*super().notes(), *filter(None, [self._ignored])]
+        if self.layout.outputs != self.layout.classes and not self.layout.from_benchmark:
+            notes.append(
+                "The model's outputs stand for the classes in the order of class_order, not for their labels."
+            )
+        return notes
 
     def probe(self) -> Probe:
         def batches(task: int, size: int) -> Iterator[tuple[Batch, int]]:

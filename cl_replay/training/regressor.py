@@ -109,7 +109,7 @@ class Regressor(ContinualModule):
         ]
         most, limit = max(sizes, default=0), len(self.weights) - 1
         outside = f"A stage had N = {most} samples, fitted by least squares; theory needs N < dim - 1 = {limit}."
-        return [outside] if most >= limit else []
+        return [*super().notes(), outside] if most >= limit else super().notes()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

@@ -5,7 +5,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
-from cl_replay.metric_table import MATRIX, format_value
+from cl_replay.metric_table import MATRIX, Metric, format_value
 from cl_replay.training.continual import ContinualModule
 
 FORMAT = 1
@@ -27,6 +27,7 @@ def collect_results(module: ContinualModule) -> dict[str, Any]:
         "notes": _notes(module),
         "device": module.trainer.strategy.root_device.type,
         "data_fingerprint": module.stream.fingerprint,
+        "content": module.content,
         "settings": module.settings(),
         "versions": _versions(),
     }
@@ -49,7 +50,9 @@ def format_results(module: ContinualModule) -> str:
         for task, row in enumerate(matrices[MATRIX]):
             lines.append(f"after task {task:<3}" + "".join(f"{format_value(x, module.measure):>9}" for x in row))
         values = module.metrics_of(matrices, readout)
-        lines.append("   ".join(f"{m.label} {format_value(values.get(m.key), module.measure)}" for m in shown))
+        lines.append(
+            "   ".join(f"{_label(m, module)} {format_value(values.get(m.key), module.measure)}" for m in shown)
+        )
     if not module.finished:
         lines.append(f"Unfinished: {len(module.history.matrix)} of {count} tasks are done.")
     return "\n".join([*lines, *(f"Note: {note}" for note in _notes(module))])
@@ -57,7 +60,9 @@ def format_results(module: ContinualModule) -> str:
 
 def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
     """A row for each metric and task, and a column for each readout."""
-    labels = {m.key: m.label for m in module.stored_metrics if m.of_last_row and m.is_shown_in(module.scenario)}
+    labels = {
+        m.key: _label(m, module) for m in module.stored_metrics if m.of_last_row and m.is_shown_in(module.scenario)
+    }
     labels |= {f"{module.measure}/task_{task}": f"task {task}" for task in range(module.cursor.task)}
     readouts = module.readout_names
     width = max(9, *(len(readout) + 2 for readout in readouts))
@@ -69,7 +74,13 @@ def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
         lines.append(f"{label:<16}" + "".join(f"{cell:>{width}}" for cell in cells))
     if not module.finished:
         lines.append(f"Unfinished: {module.cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
+    if module.cursor.stage or module.cursor.epoch:
+        lines.append(f"These weights are from inside task {module.cursor.task}, so the run's matrix differs.")
     return "\n".join(lines)
+
+
+def _label(metric: Metric, module: ContinualModule) -> str:
+    return metric.label if module.measure == "accuracy" else metric.key
 
 
 def _title(module: ContinualModule) -> str:

@@ -1,6 +1,8 @@
 """The files of one run."""
 
 import itertools
+import json
+import uuid
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -11,8 +13,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from cl_replay.errors import UsageError, require
-from cl_replay.files import write_json, write_text
-from cl_replay.training import checkpoints
+from cl_replay.files import JsonText, write_text
+from cl_replay.training import checkpoints, sidecar
 from cl_replay.training.results import collect_results
 
 LAST = "last.ckpt"
@@ -43,7 +45,8 @@ class RunFolder(Checkpoint):
         self.config = config
         self.is_open = False
         self._lock: FileLock | None = None
-        self._saving_fork_point = False
+        self._saving: str | None = None
+        self._results_text = JsonText()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         # Not in `setup`: by now the settings and checkpoint are accepted, so a refused run leaves nothing.
@@ -51,6 +54,7 @@ class RunFolder(Checkpoint):
             return
         self.path = trainer.strategy.broadcast(self._open(trainer, pl_module) if trainer.is_global_zero else None)
         self.is_open = True
+        self._fit_id = uuid.uuid4().hex[:6]
         if self.config is not None and trainer.is_global_zero:
             write_text(self.file("config.yaml"), self.config)
         self._write_results(trainer, pl_module)
@@ -77,7 +81,10 @@ class RunFolder(Checkpoint):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[checkpoints.CONFIG] = self.config
-        checkpoint[checkpoints.FORK_POINT] = self._saving_fork_point
+        checkpoint[checkpoints.FORK_POINT] = self._saving not in (None, LAST)
+        if self._saving == LAST and not pl_module.finished:
+            moment = pl_module.cursor.task + len(pl_module.learner.plans) + len(pl_module.memory.kept)
+            checkpoint[sidecar.VERSION] = f"{self._fit_id}-{moment}"
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
         if self._lock is not None:
@@ -109,20 +116,38 @@ class RunFolder(Checkpoint):
             not last.exists() or (resumed is not None and resumed.samefile(last)),
             f"{path} already holds a run: carry it on with ckpt_path {last}, or choose another folder",
         )
+        if not last.exists():
+            self._require_nothing_to_lose(path)
         return path
+
+    def _require_nothing_to_lose(self, path: Path) -> None:
+        """With no checkpoint to go on from, only what an unfinished start has left may be written over."""
+        try:
+            is_unfinished = json.loads((path / "results.json").read_bytes())["complete"] is False
+        except (OSError, ValueError, KeyError, TypeError):
+            is_unfinished = False
+        names = ["task-*.ckpt"] if is_unfinished else ["results.json", "task-*.ckpt", "metrics.csv", "config.yaml"]
+        for file in (file for name in names for file in path.glob(name)):
+            is_rewritten = file.name != "config.yaml" or (
+                self.config is not None and file.read_bytes() != self.config.encode()
+            )
+            require(
+                not is_rewritten, f"{path} already holds {file.name}, which would be lost: choose another folder"
+            )
+        (path / "metrics.csv").unlink(missing_ok=True)
 
     def _save(self, trainer: Trainer, name: str) -> None:
         if not self.save_checkpoints:
             return
         for logger in trainer.loggers:
             logger.save()  # A resume will not log these rows again.
-        self._saving_fork_point = name != LAST
+        self._saving = name
         trainer.save_checkpoint(self.file(name), weights_only=False)
-        self._saving_fork_point = False
+        self._saving = None
 
     def _write_results(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero:
-            write_json(self.file("results.json"), collect_results(module))
+            write_text(self.file("results.json"), self._results_text.of(collect_results(module)))
 
 
 def _new_folder(root: Path, name: str) -> Path:

@@ -7,12 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.content import UNKNOWN, content_of
 from cl_replay.data.stream import Stream
-from cl_replay.errors import require_choice
+from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.files import JsonText
 from cl_replay.metric_table import MATRIX, Metric, stored_metrics
 from cl_replay.replay.buffers import Buffer, Memory
 from cl_replay.replay.learner import Learner
@@ -20,14 +21,14 @@ from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.seeding import resolve_seed
 from cl_replay.settings import Configurable, describe, rebuild
-from cl_replay.training import checkpoints, lightning_internals
-from cl_replay.training.history import Cursor, History, Row
+from cl_replay.training import checkpoints, comparison, lightning_internals
+from cl_replay.training.history import Cursor, History, MatrixMaker, Row
 from cl_replay.training.optimization import StageOptimizer
 
 Evaluate = Literal["task", "stage", "never"]
 
 
-class RunState(Configurable, lightning_internals.QuickModule, ABC):
+class RunState(lightning_internals.QuickModule, Configurable, ABC):
     """The settings, the cursor, the learner and the history. `ContinualModule` moves them on."""
 
     stream: Any
@@ -35,6 +36,10 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
     measure: ClassVar[str]
     """What the matrix holds: `accuracy` or `error`."""
     scenario: str | None = None
+    choices: ClassVar[tuple[str, ...]] = ("replay", "buffer", "seed")
+    """The attributes that `assemble` reads. They may be set until training starts."""
+    accept_changed_code = False
+    """Whether to go on from a checkpoint although a method's code or attributes have changed since."""
 
     def __init__(
         self,
@@ -52,7 +57,9 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
             recipe.check(f"model.{kind}")
         self.evaluate = evaluate
         self.seed = resolve_seed(seed)
-        self.learner = Learner(replay, buffer, self.seed)
+        self.replay, self.buffer = replay, buffer
+        self.assemble()
+        self.content: dict[str, str] = {}
         self.cursor = Cursor()
         self.history = History()
         self.epoch_loss: float | None = None
@@ -60,10 +67,24 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
         self._initial_weights: dict[str, Tensor] = {}
         self._batches_done = 0
         self._mid_epoch = False
+        self._history_text = JsonText()
+        self._matrix_of = MatrixMaker()
 
-    @property
-    def replay(self) -> Strategy:
-        return self.learner.strategy
+    def assemble(self) -> None:
+        self.learner = Learner(self.replay, self.buffer, self.seed)
+        self._assembled = {name: getattr(self, name) for name in self.choices}
+
+    def adopt_changed_choices(self) -> None:
+        changed = [name for name, value in self._assembled.items() if getattr(self, name) is not value]
+        if changed:
+            require(
+                not self.learner.plans, f"model.{changed[0]} was set after training began: fork the run instead"
+            )
+            self.assemble()
+
+    def read_content(self) -> dict[str, str]:
+        """Digests of the code, objects and files that the settings name."""
+        return content_of(type(self), "model") | content_of(self.arguments(), "model")
 
     @property
     def memory(self) -> Memory:
@@ -141,10 +162,10 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
         return found
 
     def metrics_of(self, matrices: dict[str, list[Row]], readout: str | None = None) -> dict[str, float | None]:
-        values = self.summarize(_as_tensor(matrices[MATRIX]))
+        values = self.summarize(self._matrix_of(matrices[MATRIX]))
         for metric in self.stored_metrics:
             if metric.matrix != MATRIX:
-                values[metric.key] = metric.of(_as_tensor(matrices.get(metric.matrix, [])), vars(self.history))
+                values[metric.key] = metric.of(self._matrix_of(matrices.get(metric.matrix, [])), vars(self.history))
             elif metric.also_takes == "untrained" and self.prefix_of(readout):
                 values[metric.key] = torch.tensor(math.nan)  # Only the first readout is measured untrained.
         keys = dict.fromkeys([*(metric.key for metric in self.stored_metrics), *values])
@@ -164,7 +185,8 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
 
     def notes(self) -> list[str]:
         """What a reader of the results should be told."""
-        return []
+        unknown = [name for name, digest in self.content.items() if digest == UNKNOWN]
+        return [*self.stream.warnings(), *(f"{name} cannot be compared between runs." for name in unknown)]
 
     def memory_bytes(self) -> int:
         return sum(self.memory.sizes) * self.stream.sample_bytes
@@ -189,16 +211,21 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
         checkpoint[checkpoints.KEY] = {
             "format": checkpoints.FORMAT,
             "settings": self.settings(),
+            "content": self.content,
+            "buffer": describe(self.memory.buffer),
             "fingerprint": self.stream.fingerprint,
             "mid_epoch": self._mid_epoch,
             "cursor": asdict(self.cursor),
-            "history": json.dumps(vars(self.history)),  # torch.save is slow on many small values.
+            "history": self._history_text.of(vars(self.history)),  # torch.save is slow on many small values.
             "memory": self.memory.state_dict(),
             "initial_weights": self._initial_weights,
             "optimizer": self._stage_optimizer.state_dict() if "optimizer_states" in checkpoint else None,
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        in_trainer = lightning_internals.has_trainer(self)
+        if in_trainer and self.trainer.ckpt_path:
+            checkpoints.attach_sidecar(checkpoint, self.trainer.ckpt_path)
         saved = checkpoint[checkpoints.KEY] = checkpoints.upgrade(checkpoint)
         self.cursor = Cursor(**saved["cursor"])
         self.history = History(**{"test_sizes": self.history.test_sizes, **json.loads(saved["history"])})
@@ -208,11 +235,23 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
         self._mid_epoch = saved["mid_epoch"]
         if saved["optimizer"] is not None:
             self._stage_optimizer.load_state_dict(saved["optimizer"])
-        if lightning_internals.has_trainer(self) and self.trainer.state.fn != "predict":
-            only = "" if self.trainer.state.fn == "fit" else "data"
-            changed = checkpoints.compare_run(checkpoint, self.settings(), self.stream.fingerprint, only)
-            if changed:
-                self.history.forks.append({"at_task": self.cursor.task, "changed": changed})
+        if in_trainer and self.trainer.state.fn == "fit":
+            self._go_on_from(saved, bool(checkpoint.get(checkpoints.FORK_POINT)))
+        elif in_trainer and self.trainer.state.fn != "predict":
+            comparison.check_for_inference(saved, self.settings())
+            comparison.check_data(saved, self.settings(), self.stream.fingerprint)
+
+    def _go_on_from(self, saved: dict[str, Any], is_fork: bool) -> None:
+        settings = self.settings()
+        changed = comparison.check_for_training(saved, settings, self.content, is_fork, self.accept_changed_code)
+        comparison.check_data(saved, settings, self.stream.fingerprint)
+        if any(name.startswith("model.replay") for name in changed):
+            comparison.check_fork(saved, self.learner)
+        if changed:
+            self.history.forks.append({"at_task": self.cursor.task, "changed": list(changed)})
+            self.history.before_forks.append({"model": saved["settings"]["model"], "content": saved["content"]})
+        gone = {name: old for name, old in saved["content"].items() if not name.startswith(tuple(changed))}
+        self.content = gone | self.content
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -227,9 +266,9 @@ class RunState(Configurable, lightning_internals.QuickModule, ABC):
     def restore(self, checkpoint: dict[str, Any]) -> Self:
         """Load a checkpoint for inference, outside a trainer."""
         self.on_load_checkpoint(checkpoint)
-        self.load_state_dict(checkpoint["state_dict"], assign=True)
+        try:
+            self.load_state_dict(checkpoint["state_dict"], assign=True)
+        except RuntimeError as error:
+            first = str(error).splitlines()[1].strip()[:200]
+            raise UsageError(f"the checkpoint's weights do not fit this model: {first}") from error
         return self.eval()
-
-
-def _as_tensor(rows: list[Row]) -> Tensor:
-    return torch.from_numpy(np.array(rows or [[None]], dtype=float))

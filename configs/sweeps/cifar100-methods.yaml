@@ -15,4 +15,6 @@ variants:
     model.objective: LiveDistillation
     model.readout: NearestMean
   A-GEM: {model.replay: Finetune, model.update: AGEM, model.update.samples: 128}
+  A-GEM, no momentum:
+    {model.replay: Finetune, model.update: AGEM, model.update.samples: 128, model.learning.momentum: 0}
   GDumb: {model.replay: GDumb}

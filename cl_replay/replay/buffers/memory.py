@@ -11,6 +11,9 @@ from cl_replay.replay.buffers.base import Buffer, Offer
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import generator
 
+MANY_TASKS = 20
+"""Past this the positions are saved as one tensor, since saving each would slow every checkpoint."""
+
 
 class Memory:
     """The positions that a buffer has kept of each finished task."""
@@ -41,10 +44,13 @@ class Memory:
         self.seen += len(labels)
 
     def state_dict(self) -> dict[str, Any]:
+        if len(self.kept) > MANY_TASKS:
+            return {"kept": torch.cat(self.kept), "sizes": self.sizes, "seen": self.seen}
         return {"kept": [positions.clone() for positions in self.kept], "seen": self.seen}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.kept = [positions.cpu() for positions in state["kept"]]
+        kept = state["kept"].split(state["sizes"]) if "sizes" in state else state["kept"]
+        self.kept = [positions.to("cpu", copy=True) for positions in kept]
         self.seen = state["seen"]
 
     def _checked(self, chosen: list[Tensor], offered: list[Tensor]) -> list[Tensor]:

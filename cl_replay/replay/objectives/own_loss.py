@@ -26,6 +26,16 @@ class OwnLoss(Objective):
         labels = (~closed).cumsum(1).gather(1, batch.y[:, None])[:, 0] - 1
         if isinstance(self.function, torch.nn.Module):
             self.function.to(labels.device)
-        loss = self.function(batch.logits.gather(1, open_first), labels)
+        logits = batch.logits.gather(1, open_first)
+        if batch.equal_choices:
+            return self._checked(logits, labels)
+        # Heads of each size apart, since a loss such as label smoothing reads every output that it is given.
+        sizes = (~closed).sum(1)
+        groups = {size: sizes == size for size in sizes.unique().tolist()}
+        sums = [self._checked(logits[rows, :size], labels[rows]) * rows.sum() for size, rows in groups.items()]
+        return torch.stack(sums).sum() / len(labels)
+
+    def _checked(self, logits: Tensor, labels: Tensor) -> Tensor:
+        loss = self.function(logits, labels)
         require(loss.ndim == 0, f"the loss must be one number for a batch, not of shape {tuple(loss.shape)}")
         return loss

@@ -37,9 +37,12 @@ class AGEM(Update):
         )
 
     def notes(self, others: Combination) -> list[str]:
-        if not others.strategy.replays:
-            return []
-        return ["This is A-GEM on top of replay. The published method is model.replay Finetune."]
+        notes = []
+        if others.strategy.replays:
+            notes.append("This is A-GEM on top of replay. The published method is model.replay Finetune.")
+        if others.learning.momentum or others.learning.optimizer.lower() != "sgd":
+            notes.append("A-GEM was published with plain SGD. Momentum or Adam can undo its projection.")
+        return notes
 
 
 def _dot(first: list[Tensor], second: list[Tensor]) -> Tensor:

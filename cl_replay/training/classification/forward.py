@@ -23,7 +23,8 @@ class Forward:
     """The processes that divide each batch among them."""
 
     def __post_init__(self) -> None:
-        self.choices = int((~self.network.hidden[: self.task + 1]).sum(1).max())
+        choices = (~self.network.hidden[: self.task + 1]).sum(1)
+        self.choices, self.equal_choices = int(choices.max()), bool(choices.min() == choices.max())
         self.processes = getattr(self.shared_with, "world_size", 1)
 
     def __call__(self, batch: Batch) -> Outputs:
@@ -49,6 +50,7 @@ class Forward:
             features=features,
             tasks=batch.task,
             unmasked=logits,
+            equal_choices=self.equal_choices,
         )
 
     def _shared(self, network: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -19,7 +19,7 @@ from cl_replay.replay.part import Combination, Part
 from cl_replay.replay.readouts import Readout
 from cl_replay.replay.teacher import Teacher
 from cl_replay.replay.updates import Update
-from cl_replay.settings import distinct_names
+from cl_replay.settings import describe, distinct_names
 
 P = TypeVar("P", bound=Part)
 Viewer = Callable[[str], AbstractContextManager[View]]
@@ -39,7 +39,12 @@ class Method:
         objectives = _listed("objective", objective, Objective)  # type: ignore[type-abstract]
         updates = _listed("update", update, Update) if update else []
         readouts = _listed("readout", readout, Readout)  # type: ignore[type-abstract]
+        # A part that is both an objective and an update is one part with one state, wherever it is given.
+        both = [each for each in objectives if isinstance(each, Update)]
+        objectives += [u for u in updates if isinstance(u, Objective) and describe(u) not in map(describe, both)]
+        updates = [each for each in updates if not isinstance(each, Objective)]
         self.given: list[Part] = [*objectives, *updates, *readouts]
+        _check_updates(updates)
         self.others = others
         _check_objectives(objectives, others)
         for part in self.given:
@@ -47,7 +52,10 @@ class Method:
         self.objectives = {f"objective {n}": serve_shorthands(each) for n, each in enumerate(objectives)}
         if all(isinstance(each, Penalty) for each in self.objectives.values()):
             self.objectives = {"objective": CrossEntropy(), **self.objectives}
-        self.updates = {f"update {number}": each for number, each in enumerate(updates)}
+        self.updates: dict[str, Update] = {
+            f"objective {n}": each for n, each in enumerate(objectives) if isinstance(each, Update)
+        }
+        self.updates |= {f"update {number}": each for number, each in enumerate(updates)}
         self.readouts = dict(zip(distinct_names(readouts), readouts, strict=True))
         self.needs_old_heads = any(each.needs_old_heads for each in self.objectives.values())
         self._terms = [
@@ -98,7 +106,7 @@ class Method:
         """Add what each part's `before_task` or `on_store` gives for the samples at `positions`."""
         count = sum(map(len, positions.values()))
         found: Tensors = {}
-        for key, part in {**self.objectives, **self.updates, **self.readouts}.items():
+        for key, part in {**self.updates, **self.objectives, **self.readouts}.items():
             if getattr(type(part), hook) is getattr(Part, hook):
                 continue
             with viewer(key) as view:
@@ -143,21 +151,23 @@ class Method:
                 )
 
     def state_dict(self) -> dict[str, Any]:
+        return {"states": dict(self.states), "fitted": self.fitted}
+
+    def constants(self) -> dict[str, Any]:
+        """The rest of the state, which changes only when a task is planned or stored, or ends."""
         network = self.teacher.network if self.teacher else None
         return {
-            "states": dict(self.states),
-            "fitted": self.fitted,
             "stored_columns": self.stored_columns.tasks,
             "task_columns": self.task_columns.tasks,
             "teacher": self._teacher_weights if network is None else network.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], constants: dict[str, Any]) -> None:
         self.states = defaultdict(dict, state["states"])
         self.fitted = state["fitted"]
-        self.stored_columns = Columns(state["stored_columns"])
-        self.task_columns = Columns(state["task_columns"])
-        self.teacher, self._teacher_weights = None, state["teacher"]
+        self.stored_columns = Columns(constants["stored_columns"])
+        self.task_columns = Columns(constants["task_columns"])
+        self.teacher, self._teacher_weights = None, constants["teacher"]
 
 
 def _listed(setting: str, given: P | Sequence[P], kind: type[P]) -> list[P]:
@@ -165,6 +175,13 @@ def _listed(setting: str, given: P | Sequence[P], kind: type[P]) -> list[P]:
     valid = parts and all(isinstance(part, kind) for part in parts)
     require(valid, f"model.{setting} must be one or more {kind.__name__} objects, not {given!r}")
     return parts  # type: ignore[return-value]
+
+
+def _check_updates(updates: list[Update]) -> None:
+    hooks = ("gradient", "after_step", "evaluation_weights", "before_task", "on_store")
+    for update in updates:
+        acts = any(getattr(type(update), hook) is not getattr(Update, hook) for hook in hooks)
+        require(acts, f"the update {type(update).__name__} does nothing: define one of {', '.join(hooks)}")
 
 
 def _check_objectives(objectives: list[Objective], others: Combination) -> None:

@@ -1,0 +1,53 @@
+"""An array's axes: N samples, C channels, H and W pixels, L steps of a series, F features, T tokens."""
+
+import numpy as np
+
+from cl_replay.errors import require
+
+FEATURES, TOKENS = "NF", "NT"
+AXES = (FEATURES, TOKENS, "NHW", "NCHW", "NHWC", "NCL", "NLC")
+MOST_CHANNELS = 4
+UNLIKE_SCALES = 20
+"""Rows of one image do not differ so much that a row's deviation is this many times smaller than the whole's."""
+
+
+def find_axes(where: str, x: np.ndarray, is_bytes: bool) -> str:
+    """Of an array for which none were stated."""
+    require(2 <= x.ndim <= 4, f"{where} must hold images, series or feature vectors, not shape {x.shape}")
+    if x.ndim == 2:
+        return FEATURES
+    first, last = x.shape[1] <= MOST_CHANNELS, x.shape[-1] <= MOST_CHANNELS
+    if x.ndim == 4:
+        require(
+            first != last,
+            f"{where}: cannot tell which axis of {x.shape} holds the channels: set data.axes to NCHW or NHWC",
+        )
+        return "NCHW" if first else "NHWC"
+    if is_bytes or _has_one_scale(x):
+        return "NHW"
+    require(
+        first != last,
+        f"{where}: the rows or columns of {x.shape} differ widely in scale, unlike an image's: "
+        "set data.axes to NCL or NLC for channels of a series, or to NHW for grey images",
+    )
+    return "NCL" if first else "NLC"
+
+
+def channels_first(where: str, x: np.ndarray, axes: str) -> np.ndarray:
+    require(x.ndim == len(axes), f"{where} has shape {x.shape}, which does not fit the axes {axes}")
+    if axes == "NHW":
+        return x[:, None]
+    return np.moveaxis(x, -1, 1) if axes.endswith("C") else x
+
+
+def _has_one_scale(x: np.ndarray) -> bool:
+    """Whether one mean and deviation can standardise all of a sample."""
+    some = x[:: max(1, x.size >> 22)].astype(np.float64)
+    # The margins of a square image may be nearly blank, so there the typical row decides.
+    is_square = x.shape[1] == x.shape[2] > MOST_CHANNELS
+    for others in ((0, 2), (0, 1)):
+        deviations = some.std(others)
+        varying = deviations[deviations > 1e-12 * np.abs(some.mean(others))]
+        if len(varying) and some.std() > UNLIKE_SCALES * (np.median(varying) if is_square else varying.min()):
+            return False
+    return True

@@ -1,0 +1,186 @@
+"""Which folders are splits and which are classes, and the images in each."""
+
+import unicodedata
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from cl_replay.data.reading import ROLES, USE_A_DATASET, choose_splits, listed, role_of
+from cl_replay.errors import require
+
+# The last few may not open. An error is better than leaving a user's photos out in silence.
+SUFFIXES = {
+    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"),
+    *(".jp2", ".tga", ".avif", ".heic", ".heif", ".jxl", ".dcm"),
+}
+NOT_CLASSES = {"images", "imgs", "jpegimages", "annotations", "masks", "labels", "unlabeled", "unlabelled"}
+TINY_IMAGENET_LABELS = "val_annotations.txt"
+STATE_SPLITS = "set data.splits, such as {train: NAME, test: NAME}, or {train: .} if these folders are the classes"
+
+Labelled = list[tuple[Path, str]]
+
+
+class FolderLayout:
+    """`splits` has each split's images with their classes, by the name of its folder, the training split first."""
+
+    def __init__(self, root: Path, stated: dict[str, Any] | None) -> None:
+        self.root = root
+        self.left_out: list[str] = []
+        self.notes: list[str] = []
+        self._other_files: list[Path] = []
+        self._repeats: list[Path] = []
+        self._places: dict[Path, tuple[Path, Path]] = {}
+        folders = self._stated(stated) if stated else self._found(_unwrapped(root))
+        classes = [each for folder in folders if not _is_annotated(folder) for each in _folders(folder)]
+        # A link to one of these leads to images that have a place already.
+        self._entered = {
+            place for each in (*folders, *classes) for place in (each.resolve(), *each.resolve().parents)
+        }
+        self.splits = {self._name(folder): self._list_split(folder) for folder in folders}
+        self._note_rest(root, folders)
+        if self._other_files:
+            self.left_out.append(f"files that are not images: {listed(map(self._name, self._other_files), 4)}")
+        if self._repeats:
+            self.left_out.append(f"links to what is read already: {listed(map(self._name, self._repeats), 4)}")
+
+    def _stated(self, stated: dict[str, Any]) -> list[Path]:
+        folders = [self.root / str(stated[role]) for role in ("train", "test") if role in stated]
+        for folder in folders:
+            require(folder.is_dir(), f"data.splits: there is no folder {folder}")
+        train, test = folders[0].resolve(), folders[-1].resolve()
+        apart = len(folders) == 1 or not (train.is_relative_to(test) or test.is_relative_to(train))
+        require(apart, "data.splits: the folders of train and test must not hold each other")
+        return folders
+
+    def _found(self, root: Path) -> list[Path]:
+        folders = {folder.name: _unwrapped(folder) for folder in _folders(root)}
+        trees = [name for name, folder in folders.items() if _is_labelled(folder)]
+        if any(role_of(name) == "train" for name in trees):
+            chosen = choose_splits(str(root), trees)
+            unlabelled = [name for name in folders if name not in trees and role_of(name) in ("test", "validation")]
+            require(
+                len(chosen) == 2 or not unlabelled,
+                f"{root}: {listed(unlabelled)} has no folder for each class, so it cannot be the test set. To test "
+                f"on a part of the training set, set data.splits to {{train: {self._name(folders[chosen[0]])}}}",
+            )
+            return [folders[name] for name in chosen]
+        # `train` alone may be a class, as in CIFAR-100.
+        splits = [name for name in folders if any(name.lower() in words for words in ROLES.values())]
+        generic = [name for name in folders if name.lower() in NOT_CLASSES]
+        paired = len(folders) < 4 and sum(map(bool, map(role_of, folders))) > 1
+        require(
+            not generic and len(splits) < 2 and not paired,
+            f"{root}: {listed(generic or splits or folders)} cannot be told from classes: {STATE_SPLITS}. "
+            + USE_A_DATASET,
+        )
+        inner = Counter(each.name for name in trees for each in _folders(folders[name]))
+        nested = [name for name in trees if not any(map(_is_image, _visible(folders[name])))]
+        require(
+            not nested or (2 * len(nested) < len(folders) and max(inner.values()) == 1),
+            f"{root}: the folders in {listed(nested)} may be the classes, or parts of one: {STATE_SPLITS}",
+        )
+        return [root]
+
+    def _list_split(self, folder: Path) -> Labelled:
+        if _is_annotated(folder):
+            return self._list_annotated(folder)
+        require(_folders(folder), f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
+        images = []
+        for path in _visible(folder):
+            if path.is_dir():
+                own = self._images(path, path)
+                require(own, f"the class folder {path} holds no images")
+                images += [(image, path.name) for image in own]
+            else:
+                require(not _is_image(path), f"{path} has no class: move it into a class's folder")
+                self._other_files.append(path)
+        deeper = sum(len(image.relative_to(folder).parts) > 2 for image, _ in images)
+        if deeper:
+            self.notes.append(
+                f"{deeper:,} images lie in subfolders of their class's folder in {self._name(folder)}."
+            )
+        return images
+
+    def _list_annotated(self, folder: Path) -> Labelled:
+        rows = [line.split() for line in (folder / TINY_IMAGENET_LABELS).read_text("utf-8-sig").splitlines()]
+        classes = {row[0]: row[1] for row in rows if len(row) > 1}
+        images = self._images(folder, folder)
+        self._other_files.remove(folder / TINY_IMAGENET_LABELS)
+        unknown = [image.name for image in images if image.name not in classes]
+        require(not unknown, f"{folder / TINY_IMAGENET_LABELS} gives no class for {listed(unknown)}")
+        return sorted(((image, classes[image.name]) for image in images), key=lambda pair: pair[1])
+
+    def _images(self, folder: Path, home: Path) -> list[Path]:
+        """Each file once. `home` is the class folder that they count for."""
+        images, resolved = [], folder.resolve()
+        for path in _visible(folder):
+            real = path.resolve() if path.is_symlink() and path.exists() else resolved / path.name
+            if path.is_dir() and (real in self._entered or (path.is_symlink() and self._is_within(real, home))):
+                self._repeats.append(path)
+            elif path.is_dir():
+                self._entered.add(real)
+                images += self._images(path, home)
+            elif not _is_image(path):
+                self._other_files.append(path)
+            elif real in self._places:
+                first, first_home = self._places[real]
+                require(first_home == home, f"{path} and {first} are one file, in two classes or splits")
+                self._repeats.append(path)
+            else:
+                require(path.exists(), f"the link {path} leads nowhere")
+                self._places[real] = path, home
+                images.append(path)
+        return images
+
+    def _is_within(self, real: Path, home: Path) -> bool:
+        return real.is_relative_to(home.parent.resolve())
+
+    def _note_rest(self, folder: Path, used: list[Path]) -> None:
+        if folder in used:
+            return
+        for path in _visible(folder):
+            if any(each.is_relative_to(path) for each in used):
+                self._note_rest(path, used)
+            elif path.is_dir() or _is_image(path):
+                self.left_out.append(f"the {'folder' if path.is_dir() else 'image'} {self._name(path)}")
+            else:
+                self._other_files.append(path)
+
+    def _name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else str(path)
+
+
+def _visible(folder: Path) -> list[Path]:
+    paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
+    # Normalised, because macOS stores accents differently.
+    return sorted(paths, key=lambda path: unicodedata.normalize("NFC", path.name))
+
+
+def _folders(folder: Path) -> list[Path]:
+    return [path for path in _visible(folder) if path.is_dir()]
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in SUFFIXES
+
+
+def _is_annotated(folder: Path) -> bool:
+    return (folder / TINY_IMAGENET_LABELS).is_file()
+
+
+def _is_labelled(folder: Path) -> bool:
+    folders = _folders(folder)
+    has_classes = len(folders) > 1 or (
+        folders and folders[0].name.lower() not in NOT_CLASSES and role_of(folder.name)
+    )
+    return bool(has_classes) or _is_annotated(folder)
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Past folders that hold just one folder of folders, as an unpacked archive often does."""
+    inner = _folders(folder)
+    if len(inner) != 1 or inner[0].is_symlink() or any(map(_is_image, _visible(folder))):
+        return folder
+    only = inner[0]
+    is_wrapper = _folders(only) and not any(map(_is_image, _visible(only)))
+    return _unwrapped(only) if is_wrapper else folder

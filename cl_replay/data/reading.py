@@ -1,0 +1,86 @@
+"""What a user can state about a source, and what each kind of reader makes of one."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cl_replay.errors import require, require_choice
+
+ROLES = {
+    "train": ("train", "training", "trn"),
+    "test": ("test", "testing", "tst"),
+    "validation": ("val", "valid", "validation", "eval", "evaluation", "dev", "holdout"),
+}
+USE_A_DATASET = "Any other kind of data works through a PyTorch Dataset, named by its import path as data.source"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The settings of `TaskStream` with these names."""
+
+    image_size: int | None = None
+    splits: dict[str, Any] | None = None
+    axes: str | None = None
+    source_args: dict[str, Any] | None = None
+    fields: Sequence[int | str] | None = None
+
+    def __post_init__(self) -> None:
+        for role in self.splits or {}:
+            require_choice("data.splits", role, ["train", "test"])
+        require(self.splits is None or "train" in self.splits, "data.splits must name train, and may name test")
+        require(self.fields is None or len(self.fields) == 2, "data.fields names two: the input and the label")
+
+
+class Split(NamedTuple):
+    name: str
+    """What the source calls it."""
+    x: np.ndarray
+    y: np.ndarray
+    x_name: str
+    y_name: str
+
+
+@dataclass
+class Raw:
+    """The training split, and then the test split if there is one."""
+
+    splits: list[Split]
+    class_names: np.ndarray | None = None
+    axes: str | None = None
+    """Where the reader knows them."""
+    left_out: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def role_of(name: str) -> str | None:
+    """Such as `train` for `Training`, `seg_train`, `trainSet` or `train2017`."""
+    words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    words = [word.removesuffix("set").removesuffix("data") for word in words]
+    roles = [role for role, spellings in ROLES.items() if any(word in spellings for word in words)]
+    return roles[0] if len(roles) == 1 else None
+
+
+def choose_splits(where: str, names: Sequence[str]) -> list[str]:
+    """The training split, and the test split or else the validation split. Each must be beyond doubt."""
+    by_role = {role: [name for name in names if role_of(name) == role] for role in ROLES}
+    chosen = []
+    for candidates in (by_role["train"], by_role["test"] or by_role["validation"]):
+        plain = [name for name in candidates if name.lower() in ("train", "test", "val", "valid", "validation")]
+        chosen += plain if len(plain) == 1 else candidates
+    roles = [role_of(name) for name in chosen]
+    require(
+        roles.count("train") == 1 and len(chosen) == min(2, len(names)),
+        f"{where}: cannot tell which of {listed(names)} is for training and which for testing: "
+        "set data.splits, such as {train: NAME, test: NAME}",
+    )
+    return chosen
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """For a message, which must stay short whatever the source holds."""
+    texts = [str(name) for name in names]
+    shown = ", ".join(text if len(text) <= 40 else f"{text[:37]}..." for text in texts[:most])
+    return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown or "nothing"

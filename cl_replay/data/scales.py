@@ -1,0 +1,70 @@
+"""Noticing samples that are on another scale than the training set."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cl_replay.data import storage
+from cl_replay.errors import require
+
+MOST_VALUES = 2**22
+ENOUGH_SAMPLES = 20
+
+
+@dataclass
+class Scale:
+    """Of a training set: each channel's mean and deviation, and its least and greatest value."""
+
+    mean: list[float]
+    std: list[float]
+    low: float | None = None
+    high: float | None = None
+
+    @classmethod
+    def of(cls, parts: list[Tensor]) -> "Scale":
+        """A constant channel gets a deviation of 1."""
+        channels, is_wide = parts[0].shape[1], parts[0].dtype == torch.float64
+        # Around a value of the data's own, or a large offset would swamp the squares.
+        origin = parts[0][0].reshape(channels, -1)[:, 0] if is_wide else torch.zeros(channels).double()
+        total, squares, count = torch.zeros(channels).double(), torch.zeros(channels).double(), 0
+        low, high = math.inf, -math.inf
+        for chunk in (chunk for part in parts for chunk in storage.chunks(part)):
+            values = chunk.transpose(0, 1).reshape(channels, -1).double()
+            low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
+            values = values - origin[:, None] if is_wide else values
+            total += values.sum(1)
+            squares += values.square().sum(1)
+            count += values.shape[1]
+        mean = total / count
+        std = (squares / count - mean.square()).clamp_min(0).sqrt()
+        require(std.isfinite().all(), f"values from {low:g} to {high:g} are too large to standardise")
+        return cls((origin + mean).tolist(), torch.where(std > 1e-6 * mean.abs(), std, 1).tolist(), low, high)
+
+    def check(self, what: str, parts: list[Tensor]) -> list[str]:
+        """Refuses samples that are ten times off. Returns a warning for a lesser difference."""
+        stride = max(1, sum(part.numel() for part in parts) // MOST_VALUES)
+        x = torch.cat([part[::stride] for part in parts]).double()
+        values = x.transpose(0, 1).flatten(1)
+        mean, std = (torch.tensor(each, dtype=torch.float64)[:, None] for each in (self.mean, self.std))
+        z = (values - mean) / std
+        enough = sum(map(len, parts)) >= ENOUGH_SAMPLES
+        # Channels that are mostly blank say little, hence an upper quantile and the widest channel.
+        size = float(z.square().mean(1).sqrt().quantile(0.75))
+        spread = float(z.std(1).max()) if z.shape[1] >= ENOUGH_SAMPLES else 1.0
+        furthest = float(z.abs().median(1).values.max())
+        varied = self.low is None or self.low != self.high
+        message = (
+            f"{what} runs from {x.min():.6g} to {x.max():.6g} (mean {x.mean():.4g}), "
+            f"and the training set {self._text(float(mean.mean()), float(std.mean()))}"
+        )
+        require(size < 10 and not (enough and varied and spread < 0.1), f"{message}: put both on one scale")
+        if size > (1.8 if enough else 4) or (varied and spread < (0.55 if enough else 0.1)) or furthest > 10:
+            return [f"{message[0].upper()}{message[1:]}. Unless both are on one scale, the results are wrong."]
+        return []
+
+    def _text(self, mean: float, std: float) -> str:
+        if self.low is None:
+            return f"had mean {mean:.4g} and deviation {std:.4g}"
+        return f"from {self.low:.6g} to {self.high:.6g} (mean {mean:.4g})"

@@ -1,0 +1,55 @@
+"""Telling runs apart by the settings in which they differ."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cl_replay.settings import ADDED_SETTINGS
+
+Flat = dict[str, Any]
+
+
+def flatten(value: Any, name: str) -> Flat:
+    """Described settings or a config, by the dotted names of their flags. A class is given by its name."""
+    if isinstance(value, dict) and "class_path" in value:
+        path = value["class_path"]
+        own = {name: path.rpartition(".")[2] if path.startswith("cl_replay.") else path}
+        return own | flatten(value.get("init_args") or {}, name)
+    if isinstance(value, dict) and "object" not in value and not name.endswith(("corruptions", "_args", ".args")):
+        return {key: x for part, item in value.items() for key, x in flatten(item, f"{name}.{part}").items()}
+    if isinstance(value, list) and value and isinstance(value[0], dict) and "class_path" in value[0]:
+        flat = flatten(dict(enumerate(value)), name)
+        return {name: " + ".join(str(flat.pop(f"{name}.{number}", "?")) for number in range(len(value)))} | flat
+    return {name: value}
+
+
+def distinguishing(flats: Sequence[Flat]) -> list[Flat]:
+    """Each one's settings that the others have too, with another value."""
+    values: dict[str, set[str]] = {}
+    for flat in flats:
+        for key, value in flat.items():
+            values.setdefault(key, set()).add(repr(value))
+    return [{key: value for key, value in flat.items() if len(values[key]) > 1} for flat in flats]
+
+
+def flatten_results(results: dict[str, Any]) -> Flat:
+    """All that decided a run, apart from its seed."""
+    settings = results["settings"]
+    flat: Flat = {"forks": [fork["at_task"] for fork in results.get("forks", [])]}
+    for part in ("model", "data", "trainer"):
+        flat |= flatten(settings[part], part)
+    flat |= {name: value for name, value in ADDED_SETTINGS.items() if name not in flat}
+    flat |= {f"{name} content": digest for name, digest in results.get("content", {}).items()}
+    for number, parent in enumerate(results.get("before_forks", [])):
+        flat |= flatten(parent["model"], f"parent{number}")
+        flat |= {f"parent{number} {name} content": digest for name, digest in parent["content"].items()}
+    if results.get("source_fingerprint"):
+        flat["data content"] = results["source_fingerprint"]
+    elif "data_summary" in results:
+        flat["data size"] = (
+            results["data_summary"]["used"]["tasks"],
+            results["data_summary"]["splits"]["train"]["samples"],
+        )
+    if flat["data.seed"] == results["seed"]:
+        flat["data.seed"] = "the run's"
+    seeds = {"model.seed", *(f"parent{number}.seed" for number in range(len(flat["forks"])))}
+    return {key: value for key, value in flat.items() if key not in seeds}

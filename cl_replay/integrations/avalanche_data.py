@@ -1,0 +1,94 @@
+"""An Avalanche host's experiences as tasks, and batches of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import ConcatDataset
+
+from cl_replay.errors import require
+from cl_replay.replay.recipe import Recipe
+
+
+@dataclass
+class TaskData:
+    """One experience, or the pieces into which an online stream has cut one."""
+
+    size: int
+    origin: Any = None
+    pieces: list[Any] = field(default_factory=list)
+    is_complete: bool = False
+
+    @classmethod
+    def starting_with(cls, experience: Any) -> "TaskData":
+        origin = origin_of(experience)
+        return cls(len((experience if origin is None else origin).dataset), origin)
+
+    def add(self, experience: Any) -> None:
+        self.pieces.append(experience.dataset)
+        if self.origin is None:
+            self.is_complete = True
+            return
+        # Avalanche does not mark the last piece where the size of a piece divides that of the experience.
+        piece = experience.logging()
+        self.is_complete = piece.is_last_subexp or len(self.pieces) == piece.sub_stream_length
+
+    def samples(self, transforms: str) -> ConcatDataset:
+        return ConcatDataset([getattr(piece, transforms)() for piece in self.pieces])
+
+    def classes(self) -> list[tuple[int, int]]:
+        """Each sample's task label and target."""
+        found = []
+        for piece in self.pieces:
+            if hasattr(piece, "targets"):
+                heads = getattr(piece, "targets_task_labels", [0] * len(piece))
+                found += list(zip(heads, piece.targets, strict=True))
+            else:
+                found += [
+                    (each[-1] if len(each) > 2 else 0, each[1])
+                    for each in map(piece.eval().__getitem__, range(len(piece)))
+                ]
+        targets = [torch.as_tensor(target) for _, target in found]
+        require(
+            all(target.numel() == 1 and target % 1 == 0 for target in targets),
+            "this buffer balances classes, and the targets are not classes: use TaskBalanced or Reservoir",
+        )
+        return [(int(head), int(target)) for head, target in found]
+
+
+def origin_of(experience: Any) -> Any:
+    """The experience that this is a piece of, if it is one."""
+    if "origin_experience" not in vars(experience):
+        return None
+    origin = experience.logging().origin_experience
+    require(origin is not None, "the pieces of this online stream belong to no task, and a strategy plans by tasks")
+    return origin
+
+
+@dataclass
+class Batches:
+    """A new shuffle for each pass. `shuffle` and `drop_last` are the options of Avalanche's `train`."""
+
+    recipe: Recipe
+    new: int
+    memory: int
+    rng: torch.Generator
+    shuffle: bool = True
+    drop_last: bool = False
+
+    def __len__(self) -> int:
+        return len(self._draw(torch.Generator()))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return (batch.tolist() for batch in self._draw(self.rng))
+
+    def _draw(self, rng: torch.Generator) -> list[Tensor]:
+        batches = self.recipe.batches(self.new, self.memory, rng)
+        rows, size = torch.cat(batches), self.recipe.batch_size
+        if not self.shuffle:
+            rows[rows < self.new] = torch.arange(self.new)
+        if self.drop_last and len(rows) >= size:
+            return list(rows[: len(rows) // size * size].split(size))
+        return list(rows.split([len(batch) for batch in batches]))

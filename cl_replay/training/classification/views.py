@@ -1,0 +1,91 @@
+"""What strategies, buffers and the other parts of a method are shown of a classifier."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from cl_replay.data.task_stream import TaskStream
+from cl_replay.errors import require
+from cl_replay.models.network import Network
+from cl_replay.replay import (
+    Batch,
+    Probe,
+    View,
+)
+from cl_replay.replay.columns import Columns
+from cl_replay.replay.probe import evaluating
+from cl_replay.seeding import generator, seeded
+from cl_replay.training.classification import evaluation
+from cl_replay.training.classification.forward import Forward
+from cl_replay.training.classification.method import Method
+from cl_replay.training.classification.pool import Pool
+from cl_replay.training.classification.probe import ClassifierProbe
+from cl_replay.training.continual import ContinualModule
+
+
+class Views(ContinualModule):
+    stream: TaskStream
+    network: Network
+    method: Method
+
+    @property
+    def tasks_at_hand(self) -> list[int]:
+        kept = [task for task, size in enumerate(self.memory.sizes) if size]
+        is_arriving = len(self.memory.kept) == self.cursor.task and not self.finished
+        return [*kept, self.cursor.task] if is_arriving else kept
+
+    def plain_batches(self, task: int, positions: Tensor | None = None) -> Iterator[Batch]:
+        """In order and not augmented. By default, all of the task's samples that are at hand."""
+        chosen = {task: self.positions(task) if positions is None else positions}
+        return Pool(self.stream, chosen, self._new_task, {}, self.device).in_order(self._batch_size)
+
+    def probe(self) -> Probe:
+        return ClassifierProbe(self.network, self.plain_batches, self.tasks_at_hand)
+
+    @property
+    def _batch_size(self) -> int:
+        return self.recipes["learning"].batch_size
+
+    @property
+    def _new_task(self) -> int | None:
+        """The task whose samples are not from memory."""
+        return self.cursor.task if len(self.memory.kept) == self.cursor.task else None
+
+    def _pool(self, tasks: Iterable[int], with_columns: bool = True) -> Pool:
+        positions = {task: self.positions(task) for task in tasks}
+        columns = self.method.columns_of(positions) if with_columns else {}
+        return Pool(self.stream, positions, self._new_task, columns, self.device)
+
+    def _record(self, hook: str, columns: Columns, tasks: list[int]) -> None:
+        positions = {task: self.positions(task) for task in tasks}
+        self.method.record(hook, columns, positions, partial(self._view, hook, tasks))
+        self.method.check_states()
+
+    @contextmanager
+    def _view(self, purpose: str, tasks: list[int], key: str) -> Iterator[View]:
+        task, method = self.cursor.task, self.method
+        forward = Forward(self.network, task, method.teacher, method.needs_old_heads)
+        with torch.no_grad(), evaluating(self.network), seeded(self.seed, f"{purpose} {key} globally", task):
+            yield View(
+                self.network,
+                task,
+                self.learned_tasks(task if purpose == "before_task" else task + 1),
+                method.state_of(key, self.device),
+                generator(self.seed, f"{purpose} {key}", task),
+                partial(self._pool(tasks).in_order, self._batch_size),
+                forward,
+            )
+
+    def _fit_readouts(self, tasks: list[int]) -> None:
+        for name, readout in self.method.readouts.items():
+            if evaluation.needs_fitting(readout) and name not in self.method.fitted:
+                with (
+                    evaluation.evaluation_weights(self.network, self.method),
+                    self._view("fit", tasks, name) as view,
+                ):
+                    self.method.fitted[name] = readout.fit(view)
+                require(isinstance(self.method.fitted[name], dict), f"{name}.fit must return a dict of tensors")
+        self.method.check_states()

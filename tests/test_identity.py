@@ -1,0 +1,228 @@
+"""Unlike runs never count as one, like runs never count as several, and a run claims only what it did."""
+
+import importlib
+import shutil
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from support import cli, fit, refused, results, same_weights, tiny_model, tiny_stream
+from test_sweep import listed, table
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+from cl_replay import Concurrent, Finetune, Hybrid, Joint, Sequential
+from cl_replay.content import UNKNOWN, digest
+from cl_replay.errors import UsageError
+from cl_replay.experiments import launch
+from cl_replay.replay import Distillation, OwnLoss
+from cl_replay.training import RunFolder
+
+MINE = """
+from cl_replay import Plan, Strategy
+
+KEEP = [1]
+
+def recent(tasks):
+    return tasks[-KEEP[0] :]
+
+class Mine(Strategy):
+    def plan(self, context):
+        return Plan([[context.task, *recent(context.old)]])
+"""
+
+
+@pytest.fixture
+def write_mine(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(text):
+        Path("mine.py").write_text(text)
+        sys.modules.pop("mine", None)
+        importlib.invalidate_caches()
+
+    write(MINE)
+    yield write
+    sys.modules.pop("mine", None)
+
+
+@pytest.fixture
+def study(config, npz, write_mine, monkeypatch):
+    def execute(run, *_):
+        Path("job.yaml").write_text(launch.yaml.safe_dump(run.config))
+        cli("fit", "--config=job.yaml", f"--run_dir={run.folder}")
+
+    monkeypatch.setattr(launch, "execute", execute)
+    shutil.copy(npz, "data.npz")
+    Path("study.yaml").write_text(
+        f"base: tiny.yaml\nset: {{data.source: {Path.cwd() / 'data.npz'}, model.learning.epochs: 1}}\nseeds: 2\n"
+        "variants:\n  plain: {model.replay: Concurrent}\n  mine: {model.replay: mine.Mine}\n"
+    )
+    return "study.yaml"
+
+
+def states(capsys, *arguments):
+    return [state for state, _ in listed(capsys, *arguments)][:2]
+
+
+def change_data(path):
+    arrays = dict(np.load(path))
+    arrays["x_train"][0, 0, 0, 0] ^= 1
+    np.savez(path, **arrays)
+
+
+def test_a_sweep_follows_the_content_of_its_data_and_code(study, write_mine, capsys):
+    cli("sweep", study)
+    write_mine(f"# A comment.\n{MINE}\nclass Another(Mine):\n    pass\n")
+    assert states(capsys, study, "--data.source", shutil.copy("data.npz", "copy.npz")) == ["finished"] * 2
+    for old, new in (("[1]", "[2]"), ("[-KEEP[0] :]", "[: KEEP[0]]"), ("context.old", "context.old[1:]")):
+        write_mine(MINE.replace(old, new))
+        assert states(capsys, study) == ["finished", "new"]
+    write_mine(MINE)
+    change_data("data.npz")
+    assert states(capsys, study) == ["new", "new"]
+    Path("data.npz").unlink()
+    assert states(capsys, study) == ["finished"] * 2
+
+
+def test_a_run_from_before_content_was_recorded_counts_while_its_data_is_the_same(study, capsys):
+    cli("sweep", study, "--seeds=0")
+    manifest = launch.yaml.safe_load(Path("runs/study/sweep.json").read_text())
+    for run in manifest["runs"]:
+        folder = Path("runs/study", run["folder"]).rename(f"runs/study/old-seed0-{run['settings']}")
+        lines = (folder / "results.json").read_text().splitlines()
+        kept = [line for line in lines if not line.startswith((' "content"', ' "source_fingerprint"'))]
+        (folder / "results.json").write_text("\n".join(kept))
+    cli("sweep", study)
+    out = capsys.readouterr().out
+    assert "2 of 4 runs to do" in out and "mine, seed 1: Only some seeds record" in out
+    change_data("data.npz")
+    assert states(capsys, study) == ["new", "new"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("epochs: 1", "epochs: 1, model.seed: 0, data.seed: 0", "every seed would be the same run"),
+        ("mine.Mine}", "Concurrent, model.learning.lr: 0.05}", "plain and mine come to the same run"),
+        ("seeds: 2", "seeds: 2\nconditions: {a: {}, b: {data.augment: false}}", "a and b come to the same runs"),
+    ],
+)
+def test_like_runs_are_refused(study, capsys, old, new, message):
+    Path(study).write_text(Path(study).read_text().replace(old, new))
+    assert message in refused(capsys, "sweep", study)
+
+
+def test_a_variants_config_beats_set_and_the_dry_run_shows_what_differs(capsys):
+    Path("long.yaml").write_text("model: {learning: {epochs: 7, lr: 0.7}}")
+    Path("study.yaml").write_text(
+        "base: cifar100-best\nset: {model.learning.epochs: 3}\nseeds: 1\nvariants:\n  best: {}\n"
+        "  papers: {config: cifar100-cpu}\n  long: {model.learning.lr: 0.1, config: long.yaml}"
+    )
+    cli("sweep", "study.yaml", "--dry_run")
+    best, papers, long = (set(line.split()) for line in capsys.readouterr().out.splitlines())
+    assert {"model.objective=Distillation", "model.learning.epochs=3"} <= best
+    assert {"model.objective=CrossEntropy", "model.replay=Hybrid", "model.learning.epochs=3"} <= papers
+    assert {"model.learning.epochs=7", "model.learning.lr=0.1"} <= long
+
+
+def weighted(weight):
+    return lambda logits, y: weight * cross_entropy(logits, y)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: partial(cross_entropy, label_smoothing=x),
+        lambda x: nn.CrossEntropyLoss(torch.tensor([x, 1.0])),
+        weighted,
+    ],
+)
+def test_two_losses_are_told_apart_by_a_resume_and_a_report(npz, make, capsys):
+    fit(tiny_model(objective=OwnLoss(make(0.1))), tiny_stream(npz), RunFolder("runs/a"), max_steps=6)
+    with pytest.raises(UsageError, match=r"model\.objective\.function differ from the checkpoint's"):
+        fit(tiny_model(objective=OwnLoss(make(0.2))), tiny_stream(npz), ckpt_path="runs/a/last.ckpt")
+    fit(tiny_model(objective=OwnLoss(make(0.1))), tiny_stream(npz), RunFolder(), ckpt_path="runs/a/last.ckpt")
+    for folder, value, seed in (("b", 0.1, 1), ("c", 0.2, 2)):
+        model = tiny_model(objective=OwnLoss(make(value)), seed=seed)
+        fit(model, tiny_stream(npz, seed=seed), RunFolder(f"runs/{folder}"))
+    assert [row["seeds"] for row in table(capsys, "runs") if row["metric"] == "acc"] == ["2", "1"]
+
+
+def test_an_object_that_shows_nothing_is_said_to_be_beyond_comparison(npz):
+    class Loss:
+        def __init__(self):
+            self.handle = iter(lambda: 0, 1)
+
+        def __call__(self, logits, y):
+            return cross_entropy(logits, y)
+
+    assert digest(Loss()) == UNKNOWN
+    fit(tiny_model(objective=OwnLoss(Loss())), tiny_stream(npz), RunFolder("run"))
+    assert "model.objective.function cannot be compared between runs." in results("run")["notes"]
+
+
+def test_changed_code_resumes_only_when_asked_to(config, write_mine, capsys):
+    cli("fit", "--config", config, "--model.replay=mine.Mine", "--run_dir=run", "--trainer.max_steps=6")
+    write_mine(MINE.replace("[1]", "[2]"))
+    resume = ["fit", "--ckpt_path=run/last.ckpt", "--trainer.max_steps=-1"]
+    assert "--accept_changed_code" in refused(capsys, *resume)
+    cli(*resume, "--accept_changed_code=true")
+    assert results("run")["forks"] == [{"at_task": 1, "changed": ["model.replay"]}]
+
+
+def test_attributes_set_after_construction_take_effect_and_are_recorded(npz):
+    strategy, stream = Hybrid(max_reviews=1), tiny_stream(npz)
+    strategy.threshold, stream.augment = 1.0, True
+    model = tiny_model(Concurrent())
+    model.replay, model.objective = strategy, Distillation()
+    fit(model, stream, RunFolder("late"))
+    direct = fit(tiny_model(objective=Distillation()), tiny_stream(npz, augment=True), RunFolder("direct"))
+    assert same_weights(model, direct)
+    assert results("late")["settings"] == results("direct")["settings"]
+
+    flagged = Concurrent()
+    flagged.from_scratch = True
+    assert list(fit(tiny_model(flagged), stream).content) == ["model.replay", "model.backbone"]
+
+
+def test_forks_of_different_parents_stay_apart(npz, capsys):
+    for seed, parent in enumerate([Concurrent(), Concurrent(), Finetune()]):
+        fit(tiny_model(parent, seed=seed), tiny_stream(npz, seed=seed), RunFolder(f"{seed}", True))
+        model, stream = tiny_model(Sequential(), seed=seed), tiny_stream(npz, seed=seed)
+        fit(model, stream, RunFolder(f"forks/{seed}"), ckpt_path=f"{seed}/task-1.ckpt")
+    rows = {row["variant"]: row["seeds"] for row in table(capsys, "forks") if row["metric"] == "acc"}
+    assert rows == {"Sequential, parent0.replay=Concurrent": "2", "Sequential, parent0.replay=Finetune": "1"}
+
+
+@pytest.mark.parametrize(("parent", "child", "task"), [(Concurrent(), Joint(), 0), (Joint(), Concurrent(), 2)])
+def test_a_fork_to_or_from_joint_training_is_refused(npz, parent, child, task):
+    fit(tiny_model(parent), tiny_stream(npz), RunFolder("parent", keep_task_checkpoints=True))
+    with pytest.raises(UsageError, match="start a new run"):
+        fit(tiny_model(child), tiny_stream(npz), ckpt_path=f"parent/task-{task}.ckpt")
+
+
+def test_test_counts_finished_tasks_alone(config, capsys):
+    cli("fit", "--config", config, "--run_dir=run", "--trainer.max_steps=9", "--data.scenario=class")
+    capsys.readouterr()
+    cli("test", "--ckpt_path=run/last.ckpt")
+    out = capsys.readouterr().out
+    assert "task 0" in out and "\ntask 1" not in out and "from inside task 1" in out
+
+
+def test_fit_and_test_agree_in_bfloat16(capsys):
+    flags = [
+        "--model.backbone=MLP",
+        "--model.learning.epochs=1",
+        "--model.learning.lr=0.001",
+        "--data.scenario=class",
+    ]
+    cli("fit", "--data.source=digits", *flags, "--trainer.precision=bf16-true", "--run_dir=run")
+    capsys.readouterr()
+    cli("test", "--ckpt_path=run/last.ckpt")
+    shown = [line.split()[-1] for line in capsys.readouterr().out.splitlines() if line.startswith("task ")]
+    assert shown == [f"{100 * value:.2f}" for value in results("run")["matrix"][-1]]
