@@ -64,6 +64,22 @@ def forward_transfer(matrix: "Tensor", untrained: "Tensor | Sequence[float]") ->
     return (matrix.diagonal(1)[: len(matrix) - 1] - before).mean()
 
 
+def anytime_accuracy(matrix: "Tensor", during: Sequence[dict[str, Any]]) -> "Tensor":
+    """The mean, over the evaluations inside tasks, of the mean accuracy on the tasks so far."""
+    means = [np.mean(each["row"]) for each in during if each["task"] < len(matrix)]
+    return matrix.new_tensor(np.mean(means) if means else math.nan)
+
+
+def stability_gap(matrix: "Tensor", during: Sequence[dict[str, Any]]) -> "Tensor":
+    """The furthest that the old tasks' mean accuracy falls, inside a task, below what it was before that task."""
+    dips = [
+        float(matrix[each["task"] - 1, : each["task"]].mean()) - np.mean(each["row"][:-1])
+        for each in during
+        if 0 < each["task"] < len(matrix)
+    ]
+    return matrix.new_tensor(np.max([0.0, *dips]) if dips else math.nan)
+
+
 def just_learned(matrix: "Tensor") -> "Tensor":
     return matrix.diagonal().mean()
 
@@ -114,6 +130,8 @@ METRICS = {
         Metric("bwt_final", "final BWT", final_backward_transfer, "Final BWT"),
         Metric("forgetting", "forgetting", forgetting, "Forgetting"),
         Metric("fwt", "FWT", forward_transfer, also_takes="untrained", only_in="domain"),
+        Metric("acc_anytime", "anytime ACC", anytime_accuracy, also_takes="during"),
+        Metric("stability_gap", "stability gap", stability_gap, also_takes="during"),
         JUST_LEARNED,
     ),
     "error": (
@@ -124,8 +142,10 @@ METRICS = {
 }
 
 
-def stored_metrics(measure: str, scenario: str | None) -> list[Metric]:
-    return [metric for metric in METRICS[measure] if metric.stored and metric.exists_in(scenario)]
+def stored_metrics(measure: str, scenario: str | None, anytime: bool = False) -> list[Metric]:
+    """With `anytime`, also those that need evaluations inside tasks."""
+    metrics = [metric for metric in METRICS[measure] if metric.stored and metric.exists_in(scenario)]
+    return [metric for metric in metrics if anytime or metric.also_takes != "during"]
 
 
 def format_value(value: float | None, measure: str, sign: str = "") -> str:

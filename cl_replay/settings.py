@@ -15,7 +15,12 @@ from cl_replay.errors import UsageError, require
 
 # Settings that came after the first release, each with the value that means what that release did. A run that
 # lacks one and a run that has this value are the same run. A class is given by its name, and has no arguments.
-ADDED_SETTINGS: dict[str, Any] = {"model.update": None, "model.readout": "Head"}
+ADDED_SETTINGS: dict[str, Any] = {
+    "model.update": None,
+    "model.readout": "Head",
+    "model.outputs": "seen",
+    "data.blurry": 0,
+}
 
 
 class _MarksBuilt(ABCMeta):

@@ -23,6 +23,7 @@ CLASS_SETTINGS = (
     "strategy",
     "update",
     "readout",
+    "retrieval",
     "truths",
     "class_path",
 )
@@ -101,7 +102,19 @@ def _spell(key: str, value: Any) -> Any:
         return value
     if setting in CLASS_SETTINGS and re.fullmatch(r"\[[^{}]*\]|[\w.+ -]+(,[\w.+ -]+)+", value):
         return f"[{', '.join(_spell(key, name.strip()) for name in value.strip('[]').split(','))}]"
-    if setting in ("scenario", "kind", "mixing", "evaluate", "solver", "batch_norm", "scheduler_interval", "stem"):
+    if setting in (
+        "scenario",
+        "kind",
+        "init",
+        "outputs",
+        "standardize",
+        "mixing",
+        "evaluate",
+        "solver",
+        "batch_norm",
+        "scheduler_interval",
+        "stem",
+    ):
         return value.lower()
     return CLASSES.get(_letters(value), value) if setting in CLASS_SETTINGS else value
 

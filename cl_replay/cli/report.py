@@ -49,6 +49,7 @@ def workspace(arguments: list[str]) -> None:
     parser.add_argument("--tasks", type=int, default=10, help="how many tasks get a panel")
     parser.add_argument("--scenario", choices=["task", "class", "domain"], default="task", help="adds its metrics")
     parser.add_argument("--readouts", nargs="+", default=[], help="the runs' further readouts, such as NearestMean")
+    parser.add_argument("--anytime", action="store_true", help="for runs with model.evaluate_every")
     parser.add_argument("--linear", action="store_true", help="for linear runs: G and F")
     parser.add_argument("--dry_run", "--dry-run", action="store_true", help="list the panels, and save nothing")
     args = parser.parse_args(arguments)
@@ -57,7 +58,7 @@ def workspace(arguments: list[str]) -> None:
 
     project = args.project or os.environ.get("WANDB_PROJECT", PROJECT)
     measure = "error" if args.linear else "accuracy"
-    view = build_workspace(args.entity, project, args.tasks, measure, args.scenario, args.readouts)
+    view = build_workspace(args.entity, project, args.tasks, measure, args.scenario, args.readouts, args.anytime)
     if args.dry_run:
         for section in view.sections:
             print(f"{section.name}: {', '.join(getattr(p, 'title', None) or p.table_name for p in section.panels)}")

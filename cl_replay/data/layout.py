@@ -25,6 +25,7 @@ class Layout:
     """Each task's head, where several tasks share one in the task scenario."""
     from_benchmark: bool = False
     """If so, a user's own model has the output `c` for the class `c`."""
+    is_blurry: bool = False
     axes: str | None = None
     """Those of the source's arrays."""
     scale: dict[str, Any] | None = None

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from cl_replay.data import benchmarks, domains, storage
 from cl_replay.data.augment import pad
 from cl_replay.data.axes import AXES, TOKENS
+from cl_replay.data.blurry import blurred
 from cl_replay.data.class_groups import DEFAULT_TASKS, class_groups
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.given_benchmark import read_benchmark
@@ -21,6 +22,7 @@ from cl_replay.data.layout import Layout, assign_outputs, shared_heads
 from cl_replay.data.reading import Reading
 from cl_replay.data.scales import Scale
 from cl_replay.data.sources import Source, known_name, load_source
+from cl_replay.data.standardization import check_standardization, standardization
 from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.data.summary import Summary
 from cl_replay.data.tasks import Samples, Task, hold_out
@@ -62,6 +64,11 @@ class TaskStream(Stream):
         axes: What an array's axes are: NF, NHW, NCHW, NHWC, NCL or NLC for a series, or NT for tokens.
         source_args: The arguments for a source that is an import path.
         fields: Which two parts of a Dataset's sample are the input and the label.
+        standardize: By the training samples of `all` tasks, by those of the `first_task`, or `none`, which only
+            divides bytes by 255. By default all, and none for a benchmark.
+        mean: In place of `standardize`: one number, or one for each channel. Bytes count as 0 to 1.
+        std: With `mean`, likewise.
+        blurry: This share of each task's training samples arrives in the other tasks, evenly.
     """
 
     layout: Layout
@@ -91,6 +98,10 @@ class TaskStream(Stream):
         axes: str | None = None,
         source_args: dict[str, Any] | None = None,
         fields: list[int | str] | None = None,
+        standardize: Literal["all", "first_task", "none"] | None = None,
+        mean: float | list[float] | None = None,
+        std: float | list[float] | None = None,
+        blurry: float = 0.0,
     ) -> None:
         super().__init__(seed)
         if isinstance(classes_per_task, list | tuple):
@@ -127,6 +138,9 @@ class TaskStream(Stream):
             require_choice("data.axes", axes.upper(), AXES)
         self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
         self.splits, self.source_args, self.fields = splits, source_args, fields
+        self.standardize, self.mean, self.std, self.blurry = standardize, mean, std, blurry
+        check_standardization(standardize, mean, std)
+        require(0 <= blurry < 1, f"data.blurry is a share from 0 to below 1, not {blurry}")
         self.axes = axes and axes.upper()
         self.num_tasks = num_tasks
         self.kind = kind
@@ -182,19 +196,22 @@ class TaskStream(Stream):
         require(not self.augment or first.ndim == 4, "data.augment needs images")
         scale = Scale.of([task.train.x for task in tasks])
         self._complete_summary(tasks, scale)
-        # A benchmark's transforms have already normalised it.
-        as_it_is = self.benchmark is not None or self.axes == TOKENS
-        mean, std = ([0.0], [1.0]) if as_it_is else (scale.mean, scale.std)
         outputs = assign_outputs(tasks, scenario)
+        first_task = tasks[0].train.x
         tasks = [self.corrupted(task, number) for number, task in enumerate(tasks)]
         units = [torch.tensor(row) for row in outputs]
         self.sizes = [len(task.train.y) for task in tasks]
         self.sample_bytes = first[0].nbytes
-        self.starts = [0, *itertools.accumulate(self.sizes)]
         self.train = Samples(
             storage.collect((task.train.x for task in tasks), sum(self.sizes)),
             torch.cat([unit[task.train.y] for unit, task in zip(units, tasks, strict=True)]),
         )
+        if self.blurry:
+            require(scenario != "task", "a blurry stream's samples have no task label: set data.scenario to class")
+            self.train, self.sizes = blurred(self.train, self.sizes, self.blurry, self.seed)
+            first_task = self.train.x[: self.sizes[0]]
+        mean, std = self._standardization(scale, first_task)
+        self.starts = [0, *itertools.accumulate(self.sizes)]
         self.task_ids = torch.repeat_interleave(torch.tensor(self.sizes))
         self.test = [Samples(task.test.x, unit[task.test.y]) for unit, task in zip(units, tasks, strict=True)]
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
@@ -205,6 +222,7 @@ class TaskStream(Stream):
             from_benchmark=self.benchmark is not None,
             axes=self.axes or self.summary.axes,
             scale=asdict(scale),
+            is_blurry=bool(self.blurry),
         )
 
     def with_labels_as_outputs(self) -> Self:
@@ -290,6 +308,13 @@ class TaskStream(Stream):
 
     def _padded(self, samples: Samples) -> Samples:
         return Samples(pad(samples.x, self.pad_to), samples.y)
+
+    def _standardization(self, scale: Scale, first_task: Tensor) -> tuple[list[float], list[float]]:
+        is_asked = self.standardize is not None or self.mean is not None
+        if self.axes == TOKENS or (self.benchmark is not None and not is_asked):
+            require(not is_asked, "tokens are not standardised: unset data.standardize, mean and std")
+            return [0.0], [1.0]  # A benchmark's transforms have already normalised it.
+        return standardization(self.standardize, self.mean, self.std, scale, first_task)
 
     def _reading(self) -> Reading:
         return Reading(self.image_size, self.splits, self.axes, self.source_args, self.fields)

@@ -23,6 +23,8 @@ class MissingWeights(UsageError):
 
 
 class Backbone(Configurable, ABC):
+    is_pretrained = False
+
     @abstractmethod
     def build(self, shape: Sequence[int]) -> nn.Module:
         """A module from batches of samples of `shape` to features."""
@@ -115,6 +117,7 @@ class Imported(Backbone):
         self.args = args or {}
         self.weights = weights
         self.drop = drop
+        self.is_pretrained = bool(weights or self.args.get("weights") or self.args.get("pretrained"))
 
     def build(self, shape: Sequence[int]) -> nn.Module:
         if self.weights and not Path(self.weights).expanduser().is_file():

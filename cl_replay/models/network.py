@@ -24,6 +24,8 @@ class Network(nn.Module):
     owns: Tensor
     hidden: Tensor
     has_features = True
+    opens_all = False
+    """Whether a shared head uses all of its outputs from the start."""
 
     def __init__(
         self,
@@ -57,7 +59,9 @@ class Network(nn.Module):
 
     def reveal(self, task: int) -> None:
         """Let a head that tasks share use the classes of those up to `task`."""
-        if self.shared_head:
+        if self.shared_head and self.opens_all:
+            self.hidden[:] = False
+        elif self.shared_head:
             self.hidden[:] = ~self.owns[: task + 1].any(0)
         elif self.head_of_task:
             for tasks in self._by_head(range(task + 1)):

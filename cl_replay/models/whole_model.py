@@ -46,15 +46,11 @@ class WholeModel(Network):
 class LabelledModel(WholeModel):
     """A model whose output `c` is the class `c`, as in Avalanche. It may have outputs that no task uses."""
 
+    opens_all = True  # Whoever uses the model gets all of its outputs, so all must be trained.
+
     def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
         needed = max(map(max, outputs)) + 1
         require(
             features >= needed, f"the model has {features} outputs, but the benchmark has the label {needed - 1}"
         )
         return features
-
-    def reveal(self, task: int) -> None:
-        if self.shared_head:
-            self.hidden[:] = False  # Whoever uses the model gets all of its outputs, so all must be trained.
-        else:
-            super().reveal(task)

@@ -8,8 +8,12 @@ from cl_replay.replay.buffers import (
     FixedCapacity,
     Herding,
     Offer,
+    OnlineBuffer,
+    OnlineClassBalanced,
+    OnlineReservoir,
     PerClass,
     Reservoir,
+    Slots,
     TaskBalanced,
 )
 from cl_replay.replay.objectives import (
@@ -27,6 +31,7 @@ from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst,
 from cl_replay.replay.part import Combination
 from cl_replay.replay.readouts import Head, NearestMean, Readout
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
+from cl_replay.replay.retrieval import MIR, Retrieval, Uniform
 from cl_replay.replay.similarity import (
     FeatureDistance,
     GivenDissimilar,
@@ -41,6 +46,7 @@ from cl_replay.replay.updates import AGEM, Update, WeightAverage
 __all__ = [
     "AGEM",
     "ERACE",
+    "MIR",
     "Batch",
     "Buffer",
     "ClassBalanced",
@@ -63,6 +69,9 @@ __all__ = [
     "Objective",
     "Offer",
     "OldestFirst",
+    "OnlineBuffer",
+    "OnlineClassBalanced",
+    "OnlineReservoir",
     "Outputs",
     "OwnLoss",
     "Penalty",
@@ -72,13 +81,16 @@ __all__ = [
     "Readout",
     "Recipe",
     "Reservoir",
+    "Retrieval",
     "ReviewOrder",
     "ReviewRecipe",
     "Similarity",
+    "Slots",
     "Step",
     "TaskBalanced",
     "TextureDistance",
     "TrueGap",
+    "Uniform",
     "Update",
     "View",
     "WeightAverage",

@@ -21,6 +21,10 @@ class Batch(NamedTuple):
     replayed: Tensor
     columns: Tensors
 
+    def take(self, rows: Tensor) -> "Batch":
+        columns = {name: values[rows] for name, values in self.columns.items()}
+        return Batch(self.x[rows], self.y[rows], self.task[rows], self.replayed[rows], columns)
+
 
 @dataclass
 class Outputs:
@@ -79,10 +83,12 @@ class View:
     batches: Callable[[], Iterator[Batch]]
     """The samples in order, not augmented."""
     outputs: Callable[[Batch], Outputs]
+    device: torch.device | str = "cpu"
+    """Where `collect` puts its rows."""
 
     def collect(self, measure: Callable[[Outputs], Tensor]) -> Tensor:
-        """A row for each sample, on the CPU. `measure` gives the rows of one batch."""
-        return torch.cat([measure(self.outputs(batch)).cpu() for batch in self.batches()])
+        """A row for each sample. `measure` gives the rows of one batch."""
+        return torch.cat([measure(self.outputs(batch)).to(self.device) for batch in self.batches()])
 
 
 @dataclass
@@ -100,10 +106,16 @@ class Step:
     memory_size: int
     draw: Callable[[int], Batch]
     """This many different samples of the memory, or all of a smaller one, augmented as in training."""
-    outputs: Callable[[Batch], Outputs]
-    loss: Callable[[Batch], Tensor]
-    """By the run's objectives."""
+    outputs: Callable[..., Outputs]
+    """Of a batch. A second argument gives tensors to use in place of `parameters`."""
+    loss: Callable[..., Tensor]
+    """Likewise, by the run's objectives."""
     gradient: Callable[[Batch], list[Tensor]]
     """Of `loss`, for each of `parameters`. Their `grad` stays as it is."""
     batch: Batch = UNSET
     """The batch of this step."""
+    lr: float = 0.0
+    replayable: int = 0
+    """How many samples of the memory belong to the tasks of this stage."""
+    draw_replayable: Callable[[int], Batch] = UNSET
+    """As `draw`, from those."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Tensors
+from cl_replay.replay.access import Batch, Tensors
 
 
 @dataclass
@@ -41,11 +41,10 @@ class Columns:
         found = {task: self._rows(task, own) for task, own in positions.items() if task in self.tasks}
         table = {}
         for name, template in self._templates().items():
-            blank = -torch.inf if template.is_floating_point() else 0
             parts = []
             for task, own in positions.items():
                 rows = found.get(task, {}).get(name)
-                parts.append(template.new_full((len(own), *template.shape[1:]), blank) if rows is None else rows)
+                parts.append(blank_rows(template, len(own)) if rows is None else rows)
             table[name] = torch.cat(parts)
         return table
 
@@ -59,3 +58,19 @@ class Columns:
         ordered, order = known.sort()
         places = order[torch.searchsorted(ordered, positions)]
         return {name: rows[places] for name, rows in columns.items()}
+
+
+def blank_rows(column: Tensor, count: int) -> Tensor:
+    return column.new_full((count, *column.shape[1:]), -torch.inf if column.is_floating_point() else 0)
+
+
+def joined(first: Batch, second: Batch) -> Batch:
+    columns = {}
+    for name, like in {**first.columns, **second.columns}.items():
+        parts = [
+            each.columns[name] if name in each.columns else blank_rows(like, len(each.y))
+            for each in (first, second)
+        ]
+        columns[name] = torch.cat(parts)
+    x, y, task, replayed = (torch.cat(pair) for pair in zip(first[:4], second[:4], strict=True))
+    return Batch(x, y, task, replayed, columns)

@@ -45,6 +45,10 @@ class Learner:
 
     def plan(self, size: int, probe: Probe) -> Plan:
         """For the next task, which has `size` samples. It replaces a plan whose task never entered the buffer."""
+        slots = self.memory.slots
+        require(
+            slots is None or not slots.offered, "the online buffer holds a part of a task that was not finished"
+        )
         del self.plans[len(self.memory.kept) :]
         context = Context([*self.memory.sizes, size], probe, self.memory.seed, self.plans, self.num_tasks)
         self.plans.append(self.agree(make_plan(self.strategy, context)))
@@ -73,7 +77,8 @@ class Learner:
     def count_rows(self, stage: PlannedStage) -> tuple[int, int]:
         """How many of a stage's samples are mixed as new ones, and how many as memory."""
         plan = self.plans[-1]
-        total = sum(plan.sizes_in(stage)[task] for task in stage.tasks)
+        sizes = [*self.memory.sizes, plan.sizes[-1]]  # An online buffer may have dropped some since the plan.
+        total = sum(sizes[task] for task in stage.tasks)
         if stage.is_review or stage.from_memory or not self.strategy.learns_in_turn:
             return 0, total
         return plan.sizes[-1], total - plan.sizes[-1]

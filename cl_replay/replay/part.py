@@ -2,6 +2,7 @@
 
 from abc import ABC
 from dataclasses import dataclass
+from typing import Any
 
 from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.plan import Strategy
@@ -17,6 +18,7 @@ class Combination:
     freeze_backbone: bool
     reestimate_batch_norm: bool
     learning: Recipe
+    retrieval: Any = None
 
 
 class Part(Configurable, ABC):

@@ -41,7 +41,7 @@ def shown_metrics(comparison: Comparison) -> list[Metric]:
     if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
         # With test sets of one size, weighing by them gives ACC again.
         shown = [metric for metric in shown if metric.also_takes != "test_sizes"]
-    return shown
+    return [m for m in shown if m.also_takes != "during" or any(run.get("during") for run in runs)]
 
 
 def cells(comparison: Comparison) -> list[list[str]]:

@@ -51,6 +51,7 @@ class WandbLog(Logger):
             # Our own axes, because W&B's step starts again when an offline run resumes.
             self.run.define_metric(STEP)
             self.run.define_metric("train/*", step_metric=STEP)
+            self.run.define_metric("anytime/*", step_metric=STEP)
             self.run.define_metric("task")
             further = [f"{module.prefix_of(name)}*" for name in module.readout_names[1:]]
             for name in (*module.metrics(), f"{module.measure}/*", *further):

@@ -15,6 +15,7 @@ def build_workspace(
     measure: str = "accuracy",
     scenario: str = "task",
     readouts: Sequence[str] = (),
+    anytime: bool = False,
 ) -> Any:
     """`readouts` are those after the runs' first, which share its panels."""
     try:
@@ -40,7 +41,9 @@ def build_workspace(
             for name, title in titles.items()
         ]
 
-    metrics = {m.key: m.title or m.label for m in stored_metrics(measure, scenario) if m.is_shown_in(scenario)}
+    metrics = {
+        m.key: m.title or m.label for m in stored_metrics(measure, scenario, anytime) if m.is_shown_in(scenario)
+    }
     sections = {
         "After each task": lines("task", metrics),
         "Final values": [panels.BarPlot(title=title, metrics=by_readout(name)) for name, title in metrics.items()],
@@ -48,6 +51,8 @@ def build_workspace(
         "Matrix and plans": [panels.WeavePanelSummaryTable(table_name=name) for name in ("matrix", "plans")],
         "Training": lines(STEP, {"train/epoch_loss": "Loss of an epoch", "train/loss": "Loss", "train/lr": "Rate"}),
     }
+    if anytime:
+        sections["Inside tasks"] = lines(STEP, {"anytime/acc": "Tasks so far", "anytime/acc_old": "Old tasks"})
     return workspaces.Workspace(
         entity=entity,
         project=project,

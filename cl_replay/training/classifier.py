@@ -2,7 +2,7 @@
 
 import copy
 import json
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,7 @@ from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
+from cl_replay.models.initialization import INITS, initialize
 from cl_replay.models.network import Network
 from cl_replay.replay import (
     Buffer,
@@ -23,7 +24,9 @@ from cl_replay.replay import (
     PerClass,
     Readout,
     Recipe,
+    Retrieval,
     ReviewRecipe,
+    Uniform,
     Update,
 )
 from cl_replay.replay.plan import Strategy
@@ -54,11 +57,23 @@ class Classifier(Stages):
         seed: For weights, shuffles and the buffer. By default the run's seed.
         update: What happens to the gradient or the weights in each step, or a list that applies in order.
         readout: How features become a prediction, or a list to measure side by side. The first is the run's own.
+        retrieval: Which kept samples join each step. With an online buffer, by default a uniform draw of a batch.
+        outputs: With a shared head, train and choose among the classes `seen` so far, or `all` from the start.
+        init: How linear and convolutional layers start, with zero biases. By default as their constructors choose.
+        evaluate_every: Measure accuracy inside tasks too, after every so many optimizer steps.
     """
 
     stream_class = TaskStream
     measure = "accuracy"
-    choices = (*Stages.choices, "objective", "update", "readout", "freeze_backbone", "reestimate_batch_norm")
+    choices = (
+        *Stages.choices,
+        "objective",
+        "update",
+        "readout",
+        "retrieval",
+        "freeze_backbone",
+        "reestimate_batch_norm",
+    )
     layout: Layout
 
     def __init__(
@@ -75,19 +90,33 @@ class Classifier(Stages):
         seed: int | None = None,
         update: Update | list[Update] | None = None,
         readout: Readout | list[Readout] = Head(),
+        retrieval: Retrieval | None = None,
+        outputs: Literal["seen", "all"] = "seen",
+        init: Literal["xavier", "kaiming"] | None = None,
+        evaluate_every: int | None = None,
     ) -> None:
         self.objective, self.update, self.readout = objective, update, readout
+        self.retrieval, self.outputs, self.init, self.evaluate_every = retrieval, outputs, init, evaluate_every
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
         super().__init__(replay, buffer, learning, review, evaluate, seed)
         require(isinstance(backbone, Backbone | nn.Module), f"model.backbone must be a module, not {backbone!r}")
         self._backbone = [backbone]  # In a list, or a module would count among the weights twice.
         self._missing_weights: MissingWeights | None = None
+        require_choice("model.outputs", outputs, ["seen", "all"])
+        if init is not None:
+            require_choice("model.init", init, INITS)
+            is_trained = freeze_backbone or getattr(backbone, "is_pretrained", False)
+            require(not is_trained, "model.init would replace the backbone's pretrained or frozen weights")
+        if evaluate_every is not None:
+            require(evaluate_every > 0, f"model.evaluate_every must be above 0, not {evaluate_every}")
+            require(evaluate in ("task", "stage"), "model.evaluate_every needs model.evaluate task or stage")
 
     def assemble(self) -> None:
         super().assemble()
-        others = Combination(
-            self.replay, self.freeze_backbone, self.reestimate_batch_norm, self.recipes["learning"]
-        )
+        learning, retrieval = self.recipes["learning"], self.retrieval
+        if retrieval is None and self.memory.buffer.is_online:
+            retrieval = Uniform(learning.batch_size)
+        others = Combination(self.replay, self.freeze_backbone, self.reestimate_batch_norm, learning, retrieval)
         self.method = Method(self.objectives(), self.update, self.readout, others)
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
@@ -174,6 +203,11 @@ class Classifier(Stages):
         self._layout_text = json.dumps(vars(layout))  # torch.save is slow on many small values.
         with seeded(self.seed, "weights"):
             self.network = self.build_network(layout)
+            if self.init:
+                initialize(self.network, self.init)
+        if self.outputs == "all" or layout.is_blurry:
+            require(layout.scenario != "task", "model.outputs is for a shared head: set data.scenario to class")
+            self.network.opens_all = True
 
     def build_network(self, layout: Layout) -> Network:
         [given] = self._backbone
@@ -194,7 +228,11 @@ class Classifier(Stages):
         return [*super().notes(), *self.method.notes()]
 
     def memory_bytes(self) -> int:
-        return super().memory_bytes() + self.method.stored_columns.nbytes
+        return (
+            super().memory_bytes()
+            + self.method.stored_columns.nbytes
+            + sum(x.nbytes for x in self.method.slot_columns.values())
+        )
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

@@ -112,11 +112,12 @@ class ContinualModule(RunState):
         while len(self.learner.plans) == self.cursor.task:
             self._plan_task()
             self._go_to_stage(0)
-        new, memory = self.learner.count_rows(self.planned_stage)
-        batches = self.recipe.batches(new, memory, self.epoch_generator("shuffle"))
-        batches = batches[: int(self.trainer.fast_dev_run) or None]  # type: ignore[attr-defined]
+        batches = self._batches = self.epoch_batches()[: int(self.trainer.fast_dev_run) or None]  # type: ignore[attr-defined]
         self._batch_sizes = [len(batch) for batch in batches]
         return Epoch(len(batches), lambda: self.load_batches(batches))
+
+    def epoch_batches(self) -> list[Tensor]:
+        return self.recipe.batches(*self.learner.count_rows(self.planned_stage), self.epoch_generator("shuffle"))
 
     def epoch_generator(self, purpose: str) -> torch.Generator:
         return generator(self.seed, purpose, *self.cursor.seed_position)
@@ -223,6 +224,9 @@ class ContinualModule(RunState):
         if number == len(self.stages):
             self._close_task()
             return
+        if not any(self.learner.count_rows(self.plan.all_stages[number])):
+            self._go_to_stage(number + 1)  # An online buffer has dropped all that this review was to train on.
+            return
         if number == 0 and self.plan.from_scratch:
             restart(self, self._initial_weights)
             self._stage_optimizer.forget()
@@ -272,7 +276,8 @@ class ContinualModule(RunState):
     def _measure_row(self) -> Row:
         count = len(self.stream.sizes)
         self.other_rows = {}
-        row = self._measure(min(count, self.cursor.task + 1 + self.measures_ahead)) if self.plan.trains else []
+        is_due = self.plan.trains and (self.evaluate != "end" or self.cursor.task + 1 == count)
+        row = self._measure(min(count, self.cursor.task + 1 + self.measures_ahead)) if is_due else []
         return _padded(row, count)
 
     def _measure(self, count: int) -> list[float]:

@@ -35,6 +35,8 @@ class History:
     untrained: list[float] = field(default_factory=list)
     plans: list[dict[str, Any]] = field(default_factory=list)
     after_stage: list[dict[str, Any]] = field(default_factory=list)
+    during: list[dict[str, Any]] = field(default_factory=list)
+    """With `evaluate_every`: a `row` of accuracies for each `step`, and its `task`."""
     forks: list[dict[str, Any]] = field(default_factory=list)
     before_forks: list[dict[str, Any]] = field(default_factory=list)
     """For each fork, the parent's `model` settings and `content`."""

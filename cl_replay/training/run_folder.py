@@ -84,6 +84,7 @@ class RunFolder(Checkpoint):
         checkpoint[checkpoints.FORK_POINT] = self._saving not in (None, LAST)
         if self._saving == LAST and not pl_module.finished:
             moment = pl_module.cursor.task + len(pl_module.learner.plans) + len(pl_module.memory.kept)
+            moment += pl_module.memory.slots.seen if pl_module.memory.slots is not None else 0
             checkpoint[sidecar.VERSION] = f"{self._fit_id}-{moment}"
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:

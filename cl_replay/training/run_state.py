@@ -25,7 +25,7 @@ from cl_replay.training import checkpoints, comparison, lightning_internals
 from cl_replay.training.history import Cursor, History, MatrixMaker, Row
 from cl_replay.training.optimization import StageOptimizer
 
-Evaluate = Literal["task", "stage", "never"]
+Evaluate = Literal["task", "stage", "end", "never"]
 
 
 class RunState(lightning_internals.QuickModule, Configurable, ABC):
@@ -38,6 +38,7 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
     scenario: str | None = None
     choices: ClassVar[tuple[str, ...]] = ("replay", "buffer", "seed")
     """The attributes that `assemble` reads. They may be set until training starts."""
+    evaluate_every: int | None = None
     accept_changed_code = False
     """Whether to go on from a checkpoint although a method's code or attributes have changed since."""
 
@@ -51,7 +52,7 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
         seed: int | None,
     ) -> None:
         super().__init__()
-        require_choice("model.evaluate", evaluate, ["task", "stage", "never"])
+        require_choice("model.evaluate", evaluate, ["task", "stage", "end", "never"])
         self.recipes = {"learning": learning, "review": review}
         for kind, recipe in self.recipes.items():
             recipe.check(f"model.{kind}")
@@ -141,7 +142,7 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
 
     @property
     def stored_metrics(self) -> list[Metric]:
-        return stored_metrics(self.measure, self.scenario)
+        return stored_metrics(self.measure, self.scenario, anytime=bool(self.evaluate_every))
 
     def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
         """The metrics that follow from the run's own matrix."""
@@ -166,8 +167,8 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
         for metric in self.stored_metrics:
             if metric.matrix != MATRIX:
                 values[metric.key] = metric.of(self._matrix_of(matrices.get(metric.matrix, [])), vars(self.history))
-            elif metric.also_takes == "untrained" and self.prefix_of(readout):
-                values[metric.key] = torch.tensor(math.nan)  # Only the first readout is measured untrained.
+            elif metric.also_takes in ("untrained", "during") and self.prefix_of(readout):
+                values[metric.key] = torch.tensor(math.nan)  # These are measured for the first readout alone.
         keys = dict.fromkeys([*(metric.key for metric in self.stored_metrics), *values])
         return {key: None if values[key].isnan() else float(values[key]) for key in keys if key in values}
 

@@ -4,6 +4,8 @@ from cl_replay.replay.buffers.base import Buffer, FixedCapacity, Offer, even_sha
 from cl_replay.replay.buffers.class_balanced import ClassBalanced
 from cl_replay.replay.buffers.herding import Herding
 from cl_replay.replay.buffers.memory import Memory
+from cl_replay.replay.buffers.online import OnlineBuffer, OnlineClassBalanced, OnlineReservoir
+from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.buffers.uniform import Everything, PerClass, Reservoir, TaskBalanced
 
 __all__ = [
@@ -14,8 +16,12 @@ __all__ = [
     "Herding",
     "Memory",
     "Offer",
+    "OnlineBuffer",
+    "OnlineClassBalanced",
+    "OnlineReservoir",
     "PerClass",
     "Reservoir",
+    "Slots",
     "TaskBalanced",
     "even_shares",
 ]

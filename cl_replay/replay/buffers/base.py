@@ -37,6 +37,8 @@ class Buffer(Configurable):
     needs_labels = True
     needs_network = False
     """Whether it uses `Offer.probe`. An engine with no network then refuses it before training."""
+    is_online = False
+    """Whether it is offered each sample after its step, through `observe`."""
     random_shares = False
     """Whether chance decides how many samples each task keeps. The theory then says that it used one draw."""
 

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cl_replay.errors import require
 from cl_replay.replay.buffers.base import Buffer, Offer
+from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import generator
 
@@ -23,6 +25,7 @@ class Memory:
         self.seed = seed
         self.kept: list[Tensor] = []
         self.seen = 0
+        self.slots = Slots() if buffer.is_online else None
 
     @property
     def sizes(self) -> list[int]:
@@ -33,6 +36,9 @@ class Memory:
     ) -> None:
         """Without `old_labels`, which gives the classes of an old task's kept samples, all are of class 0."""
         new = len(self.kept)
+        if self.slots is not None:
+            self._finish_observing(labels.cpu())
+            return
 
         def labels_of(task: int) -> Tensor:
             if task == new:
@@ -43,15 +49,50 @@ class Memory:
         self.kept = self._checked(self.buffer.choose(offer), [*self.kept, torch.arange(len(labels))])
         self.seen += len(labels)
 
+    def observe(self, positions: Tensor, labels: Tensor) -> dict[int, int]:
+        """Offer samples of the unfinished task to an online buffer. Returns the row that each changed slot took."""
+        slots, classes = self.slots, labels.numpy()
+        assert slots is not None
+        places = np.asarray(self.buffer.observe(slots, classes, generator(self.seed, "observe", slots.seen)))  # type: ignore[attr-defined]
+        fresh = sorted({place for place in places.ravel().tolist() if place >= len(slots)})
+        require(
+            places.shape == classes.shape
+            and fresh == list(range(len(slots), len(slots) + len(fresh)))
+            and len(slots) + len(fresh) <= self.buffer.capacity,  # type: ignore[attr-defined]
+            f"{type(self.buffer).__name__}.observe must give each sample -1, a filled slot, or the next empty one",
+        )
+        return slots.fill(places, len(self.kept), positions.numpy(), classes)
+
+    def follow_slots(self) -> None:
+        """Bring `kept` up to date with what an online buffer has dropped of the finished tasks."""
+        if self.slots is not None:
+            self.kept = [self.slots.kept(task) for task in range(len(self.kept))]
+
+    def _finish_observing(self, labels: Tensor) -> None:
+        """Samples that no step has offered, as in GDumb, are offered now in a random order."""
+        assert self.slots is not None
+        order = torch.randperm(len(labels), generator=generator(self.seed, "buffer", len(self.kept)))
+        rest = order[~torch.isin(order, torch.tensor(self.slots.offered, dtype=torch.long))]
+        if len(rest):
+            self.observe(rest, labels[rest])
+        self.slots.offered, self.seen = [], self.slots.seen
+        self.kept = [self.slots.kept(task) for task in range(len(self.kept) + 1)]
+
     def state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = {"seen": self.seen}
+        if self.slots is not None:
+            state["slots"] = self.slots.state_dict()
         if len(self.kept) > MANY_TASKS:
-            return {"kept": torch.cat(self.kept), "sizes": self.sizes, "seen": self.seen}
-        return {"kept": [positions.clone() for positions in self.kept], "seen": self.seen}
+            return {**state, "kept": torch.cat(self.kept), "sizes": self.sizes}
+        return {**state, "kept": [positions.clone() for positions in self.kept]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         kept = state["kept"].split(state["sizes"]) if "sizes" in state else state["kept"]
         self.kept = [positions.to("cpu", copy=True) for positions in kept]
         self.seen = state["seen"]
+        if self.slots is not None:
+            require("slots" in state, "this state is not from an online buffer")
+            self.slots.load_state_dict(state["slots"])
 
     def _checked(self, chosen: list[Tensor], offered: list[Tensor]) -> list[Tensor]:
         who = f"the buffer {type(self.buffer).__name__} at task {len(offered) - 1}"

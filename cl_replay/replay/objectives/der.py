@@ -7,6 +7,7 @@ from torch.nn.functional import cross_entropy
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Tensors, View
 from cl_replay.replay.objectives.base import Objective, mean_where
+from cl_replay.replay.part import Combination
 
 
 class DERPlusPlus(Objective):
@@ -15,14 +16,17 @@ class DERPlusPlus(Objective):
     Args:
         alpha: The weight of the squared distance from the stored logits.
         beta: The weight of the replayed rows' cross-entropy.
+        label_samples: Take that cross-entropy on a second draw of this many samples, as the paper does.
     """
 
     needs_replay = has_cross_entropy = True
 
-    def __init__(self, alpha: float = 0.1, beta: float = 0.5) -> None:
+    def __init__(self, alpha: float = 0.1, beta: float = 0.5, label_samples: int | None = None) -> None:
         require(alpha >= 0 and beta >= 0, f"alpha and beta must be 0 or more, not {alpha} and {beta}")
         self.alpha = alpha
         self.beta = beta
+        require(label_samples is None or label_samples > 0, f"label_samples must be above 0, not {label_samples}")
+        self.label_samples = label_samples
 
     def on_store(self, view: View) -> Tensors:
         return {"stored": view.collect(lambda batch: batch.logits)}
@@ -35,4 +39,11 @@ class DERPlusPlus(Objective):
             known = stored.isfinite()
             drift = torch.where(known, batch.logits - stored, 0)
             loss = loss + self.alpha * mean_where(drift.square(), known)
-        return loss + self.beta * mean_where(entropy, batch.replayed)
+        if self.label_samples is None or batch.step.is_review or not batch.step.replayable:
+            return loss + self.beta * mean_where(entropy, batch.replayed)
+        drawn = batch.step.outputs(batch.step.draw_replayable(self.label_samples))
+        return loss + self.beta * cross_entropy(drawn.logits, drawn.y)
+
+    def check_with(self, others: Combination) -> None:
+        sums = others.retrieval is not None and others.retrieval.loss == "sum"
+        require(not (sums and self.label_samples), "DER++ sums its terms itself: set model.retrieval.loss to mean")

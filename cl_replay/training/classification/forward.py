@@ -1,14 +1,18 @@
 """From a batch to the `Outputs` that objectives read, on one process or on several."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from lightning.pytorch.strategies import Strategy
-from torch import Tensor, nn
+from torch import Tensor
+from torch.func import functional_call
 
 from cl_replay.models.network import Network
-from cl_replay.replay.access import Batch, Outputs
+from cl_replay.replay.access import Batch, Outputs, Tensors
 from cl_replay.replay.probe import evaluating
 from cl_replay.replay.teacher import Teacher
 
@@ -27,16 +31,18 @@ class Forward:
         self.choices, self.equal_choices = int(choices.max()), bool(choices.min() == choices.max())
         self.processes = getattr(self.shared_with, "world_size", 1)
 
-    def __call__(self, batch: Batch) -> Outputs:
+    def __call__(self, batch: Batch, weights: Tensors | None = None) -> Outputs:
+        """`weights` stand in for the network's own of the same names."""
+        network = self.network if weights is None else partial(functional_call, self.network, weights)
         # One sample has no batch statistics.
         with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * self.processes else nullcontext():
-            outputs = self._outputs(self.network, batch)
+            outputs = self._outputs(network, batch)
         if self.teacher is not None and self.teacher.network is not None:
             with torch.no_grad():
                 outputs.teacher = self._outputs(self.teacher.network, batch)
         return outputs
 
-    def _outputs(self, network: nn.Module, batch: Batch) -> Outputs:
+    def _outputs(self, network: Callable[[Tensor], Any], batch: Batch) -> Outputs:
         features, logits = network(batch.x) if self.processes == 1 else self._shared(network, batch.x)
         return Outputs(
             self.network.mask(logits, batch.task),
@@ -53,7 +59,7 @@ class Forward:
             equal_choices=self.equal_choices,
         )
 
-    def _shared(self, network: nn.Module, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _shared(self, network: Callable[[Tensor], Any], x: Tensor) -> tuple[Tensor, Tensor]:
         """Each process runs its share and learns the others' answers, so any objective sees the whole batch."""
         assert self.shared_with is not None
         size, rank = len(x), self.shared_with.global_rank  # type: ignore[attr-defined]

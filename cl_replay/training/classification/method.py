@@ -17,10 +17,12 @@ from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
 from cl_replay.replay.objectives.shorthands import serve_shorthands
 from cl_replay.replay.part import Combination, Part
 from cl_replay.replay.readouts import Readout
+from cl_replay.replay.retrieval import Retrieval
 from cl_replay.replay.teacher import Teacher
 from cl_replay.replay.updates import Update
 from cl_replay.settings import describe, distinct_names
 
+RETRIEVAL = "retrieval"
 P = TypeVar("P", bound=Part)
 Viewer = Callable[[str], AbstractContextManager[View]]
 """Opens a view for the part with this key."""
@@ -43,7 +45,14 @@ class Method:
         both = [each for each in objectives if isinstance(each, Update)]
         objectives += [u for u in updates if isinstance(u, Objective) and describe(u) not in map(describe, both)]
         updates = [each for each in updates if not isinstance(each, Objective)]
+        self.retrieval: Retrieval | None = others.retrieval
         self.given: list[Part] = [*objectives, *updates, *readouts]
+        if self.retrieval is not None:
+            require(
+                isinstance(self.retrieval, Retrieval),
+                f"model.retrieval must be a Retrieval, not {self.retrieval!r}",
+            )
+            self.given.append(self.retrieval)
         _check_updates(updates)
         self.others = others
         _check_objectives(objectives, others)
@@ -61,10 +70,18 @@ class Method:
         self._terms = [
             (key, each.penalty if isinstance(each, Penalty) else each.loss) for key, each in self.objectives.items()
         ]
+        parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
+        parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
+        self.recorders = {
+            hook: {key: part for key, part in parts.items() if getattr(type(part), hook) is not getattr(Part, hook)}
+            for hook in ("before_task", "on_store")
+        }
         self.states: dict[str, Tensors] = defaultdict(dict)
         self.fitted: dict[str, Tensors] = {}
         """For each readout that has been fitted to the present weights."""
         self.stored_columns = Columns()
+        self.slot_columns: Tensors = {}
+        """In place of `stored_columns` with an online buffer: a row for each of its slots."""
         self.task_columns = Columns()
         self.teacher: Teacher | None = None
         self._teacher_weights: Tensors | None = None
@@ -102,13 +119,10 @@ class Method:
             if self._teacher_weights:
                 self.teacher.network.load_state_dict(self._teacher_weights)
 
-    def record(self, hook: str, columns: Columns, positions: dict[int, Tensor], viewer: Viewer) -> None:
-        """Add what each part's `before_task` or `on_store` gives for the samples at `positions`."""
-        count = sum(map(len, positions.values()))
+    def record(self, hook: str, count: int, viewer: Viewer) -> Tensors:
+        """The columns that the parts' `before_task` or `on_store` give for `count` samples."""
         found: Tensors = {}
-        for key, part in {**self.updates, **self.objectives, **self.readouts}.items():
-            if getattr(type(part), hook) is getattr(Part, hook):
-                continue
+        for key, part in self.recorders[hook].items():
             with viewer(key) as view:
                 given = getattr(part, hook)(view) or {}
             who = f"{type(part).__name__}.{hook}"
@@ -116,11 +130,10 @@ class Method:
             for name, rows in given.items():
                 fits = isinstance(rows, Tensor) and rows.shape[:1] == (count,)
                 require(fits, f"{who}: the column {name!r} must be a tensor with a row for each of {count} samples")
-                rows = rows.detach().cpu()
-                require(
-                    torch.equal(found.setdefault(name, rows), rows), f"{who}: another part has a column {name!r}"
-                )
-        columns.add(positions, found)
+                same = name not in found or torch.equal(found[name], rows.to(found[name].device))
+                require(same, f"{who}: another part has a column {name!r}")
+                found[name] = rows.detach()
+        return found
 
     def loss(self, batch: Outputs, steps: dict[str, Step]) -> Tensor:
         total = None
@@ -158,6 +171,7 @@ class Method:
         network = self.teacher.network if self.teacher else None
         return {
             "stored_columns": self.stored_columns.tasks,
+            "slot_columns": self.slot_columns,
             "task_columns": self.task_columns.tasks,
             "teacher": self._teacher_weights if network is None else network.state_dict(),
         }
@@ -166,6 +180,7 @@ class Method:
         self.states = defaultdict(dict, state["states"])
         self.fitted = state["fitted"]
         self.stored_columns = Columns(constants["stored_columns"])
+        self.slot_columns = constants.get("slot_columns", {})
         self.task_columns = Columns(constants["task_columns"])
         self.teacher, self._teacher_weights = None, constants["teacher"]
 

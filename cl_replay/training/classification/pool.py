@@ -7,7 +7,6 @@ from torch import Tensor
 
 from cl_replay.data.augment import crop_and_flip
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Tensors
 
 
@@ -49,6 +48,10 @@ class Pool:
         by_task = torch.arange(len(self.rows)).split([len(own) for own in self.positions.values()])
         return self.batches([batch for rows in by_task if len(rows) for batch in rows.split(batch_size)])
 
-    def draw(self, count: int, rng: torch.Generator) -> Batch:
-        require(count > 0 and len(self.rows), f"cannot draw {count} of the {len(self.rows)} samples in memory")
-        return next(self.batches([torch.randperm(len(self.rows), generator=rng)[:count]], rng))
+    def replay(self, places: Tensor, rng: torch.Generator) -> Batch:
+        """These rows as replayed ones, with the stream's augmentation."""
+        rows = self.rows[places].to(self.stream.task_ids.device)
+        x = self.stream.inputs(rows)
+        y, task = self.stream.train.y[rows].to(self.device), self.stream.task_ids[rows].to(self.device)
+        columns = {name: values[places] for name, values in self.columns.items()}
+        return Batch(crop_and_flip(x, rng) if self.stream.augment else x, y, task, task >= 0, columns)

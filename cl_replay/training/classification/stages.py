@@ -1,7 +1,9 @@
 """A classifier's training of one task, in the order of the calls."""
 
 import math
+import statistics
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,12 +11,13 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay import (
-    Batch,
-)
-from cl_replay.seeding import generator
+from cl_replay.replay import Batch, Outputs, View
+from cl_replay.replay.probe import evaluating
+from cl_replay.seeding import generator, seeded
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.idle_heads import IdleHeads
+from cl_replay.training.classification.pool import Pool
+from cl_replay.training.classification.step_memory import FixedMemory, LiveMemory, write_slots
 from cl_replay.training.classification.steps import Steps
 from cl_replay.training.classification.views import Views
 
@@ -32,10 +35,23 @@ class Stages(Views):
         if self.replay.from_scratch:
             self.method.states.clear()
         self.method.appoint_teacher(self.network, self.learned_tasks(self.cursor.task))
-        self._record("before_task", self.method.task_columns, self.tasks_at_hand)
+        self.method.task_columns.add(*self._record("before_task", self.tasks_at_hand))
+
+    @property
+    def _retrieves(self) -> bool:
+        """Whether this stage's batches are of new rows alone, to which each step adds its replayed ones."""
+        return self.method.retrieval is not None and self.learner.count_rows(self.planned_stage)[0] > 0
+
+    def epoch_batches(self) -> list[Tensor]:
+        if not self._retrieves:
+            return super().epoch_batches()
+        assert self.method.retrieval is not None
+        batches = self.recipe.batches(self.plan.sizes[-1], 0, self.epoch_generator("shuffle"))
+        return [batch for batch in batches for _ in range(self.method.retrieval.steps)]
 
     def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        yield from self._pool(self.planned_stage.tasks).batches(batches, self.epoch_generator("augment"))
+        tasks = [self.cursor.task] if self._retrieves else self.planned_stage.tasks
+        yield from self._pool(tasks).batches(batches, self.epoch_generator("augment"))
 
     def on_train_epoch_start(self) -> None:
         super().on_train_epoch_start()
@@ -55,11 +71,29 @@ class Stages(Views):
             method,
             Forward(self.network, self.cursor.task, method.teacher, method.needs_old_heads, self.trainer.strategy),
             self.trained_parameters(),
-            self.planned_stage.is_review,
-            partial(self._pool, range(len(self.memory.kept))),
-            sum(self.memory.sizes),
+            self.planned_stage,
+            self._step_memory(),
             self.epoch_generator,
         )
+        self._replays_in_steps = self._retrieves and self.replay.replays
+        # Each sample is offered once, in the task's first epoch.
+        self._observes = isinstance(self._steps.memory, LiveMemory) and not self._steps.memory.slots.offered
+        if self._observes:
+            self._labels = self.stream.labels(self.cursor.task).cpu()
+
+    def _step_memory(self) -> FixedMemory:
+        old = range(len(self.memory.kept))
+        if self.memory.slots is None or not self._retrieves:
+            return FixedMemory(self.memory, self.stage, partial(self._pool, old))
+        positions = {task: self.positions(task) for task in (*old, self.cursor.task)}
+        pool = partial(Pool, self.stream, positions, None, self.method.columns_of(positions), self.device)
+        self.method.slot_columns = {name: rows.to(self.device) for name, rows in self.method.slot_columns.items()}
+        return LiveMemory(self.memory, self.stage, pool, self.method.slot_columns)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self._steps.begin(batch, self._stage_optimizer.optimizer.param_groups[0]["lr"])
+        if self._replays_in_steps:
+            self._steps.retrieve()
 
     def may_fuse(self) -> bool:
         # A fused optimizer would leave the gradient that an update sees scaled up.
@@ -78,7 +112,50 @@ class Stages(Views):
             with self._idle_heads.meanwhile_put_back():
                 self._steps.after_step()
 
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        if self._observes and (batch_idx + 1) % self.method.retrieval.steps == 0:  # type: ignore[union-attr]
+            self._observe(batch, self._batches[batch_idx])
+        if self.evaluate_every and self.global_step % self.evaluate_every == 0:
+            self._evaluate_inside_task()
+
+    def _observe(self, batch: Batch, positions: Tensor) -> None:
+        memory = self._steps.memory
+        assert isinstance(memory, LiveMemory)
+        if taken := self.memory.observe(positions, self._labels[positions]):
+            memory.note(taken, self.method.record("on_store", len(positions), partial(self._view_of_step, batch)))
+
+    @contextmanager
+    def _view_of_step(self, batch: Batch, key: str) -> Iterator[View]:
+        """Of the step's new rows, with the answers of its own forward pass."""
+        outputs, task = self._steps.outputs_of_new(len(batch.y)), self.cursor.task
+
+        def answer(given: Batch) -> Outputs:
+            if given is batch and not torch.is_grad_enabled():
+                return outputs
+            with evaluating(self.network):
+                return self._steps.forward(given)
+
+        step = self._steps.by_part.get(key)
+        rng = step.generator if step else generator(self.seed, f"on_store {key}", self.global_step)
+        with torch.no_grad():
+            state = self.method.state_of(key, self.device)
+            yield View(
+                self.network, task, [*range(task + 1)], state, rng, lambda: iter([batch]), answer, self.device
+            )
+
+    def _evaluate_inside_task(self) -> None:
+        during, task = self.history.during, self.cursor.task
+        if not self.global_step or (during and during[-1]["step"] == self.global_step):
+            return  # A gradient is being accumulated, and the weights have not moved.
+        with self._idle_heads.meanwhile_put_back(), seeded(self.seed, "evaluation", self.global_step):
+            row = self._measure(task + 1)
+        self.method.fitted = {}
+        during.append({"step": self.global_step, "task": task, "row": row})
+        values = {"anytime/acc": statistics.fmean(row)}
+        self._log(values | ({"anytime/acc_old": statistics.fmean(row[:-1])} if task else {}))
+
     def on_train_epoch_end(self) -> None:
+        self.memory.follow_slots()
         self._idle_heads.put_back()
         self.extra_samples = self._steps.extra_samples
         self.method.check_states()
@@ -94,8 +171,19 @@ class Stages(Views):
         self.method.stored_columns.keep(self.memory.kept)
         if not self.plan.memory_stages:
             self._reestimate_statistics()  # The weights are final, and the records should be of those.
-        if self.memory.sizes[-1]:
-            self._record("on_store", self.method.stored_columns, [self.cursor.task])
+        slots, task = self.memory.slots, self.cursor.task
+        if not self.memory.sizes[-1]:
+            return
+        if slots is None:
+            self.method.stored_columns.add(*self._record("on_store", [task]))
+        elif not any(task in stage for stage in self.plan.stages):  # No step has recorded them.
+            write_slots(self.method.slot_columns, len(slots), slots.of_task(task).tolist(), {})
+            write_slots(
+                self.method.slot_columns,
+                len(slots),
+                slots.of_task(task).tolist(),
+                self._record("on_store", [task])[1],
+            )
 
     def on_task_end(self) -> None:
         if self.plan.memory_stages:

@@ -15,7 +15,8 @@ from cl_replay.replay import (
     Probe,
     View,
 )
-from cl_replay.replay.columns import Columns
+from cl_replay.replay.access import Tensors
+from cl_replay.replay.columns import blank_rows
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator, seeded
 from cl_replay.training.classification import evaluation
@@ -55,17 +56,32 @@ class Views(ContinualModule):
         return self.cursor.task if len(self.memory.kept) == self.cursor.task else None
 
     def _pool(self, tasks: Iterable[int], with_columns: bool = True) -> Pool:
-        positions = {task: self.positions(task) for task in tasks}
-        columns = self.method.columns_of(positions) if with_columns else {}
+        return self._pool_of({task: self.positions(task) for task in tasks}, with_columns)
+
+    def _pool_of(self, positions: dict[int, Tensor], with_columns: bool = True) -> Pool:
+        columns = self.method.columns_of(positions) | self._slot_columns(positions) if with_columns else {}
         return Pool(self.stream, positions, self._new_task, columns, self.device)
 
-    def _record(self, hook: str, columns: Columns, tasks: list[int]) -> None:
+    def _slot_columns(self, positions: dict[int, Tensor]) -> Tensors:
+        """Of finished tasks, whose positions are in the order of their slots. The new task's rows get blanks."""
+        slots, columns = self.memory.slots, {}
+        for name, rows in self.method.slot_columns.items():
+            assert slots is not None
+            parts = [
+                blank_rows(rows, len(own)) if task == self._new_task else rows[slots.of_task(task)]
+                for task, own in positions.items()
+            ]
+            columns[name] = torch.cat([rows[:0], *parts])
+        return columns
+
+    def _record(self, hook: str, tasks: list[int]) -> tuple[dict[int, Tensor], Tensors]:
         positions = {task: self.positions(task) for task in tasks}
-        self.method.record(hook, columns, positions, partial(self._view, hook, tasks))
+        found = self.method.record(hook, sum(map(len, positions.values())), partial(self._view, hook, positions))
         self.method.check_states()
+        return positions, {name: rows.cpu() for name, rows in found.items()}
 
     @contextmanager
-    def _view(self, purpose: str, tasks: list[int], key: str) -> Iterator[View]:
+    def _view(self, purpose: str, positions: dict[int, Tensor], key: str) -> Iterator[View]:
         task, method = self.cursor.task, self.method
         forward = Forward(self.network, task, method.teacher, method.needs_old_heads)
         with torch.no_grad(), evaluating(self.network), seeded(self.seed, f"{purpose} {key} globally", task):
@@ -75,16 +91,18 @@ class Views(ContinualModule):
                 self.learned_tasks(task if purpose == "before_task" else task + 1),
                 method.state_of(key, self.device),
                 generator(self.seed, f"{purpose} {key}", task),
-                partial(self._pool(tasks).in_order, self._batch_size),
+                partial(self._pool_of(positions).in_order, self._batch_size),
                 forward,
             )
 
     def _fit_readouts(self, tasks: list[int]) -> None:
+        slots = self.memory.slots
+        positions = {task: self.positions(task) if slots is None else slots.kept(task) for task in tasks}
         for name, readout in self.method.readouts.items():
             if evaluation.needs_fitting(readout) and name not in self.method.fitted:
                 with (
                     evaluation.evaluation_weights(self.network, self.method),
-                    self._view("fit", tasks, name) as view,
+                    self._view("fit", positions, name) as view,
                 ):
                     self.method.fitted[name] = readout.fit(view)
                 require(isinstance(self.method.fitted[name], dict), f"{name}.fit must return a dict of tensors")

@@ -1,0 +1,58 @@
+"""Buffers that are offered each sample right after its training step."""
+
+from abc import abstractmethod
+
+import numpy as np
+import torch
+
+from cl_replay.replay.buffers.base import FixedCapacity
+from cl_replay.replay.buffers.slots import Slots
+
+NOT_KEPT = -1
+
+
+class OnlineBuffer(FixedCapacity):
+    is_online = random_shares = True
+
+    @abstractmethod
+    def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
+        """For each new sample the slot that it takes, or -1. Empty slots must be taken in order.
+
+        Of two samples that take one slot, the later stays.
+        """
+
+
+class OnlineReservoir(OnlineBuffer):
+    """A uniform sample of all seen so far, as in "On Tiny Episodic Memories in Continual Learning"."""
+
+    def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
+        before = slots.seen + np.arange(len(labels))
+        chance = torch.rand(len(labels), generator=rng, dtype=torch.float64).numpy()
+        places = np.where(before < self.capacity, before, (chance * (before + 1)).astype(np.int64))
+        return np.where(places < self.capacity, places, NOT_KEPT)
+
+
+class OnlineClassBalanced(OnlineBuffer):
+    """From "Online Continual Learning from Imbalanced Data".
+
+    A class takes slots from the largest until it is as large, and from then on is a reservoir of its own.
+    """
+
+    needs_labels = True
+
+    def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
+        held, seen, places = slots.labels.copy(), slots.seen_by_class.copy(), np.full(len(labels), NOT_KEPT)
+        chances = torch.rand(len(labels), generator=rng, dtype=torch.float64).tolist()
+        for row, (label, chance) in enumerate(zip(labels.tolist(), chances, strict=True)):
+            seen[label] += 1
+            if len(held) < self.capacity:
+                places[row], held = len(held), np.append(held, label)
+                continue
+            counts = np.bincount(held, minlength=label + 1)
+            if counts[label] + 1 == seen[label] and counts[label] < counts.max():
+                largest = np.flatnonzero(counts[held] == counts.max())
+                places[row] = largest[int(chance * len(largest))]
+                held[places[row]] = label
+            elif chance * seen[label] < counts[label]:
+                places[row] = np.flatnonzero(held == label)[int(chance * seen[label])]
+        return places

@@ -1,0 +1,57 @@
+"""What an online buffer holds."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Slots:
+    """For each filled slot: its sample's task, its position in that task's training set, and its class."""
+
+    def __init__(self) -> None:
+        self.tasks, self.positions, self.labels = (np.empty(0, dtype=np.int64) for _ in range(3))
+        self.seen = 0
+        self.seen_by_class: Counter[int] = Counter()
+        self.offered: list[int] = []
+        """The positions of the unfinished task that have been offered."""
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def fill(self, places: np.ndarray, task: int, positions: np.ndarray, labels: np.ndarray) -> dict[int, int]:
+        """Returns, for each slot that has changed, which of the new samples it holds."""
+        taken = {place: row for row, place in enumerate(places.tolist()) if place >= 0}
+        if taken:
+            if (more := max(taken) + 1 - len(self)) > 0:
+                grown = (
+                    np.concatenate([x, np.zeros(more, np.int64)]) for x in (self.tasks, self.positions, self.labels)
+                )
+                self.tasks, self.positions, self.labels = grown
+            slots, rows = list(taken), list(taken.values())
+            self.tasks[slots], self.positions[slots], self.labels[slots] = task, positions[rows], labels[rows]
+        self.seen += len(labels)
+        self.seen_by_class.update(labels.tolist())
+        self.offered += positions.tolist()
+        return taken
+
+    def of_task(self, task: int) -> np.ndarray:
+        return np.flatnonzero(self.tasks == task)
+
+    def kept(self, task: int) -> Tensor:
+        """In the order of `of_task`."""
+        return torch.from_numpy(self.positions[self.of_task(task)])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "held": torch.from_numpy(np.stack([self.tasks, self.positions, self.labels])),
+            "seen_by_class": torch.tensor(list(self.seen_by_class.items())),
+            "offered": torch.tensor(self.offered, dtype=torch.long),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.tasks, self.positions, self.labels = state["held"].cpu().numpy().copy()
+        self.seen_by_class = Counter(dict(state["seen_by_class"].tolist()))
+        self.seen, self.offered = self.seen_by_class.total(), state["offered"].tolist()

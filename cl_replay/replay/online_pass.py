@@ -1,0 +1,42 @@
+"""Which samples make up each step of an online pass, for the engines whose training step is not ours."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.buffers import Buffer
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.retrieval import Retrieval
+from cl_replay.seeding import generator
+
+
+class OnlineStep(NamedTuple):
+    new: list[int]
+    """Positions in the new task."""
+    slots: list[int]
+
+
+def check_retrieval(retrieval: Retrieval | None, buffer: Buffer) -> None:
+    if retrieval is None:
+        return
+    require(buffer.is_online, "here a retrieval needs an online buffer, such as OnlineReservoir")
+    require(
+        not retrieval.needs_network and retrieval.loss == "mean",
+        "here the training step is not ours, so the retrieval must be Uniform, with one mean loss",
+    )
+
+
+def online_steps(learner: Learner, stage: list[int], retrieval: Retrieval, new: Tensor) -> Iterator[OnlineStep]:
+    """The steps on one batch of new positions. Offer them to the memory afterwards."""
+    slots = learner.memory.slots
+    assert slots is not None
+    allowed = np.flatnonzero(np.isin(slots.tasks, stage if learner.strategy.replays else []))
+    # Seeded by the batch too, since a later epoch leaves the memory as it is.
+    rng = generator(learner.memory.seed, "retrieval", slots.seen, *new.tolist())
+    for _ in range(retrieval.steps):
+        chosen = torch.randperm(len(allowed), generator=rng)[: retrieval.samples]
+        yield OnlineStep(new.tolist(), allowed[chosen.numpy()].tolist())

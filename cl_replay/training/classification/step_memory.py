@@ -1,0 +1,83 @@
+"""The memory as a training step draws from it: fixed for the epoch, or filled by an online buffer as it goes."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Batch, Tensors
+from cl_replay.replay.buffers import Memory
+from cl_replay.replay.columns import blank_rows
+from cl_replay.training.classification.pool import Pool
+
+
+class FixedMemory:
+    """`pool` is called at the first draw, so that a method which never draws does not pay for it."""
+
+    def __init__(self, memory: Memory, stage: list[int], pool: Callable[[], Pool]) -> None:
+        self.memory, self._make_pool = memory, pool
+        self._in_stage = np.zeros(len(memory.kept) + 1, dtype=bool)
+        self._in_stage[stage] = True
+        self._index(np.repeat(np.arange(len(memory.kept)), memory.sizes))
+
+    @cached_property
+    def pool(self) -> Pool:
+        return self._make_pool()
+
+    def draw(self, count: int, rng: torch.Generator) -> Batch:
+        return self._batch(_some(count, self.size, rng), rng)
+
+    def draw_replayable(self, count: int, rng: torch.Generator) -> Batch:
+        return self._batch(self.replayable[_some(count, len(self.replayable), rng)], rng)
+
+    def _index(self, tasks: np.ndarray) -> None:
+        self.size, self.replayable = len(tasks), torch.from_numpy(np.flatnonzero(self._in_stage[tasks]))
+
+    def _batch(self, chosen: Tensor, rng: torch.Generator) -> Batch:
+        return self.pool.replay(chosen, rng)
+
+
+class LiveMemory(FixedMemory):
+    """`pool` has the old tasks' kept samples, then all of the new task's. `columns` have a row for each slot."""
+
+    def __init__(self, memory: Memory, stage: list[int], pool: Callable[[], Pool], columns: Tensors) -> None:
+        super().__init__(memory, stage, pool)
+        assert memory.slots is not None
+        self.slots, self.columns = memory.slots, columns
+        self._first_new = sum(memory.sizes)
+        self._rows = self._first_new + self.slots.positions
+        # The old tasks' rows are in the order of their slots.
+        self._rows[np.argsort(self.slots.tasks, kind="stable")[: self._first_new]] = np.arange(self._first_new)
+        self._index(self.slots.tasks)
+
+    def note(self, taken: dict[int, int], columns: Tensors) -> None:
+        """The slots that have changed, each with its row in the step's new samples and in their `columns`."""
+        slots = list(taken)
+        if len(self._rows) < len(self.slots):
+            self._rows = np.resize(self._rows, len(self.slots))
+        self._rows[slots] = self._first_new + self.slots.positions[slots]
+        self._index(self.slots.tasks)
+        write_slots(self.columns, len(self.slots), slots, {n: x[list(taken.values())] for n, x in columns.items()})
+
+    def _batch(self, chosen: Tensor, rng: torch.Generator) -> Batch:
+        batch = self.pool.replay(torch.from_numpy(self._rows[chosen.numpy()]), rng)
+        batch.columns.update({name: rows[chosen] for name, rows in self.columns.items()})
+        return batch
+
+
+def write_slots(columns: Tensors, size: int, slots: list[int], new: Tensors) -> None:
+    """Grow `columns` to `size` rows, and give `slots` the `new` ones, or blanks where a column has none."""
+    for name in {**columns, **new}:
+        rows = columns.get(name, new.get(name, torch.empty(0))[:0])
+        if len(rows) < size:
+            rows = torch.cat([rows, blank_rows(rows, size - len(rows))])
+        rows[slots] = new[name].to(rows) if name in new else blank_rows(rows, len(slots))
+        columns[name] = rows
+
+
+def _some(count: int, size: int, rng: torch.Generator) -> Tensor:
+    require(count > 0 and size, f"cannot draw {count} of the {size} samples in memory")
+    return torch.randperm(size, generator=rng)[:count]

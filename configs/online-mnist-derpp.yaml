@@ -1,0 +1,24 @@
+# DER++ with 500 samples on Split-MNIST, from "Dark Experience for General Continual Learning".
+model:
+  replay: Concurrent
+  backbone:
+    class_path: MLP
+    init_args: {hidden: [100, 100]}
+  init: xavier
+  outputs: all
+  buffer:
+    class_path: OnlineReservoir
+    init_args: {capacity: 500}
+  retrieval:
+    class_path: Uniform
+    init_args: {samples: 10}
+  objective:
+    class_path: DERPlusPlus
+    init_args: {alpha: 1.0, beta: 0.5, label_samples: 10}
+  learning: {epochs: 1, batch_size: 10, lr: 0.03, momentum: 0, weight_decay: 0, decay_at: []}
+data:
+  source: mnist
+  num_tasks: 5
+  class_order: [0, 1, 2, 3, 4, 5, 6, 7, 8, 9]
+  scenario: class
+  standardize: none
