@@ -30,11 +30,12 @@ def test_avalanche_example():
     assert len(found["plugin"].plans[4].scores["GradientCosine"]) == 4
 
 
-def test_plain_loop_example():
+@pytest.mark.parametrize("name", ["plain_loop.py", "online_loop.py"])
+def test_plain_loop_example(name):
     from digits import TEST
 
     x, y = TEST.tensors
-    assert (run("plain_loop.py")["model"](x).argmax(1) == y).float().mean() > 0.7
+    assert (run(name)["model"](x).argmax(1) == y).float().mean() > 0.7
 
 
 def test_own_model_example():

@@ -96,6 +96,7 @@ def random_settings(rng):
 
     inner = rng.choice([Concurrent(), Sequential(), Finetune(), GDumb(), Hybrid(threshold=1.0, max_reviews=1)])
     buffers = [replay.PerClass(3), replay.Reservoir(15), replay.ClassBalanced(14), replay.Herding(14)]
+    buffers += [replay.OnlineReservoir(14), replay.OnlineClassBalanced(14)] * 2
     penalties = replay.Distillation(), replay.LiveDistillation(), replay.FeatureDistillation(), Rehearse()
     return {
         "replay": rng.choice([inner, BalancedReview(inner)]),
@@ -103,6 +104,8 @@ def random_settings(rng):
         "objective": some(replay.CrossEntropy(), replay.DERPlusPlus(), replay.ERACE(), *penalties),
         "update": rng.choice([None, some(replay.AGEM(5), replay.WeightAverage(0.8))]),
         "readout": some(replay.Head(), replay.NearestMean()),
+        "retrieval": rng.choice([None, None, replay.Uniform(4, steps=2), replay.MIR(3, loss="sum", candidates=6)]),
+        "evaluate_every": rng.choice([None, 4]),
         "learning": {"mixing": rng.choice(["union", "share"]), "keep_optimizer_state": rng.random() < 0.5},
         "reestimate_batch_norm": rng.random() < 0.3,
         "evaluate": rng.choice(["task", "stage"]),
@@ -110,7 +113,7 @@ def random_settings(rng):
     }
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(36))
 def test_any_combination_of_parts_resumes_exactly(npz, seed):
     rng = random.Random(seed)
 

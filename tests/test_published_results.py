@@ -13,7 +13,7 @@ from cl_replay.experiments.sweep import Sweep
 
 PAGE = (ROOT / "docs" / "results.md").read_text()
 RESULTS = ROOT / "results"
-SWEEPS = ["cifar100-study", "cifar100-30-epochs", "cifar100-reviews", "table1-narrow"]
+SWEEPS = ["cifar100-study", "cifar100-30-epochs", "cifar100-reviews", "table1-narrow", "cifar100-methods"]
 
 
 def script(monkeypatch, name, *arguments):

@@ -101,7 +101,11 @@ def _by_readout(record: Record) -> list[Record]:
         first = f"The row with no readout in brackets is by {names[0]}."
         records = [replace(record, results=results | {"notes": [*results["notes"], first]})]
     for name, own in list(results.get("readouts", {}).items())[1:]:
-        records.append(replace(record, variant=f"{record.variant} ({name})", results=results | own | {"notes": []}))
+        records.append(
+            replace(
+                record, variant=f"{record.variant} ({name})", results=results | own | {"notes": [], "during": []}
+            )
+        )
     return records
 
 

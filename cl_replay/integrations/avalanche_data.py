@@ -9,7 +9,10 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset
 
 from cl_replay.errors import require
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.online_pass import online_steps
 from cl_replay.replay.recipe import Recipe
+from cl_replay.replay.retrieval import Retrieval
 
 
 @dataclass
@@ -20,6 +23,7 @@ class TaskData:
     origin: Any = None
     pieces: list[Any] = field(default_factory=list)
     is_complete: bool = False
+    _adapted: dict[str, list[Any]] = field(default_factory=dict)
 
     @classmethod
     def starting_with(cls, experience: Any) -> "TaskData":
@@ -35,21 +39,25 @@ class TaskData:
         piece = experience.logging()
         self.is_complete = piece.is_last_subexp or len(self.pieces) == piece.sub_stream_length
 
-    def samples(self, transforms: str) -> ConcatDataset:
-        return ConcatDataset([getattr(piece, transforms)() for piece in self.pieces])
+    def __len__(self) -> int:
+        return sum(map(len, self.pieces))
 
-    def classes(self) -> list[tuple[int, int]]:
+    def samples(self, transforms: str) -> ConcatDataset:
+        # Each piece is adapted once, since an online stream asks again for every piece.
+        adapted = self._adapted.setdefault(transforms, [])
+        adapted += [getattr(piece, transforms)() for piece in self.pieces[len(adapted) :]]
+        return ConcatDataset(adapted)
+
+    def classes(self, first_piece: int = 0) -> list[tuple[int, int]]:
         """Each sample's task label and target."""
         found = []
-        for piece in self.pieces:
+        for piece in self.pieces[first_piece:]:
             if hasattr(piece, "targets"):
                 heads = getattr(piece, "targets_task_labels", [0] * len(piece))
                 found += list(zip(heads, piece.targets, strict=True))
             else:
-                found += [
-                    (each[-1] if len(each) > 2 else 0, each[1])
-                    for each in map(piece.eval().__getitem__, range(len(piece)))
-                ]
+                samples = map(piece.eval().__getitem__, range(len(piece)))
+                found += [(sample[-1] if len(sample) > 2 else 0, sample[1]) for sample in samples]
         targets = [torch.as_tensor(target) for _, target in found]
         require(
             all(target.numel() == 1 and target % 1 == 0 for target in targets),
@@ -92,3 +100,34 @@ class Batches:
         if self.drop_last and len(rows) >= size:
             return list(rows[: len(rows) // size * size].split(size))
         return list(rows.split([len(batch) for batch in batches]))
+
+
+@dataclass
+class OnlineBatches:
+    """Rows count through all samples of all tasks, whose first rows are `starts`. `new` are those to train on.
+
+    What the buffer keeps does not depend on the weights, so a loader may read ahead.
+    """
+
+    learner: Learner
+    stage: list[int]
+    retrieval: Retrieval
+    starts: list[int]
+    new: Tensor
+    labels: Tensor
+    batches: Batches
+
+    def __len__(self) -> int:
+        return len(self.batches) * self.retrieval.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        memory = self.learner.memory
+        assert memory.slots is not None
+        offered = set(memory.slots.offered)
+        for rows in self.batches:
+            positions = self.new[rows]
+            for chosen in online_steps(self.learner, self.stage, self.retrieval, positions):
+                kept = [self.starts[task] + position for task, position in chosen]
+                yield [*(self.starts[-1] + positions).tolist(), *kept]
+            if fresh := [row for row in rows if int(self.new[row]) not in offered]:
+                memory.observe(self.new[fresh], self.labels[fresh])

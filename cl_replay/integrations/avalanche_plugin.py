@@ -1,5 +1,6 @@
 """Any strategy as a plugin for a stock Avalanche strategy."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -12,13 +13,15 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from cl_replay.errors import require
-from cl_replay.integrations.avalanche_data import Batches, TaskData, origin_of
+from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskData, origin_of
 from cl_replay.replay.buffers import Buffer, Memory, PerClass
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import Learner
+from cl_replay.replay.online_pass import check_retrieval
 from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
+from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.seeding import generator, resolve_seed
 
 # These count or report the epochs of the experience itself.
@@ -49,6 +52,7 @@ class StrategyPlugin(SupervisedPlugin):
         mixing: How new data and memory share a learning stage.
         memory_share: The part of each batch that is memory, with `mixing="share"`.
         seed: For the buffer and the shuffles. By default the one last given to `torch.manual_seed`.
+        retrieval: With an online buffer, a `Uniform`. By default a step replays as many samples as are new.
     """
 
     def __init__(
@@ -59,11 +63,17 @@ class StrategyPlugin(SupervisedPlugin):
         mixing: Literal["union", "repeat", "share"] = "union",
         memory_share: float = 0.5,
         seed: int | None = None,
+        retrieval: Retrieval | None = None,
     ) -> None:
         super().__init__()
         review.check("review")
         self.learner = Learner(strategy, buffer, resolve_seed(seed))
-        self.review = review
+        check_retrieval(retrieval, self.memory.buffer)
+        require(
+            mixing == "union" or not self.memory.buffer.is_online, "an online buffer takes retrieval=, not mixing="
+        )
+        self.review, self.retrieval = review, retrieval
+        self._class_numbers: dict[tuple[int, int], int] = {}
         self._mixing = Recipe(mixing=mixing, memory_share=memory_share)
         self._tasks: list[TaskData] = []
         self._review_state: Any = None
@@ -152,8 +162,9 @@ class StrategyPlugin(SupervisedPlugin):
     def _prepare(self, host: Any, number: int) -> None:
         """What is due before the stage of this number."""
         plan = self.plans[-1]
+        self.memory.follow_slots()
         if number == len(plan.stages):
-            numbers: dict[tuple[int, int], int] = {}
+            numbers = {} if self.memory.slots is None else self._class_numbers
             self.learner.store(
                 self._labels(len(self.plans) - 1, numbers),
                 self._probe(host),
@@ -165,12 +176,14 @@ class StrategyPlugin(SupervisedPlugin):
             self._review_state = None
 
     def _labels(self, task: int, numbers: dict[tuple[int, int], int]) -> torch.Tensor:
+        rows = self.learner.positions(task, len(self._tasks[task])).tolist()
+        return self._numbered(self._tasks[task], 0, numbers)[rows]
+
+    def _numbered(self, task: TaskData, first_piece: int, numbers: dict[tuple[int, int], int]) -> torch.Tensor:
         """Classes by their `numbers`, which grow. A target is another class under another task label."""
-        rows = self.learner.positions(task, len(self._tasks[task].samples("eval"))).tolist()
         if not self.memory.buffer.needs_labels:
-            return torch.zeros(len(rows), dtype=torch.long)
-        every = self._tasks[task].classes()
-        classes = [every[row] for row in rows]
+            return torch.zeros(sum(map(len, task.pieces[first_piece:])), dtype=torch.long)
+        classes = task.classes(first_piece)
         for each in sorted(set(classes)):
             numbers.setdefault(each, len(numbers))
         return torch.tensor([numbers[each] for each in classes], dtype=torch.long)
@@ -182,17 +195,33 @@ class StrategyPlugin(SupervisedPlugin):
     def _loader(self, host: Any, number: int, options: dict[str, Any]) -> DataLoader:
         task, stage = len(self.plans) - 1, self.plans[-1].all_stages[number]
         recipe = self.review if stage.is_review else replace(self._mixing, batch_size=host.train_mb_size)
-        parts = [self._data(source, "train") for source in stage.tasks]
-        has_new = self.learner.count_rows(stage)[0] > 0
-        if has_new and number == self._main_stage:
-            parts[0] = host.adapted_dataset  # One piece of an online stream, or what a host has added to.
-        new = len(parts[0]) if has_new else 0
         rng = self._shuffles.setdefault(number, generator(self.memory.seed, "shuffle", task, number))
         order = {name: options[name] for name in ("shuffle", "drop_last") if name in options}
+        has_new = self.learner.count_rows(stage)[0] > 0
+        sampler: Any
+        if has_new and self.memory.slots is not None:
+            parts, current = [each.samples("train") for each in self._tasks], self._tasks[task]
+            first_piece = len(current.pieces) - 1 if number == self._main_stage else 0
+            labels = self._numbered(current, first_piece, self._class_numbers)
+            sampler = OnlineBatches(
+                self.learner,
+                stage.tasks,
+                self.retrieval or Uniform(recipe.batch_size),
+                [0, *itertools.accumulate(map(len, parts[:-1]))],
+                torch.arange(len(current) - len(labels), len(current)),
+                labels,
+                Batches(recipe, len(labels), 0, rng, **order),
+            )
+        else:
+            parts = [self._data(source, "train") for source in stage.tasks]
+            if has_new and number == self._main_stage:
+                parts[0] = host.adapted_dataset  # One piece of an online stream, or what a host has added to.
+            new = len(parts[0]) if has_new else 0
+            sampler = Batches(recipe, new, sum(map(len, parts)) - new, rng, **order)
         workers = options.get("num_workers", 0)
         return DataLoader(
             ConcatDataset(parts),
-            batch_sampler=Batches(recipe, new, sum(map(len, parts)) - new, rng, **order),
+            batch_sampler=sampler,
             collate_fn=self._tasks[task].pieces[-1].collate_fn,
             num_workers=workers,
             persistent_workers=bool(workers and options.get("persistent_workers")),
@@ -200,6 +229,8 @@ class StrategyPlugin(SupervisedPlugin):
         )
 
     def _train_extra(self, host: Any, number: int, options: dict[str, Any]) -> None:
+        if not any(self.learner.count_rows(self.plans[-1].all_stages[number])):
+            return  # An online buffer has dropped all that this review was to train on.
         own = host.optimizer, host.dataloader, host.plugins, host._stop_training
         host._stop_training = False  # Early stopping ends the experience's epochs, not the plan.
         host.dataloader = self._loader(host, number, options)

@@ -1,7 +1,6 @@
 """Which samples make up each step of an online pass, for the engines whose training step is not ours."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +13,6 @@ from cl_replay.replay.retrieval import Retrieval
 from cl_replay.seeding import generator
 
 
-class OnlineStep(NamedTuple):
-    new: list[int]
-    """Positions in the new task."""
-    slots: list[int]
-
-
 def check_retrieval(retrieval: Retrieval | None, buffer: Buffer) -> None:
     if retrieval is None:
         return
@@ -30,13 +23,15 @@ def check_retrieval(retrieval: Retrieval | None, buffer: Buffer) -> None:
     )
 
 
-def online_steps(learner: Learner, stage: list[int], retrieval: Retrieval, new: Tensor) -> Iterator[OnlineStep]:
-    """The steps on one batch of new positions. Offer them to the memory afterwards."""
+def online_steps(
+    learner: Learner, stage: list[int], retrieval: Retrieval, new: Tensor
+) -> Iterator[list[tuple[int, int]]]:
+    """For each step on a batch of `new` positions, the task and position of each sample to replay."""
     slots = learner.memory.slots
     assert slots is not None
     allowed = np.flatnonzero(np.isin(slots.tasks, stage if learner.strategy.replays else []))
     # Seeded by the batch too, since a later epoch leaves the memory as it is.
     rng = generator(learner.memory.seed, "retrieval", slots.seen, *new.tolist())
     for _ in range(retrieval.steps):
-        chosen = torch.randperm(len(allowed), generator=rng)[: retrieval.samples]
-        yield OnlineStep(new.tolist(), allowed[chosen.numpy()].tolist())
+        chosen = allowed[torch.randperm(len(allowed), generator=rng)[: retrieval.samples].numpy()]
+        yield list(zip(slots.tasks[chosen].tolist(), slots.positions[chosen].tolist(), strict=True))

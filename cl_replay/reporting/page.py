@@ -17,6 +17,7 @@ from cl_replay.metric_table import METRICS, format_value
 from cl_replay.replay.plan import format_plan
 from cl_replay.reporting.tables import caption, cells
 
+PLOT_STYLE: Any = {"text.parse_math": False, "svg.hashsalt": "cl_replay", "svg.fonttype": "none"}
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
@@ -58,6 +59,7 @@ def _section(comparison: Comparison) -> str:
     parts += [
         "<h3>After each task</h3><p>Means over seeds, with bands of one deviation.</p>",
         _curves(variants, comparison.measure),
+        *_inside_tasks(variants),
         f"<h3>Mean {escape(comparison.measure)} on each task</h3>",
         f'<div class="maps">{"".join(maps)}</div>',
         "<h3>Plans and similarity scores</h3>",
@@ -78,7 +80,7 @@ def _table(rows: list[list[str]], kind: str = "") -> str:
     return f'<table class="{kind}">' + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-@rc_context({"text.parse_math": False, "svg.hashsalt": "cl_replay", "svg.fonttype": "none"})
+@rc_context(PLOT_STYLE)
 def _curves(variants: list[Variant], measure: str) -> str:
     figure = Figure(figsize=(11, 4), layout="constrained")
     unit = 100 if measure == "accuracy" else 1
@@ -99,12 +101,45 @@ def _curves(variants: list[Variant], measure: str) -> str:
         axes.set(xlabel="after task", ylabel=f"{metric.label} (%)" if measure == "accuracy" else metric.title)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
+    shown = " and ".join(metric.label for metric in curves)
+    return _picture(figure, lines, variants, f"{shown} after each task")
+
+
+@rc_context(PLOT_STYLE)
+def _inside_tasks(variants: list[Variant]) -> list[str]:
+    figure, lines, drawn = Figure(figsize=(11, 4), layout="constrained"), [], []
+    all_tasks, old_tasks = figure.subplots(1, 2, sharex=True)
+    for index, variant in enumerate(variants):
+        evaluations = [each for run in variant.runs.values() for each in run.get("during", [])]
+        if not evaluations:
+            continue
+        style = {"color": f"C{index}", "ls": ["-", "--", ":"][index // 10 % 3], "lw": 1}
+        lines += all_tasks.plot(*_by_step([(e["step"], e["row"]) for e in evaluations]), **style)
+        old_tasks.plot(*_by_step([(e["step"], e["row"][:-1]) for e in evaluations if e["task"]]), **style)
+        drawn.append(variant)
+    if not drawn:
+        return []
+    for axes, label in ((all_tasks, "tasks so far"), (old_tasks, "old tasks")):
+        axes.set(xlabel="optimizer step", ylabel=f"mean accuracy on the {label} (%)")
+        axes.grid(alpha=0.3)
+    heading = "<h3>Inside tasks</h3><p>Means over seeds. A dip on the old tasks is the stability gap.</p>"
+    return [heading, _picture(figure, lines, drawn, "Accuracy inside tasks")]
+
+
+def _by_step(rows: list[tuple[int, list[float]]]) -> tuple[list[int], list[float]]:
+    means: dict[int, list[float]] = {}
+    for step, row in rows:
+        means.setdefault(step, []).append(100 * float(np.mean(row)))
+    return sorted(means), [float(np.mean(means[step])) for step in sorted(means)]
+
+
+def _picture(figure: Figure, lines: list[Any], variants: list[Variant], description: str) -> str:
     figure.legend(lines, [variant.name for variant in variants], loc="outside lower center", ncols=4, frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
-    encoded = base64.b64encode(picture.getvalue()).decode()
-    shown = " and ".join(metric.label for metric in curves)
-    return f'<img alt="{shown} after each task" src="data:image/svg+xml;base64,{encoded}">'
+    return (
+        f'<img alt="{description}" src="data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}">'
+    )
 
 
 def _heat_map(name: str, matrix: np.ndarray, measure: str, scale: colors.Normalize) -> str:

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from cl_replay.data.layout import Layout
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
@@ -30,7 +29,6 @@ from cl_replay.replay import (
     Update,
 )
 from cl_replay.replay.plan import Strategy
-from cl_replay.replay.probe import evaluating
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.seeding import seeded
 from cl_replay.settings import describe
@@ -150,15 +148,9 @@ class Classifier(Stages):
         return list(self.method.readouts)
 
     def measure_tasks(self, count: int) -> list[float]:
-        if not self.learner.plans and evaluation.needs_fitting(self.method.readouts[self.readout_names[0]]):
-            return []  # Before any training there is nothing to fit it to.
-        self._fit_readouts([task for task in self.tasks_at_hand if task < count])
-        mine = slice(self.global_rank, None, self.trainer.world_size)
-        tests = [Samples(x[mine], y[mine]) for x, y in self.stream.test[:count]]
-        with evaluating(self.network), evaluation.evaluation_weights(self.network, self.method):
-            right = evaluation.count_right(self.network, self.method, tests, max(64, self._batch_size))
-        right = self.trainer.strategy.reduce(right, reduce_op="sum").cpu()
-        accuracies = (right.double() / torch.tensor(self.history.test_sizes[:count])).tolist()
+        if not self.learner.plans:
+            return self._first_readouts_row(count)
+        accuracies = self._accuracies(count, self.readout_names)
         self.other_rows = {}
         for name, (own, task_il) in zip(self.readout_names, accuracies, strict=True):
             self.other_rows[self.prefix_of(name) + MATRIX] = own

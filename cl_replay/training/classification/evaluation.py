@@ -53,9 +53,11 @@ def scores(network: Network, method: Method, x: Tensor, readouts: Sequence[str])
 
 
 @torch.no_grad()
-def count_right(network: Network, method: Method, tests: list[Samples], batch_size: int) -> Tensor:
+def count_right(
+    network: Network, method: Method, names: list[str], tests: list[Samples], batch_size: int
+) -> Tensor:
     """As readouts x 2 x tasks: among the outputs that a sample may use, and among its own task's alone."""
-    device, names = network.mean.device, list(method.readouts)
+    device = network.mean.device
     right = torch.zeros(len(names), 2, len(tests), dtype=torch.long, device=device)
     undefined = torch.zeros(len(names), dtype=torch.bool, device=device)
     for task, (x, y) in enumerate(tests):

@@ -147,9 +147,11 @@ class Stages(Views):
         during, task = self.history.during, self.cursor.task
         if not self.global_step or (during and during[-1]["step"] == self.global_step):
             return  # A gradient is being accumulated, and the weights have not moved.
-        with self._idle_heads.meanwhile_put_back(), seeded(self.seed, "evaluation", self.global_step):
-            row = self._measure(task + 1)
+        with self._clock.paused(), self._idle_heads.meanwhile_put_back(), seeded(self.seed, "evaluation", task):
+            row = self._first_readouts_row(task + 1)
         self.method.fitted = {}
+        if not row:
+            return
         during.append({"step": self.global_step, "task": task, "row": row})
         values = {"anytime/acc": statistics.fmean(row)}
         self._log(values | ({"anytime/acc_old": statistics.fmean(row[:-1])} if task else {}))
@@ -192,7 +194,7 @@ class Stages(Views):
         self.method.fitted = {}
         if self.plan.trains:
             with self._clock.paused():
-                self._fit_readouts(self.tasks_at_hand)
+                self._fit_readouts(self.tasks_at_hand, self.readout_names)
 
     def _reestimate_statistics(self) -> None:
         count = sum(self.memory.sizes)

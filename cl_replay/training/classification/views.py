@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data.task_stream import TaskStream
+from cl_replay.data.tasks import Samples
 from cl_replay.errors import require
 from cl_replay.models.network import Network
 from cl_replay.replay import (
@@ -95,10 +96,29 @@ class Views(ContinualModule):
                 forward,
             )
 
-    def _fit_readouts(self, tasks: list[int]) -> None:
+    def _first_readouts_row(self, count: int) -> list[float]:
+        """Empty while that readout has nothing to be fitted to."""
+        (name, readout), *_ = self.method.readouts.items()
+        slots = self.memory.slots
+        if evaluation.needs_fitting(readout) and (not self.learner.plans or (slots is not None and not len(slots))):
+            return []
+        return self._accuracies(count, [name])[0][0]
+
+    def _accuracies(self, count: int, readouts: list[str]) -> list[list[list[float]]]:
+        """As readouts x 2 x tasks: among the outputs that a sample may use, and among its own task's alone."""
+        self._fit_readouts([task for task in self.tasks_at_hand if task < count], readouts)
+        mine = slice(self.global_rank, None, self.trainer.world_size)
+        tests = [Samples(x[mine], y[mine]) for x, y in self.stream.test[:count]]
+        with evaluating(self.network), evaluation.evaluation_weights(self.network, self.method):
+            right = evaluation.count_right(self.network, self.method, readouts, tests, max(64, self._batch_size))
+        right = self.trainer.strategy.reduce(right, reduce_op="sum").cpu()
+        return (right.double() / torch.tensor(self.history.test_sizes[:count])).tolist()
+
+    def _fit_readouts(self, tasks: list[int], readouts: list[str]) -> None:
         slots = self.memory.slots
         positions = {task: self.positions(task) if slots is None else slots.kept(task) for task in tasks}
-        for name, readout in self.method.readouts.items():
+        for name in readouts:
+            readout = self.method.readouts[name]
             if evaluation.needs_fitting(readout) and name not in self.method.fitted:
                 with (
                     evaluation.evaluation_weights(self.network, self.method),
