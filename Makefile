@@ -17,7 +17,7 @@ demo: install
 	$(BIN)/cl-replay fit --config demo
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2
 
 test-slow: install
 	$(BIN)/pytest -m slow

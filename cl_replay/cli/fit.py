@@ -15,7 +15,7 @@ from cl_replay.cli.parser import StreamCLI
 from cl_replay.errors import UsageError
 from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.training import RunFolder, StreamProgress
-from cl_replay.training.csv_log import CsvLog
+from cl_replay.training.csv_log import CsvLog, ExpectColumns
 from cl_replay.training.guards import check_trainer
 from cl_replay.training.lightning_internals import ignore_slurm_checkpoints
 from cl_replay.training.results import format_results
@@ -67,7 +67,10 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None)
     callbacks = _as_list(options["callbacks"])
     if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StreamProgress())
-    loggers: list[Any] = [] if options["logger"] is False else [CsvLog(folder)]
+    loggers: list[Any] = []
+    if options["logger"] is not False:
+        loggers.append(CsvLog(folder))
+        callbacks.append(ExpectColumns(loggers[0]))
     if not isinstance(options["logger"], bool):
         loggers += _as_list(options["logger"])
     callbacks.append(folder)

@@ -202,7 +202,7 @@ class ContinualModule(RunState):
     def learned_tasks(self, count: int) -> list[int]:
         """The tasks that the plans of the first `count` tasks have trained."""
         plans = self.learner.plans[:count]
-        return sorted({task for plan in plans for stage in (*plan.stages, *plan.memory_stages) for task in stage})
+        return sorted(set().union(*(stage for plan in plans for stage in (*plan.stages, *plan.memory_stages))))
 
     # The steps between epochs.
 

@@ -4,6 +4,7 @@ import csv
 import io
 from typing import Any
 
+from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
@@ -22,6 +23,8 @@ class CsvLog(Logger):
         self.folder = folder
         self._pending: list[dict[str, Any]] = []
         self._columns: list[str] = []
+        self.expected: list[str] = []
+        """Columns that will come later. Adding each as it came would rewrite the file after every task."""
 
     @property
     def save_dir(self) -> str | None:
@@ -47,7 +50,7 @@ class CsvLog(Logger):
         # Only whole lines: a kill may have cut the last one short.
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         before = next(csv.reader([lines.pop(0)])) if lines else []
-        self._columns = list(dict.fromkeys([*before, *(name for row in rows for name in row)]))
+        self._columns = list(dict.fromkeys([*before, *(name for row in rows for name in row), *self.expected]))
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns)
         writer.writeheader()
@@ -60,3 +63,14 @@ class CsvLog(Logger):
         # After a failure, these rows are from an epoch that a resume trains and logs again.
         if status == "success":
             self.save()
+
+
+class ExpectColumns(Callback):
+    def __init__(self, log: CsvLog) -> None:
+        self.log_file = log
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        prefixes, tasks = map(pl_module.prefix_of, pl_module.readout_names), range(len(pl_module.stream.sizes))
+        self.log_file.expected = [
+            f"{prefix}{pl_module.measure}/task_{task}" for prefix in prefixes for task in tasks
+        ]

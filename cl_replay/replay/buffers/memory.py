@@ -29,7 +29,7 @@ class Memory:
 
     @property
     def sizes(self) -> list[int]:
-        return [len(positions) for positions in self.kept]
+        return [positions.numel() for positions in self.kept]
 
     def add_task(
         self, labels: Tensor, probe: Probe = Probe(), old_labels: Callable[[int], Tensor] | None = None
