@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from support import cli, refused, results
 from test_own_data import load, saved, write_tree
-from torch.utils.data import TensorDataset
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from cl_replay.data import TaskStream, storage
 from cl_replay.errors import UsageError
@@ -329,3 +329,47 @@ class Noisy(TensorDataset):
 def test_datasets_that_we_cannot_read(dataset, message):
     with pytest.raises(UsageError, match=message):
         TaskStream(dataset).setup()
+
+
+def test_splits_within_each_classs_folder():
+    clean = trees(train="train", test="test")
+    for split in ("train", "test"):
+        for name in CLASSES:
+            Path("set", name).mkdir(exist_ok=True)
+            Path("set", split, name).rename(Path("set", name, split))
+        Path("set", split).rmdir()
+    with pytest.raises(UsageError, match=r"'\*/NAME'"):
+        load("set")
+    assert load("set", splits={"train": "*/train", "test": "*/test"}).fingerprint == clean
+
+
+def test_a_copy_of_the_classes_beside_them_is_not_a_class():
+    trees(train=".", test="test")
+    with pytest.raises(UsageError, match="the folders in test may be the classes"):
+        load("set")
+
+
+def test_wrappers_do_not_hide_that_two_splits_number_their_classes_differently():
+    from torchvision import datasets, transforms
+
+    clean = trees(train="train", test="test")
+    train, test = datasets.ImageFolder("set/train"), datasets.ImageFolder("set/test", transforms.ToTensor())
+    (stream := TaskStream({"train": Subset(train, range(24)), "test": test}, seed=0)).setup()
+    assert (stream.fingerprint, stream.summary.first_classes) == (clean, CLASSES)
+    Path("set/test/ant").rename("set/test/eel")
+    other = datasets.ImageFolder("set/test")
+    for source in ({"train": train, "test": Subset(other, range(20))}, ConcatDataset([train, other])):
+        with pytest.raises(UsageError, match="differ"):
+            TaskStream(source).setup()
+
+
+def test_test_samples_that_are_copies_are_counted():
+    arrays = clean_arrays()
+    arrays["x_test"][:3] = arrays["x_train"][:3]
+    assert saved(arrays).summary.notes == ["3 of the 20 test samples equal a training sample."]
+
+
+def test_unix_times_in_float32_raise_no_alarm():
+    x = np.c_[1.7e9 + np.arange(600), np.random.default_rng(0).normal(size=600)].astype(np.float32)
+    stream = saved({"x": x, "y": np.arange(600) % 4})
+    assert stream.warnings() == [] and standardised(stream).std(0).tolist() == pytest.approx([1, 1], abs=0.05)

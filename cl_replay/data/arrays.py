@@ -30,6 +30,8 @@ def as_samples(
             x.dtype.kind != "f" or all(np.isfinite(p).all() for p in _parts(x)), f"{where} holds NaN or infinity"
         )
     factors = [_byte_factor(x) if x.ndim > 2 else None for x in named.values()]
+    if all(factors) and len(set(factors)) > 1 and all(x.max() <= 1 and _is_whole(x) for x in named.values()):
+        factors = [1] * len(factors)  # The same zeros and ones, saved in two dtypes.
     axes = axes or find_axes(*next(iter(named.items())), is_bytes=bool(factors[0]))
     arrays = [channels_first(where, x, axes) for where, x in named.items()]
     if axes == TOKENS:
@@ -43,7 +45,10 @@ def as_samples(
 
 
 def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
-    require(y.shape in ((count,), (count, 1)), f"{where} needs {count} labels, one a sample, not shape {y.shape}")
+    hint = "; of one-hot rows, save the argmax" if y.ndim == 2 and len(y) == count else ""
+    require(
+        y.shape in ((count,), (count, 1)), f"{where} needs {count} labels, one a sample, not shape {y.shape}{hint}"
+    )
     y = y.reshape(count)
     if y.dtype.kind in "SU":
         distinct, inverse = np.unique(y, return_inverse=True)

@@ -20,7 +20,8 @@ def find_axes(where: str, x: np.ndarray, is_bytes: bool) -> str:
     if x.ndim == 4:
         require(
             first != last,
-            f"{where}: cannot tell which axis of {x.shape} holds the channels: set data.axes to NCHW or NHWC",
+            f"{where}: cannot tell which axis of {x.shape} holds the channels: set data.axes to NCHW or NHWC, "
+            "and save the samples along the first axis",
         )
         return "NCHW" if first else "NHWC"
     if is_bytes or _has_one_scale(x):

@@ -31,7 +31,7 @@ def split_by_class(source: Source, groups: Sequence[Sequence[int]]) -> list[Task
 
     tested = set(source.y_test.tolist())
     untested = [source.names[label] for group in groups for label in group if label not in tested]
-    require(not untested, f"the test set has no sample of the classes {untested[:5]}")
+    require(not untested, f"the test set has no sample of the classes {untested[:5]}: see data.class_order")
     benchmark = import_avalanche().benchmarks.nc_benchmark(
         labels_only(source.y_train),
         labels_only(source.y_test),

@@ -47,7 +47,7 @@ def _positions(source: Source, class_order: Sequence[Label]) -> list[int]:
     order = []
     for label in class_order:
         found = [by_label[str(label)]] if str(label) in by_label else by_name.get(str(label), [])
-        require(found, f"data.class_order: the source has no class {label!r}")
+        require(found, f"data.class_order: the source has no class {label!r}; null takes all")
         require(
             len(found) == 1, f"data.class_order: {len(found)} classes are named {label!r}, so give their labels"
         )

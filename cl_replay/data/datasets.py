@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
 
 from cl_replay.data import storage
 from cl_replay.data.numpy_files import PARTS
@@ -25,11 +25,14 @@ def read_datasets(source: Any, reading: Reading) -> Raw:
         raw = Raw([], left_out=[f"the splits {listed(unused)}"] if unused else [])
         readers = [_Reader(name, dataset, reading) for name, dataset in named]
         raw.splits = [reader.read() for reader in readers]
-    if all(reader.has_pictures for reader in readers):
-        if all(reader.all_grey for reader in readers):
-            raw.splits = [split._replace(x=split.x[..., :1]) for split in raw.splits]
-        raw.axes = "NHWC"
-    names = [reader.class_names() for reader in readers]
+    if any(reader.has_pictures for reader in readers):
+        is_grey_set = all(
+            r.all_grey if r.has_pictures else s.x.shape[1] == 1 for r, s in zip(readers, raw.splits, strict=True)
+        )
+        if is_grey_set:
+            raw.splits = [split._replace(x=split.x[:, :1]) for split in raw.splits]
+        raw.axes = "NCHW"
+    names = [_class_names(reader.dataset, reader.fields[1]) for reader in readers]
     require(
         None in names or names[0] == names[-1],
         "the two splits number their classes differently: their lists of classes differ",
@@ -74,6 +77,9 @@ def _make(path: str, create: Any, arguments: dict[str, Any]) -> Any:
 class _Reader:
     def __init__(self, name: str, dataset: Any, reading: Reading) -> None:
         require(not isinstance(dataset, DataLoader), f"{name} is a DataLoader: give its dataset")
+        require(not hasattr(dataset, "train_stream"), "the source is a benchmark: pass it as benchmark=")
+        is_arrays = isinstance(dataset, tuple) and all(hasattr(part, "shape") for part in dataset)
+        require(not is_arrays, f"{name} is a tuple of arrays: wrap them in a TensorDataset")
         by_index = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
         require(hasattr(dataset, "__getitem__" if by_index else "__iter__"), f"{name} is not a Dataset")
         self.name, self.dataset, self.side = name, dataset, reading.image_size
@@ -104,17 +110,6 @@ class _Reader:
         require(len(kinds) == 1, f"{self.name} must give each sample one label, a whole number or a string")
         return Split(self.name, x, np.array(labels), f"the inputs of {self.name}", f"the labels of {self.name}")
 
-    def class_names(self) -> list[str] | None:
-        """As torchvision and Hugging Face give them."""
-        features = getattr(self.dataset, "features", None)
-        label = features.get(self.fields[1]) if isinstance(features, Mapping) else None
-        names = getattr(label, "names", None) or getattr(self.dataset, "classes", None)
-        # With a target transform, a label is no longer a position among them.
-        usable = isinstance(names, list | tuple | np.ndarray) and not getattr(
-            self.dataset, "target_transform", None
-        )
-        return [str(name) for name in names] if usable else None  # type: ignore[union-attr]
-
     def _pairs(self) -> Iterator[tuple[np.ndarray, Any]]:
         for row in range(len(self.samples)):
             x, label = self._pair(self.samples[row])
@@ -133,7 +128,8 @@ class _Reader:
         if isinstance(x, Image.Image):
             self.all_grey = self.all_grey and is_grey(x)
             size = (self.side, self.side) if self.side else upright_size(x)
-            return np.atleast_3d(as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", size))
+            pixels = as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", size)
+            return np.atleast_3d(pixels).transpose(2, 0, 1)
         if isinstance(x, torch.Tensor):
             x = x.detach().cpu().float() if x.dtype == torch.bfloat16 else x.detach().cpu()
         problem = f"an input of {self.name} must be one picture or array of numbers, not this {type(x).__name__}"
@@ -143,6 +139,24 @@ class _Reader:
             raise UsageError(problem) from error
         require(array.dtype.kind in "buif" and array.ndim, problem)
         return array
+
+
+def _class_names(dataset: Any, field: int | str) -> list[str] | None:
+    """As torchvision and Hugging Face give them, also through PyTorch's wrappers."""
+    if isinstance(dataset, Subset):
+        return _class_names(dataset.dataset, field)
+    if isinstance(dataset, ConcatDataset):
+        first, *others = (_class_names(part, field) for part in dataset.datasets)
+        agree = all(None in (first, other) or first == other for other in others)
+        require(agree, "the parts of a ConcatDataset list different classes, so one label would stand for several")
+        return first if None not in others else None
+    features = getattr(dataset, "features", None)
+    label = features.get(field) if isinstance(features, Mapping) else None
+    names = getattr(label, "names", None) or getattr(dataset, "classes", None)
+    # With a target transform, a label is no longer a position among them.
+    if isinstance(names, list | tuple | np.ndarray) and not getattr(dataset, "target_transform", None):
+        return [str(name) for name in names]
+    return None
 
 
 def _find_fields(name: str, sample: Any) -> Sequence[int | str]:

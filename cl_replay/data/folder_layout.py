@@ -30,27 +30,41 @@ class FolderLayout:
         self._other_files: list[Path] = []
         self._repeats: list[Path] = []
         self._places: dict[Path, tuple[Path, Path]] = {}
-        folders = self._stated(stated) if stated else self._found(_unwrapped(root))
-        classes = [each for folder in folders if not _is_annotated(folder) for each in _folders(folder)]
+        places = self._stated(stated) if stated else [(folder, "") for folder in self._found(_unwrapped(root))]
+        folders = [folder for folder, _ in places]
+        homes = [each / inner for folder, inner in places if not _is_annotated(folder) for each in _folders(folder)]
         # A link to one of these leads to images that have a place already.
         self._entered = {
-            place for each in (*folders, *classes) for place in (each.resolve(), *each.resolve().parents)
+            place for each in (*folders, *homes) for place in (each.resolve(), *each.resolve().parents)
         }
-        self.splits = {self._name(folder): self._list_split(folder) for folder in folders}
+        self.splits = {
+            self._name(folder / "*" / inner if inner else folder): self._list_split(folder, inner)
+            for folder, inner in places
+        }
         self._note_rest(root, folders)
         if self._other_files:
             self.left_out.append(f"files that are not images: {listed(map(self._name, self._other_files), 4)}")
         if self._repeats:
             self.left_out.append(f"links to what is read already: {listed(map(self._name, self._repeats), 4)}")
 
-    def _stated(self, stated: dict[str, Any]) -> list[Path]:
-        folders = [self.root / str(stated[role]) for role in ("train", "test") if role in stated]
-        for folder in folders:
-            require(folder.is_dir(), f"data.splits: there is no folder {folder}")
-        train, test = folders[0].resolve(), folders[-1].resolve()
-        apart = len(folders) == 1 or not (train.is_relative_to(test) or test.is_relative_to(train))
-        require(apart, "data.splits: the folders of train and test must not hold each other")
-        return folders
+    def _stated(self, stated: dict[str, Any]) -> list[tuple[Path, str]]:
+        """Each split's folder of classes, and for a name such as `*/train` the folder within each class's."""
+        places = []
+        for name in (stated[role] for role in ("train", "test") if role in stated):
+            require(not isinstance(name, list | tuple | dict), f"data.splits: a split is one folder, not {name}")
+            outer, _, inner = str(name).partition("*")
+            require((self.root / outer).is_dir(), f"data.splits: there is no folder {self.root / outer}")
+            places.append((self.root / outer if inner else _unwrapped(self.root / outer), inner.strip("/")))
+        (train, train_inner), (test, test_inner) = (
+            (folder.resolve(), inner) for folder, inner in (places[0], places[-1])
+        )
+        overlap = train.is_relative_to(test) or test.is_relative_to(train)
+        if train == test and train_inner and test_inner:
+            overlap = train_inner == test_inner
+        require(
+            len(places) == 1 or not overlap, "data.splits: the folders of train and test must not hold each other"
+        )
+        return places
 
     def _found(self, root: Path) -> list[Path]:
         folders = {folder.name: _unwrapped(folder) for folder in _folders(root)}
@@ -76,29 +90,31 @@ class FolderLayout:
         inner = Counter(each.name for name in trees for each in _folders(folders[name]))
         nested = [name for name in trees if not any(map(_is_image, _visible(folders[name])))]
         require(
-            not nested or (2 * len(nested) < len(folders) and max(inner.values()) == 1),
-            f"{root}: the folders in {listed(nested)} may be the classes, or parts of one: {STATE_SPLITS}",
+            len(inner.keys() & folders.keys()) < 2
+            and (not nested or (2 * len(nested) < len(folders) and max(inner.values()) == 1)),
+            f"{root}: the folders in {listed(nested or trees)} may be the classes, or parts of one: "
+            f"{STATE_SPLITS}; '*/NAME' names one folder within each class's",
         )
         return [root]
 
-    def _list_split(self, folder: Path) -> Labelled:
+    def _list_split(self, folder: Path, inner: str) -> Labelled:
         if _is_annotated(folder):
             return self._list_annotated(folder)
         require(_folders(folder), f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
         images = []
         for path in _visible(folder):
             if path.is_dir():
-                own = self._images(path, path)
+                require((path / inner).is_dir(), f"the class folder {path} has no folder {inner}")
+                own = self._images(path / inner, path / inner)
                 require(own, f"the class folder {path} holds no images")
                 images += [(image, path.name) for image in own]
             else:
                 require(not _is_image(path), f"{path} has no class: move it into a class's folder")
                 self._other_files.append(path)
-        deeper = sum(len(image.relative_to(folder).parts) > 2 for image, _ in images)
+        deeper = [image.parent.name for image, name in images if image.parent != folder / name / inner]
         if deeper:
-            self.notes.append(
-                f"{deeper:,} images lie in subfolders of their class's folder in {self._name(folder)}."
-            )
+            names = listed(dict.fromkeys(deeper), 4)
+            self.notes.append(f"{len(deeper):,} images in subfolders ({names}) count for the class above them.")
         return images
 
     def _list_annotated(self, folder: Path) -> Labelled:

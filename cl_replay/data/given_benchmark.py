@@ -23,6 +23,7 @@ class Experience:
     samples: Samples
     heads: Tensor
     """Each sample's task label."""
+    is_random: bool = False
 
     def pairs(self) -> set[tuple[int, int]]:
         return set(zip(self.heads.tolist(), self.samples.y.tolist(), strict=True))
@@ -47,6 +48,10 @@ def read_benchmark(benchmark: Any, scenario: str | None) -> tuple[list[Task], st
     others = [f"the stream {name}" for name in getattr(benchmark, "streams", {}) if name not in ("train", "test")]
     sizes = [sum(len(each.heads) for each in stream) for stream in (trains, tests)]
     summary = Summary.of(["train_stream", "test_stream"], sizes, list(map(str, labels)), None, others, [])
+    if any(each.is_random for each in (*trains, *tests)):
+        summary.warnings.append("The benchmark's eval transform is random, and each sample keeps one draw of it.")
+    if scenario == "class" and len(trains) > 1 and all(train.pairs() == pairs for train in trains):
+        summary.notes.append("Every task has all labels, so this is the same as the domain scenario.")
     if len(tests) != len(trains):
         tests = _tests_by_class(trains, tests, summary)
     tasks = [_task(number, *pair, scenario) for number, pair in enumerate(zip(trains, tests, strict=True))]
@@ -122,7 +127,8 @@ def _read(where: str, dataset: Any) -> Experience:
 
     x = storage.collect(map(read, range(len(dataset))), len(dataset))
     require(all(chunk.isfinite().all() for chunk in storage.chunks(x)), f"{where} holds NaN or infinity")
-    return Experience(Samples(x, torch.tensor(labels)), torch.tensor(heads))
+    is_random = any(not torch.equal(x[row], _as_tensor(where, dataset[row][0])) for row in range(min(4, len(x))))
+    return Experience(Samples(x, torch.tensor(labels)), torch.tensor(heads), is_random)
 
 
 def _whole_number(what: str, value: Any) -> int:

@@ -25,22 +25,25 @@ class Scale:
     @classmethod
     def of(cls, parts: list[Tensor]) -> "Scale":
         """A constant channel gets a deviation of 1."""
-        channels, is_wide = parts[0].shape[1], parts[0].dtype == torch.float64
+        channels, is_float = parts[0].shape[1], parts[0].is_floating_point()
         # Around a value of the data's own, or a large offset would swamp the squares.
-        origin = parts[0][0].reshape(channels, -1)[:, 0] if is_wide else torch.zeros(channels).double()
+        origin = parts[0][0].reshape(channels, -1)[:, 0].double() if is_float else torch.zeros(channels).double()
         total, squares, count = torch.zeros(channels).double(), torch.zeros(channels).double(), 0
         low, high = math.inf, -math.inf
         for chunk in (chunk for part in parts for chunk in storage.chunks(part)):
             values = chunk.transpose(0, 1).reshape(channels, -1).double()
             low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
-            values = values - origin[:, None] if is_wide else values
+            values = values - origin[:, None] if is_float else values
             total += values.sum(1)
             squares += values.square().sum(1)
             count += values.shape[1]
         mean = total / count
         std = (squares / count - mean.square()).clamp_min(0).sqrt()
         require(std.isfinite().all(), f"values from {low:g} to {high:g} are too large to standardise")
-        return cls((origin + mean).tolist(), torch.where(std > 1e-6 * mean.abs(), std, 1).tolist(), low, high)
+        mean += origin
+        # A float32 channel that varies by its rounding alone counts as constant.
+        least = (1e-14 if parts[0].dtype == torch.float64 else 1e-6) * mean.abs()
+        return cls(mean.tolist(), torch.where(std > least, std, std.clamp_min(1)).tolist(), low, high)
 
     def check(self, what: str, parts: list[Tensor]) -> list[str]:
         """Refuses samples that are ten times off. Returns a warning for a lesser difference."""
@@ -59,6 +62,10 @@ class Scale:
             f"{what} runs from {x.min():.6g} to {x.max():.6g} (mean {x.mean():.4g}), "
             f"and the training set {self._text(float(mean.mean()), float(std.mean()))}"
         )
+        if len(mean) > 1 and max(size, furthest) > 1.8:
+            worst = int(z.square().mean(1).argmax())
+            means = f"{values[worst].mean():.6g} against {self.mean[worst]:.6g}"
+            message += f"; channel or column {worst} has the mean {means}"
         require(size < 10 and not (enough and varied and spread < 0.1), f"{message}: put both on one scale")
         if size > (1.8 if enough else 4) or (varied and spread < (0.55 if enough else 0.1)) or furthest > 10:
             return [f"{message[0].upper()}{message[1:]}. Unless both are on one scale, the results are wrong."]

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import socket
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -107,26 +108,40 @@ def _from_raw(source: str, raw: Raw, axes: str | None) -> Source:
         len(classes) > 1, f"{source} has one class, {classes[0]!r}, so any model is always right. {USE_A_DATASET}"
     )
     strangers = sorted(set(np.unique(ys[-1]).tolist()) - set(classes))
-    require(not strangers, f"{source}: the test set has classes that the training set lacks: {strangers[:5]}")
+    require(
+        not strangers,
+        f"{source}: the test set has classes that the training set lacks: {strangers[:5]}. "
+        "If it is unlabelled, name another with data.splits",
+    )
+    require("" not in classes, f"{source}: some samples have an empty label")
     names = _class_names(unique, raw)
     if classes[0] == -1 and 0 in classes:
-        raw.notes.append(
-            "The label -1 counts as a class. If it means unlabelled, leave it out of data.class_order."
-        )
+        raw.notes.append("The label -1 counts as a class, unless data.class_order leaves it out.")
     labels = [torch.from_numpy(np.searchsorted(unique, y)) for y in ys]
     split_names = [train.name, test.name]
     if len(xs) == 1:
         split_names[1] = "every fifth sample of each class"
         rows = _own_split(source, labels[0], names)
         xs, labels = [storage.select(xs[0], part) for part in rows], [labels[0][part] for part in rows]
+    if copies := _count_copies(*xs):
+        raw.notes.append(f"{copies:,} of the {len(xs[1]):,} test samples equal a training sample.")
     summary = Summary.of(split_names, [len(y) for y in labels], names, axes, raw.left_out, raw.notes)
     return Source(xs[0], labels[0], xs[1], labels[1], classes, names, summary)
+
+
+def _count_copies(train: Tensor, test: Tensor) -> int:
+    tested = Counter(hash(row.tobytes()) for row in test.numpy())
+    return sum(tested.pop(hash(row.tobytes()), 0) for row in train.numpy())
 
 
 def _class_names(labels: np.ndarray, raw: Raw) -> list[str]:
     if raw.class_names is not None and labels.dtype.kind == "i":
         given = as_names(raw.class_names)
         if labels[0] >= 0 and labels[-1] < len(given):
+            if labels[0] > 0:
+                raw.notes.append(
+                    f"Class names count from the label 0, so the label {labels[0]} is {given[labels[0]]}."
+                )
             return [given[label] for label in labels]
         if len(given) == len(labels):
             return given

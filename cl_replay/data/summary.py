@@ -50,7 +50,8 @@ class Summary:
             f"  classes: {self.classes:,} ({listed(self.first_classes, 10)}{more})",
             f"  samples: {' x '.join(map(str, self.shape))} ({meaning}), {self.dtype}, "
             f"from {self.range[0]:.6g} to {self.range[1]:.6g}",
-            f"  stream: {used['tasks']:,} tasks in the {scenario} scenario, with {used['classes']:,} classes, "
+            f"  stream: {used['tasks']:,} {'task' if used['tasks'] == 1 else 'tasks'} in the {scenario} scenario, "
+            f"with {used['classes']:,} classes, "
             f"{used['train']:,} training and {used['test']:,} {evaluated_on} samples",
         ]
         if self.left_out:

@@ -217,7 +217,10 @@ class Classifier(Stages):
     # Results and checkpoints.
 
     def notes(self) -> list[str]:
-        return [*super().notes(), *self.method.notes()]
+        notes = [*super().notes(), *self.method.notes()]
+        if self.evaluate_every and self.finished and not self.history.during:
+            notes.append("model.evaluate_every is more than the run's steps, so nothing was measured inside tasks.")
+        return notes
 
     def memory_bytes(self) -> int:
         return (
