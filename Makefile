@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-slurm test-real-data lint
+.PHONY: install demo test test-slow test-slurm test-real-data test-real-weights lint
 
 install: $(INSTALLED)
 
@@ -27,6 +27,9 @@ test-slurm: install
 
 test-real-data: install
 	$(BIN)/pytest -m real_data --capture=no
+
+test-real-weights: install
+	$(BIN)/pytest -m real_weights
 
 lint: install
 	$(BIN)/ruff check .

@@ -205,7 +205,14 @@ def test_a_combination_that_means_nothing_is_refused(npz, settings, reason):
 
 
 BUILT_IN = [BalancedReview, GDumb, ClassBalanced, Herding, AGEM, WeightAverage, NearestMean, DERPlusPlus, ERACE]
-BUILT_IN += [Distillation, LiveDistillation, FeatureDistillation, replay.MIR, replay.OnlineReservoir]
+BUILT_IN += [
+    Distillation,
+    LiveDistillation,
+    FeatureDistillation,
+    replay.MIR,
+    replay.OnlineReservoir,
+    replay.ClassMeans,
+]
 
 
 @pytest.mark.parametrize("part", BUILT_IN)

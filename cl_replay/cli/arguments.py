@@ -56,7 +56,7 @@ def configs_first(arguments: list[str]) -> list[str]:
 
 def settle(arguments: list[str], in_order: bool) -> list[str]:
     """With the configs read and the default one filled in. Unless `in_order`, they come first."""
-    settled, printing, has_config = [], [], False
+    settled, printing, has_config, inherited = [], [], False, []
     for argument in spell_flags(_joined_configs(arguments) if in_order else configs_first(arguments)):
         flag, _, value = argument.partition("=")
         require(
@@ -66,16 +66,22 @@ def settle(arguments: list[str], in_order: bool) -> list[str]:
         if flag == "--config":
             has_config = True
             settled.append(f"--config={_config_text(find_config(value))}")
+        elif flag == "--extend":
+            from cl_replay.training.extension.start import extension_config
+
+            has_config, inherited = True, [f"--config={extension_config(value)}"]
         elif flag == "--print_config":
             printing.append(argument)
         else:
             settled.append(argument)
     defaults = [] if has_config else [f"--config={config}" for config in _default_config(settled)]
-    return [*defaults, *settled, *printing]
+    resumes = any(argument.partition("=")[0] == "--ckpt_path" for argument in settled)
+    require(not (inherited and resumes), "to resume an extension, give its --ckpt_path without --extend")
+    return [*inherited, *defaults, *settled, *printing]
 
 
 def _joined_configs(arguments: list[str]) -> list[str]:
-    """Each config as the one word `--config=NAME`."""
+    """Each config as the one word `--config=NAME`, and likewise `--extend=RUN`."""
     joined, remaining = [], iter(arguments)
     for argument in remaining:
         flag, equals, value = argument.partition("=")
@@ -83,6 +89,8 @@ def _joined_configs(arguments: list[str]) -> list[str]:
             name = value if equals else next(remaining, None)
             require(name, "--config needs a file or a preset's name")
             argument = f"--config={name}"
+        elif flag == "--extend" and not equals:
+            argument = f"--extend={next(remaining, '')}"
         joined.append(argument)
     return joined
 

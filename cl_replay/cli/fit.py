@@ -41,6 +41,7 @@ def fit(arguments: list[str]) -> None:
         cli.config["keep_task_checkpoints"],
         save_checkpoints=options["enable_checkpointing"] is not False,
         config=cli.config_text(),
+        keep_samples=cli.config["keep_samples"],
     )
     wandb = None
     if cli.config["wandb"] and not options["fast_dev_run"]:

@@ -1,4 +1,4 @@
-"""The commands that train nothing: `test`, `predict` and `samples`."""
+"""The commands that train nothing: `test`, `predict`, `export` and `samples`."""
 
 import csv
 import io
@@ -8,6 +8,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
+from cl_replay import training
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.data import TaskStream
 from cl_replay.errors import require
@@ -50,24 +51,21 @@ def predict(arguments: list[str]) -> None:
         arguments,
         input={
             "type": str | None,
-            "help": "An .npy file, or an .npz file with x. By default the run's test set.",
+            "help": "An image, a folder of images, or an .npy or .npz file. By default the run's test set.",
         },
         task={"type": int | None, "help": "The task of the samples in --input, if there is a head per task."},
         output={"type": str | None, "help": "The CSV file to write. By default, standard output."},
     )
     config = cli.config
-    require(config["ckpt_path"], "cl-replay predict needs --ckpt_path")
-    model = cli.build("model")
-    require(isinstance(model, Classifier), "cl-replay predict is for classifiers")
-    checkpoint = read_checkpoint(config["ckpt_path"])
-    check_for_inference(checkpoint[KEY], {"model": describe(model)})
+    model, checkpoint = _restored(cli, "predict")
     for name in ("input", "ckpt_path"):
         paths = [Path(config[each]).expanduser().resolve() for each in (name, "output") if config[each]]
         require(len(set(paths)) == len(paths), f"--output would overwrite --{name}")
-    model.restore(checkpoint)
     if config["input"]:
-        x, warnings = read_inputs(model, checkpoint, Path(config["input"]).expanduser())
+        x, files, warnings = read_inputs(model, checkpoint, Path(config["input"]).expanduser())
         rows = predict_samples(model, x, config["task"])
+        if files:
+            rows = [{"file": file, **row} for file, row in zip(files, rows, strict=True)]
         for warning in warnings:
             print(f"Warning: {warning}", file=sys.stderr)
     else:
@@ -81,6 +79,30 @@ def predict(arguments: list[str]) -> None:
         write_text(Path(config["output"]).expanduser(), text.getvalue())
     else:
         sys.stdout.write(text.getvalue())
+
+
+def export(arguments: list[str]) -> None:
+    cli = StreamCLI(
+        "export",
+        "Write a checkpoint's model, with its preprocessing and readout, as one file.",
+        arguments,
+        task={"type": int | None, "help": "Whose classes to score, if there is a head per task."},
+        output={"type": str, "default": "model.pt2", "help": "A file that ends in .pt2 or .onnx."},
+    )
+    found = training.export(_restored(cli, "export")[0], cli.config["output"], cli.config["task"])
+    print(
+        f"Saved {cli.config['output']}. It takes {found['dtype']} samples of shape (N, "
+        f"{', '.join(map(str, found['shape']))}), and scores {len(found['classes'])} classes."
+    )
+
+
+def _restored(cli: StreamCLI, command: str) -> tuple[Classifier, dict[str, Any]]:
+    require(cli.config["ckpt_path"], f"cl-replay {command} needs --ckpt_path")
+    model = cli.build("model")
+    require(isinstance(model, Classifier), f"cl-replay {command} is for classifiers")
+    checkpoint = read_checkpoint(cli.config["ckpt_path"])
+    check_for_inference(checkpoint[KEY], {"model": describe(model)})
+    return model.restore(checkpoint), checkpoint
 
 
 def samples(arguments: list[str]) -> None:

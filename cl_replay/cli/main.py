@@ -13,6 +13,7 @@ COMMANDS = {
     "fit": ("fit:fit", "train on a stream of tasks, or resume a run"),
     "test": ("inference:test", "measure a checkpoint on every task that it has learned"),
     "predict": ("inference:predict", "write a checkpoint's predictions as CSV"),
+    "export": ("inference:export", "write a checkpoint's model as a torch.export or ONNX file"),
     "sweep": ("sweep:sweep", "run variants with many seeds, locally or on Slurm"),
     "report": ("report:report", "tables with paired intervals, and an HTML page"),
     "workspace": ("report:workspace", "build the ACC and BWT view in W&B"),

@@ -18,7 +18,7 @@ from cl_replay.training.continual import ContinualModule
 
 CONFIG_FORMAT = 1
 # These say which run to carry on. A saved config leaves them out, so that it starts a new run.
-NOT_SAVED = ("ckpt_path", "run_dir", "accept_changed_code", "config")
+NOT_SAVED = ("ckpt_path", "run_dir", "extend", "accept_changed_code", "config")
 # As flags, not parser defaults: those would hand the classifier's default recipes on to any other class.
 DEFAULT_CLASSES = ("--model=cl_replay.training.Classifier", "--data=cl_replay.data.TaskStream")
 TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", "enable_model_summary": False}
@@ -67,6 +67,12 @@ class StreamCLI(LightningCLI):
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--format", type=int, default=CONFIG_FORMAT, help="The version of the config format.")
         parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint. Its config is the default one.")
+        parser.add_argument(
+            "--extend", type=str | None, help="A finished run to go on from, with a new data.source."
+        )
+        parser.add_argument(
+            "--keep_samples", type=bool, default=True, help="Save the buffer's samples, for --extend."
+        )
         parser.add_argument("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
         parser.add_argument(
             "--accept_changed_code", type=bool, default=False, help="Resume although a method's code has changed."

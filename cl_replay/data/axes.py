@@ -52,3 +52,10 @@ def _has_one_scale(x: np.ndarray) -> bool:
         if len(varying) and some.std() > UNLIKE_SCALES * (np.median(varying) if is_square else varying.min()):
             return False
     return True
+
+
+def axes_like(x: np.ndarray, shape: list[int], preferred: str | None) -> str | None:
+    """Those that give samples of `shape`. Where two would, the `preferred` ones."""
+    candidates = [axes for axes in AXES if len(axes) == x.ndim and (axes == TOKENS) == (preferred == TOKENS)]
+    fitting = [axes for axes in candidates if list(channels_first("", x, axes).shape[1:]) == shape]
+    return preferred if preferred in fitting else next(iter(fitting), None)

@@ -29,7 +29,7 @@ def read_datasets(source: Any, reading: Reading) -> Raw:
         is_grey_set = all(
             r.all_grey if r.has_pictures else s.x.shape[1] == 1 for r, s in zip(readers, raw.splits, strict=True)
         )
-        if is_grey_set:
+        if is_grey_set and (reading.like is None or reading.like.shape[0] == 1):
             raw.splits = [split._replace(x=split.x[:, :1]) for split in raw.splits]
         raw.axes = "NCHW"
     names = [_class_names(reader.dataset, reader.fields[1]) for reader in readers]
@@ -83,12 +83,18 @@ class _Reader:
         by_index = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
         require(hasattr(dataset, "__getitem__" if by_index else "__iter__"), f"{name} is not a Dataset")
         self.name, self.dataset, self.side = name, dataset, reading.image_size
+        self.size = (self.side, self.side) if self.side else None
+        if reading.like and len(reading.like.shape) == 3:
+            self.size = reading.like.shape[2], reading.like.shape[1]
         self.samples = dataset if by_index else list(dataset)
         require(len(self.samples), f"{name} has no samples")
         first = self.samples[0]
         self.fields = reading.fields or _find_fields(name, first)
         self.has_pictures, self.all_grey = isinstance(self._pair(first)[0], Image.Image), True
-        require(self.has_pictures or self.side is None, f"data.image_size is for pictures, and {name} gives arrays")
+        require(
+            self.has_pictures or self.side is None or reading.like,
+            f"data.image_size is for pictures, and {name} gives arrays",
+        )
 
     def read(self) -> Split:
         first, labels = self._input(0), []
@@ -127,7 +133,7 @@ class _Reader:
     def _as_array(self, x: Any) -> np.ndarray:
         if isinstance(x, Image.Image):
             self.all_grey = self.all_grey and is_grey(x)
-            size = (self.side, self.side) if self.side else upright_size(x)
+            size = self.size or upright_size(x)
             pixels = as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", size)
             return np.atleast_3d(pixels).transpose(2, 0, 1)
         if isinstance(x, torch.Tensor):

@@ -166,6 +166,14 @@ class FolderLayout:
         return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else str(path)
 
 
+def files_below(folder: Path, entered: set[Path] | None = None) -> list[Path]:
+    entered = set() if entered is None else entered
+    if folder.resolve() in entered:
+        return []
+    entered.add(folder.resolve())
+    return [file for path in _visible(folder) for file in (files_below(path, entered) if path.is_dir() else [path])]
+
+
 def _visible(folder: Path) -> list[Path]:
     paths = (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX")))
     # Normalised, because macOS stores accents differently.

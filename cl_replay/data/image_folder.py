@@ -12,9 +12,9 @@ from filelock import FileLock
 from numpy.lib import format as npy
 
 from cl_replay.data import storage
-from cl_replay.data.folder_layout import FolderLayout
+from cl_replay.data.folder_layout import SUFFIXES, FolderLayout, files_below
 from cl_replay.data.pictures import as_pixels, is_grey, opened, upright_size
-from cl_replay.data.reading import Raw, Reading, Split
+from cl_replay.data.reading import Form, Raw, Reading, Split, listed
 from cl_replay.errors import require
 from cl_replay.files import atomic_file, write_text
 from cl_replay.limits import check_samples
@@ -36,7 +36,7 @@ class Glance(NamedTuple):
 
 def read_image_folder(root: Path, reading: Reading) -> Raw:
     layout = FolderLayout(root, reading.splits)
-    pixels, notes = _decoded([path for images in layout.splits.values() for path, _ in images], reading.image_size)
+    pixels, notes = _decoded([path for images in layout.splits.values() for path, _ in images], reading)
     axes = "NHWC" if pixels.ndim == 4 else "NHW"
     raw, start = Raw([], axes=axes, left_out=layout.left_out, notes=layout.notes + notes), 0
     for name, images in layout.splits.items():
@@ -46,8 +46,25 @@ def read_image_folder(root: Path, reading: Reading) -> Raw:
     return raw
 
 
-def _decoded(paths: list[Path], side: int | None) -> tuple[np.ndarray, list[str]]:
-    key = hashlib.sha256(repr((CACHE_FORMAT, side)).encode())
+def read_unlabelled(path: Path, form: Form) -> tuple[np.ndarray, list[str], list[str]]:
+    """An image, or all below a folder, as a model of this `form` was given them; their names; and any notes."""
+    files = files_below(path) if path.is_dir() else [path]
+    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    require(images, f"{path} holds no images")
+    mode, size, notes = _canvas(images, Reading(like=form))
+    pixels = storage.allocate(_shape(len(images), mode, size), _dtype(mode))
+    for row, file in enumerate(images):
+        with opened(file) as image:
+            pixels[row] = as_pixels(image, mode, size)
+    if len(images) < len(files):
+        notes.append(
+            f"Left out, as not images: {listed(file.name for file in files if file.suffix.lower() not in SUFFIXES)}"
+        )
+    return pixels, [str(file) for file in images], notes
+
+
+def _decoded(paths: list[Path], reading: Reading) -> tuple[np.ndarray, list[str]]:
+    key = hashlib.sha256(repr((CACHE_FORMAT, reading.image_size, reading.like)).encode())
     for path in paths:
         status = path.stat()
         # The change time too, since a copy or an archive can set the modification time back.
@@ -57,7 +74,7 @@ def _decoded(paths: list[Path], side: int | None) -> tuple[np.ndarray, list[str]
         try:
             return _read_cache(cached)
         except (OSError, ValueError, EOFError):  # It is missing or damaged.
-            _write_cache(cached, paths, side)
+            _write_cache(cached, paths, reading)
             return _read_cache(cached)
 
 
@@ -65,28 +82,51 @@ def _read_cache(cached: Path) -> tuple[np.ndarray, list[str]]:
     return np.load(cached, mmap_mode="r"), json.loads(cached.with_suffix(".json").read_bytes())
 
 
-def _write_cache(cached: Path, paths: list[Path], side: int | None) -> None:
-    glances = [_glance(path) for path in paths]
-    [(commonest, _)] = Counter(glance.size for glance in glances).most_common(1)
-    shrink = min(1, LONGEST_SIDE / max(commonest))
-    width, height = (side, side) if side else (max(1, round(length * shrink)) for length in commonest)
-    mode = _mode(paths, glances)
-    shape = (len(paths), height, width, 3) if mode == "RGB" else (len(paths), height, width)
-    dtype = np.dtype("<u2" if mode == "I;16" else "u1")
+def _write_cache(cached: Path, paths: list[Path], reading: Reading) -> None:
+    mode, size, notes = _canvas(paths, reading)
+    shape, dtype = _shape(len(paths), mode, size), _dtype(mode)
     check_samples("data.image_size", shape)
     storage.cache_folder(math.prod(shape) * dtype.itemsize)
     with atomic_file(cached) as file:
         npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
         for path in paths:
             with opened(path) as image:
-                file.write(as_pixels(image, mode, (width, height)).tobytes())
+                file.write(as_pixels(image, mode, size).tobytes())
+    write_text(cached.with_suffix(".json"), json.dumps(notes))
+
+
+def _canvas(paths: list[Path], reading: Reading) -> tuple[str, tuple[int, int], list[str]]:
+    """The mode and size that all images are brought to, and what that changes."""
+    glances, side = [_glance(path) for path in paths], reading.image_size
+    if reading.like is None:
+        [(commonest, _)] = Counter(glance.size for glance in glances).most_common(1)
+        shrink = min(1, LONGEST_SIDE / max(commonest))
+        width, height = (side, side) if side else (max(1, round(length * shrink)) for length in commonest)
+        mode = _mode(paths, glances)
+    else:
+        shape = reading.like.shape
+        require(len(shape) == 3 and shape[0] in (1, 3), f"the model takes samples of shape {shape}, not pictures")
+        _, height, width = shape
+        all_deep = all(each.is_grey and each.levels is not None for each in glances)
+        keeps_bits = (
+            all_deep and shape[0] == 1 and (reading.like.dtype != "torch.uint8" or _mode(paths, glances) == "I;16")
+        )
+        mode = "I;16" if keeps_bits else "L" if shape[0] == 1 else "RGB"
     counts = {
         f"are scaled and cropped to {width} x {height}": sum(each.size != (width, height) for each in glances),
+        "are made grey": sum(not each.is_grey and mode == "L" for each in glances),
         "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in glances),
         "have several frames, of which the first is read": sum(each.has_frames for each in glances),
     }
-    notes = [f"{count:,} images {what}." for what, count in counts.items() if count]
-    write_text(cached.with_suffix(".json"), json.dumps(notes))
+    return mode, (width, height), [f"{count:,} images {what}." for what, count in counts.items() if count]
+
+
+def _shape(count: int, mode: str, size: tuple[int, int]) -> tuple[int, ...]:
+    return (count, size[1], size[0], 3) if mode == "RGB" else (count, size[1], size[0])
+
+
+def _dtype(mode: str) -> np.dtype:
+    return np.dtype("<u2" if mode == "I;16" else "u1")
 
 
 def _mode(paths: list[Path], glances: list[Glance]) -> str:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cl_replay.data.axes import TOKENS
+from cl_replay.data.reading import Form
+from cl_replay.data.scales import Scale
 from cl_replay.data.sources import Label
 from cl_replay.data.tasks import Task
 from cl_replay.errors import require
@@ -30,6 +32,26 @@ class Layout:
     """Those of the source's arrays."""
     scale: dict[str, Any] | None = None
     """The fields of the training set's `Scale`."""
+
+    unpadded_shape: list[int] | None = None
+    """Of a sample before `pad_to`."""
+
+    def sample_form(self) -> Form:
+        return Form(self.unpadded_shape or self.shape, self.dtype, self.axes)
+
+    def training_scale(self) -> Scale:
+        return Scale(**self.scale) if self.scale else Scale(self.mean, self.std)
+
+    def brightest_pixel(self) -> float:
+        """For a backbone that takes pixels from 0 to 1."""
+        if self.dtype == "torch.uint8":
+            return 255.0
+        scale = self.training_scale()
+        require(
+            scale.low is not None and scale.high is not None and scale.low >= 0 and scale.high <= 1,
+            f"a pretrained backbone needs bytes or pixels from 0 to 1, not values from {scale.low} to {scale.high}",
+        )
+        return 1.0
 
     def network_arguments(self) -> dict[str, Any]:
         return {

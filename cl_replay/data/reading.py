@@ -17,6 +17,14 @@ ROLES = {
 USE_A_DATASET = "Any other kind of data works through a PyTorch Dataset, named by its import path as data.source"
 
 
+class Form(NamedTuple):
+    """Of the samples that a model was trained on. `axes` are those of its source's arrays."""
+
+    shape: list[int]
+    dtype: str
+    axes: str | None
+
+
 @dataclass(frozen=True)
 class Reading:
     """The settings of `TaskStream` with these names."""
@@ -26,6 +34,8 @@ class Reading:
     axes: str | None = None
     source_args: dict[str, Any] | None = None
     fields: Sequence[int | str] | None = None
+    like: Form | None = None
+    """For a model that has been trained: the form to read samples into."""
 
     def __post_init__(self) -> None:
         for role in self.splits or {}:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cl_replay.data import storage
 from cl_replay.data.arrays import as_labels, as_names, as_samples
+from cl_replay.data.axes import axes_like
 from cl_replay.data.datasets import read_datasets
 from cl_replay.data.image_folder import read_image_folder
 from cl_replay.data.numpy_files import read_npz_source
@@ -57,7 +58,14 @@ def known_name(source: str) -> str | None:
 
 def load_source(source: Any, reading: Reading = Reading()) -> Source:
     where = str(source) if isinstance(source, str | os.PathLike) else "data.source"
-    return _from_raw(where, _read(source, reading), reading.axes)
+    return _from_raw(where, _read(source, reading), reading)
+
+
+def load_split(source: str, reading: Reading) -> tuple[Tensor, list[Label]]:
+    """The samples and labels of the one split that `reading` names."""
+    raw = _read(source, reading)
+    [x], _ = _as_samples(source, raw, reading)
+    return x, as_labels(source, raw.splits[0].y, len(x)).tolist()
 
 
 def _read(source: Any, reading: Reading) -> Raw:
@@ -68,8 +76,8 @@ def _read(source: Any, reading: Reading) -> Raw:
         name or path.exists(),
         f"data.source: {str(source)!r} is not a file, a folder, an import path or one of {', '.join(NAMES)}",
     )
-    unused = {"source_args": reading.source_args, "fields": reading.fields}
-    if name or path.is_file():
+    unused = {"source_args": reading.source_args, "fields": None if reading.like else reading.fields}
+    if (name or path.is_file()) and not reading.like:
         unused["image_size"] = reading.image_size  # type: ignore[assignment]
     if name:
         unused["splits"] = reading.splits
@@ -88,10 +96,21 @@ def _is_import_path(source: str) -> bool:
     return package == "__main__" or importlib.util.find_spec(package) is not None
 
 
-def _from_raw(source: str, raw: Raw, axes: str | None) -> Source:
-    require(not (raw.axes and axes), f"data.axes has no meaning for {source}, whose samples are pictures")
-    inputs = {f"{source}: {split.x_name}": split.x for split in raw.splits}
-    xs, axes = as_samples(inputs, raw.axes or axes)
+def _as_samples(source: str, raw: Raw, reading: Reading) -> tuple[list[Tensor], str]:
+    axes, like = raw.axes or reading.axes, reading.like
+    require(
+        like or not (raw.axes and reading.axes),
+        f"data.axes has no meaning for {source}, whose samples are pictures",
+    )
+    if like and not axes:
+        axes = axes_like(raw.splits[0].x, like.shape, like.axes)
+    return as_samples(
+        {f"{source}: {split.x_name}": split.x for split in raw.splits}, axes, like.dtype if like else None
+    )
+
+
+def _from_raw(source: str, raw: Raw, reading: Reading) -> Source:
+    xs, axes = _as_samples(source, raw, reading)
     ys = [as_labels(f"{source}: {s.y_name}", s.y, len(x)) for s, x in zip(raw.splits, xs, strict=True)]
     (train, *_), test = raw.splits, raw.splits[-1]
     shapes = [tuple(x.shape[1:]) for x in xs]
@@ -105,7 +124,8 @@ def _from_raw(source: str, raw: Raw, axes: str | None) -> Source:
     require(len(unique) <= MAX_CLASSES, f"{source} has {len(unique):,} classes; the limit is {MAX_CLASSES:,}")
     classes = unique.tolist()
     require(
-        len(classes) > 1, f"{source} has one class, {classes[0]!r}, so any model is always right. {USE_A_DATASET}"
+        len(classes) > 1 or reading.like,
+        f"{source} has one class, {classes[0]!r}, so any model is always right. {USE_A_DATASET}",
     )
     strangers = sorted(set(np.unique(ys[-1]).tolist()) - set(classes))
     require(

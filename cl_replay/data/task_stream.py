@@ -76,6 +76,11 @@ class TaskStream(Stream):
     task_ids: Tensor
     test: list[Samples]
     summary: Summary
+    first_task = 0
+    """How many tasks come before those of `source`, in an extension."""
+    train_features: Tensor | None = None
+    test_features: list[Tensor] | None = None
+    """A frozen backbone's, in the copy of the stream that its module holds."""
 
     def __init__(
         self,
@@ -196,7 +201,7 @@ class TaskStream(Stream):
         require(not self.augment or first.ndim == 4, "data.augment needs images")
         scale = Scale.of([task.train.x for task in tasks])
         self._complete_summary(tasks, scale)
-        outputs = assign_outputs(tasks, scenario)
+        outputs = self._assign_outputs(tasks, scenario)
         first_task = tasks[0].train.x
         tasks = [self.corrupted(task, number) for number, task in enumerate(tasks)]
         units = [torch.tensor(row) for row in outputs]
@@ -223,6 +228,7 @@ class TaskStream(Stream):
             axes=self.axes or self.summary.axes,
             scale=asdict(scale),
             is_blurry=bool(self.blurry),
+            unpadded_shape=self._unpadded_shape if self.pad_to else None,
         )
 
     def with_labels_as_outputs(self) -> Self:
@@ -260,6 +266,10 @@ class TaskStream(Stream):
     def inputs(self, rows: Tensor) -> Tensor:
         return self.train.x.index_select(0, rows).to(self._device, non_blocking=True)
 
+    def rows(self, task: int, positions: Tensor) -> Tensor:
+        """In `train`, for positions in a task's training set."""
+        return self.starts[task] + positions
+
     def labels(self, task: int) -> Tensor:
         return self.train.y[self.starts[task] : self.starts[task + 1]]
 
@@ -279,16 +289,16 @@ class TaskStream(Stream):
         if self.benchmark is None:
             source, self._source = self._source or load_source(self.source, self._reading()), None
             self.summary, self._source_fingerprint = source.summary, source.fingerprint
-            count = 1 if self.kind in DOMAINS else self.num_tasks
-            groups = class_groups(source, self.class_order, self.classes_per_task, count, self.seed)
+            groups = class_groups(source, self.class_order, self.classes_per_task, self._task_count(), self.seed)
             tasks = benchmarks.split_by_class(source, groups)
             scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
         else:
             with seeded(self.seed, "benchmark"):
                 tasks, scenario, self.summary = read_benchmark(self._built_benchmark(), self.scenario)
         if self.validation:
-            rngs = (generator(self.seed, "validation", number) for number in range(len(tasks)))
+            rngs = (generator(self.seed, "validation", self.first_task + number) for number in range(len(tasks)))
             tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
+        self._unpadded_shape = list(tasks[0].train.x.shape[1:])
         if self.pad_to is not None:
             tasks = [replace(task, train=self._padded(task.train), test=self._padded(task.test)) for task in tasks]
         if self.kind in DOMAINS:
@@ -305,6 +315,12 @@ class TaskStream(Stream):
         on_test = [step for step in chain if self.corrupt_test and step.name != "label_noise"]
         train = corrupt(task.train, chain, seed, len(task.classes))
         return replace(task, train=train, test=corrupt(task.test, on_test, seed, len(task.classes)))
+
+    def _task_count(self) -> int | None:
+        return 1 if self.kind in DOMAINS else self.num_tasks
+
+    def _assign_outputs(self, tasks: list[Task], scenario: str) -> list[list[int]]:
+        return assign_outputs(tasks, scenario)
 
     def _padded(self, samples: Samples) -> Samples:
         return Samples(pad(samples.x, self.pad_to), samples.y)

@@ -51,5 +51,5 @@ def flatten_results(results: dict[str, Any]) -> Flat:
         )
     if flat["data.seed"] == results["seed"]:
         flat["data.seed"] = "the run's"
-    seeds = {"model.seed", *(f"parent{number}.seed" for number in range(len(flat["forks"])))}
+    seeds = {"model.seed", "data.run", *(f"parent{number}.seed" for number in range(len(flat["forks"])))}
     return {key: value for key, value in flat.items() if key not in seeds}

@@ -67,6 +67,7 @@ class StrategyPlugin(SupervisedPlugin):
     ) -> None:
         super().__init__()
         review.check("review")
+        require(review.backbone_lr is None, "backbone_lr needs a Classifier, whose backbone we know")
         self.learner = Learner(strategy, buffer, resolve_seed(seed))
         check_retrieval(retrieval, self.memory.buffer)
         require(

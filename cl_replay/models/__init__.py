@@ -1,5 +1,6 @@
 """Backbones, and the network that puts heads on one."""
 
 from cl_replay.models.backbones import MLP, Backbone, Imported, ResNet18
+from cl_replay.models.pretrained import Pretrained
 
-__all__ = ["MLP", "Backbone", "Imported", "ResNet18"]
+__all__ = ["MLP", "Backbone", "Imported", "Pretrained", "ResNet18"]

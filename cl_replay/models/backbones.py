@@ -24,13 +24,15 @@ class MissingWeights(UsageError):
 
 class Backbone(Configurable, ABC):
     is_pretrained = False
+    normalizes_itself = False
+    """Whether it takes pixels from 0 to 1 in place of standardised samples."""
 
     @abstractmethod
     def build(self, shape: Sequence[int]) -> nn.Module:
         """A module from batches of samples of `shape` to features."""
 
-    def build_for_checkpoint(self, shape: Sequence[int]) -> nn.Module:
-        """The same module, whose weights are about to be replaced."""
+    def build_for_checkpoint(self, shape: Sequence[int], blueprint: str | None = None) -> nn.Module:
+        """The same module, for weights that will be replaced. `blueprint` is that attribute of the saved one."""
         return self.build(shape)
 
 
@@ -124,7 +126,7 @@ class Imported(Backbone):
             raise MissingWeights(f"backbone.weights: there is no file at {self.weights}")
         return self._build(self.weights)
 
-    def build_for_checkpoint(self, shape: Sequence[int]) -> nn.Module:
+    def build_for_checkpoint(self, shape: Sequence[int], blueprint: str | None = None) -> nn.Module:
         return self._build(None) if type(self).build is Imported.build else self.build(shape)
 
     def _build(self, weights: str | None) -> nn.Module:

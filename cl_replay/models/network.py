@@ -96,9 +96,9 @@ class Network(nn.Module):
         # A shared head has one mask for all tasks.
         return logits.masked_fill(self.hidden[0 if self.shared_head else task], -torch.inf)
 
-    def forward(self, x: Tensor, task: Tensor | int | None = None) -> Any:
+    def forward(self, x: Tensor, task: Tensor | int | None = None, are_features: bool = False) -> Any:
         """The logits that samples of `task` may use, or without a task all that `answer` gives."""
-        features, logits = self.answer(x)
+        features, logits = (x, self.heads(x)) if are_features else self.answer(x)
         return (features, logits) if task is None else self.mask(logits, task)
 
     def heads_of(self, tasks: list[int]) -> Tensor:

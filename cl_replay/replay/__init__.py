@@ -29,7 +29,7 @@ from cl_replay.replay.objectives import (
 )
 from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.part import Combination
-from cl_replay.replay.readouts import Head, NearestMean, Readout
+from cl_replay.replay.readouts import ClassMeans, Head, NearestMean, Readout, Ridge
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.retrieval import MIR, Retrieval, Uniform
 from cl_replay.replay.similarity import (
@@ -50,6 +50,7 @@ __all__ = [
     "Batch",
     "Buffer",
     "ClassBalanced",
+    "ClassMeans",
     "Combination",
     "CrossEntropy",
     "DERPlusPlus",
@@ -84,6 +85,7 @@ __all__ = [
     "Retrieval",
     "ReviewOrder",
     "ReviewRecipe",
+    "Ridge",
     "Similarity",
     "Slots",
     "Step",

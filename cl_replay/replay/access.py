@@ -20,10 +20,23 @@ class Batch(NamedTuple):
     task: Tensor
     replayed: Tensor
     columns: Tensors
+    known: tuple[Tensor, Tensor] | None = None
+    """Samples and their features, where a frozen backbone's have been computed in advance."""
+
+    @property
+    def features(self) -> Tensor | None:
+        """None if they are not known, or if `x` has been replaced since."""
+        return self.known[1] if self.known and self.known[0] is self.x else None
+
+    def with_features(self, features: Tensor | None) -> "Batch":
+        return self if features is None else self._replace(known=(self.x, features))
 
     def take(self, rows: Tensor) -> "Batch":
         columns = {name: values[rows] for name, values in self.columns.items()}
-        return Batch(self.x[rows], self.y[rows], self.task[rows], self.replayed[rows], columns)
+        features = None if self.features is None else self.features[rows]
+        return Batch(self.x[rows], self.y[rows], self.task[rows], self.replayed[rows], columns).with_features(
+            features
+        )
 
 
 @dataclass

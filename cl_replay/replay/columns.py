@@ -73,4 +73,7 @@ def joined(first: Batch, second: Batch) -> Batch:
         ]
         columns[name] = torch.cat(parts)
     x, y, task, replayed = (torch.cat(pair) for pair in zip(first[:4], second[:4], strict=True))
-    return Batch(x, y, task, replayed, columns)
+    features = (
+        None if first.features is None or second.features is None else torch.cat([first.features, second.features])
+    )
+    return Batch(x, y, task, replayed, columns).with_features(features)

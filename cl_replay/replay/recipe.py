@@ -36,6 +36,7 @@ class Recipe:
         mixing: How new data and memory share an epoch.
         memory_share: The part of each batch that is memory, with `mixing="share"`.
         batch_norm: Whether BatchNorm's statistics keep updating, or stay frozen and are used as they are.
+        backbone_lr: A learning rate of its own for the backbone. `lr` is then that of the heads.
     """
 
     epochs: int = 30
@@ -54,11 +55,13 @@ class Recipe:
     mixing: Literal["union", "repeat", "share"] = "union"
     memory_share: float = 0.5
     batch_norm: Literal["update", "frozen"] = "update"
+    backbone_lr: float | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "batch_size", "decay"):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
         require(all(epoch > 0 for epoch in self.decay_at), f"decay_at counts from 1: {self.decay_at}")
+        require(self.backbone_lr is None or self.backbone_lr >= 0, "backbone_lr must be 0 or more")
         require(0 < self.memory_share < 1, f"memory_share must lie between 0 and 1, not {self.memory_share}")
         require(self.mixing != "share" or self.batch_size > 1, "mixing 'share' needs a batch_size above 1")
         require_choice("mixing", self.mixing, ["union", "repeat", "share"])
@@ -83,7 +86,7 @@ class Recipe:
             return mixing.repeat(new, memory, self.batch_size, rng)
         return mixing.share(new, memory, self.batch_size, rng, self.memory_share)
 
-    def build_optimizer(self, parameters: Iterable[nn.Parameter], fuse: bool = False) -> Optimizer:
+    def build_optimizer(self, parameters: Iterable[Any], fuse: bool = False) -> Optimizer:
         cls = _find("optimizer", self.optimizer, torch.optim, Optimizer)
         accepted = inspect.signature(cls).parameters
         offered: dict[str, Any] = {"momentum": self.momentum, "weight_decay": self.weight_decay}
@@ -93,7 +96,7 @@ class Recipe:
         optimizer = cls(parameters, **{"lr": self.lr, **arguments, **self.optimizer_args})
         if cls is torch.optim.SGD and "fused" in arguments and optimizer.defaults["momentum"]:
             # Fused SGD crashes on a parameter whose first gradient comes late. Zeros give the same steps.
-            for parameter in optimizer.param_groups[0]["params"]:
+            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
                 optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimizer
 
@@ -104,7 +107,12 @@ class Recipe:
         accepted = inspect.signature(cls).parameters
         length = self.epochs * (steps_per_epoch if self.scheduler_interval == "step" else 1)
         lengths = {name: length for name in ("T_max", "total_steps") if name in accepted}
-        return cls(optimizer, **{**lengths, **self.scheduler_args})
+        arguments = {**lengths, **self.scheduler_args}
+        # Schedules that set the rate outright would give the backbone that of the heads.
+        for name in {"max_lr", "base_lr"} & arguments.keys() if len(optimizer.param_groups) > 1 else ():
+            if not isinstance(arguments[name], list):
+                arguments[name] = [arguments[name] * group["lr"] / self.lr for group in optimizer.param_groups]
+        return cls(optimizer, **arguments)
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
             beside = sidecar.path_for(path, version)
             checkpoint[KEY][sidecar.NAME] = beside.name
             if not beside.exists():
-                _save(constants, beside)
-        _save(checkpoint, path)
+                save_file(constants, beside)
+        save_file(checkpoint, path)
         sidecar.remove_others(path, beside)  # Only now, so that a crash leaves a checkpoint with its sidecar.
 
     def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     path = Path(path).expanduser()
     require(path.is_file(), f"there is no checkpoint file at {path}")
-    checkpoint = _load(path)
+    checkpoint = load_file(path)
     require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
     version = checkpoint[KEY]["format"]
     require(version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}")
@@ -52,18 +52,19 @@ def attach_sidecar(checkpoint: dict[str, Any], path: str | Path) -> None:
     if name := checkpoint[KEY].pop(sidecar.NAME, None):
         beside = Path(path).expanduser().resolve().with_name(name)
         require(beside.is_file(), f"{path} is from an unfinished run, and needs the file {name} beside it")
-        checkpoint[KEY] |= _load(beside)
+        checkpoint[KEY] |= load_file(beside)
+        checkpoint["state_dict"] |= checkpoint[KEY].pop(sidecar.FROZEN_WEIGHTS, {})
 
 
 def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Our part of a checkpoint, with the fields of today's format. Its `format` still says where it came from."""
     saved = checkpoint[KEY]
-    if saved["format"] == 1:
+    if "content" not in saved:  # Format 1, unless it has been through here.
         saved = _from_format_1(saved)
     return saved
 
 
-def _save(content: dict[str, Any], path: Path) -> None:
+def save_file(content: dict[str, Any], path: Path) -> None:
     # Through memory, because torch.save turns a full disk into an error that does not say so.
     buffer = io.BytesIO()
     torch.save(content, buffer)
@@ -71,7 +72,7 @@ def _save(content: dict[str, Any], path: Path) -> None:
         file.write(buffer.getbuffer())
 
 
-def _load(path: Path) -> Any:
+def load_file(path: Path) -> Any:
     try:
         with zipfile.ZipFile(path) as archive:
             damaged = archive.testzip()  # torch.load does not check the checksums

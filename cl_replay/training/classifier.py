@@ -32,10 +32,11 @@ from cl_replay.replay.plan import Strategy
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.seeding import seeded
 from cl_replay.settings import describe
-from cl_replay.training import checkpoints, guards
+from cl_replay.training import checkpoints, comparison, guards, lightning_internals
 from cl_replay.training.classification import evaluation
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.stages import NO_GRADIENT, Stages
+from cl_replay.training.extension.growth import grown_checkpoint
 from cl_replay.training.run_state import Evaluate
 
 
@@ -45,7 +46,7 @@ class Classifier(Stages):
     Args:
         replay: Which tasks are trained together, and in what order.
         buffer: What is kept of old tasks.
-        backbone: ResNet18, MLP, Imported, or any module that turns samples into features.
+        backbone: ResNet18, MLP, Pretrained, Imported, or any module that turns samples into features.
         objective: The loss, or a list whose losses add up.
         learning: The recipe for stages that learn the new task.
         review: The recipe for reviews of the memory.
@@ -165,16 +166,29 @@ class Classifier(Stages):
             return
         super().setup(stage)
         self.stream = self.adapt_stream(self.stream)
+        self.history.test_sizes = [len(test.y) for test in self.stream.test]
+        self.stream.to(self.trainer.strategy.root_device)
+        if (parent := getattr(self.stream, "parent", None)) and not self.learner.plans:
+            self._inherit(parent, stage)
+            return
         try:
             self._build(self.stream.layout)
         except MissingWeights as error:
             self._missing_weights = error  # Lightning has not yet said whether there is a checkpoint.
-            self._build(self.stream.layout, for_checkpoint=True)
-        self.method.check(self.layout.scenario, self.network)
+
+    def _inherit(self, parent: dict[str, Any], stage: str) -> None:
+        saved = parent[checkpoints.KEY]
+        self._build(self.stream.layout, saved)
         if stage == "fit":
-            guards.check_bfloat16(self.trainer, self.network)
-        self.history.test_sizes = [len(test.y) for test in self.stream.test]
-        self.stream.to(self.trainer.strategy.root_device)
+            checkpoint = grown_checkpoint(parent, self)
+            self.on_load_checkpoint(checkpoint)
+            comparison.check_fork(saved, self.learner)
+            self.load_state_dict(checkpoint["state_dict"])
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if self.freeze_backbone and not self.stream.augment and not self.finished:
+            self._compute_features(self._is_pretrained, with_training=True)
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
         return stream
@@ -187,11 +201,22 @@ class Classifier(Stages):
 
     def on_test_start(self) -> None:
         self.network.reveal(self.cursor.task - 1)  # Not the classes of an unfinished task.
+        if self.freeze_backbone and not self.stream.augment:
+            self._compute_features(self._is_pretrained, with_training=False)
 
-    def _build(self, layout: Layout, for_checkpoint: bool = False) -> None:
+    @property
+    def _is_pretrained(self) -> bool:
+        return getattr(self._backbone[0], "is_pretrained", False)
+
+    def _build(self, layout: Layout, saved: dict[str, Any] | None = None) -> None:
+        """`saved` is our part of a checkpoint whose weights are about to be loaded."""
         if hasattr(self, "network"):
             return
-        self.layout, self.scenario, self._for_checkpoint = layout, layout.scenario, for_checkpoint
+        self.layout, self.scenario, self._saved = (
+            layout,
+            layout.scenario,
+            saved and {"blueprint": saved.get("blueprint")},
+        )
         self._layout_text = json.dumps(vars(layout))  # torch.save is slow on many small values.
         with seeded(self.seed, "weights"):
             self.network = self.build_network(layout)
@@ -200,16 +225,23 @@ class Classifier(Stages):
         if self.outputs == "all" or layout.is_blurry:
             require(layout.scenario != "task", "model.outputs is for a shared head: set data.scenario to class")
             self.network.opens_all = True
+        self.method.check(layout.scenario, self.network)
+        if lightning_internals.has_trainer(self) and self.trainer.state.fn == "fit":
+            guards.check_bfloat16(self.trainer, self.network)
 
     def build_network(self, layout: Layout) -> Network:
-        [given] = self._backbone
+        [given], arguments = self._backbone, layout.network_arguments()
         if isinstance(given, nn.Module):
             backbone = copy.deepcopy(given)  # So that one module can start several runs from the same weights.
         else:
             backbone = (
-                given.build_for_checkpoint(layout.shape) if self._for_checkpoint else given.build(layout.shape)
+                given.build_for_checkpoint(layout.shape, **self._saved)
+                if self._saved
+                else given.build(layout.shape)
             )
-        network = Network(backbone, **layout.network_arguments())
+            if given.normalizes_itself:
+                arguments |= {"mean": [0.0], "std": [layout.brightest_pixel()]}
+        network = Network(backbone, **arguments)
         if self.freeze_backbone:
             backbone.requires_grad_(False)
         return network
@@ -218,6 +250,8 @@ class Classifier(Stages):
 
     def notes(self) -> list[str]:
         notes = [*super().notes(), *self.method.notes()]
+        if self._is_pretrained and not getattr(self._backbone[0], "normalizes_itself", False):
+            notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
         if self.evaluate_every and self.finished and not self.history.during:
             notes.append("model.evaluate_every is more than the run's steps, so nothing was measured inside tasks.")
         return notes
@@ -233,6 +267,8 @@ class Classifier(Stages):
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.KEY] |= {
             "layout": self._layout_text,
+            "blueprint": getattr(self.network.backbone, "blueprint", None),
+            "frozen": ["network.backbone."] if self.freeze_backbone else [],
             "method": self.method.state_dict(),
             "method_constants": self.method.constants(),
         }
@@ -241,7 +277,7 @@ class Classifier(Stages):
         super().on_load_checkpoint(checkpoint)
         saved = checkpoint[checkpoints.KEY]
         layout = Layout(**json.loads(saved["layout"]))
-        self._build(layout, for_checkpoint=True)
+        self._build(layout, saved)
         require(
             (layout.outputs, layout.heads) == (self.layout.outputs, self.layout.heads),
             "this checkpoint's outputs do not follow the benchmark's labels and task labels: train it again",

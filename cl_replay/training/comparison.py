@@ -72,7 +72,7 @@ def check_fork(saved: dict[str, Any], learner: Learner) -> None:
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Changes:
     changed = differences(without_added_defaults(old), without_added_defaults(new))
     # The fingerprint vouches for the data, so it may move.
-    return {name: pair for name, pair in changed.items() if not name.startswith("data.source")}
+    return {name: pair for name, pair in changed.items() if not name.startswith(("data.source", "data.run"))}
 
 
 def _refuse(changed: Changes) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor
 from cl_replay.errors import require
 from cl_replay.metric_table import MATRIX
 from cl_replay.replay.initial_weights import restart
+from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import GlobalGenerators, derive_seed, generator
 from cl_replay.training import guards
@@ -125,9 +126,8 @@ class ContinualModule(RunState):
     def on_train_epoch_start(self) -> None:
         if not self._stage_optimizer.running:
             steps = math.ceil(len(self._batch_sizes) / self.trainer.accumulate_grad_batches)
-            self._stage_optimizer.start(
-                self.stage_kind, self.recipe, self.trained_parameters(), steps, self.may_fuse()
-            )
+            groups = self.parameter_groups(self.recipe)
+            self._stage_optimizer.start(self.stage_kind, self.recipe, groups, steps, self.may_fuse())
             self.trainer.strategy.setup_optimizers(self.trainer)
         assert self._callers_rng is not None
         self._callers_rng.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
@@ -138,6 +138,10 @@ class ContinualModule(RunState):
 
     def trained_parameters(self) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
+
+    def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
+        require(recipe.backbone_lr is None, f"backbone_lr needs a backbone, and {type(self).__name__} has none")
+        return [{"params": self.trained_parameters()}]
 
     def may_fuse(self) -> bool:
         # Lightning cannot clip for a fused optimizer under mixed precision.
@@ -292,4 +296,4 @@ class ContinualModule(RunState):
 
 
 def _padded(row: list[float], count: int) -> Row:
-    return [*row, *[None] * (count - len(row))]
+    return [*(None if math.isnan(value) else value for value in row), *[None] * (count - len(row))]

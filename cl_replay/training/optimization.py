@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -20,10 +19,10 @@ class StageOptimizer:
         self._kept: dict[str, Any] = {}
         self._interrupted: dict[str, Any] | None = None
 
-    def start(self, kind: str, recipe: Recipe, parameters: list[nn.Parameter], steps: int, fuse: bool) -> None:
+    def start(self, kind: str, recipe: Recipe, groups: list[dict[str, Any]], steps: int, fuse: bool) -> None:
         self.recipe = recipe
-        self._slot = f"{kind} {recipe.optimizer}"
-        self.optimizer = recipe.build_optimizer(parameters, fuse)
+        self._slot = f"{kind} {recipe.optimizer}" if len(groups) == 1 else f"{kind} {recipe.optimizer} grouped"
+        self.optimizer = recipe.build_optimizer(groups, fuse)
         self.scheduler = recipe.build_scheduler(self.optimizer, steps)
         kept = self._kept.pop(self._slot, None)
         if self._interrupted:

@@ -12,9 +12,11 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
+from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError, require
 from cl_replay.files import JsonText, write_text
 from cl_replay.training import checkpoints, sidecar
+from cl_replay.training.extension import keepsake
 from cl_replay.training.results import collect_results
 
 LAST = "last.ckpt"
@@ -29,6 +31,8 @@ class RunFolder(Checkpoint):
         keep_task_checkpoints: Also keep `task-N.ckpt` after each task, from which other runs can fork.
         save_checkpoints: Whether to write any checkpoint.
         config: The text of `config.yaml`, which the checkpoints then hold too.
+        keep_samples: Write the buffer's samples to `memory.pt` at the end, so that the run can be extended without
+            its training data.
     """
 
     def __init__(
@@ -37,12 +41,14 @@ class RunFolder(Checkpoint):
         keep_task_checkpoints: bool = False,
         save_checkpoints: bool = True,
         config: str | None = None,
+        keep_samples: bool = True,
     ) -> None:
         require(save_checkpoints or not keep_task_checkpoints, "keep_task_checkpoints needs checkpointing on")
         self.path = None if path is None else Path(path).expanduser()
         self.keep_task_checkpoints = keep_task_checkpoints
         self.save_checkpoints = save_checkpoints
         self.config = config
+        self.keep_samples = keep_samples
         self.is_open = False
         self._lock: FileLock | None = None
         self._saving: str | None = None
@@ -85,6 +91,7 @@ class RunFolder(Checkpoint):
         if self._saving == LAST and not pl_module.finished:
             moment = pl_module.cursor.task + len(pl_module.learner.plans) + len(pl_module.memory.kept)
             moment += pl_module.memory.slots.seen if pl_module.memory.slots is not None else 0
+            moment += len(pl_module.history.after_stage) + len(pl_module.history.during)  # A readout's state.
             checkpoint[sidecar.VERSION] = f"{self._fit_id}-{moment}"
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
@@ -142,6 +149,10 @@ class RunFolder(Checkpoint):
             return
         for logger in trainer.loggers:
             logger.save()  # A resume will not log these rows again.
+        module: Any = trainer.lightning_module
+        is_final = name == LAST and module.finished and trainer.is_global_zero
+        if is_final and self.keep_samples and isinstance(module.stream, TaskStream):
+            keepsake.Keepsake.of(module.stream, module.memory.kept).write(self.file(keepsake.FILE))
         self._saving = name
         trainer.save_checkpoint(self.file(name), weights_only=False)
         self._saving = None

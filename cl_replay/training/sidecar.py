@@ -10,17 +10,21 @@ CONSTANTS = ("memory", "initial_weights", "method_constants")
 VERSION = "cl_replay_constants_version"
 """The key under which a checkpoint's writer asks for a sidecar. Its value changes whenever the constants do."""
 NAME = "sidecar"
+FROZEN_WEIGHTS = "frozen_weights"
 LEAST_BYTES = 2**16
 
 
 def split_off(saved: dict[str, Any], weights: dict[str, Tensor]) -> dict[str, Any] | None:
     """Takes the constants out of our part of a checkpoint, if they would add half as much again as its weights."""
     constants = {key: saved[key] for key in CONSTANTS if key in saved}
-    if _bytes(constants) < max(LEAST_BYTES, _bytes(weights) // 2):
+    frozen = {name: x for name, x in weights.items() if name.startswith(tuple(saved.get("frozen", ())))}
+    if _bytes([constants, frozen]) < max(LEAST_BYTES, (_bytes(weights) - _bytes(frozen)) // 2):
         return None
     for key in constants:
         del saved[key]
-    return constants
+    for name in frozen:
+        del weights[name]
+    return {**constants, FROZEN_WEIGHTS: frozen}
 
 
 def path_for(checkpoint: Path, version: str) -> Path:

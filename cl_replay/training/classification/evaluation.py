@@ -33,9 +33,11 @@ def evaluation_weights(network: Network, method: Method) -> Iterator[None]:
             own[name].copy_(value)
 
 
-def scores(network: Network, method: Method, x: Tensor, readouts: Sequence[str]) -> list[Tensor]:
+def scores(
+    network: Network, method: Method, x: Tensor, readouts: Sequence[str], are_features: bool = False
+) -> list[Tensor]:
     """Of all outputs, by each of `readouts`, from one pass through the network."""
-    features, logits = network(x)
+    features, logits = network(x, are_features=are_features)
     found = []
     for name in readouts:
         readout = method.readouts[name]
@@ -54,7 +56,7 @@ def scores(network: Network, method: Method, x: Tensor, readouts: Sequence[str])
 
 @torch.no_grad()
 def count_right(
-    network: Network, method: Method, names: list[str], tests: list[Samples], batch_size: int
+    network: Network, method: Method, names: list[str], tests: list[Samples], batch_size: int, are_features: bool
 ) -> Tensor:
     """As readouts x 2 x tasks: among the outputs that a sample may use, and among its own task's alone."""
     device = network.mean.device
@@ -64,7 +66,7 @@ def count_right(
         closed = torch.stack([network.hidden[task], ~network.owns[task]])[:, None]
         for start in range(0, len(y), batch_size):
             inputs, labels = (part[start : start + batch_size].to(device) for part in (x, y))
-            for number, own in enumerate(scores(network, method, inputs, names)):
+            for number, own in enumerate(scores(network, method, inputs, names, are_features)):
                 undefined[number] |= (own.isnan() & ~closed[0]).any()
                 # Even an output that a readout rules out beats one that the sample may not use.
                 guesses = torch.where(closed, -torch.inf, own.nan_to_num()).argmax(2)

@@ -33,7 +33,11 @@ class Forward:
 
     def __call__(self, batch: Batch, weights: Tensors | None = None) -> Outputs:
         """`weights` stand in for the network's own of the same names."""
-        network = self.network if weights is None else partial(functional_call, self.network, weights)
+
+        def with_weights(x: Tensor, **options: Any) -> Any:
+            return functional_call(self.network, weights or {}, (x,), options)
+
+        network = self.network if weights is None else with_weights
         # One sample has no batch statistics.
         with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * self.processes else nullcontext():
             outputs = self._outputs(network, batch)
@@ -42,8 +46,12 @@ class Forward:
                 outputs.teacher = self._outputs(self.teacher.network, batch)
         return outputs
 
-    def _outputs(self, network: Callable[[Tensor], Any], batch: Batch) -> Outputs:
-        features, logits = network(batch.x) if self.processes == 1 else self._shared(network, batch.x)
+    def _outputs(self, network: Callable[..., Any], batch: Batch) -> Outputs:
+        x = batch.x if batch.features is None else batch.features
+        options = {} if batch.features is None else {"are_features": True}
+        features, logits = (
+            network(x, **options) if self.processes == 1 else self._shared(partial(network, **options), x)
+        )
         return Outputs(
             self.network.mask(logits, batch.task),
             batch.y,

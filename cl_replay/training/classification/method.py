@@ -164,20 +164,24 @@ class Method:
                 )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"states": dict(self.states), "fitted": self.fitted}
+        return {
+            "states": {key: x for key, x in self.states.items() if key not in self.readouts},
+            "fitted": self.fitted,
+        }
 
     def constants(self) -> dict[str, Any]:
         """The rest of the state, which changes only when a task is planned or stored, or ends."""
         network = self.teacher.network if self.teacher else None
         return {
             "stored_columns": self.stored_columns.tasks,
+            "readout_states": {key: state for key, state in self.states.items() if key in self.readouts},
             "slot_columns": self.slot_columns,
             "task_columns": self.task_columns.tasks,
             "teacher": self._teacher_weights if network is None else network.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any], constants: dict[str, Any]) -> None:
-        self.states = defaultdict(dict, state["states"])
+        self.states = defaultdict(dict, state["states"] | constants.get("readout_states", {}))
         self.fitted = state["fitted"]
         self.stored_columns = Columns(constants["stored_columns"])
         self.slot_columns = constants.get("slot_columns", {})

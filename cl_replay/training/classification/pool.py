@@ -23,7 +23,7 @@ class Pool:
     ) -> None:
         self.stream, self.new_task, self.device = stream, new_task, device
         self.positions = positions
-        rows = [stream.starts[task] + own for task, own in positions.items()]
+        rows = [stream.rows(task, own) for task, own in positions.items()]
         self.rows = torch.cat(rows) if rows else torch.empty(0, dtype=torch.long)
         self.columns = {name: values.to(device) for name, values in columns.items()}
 
@@ -41,7 +41,8 @@ class Pool:
             x = self.stream.inputs(chosen)
             if rng is not None and self.stream.augment:
                 x = crop_and_flip(x, rng)
-            yield Batch(x, y, task, replayed, {name: values[places] for name, values in self.columns.items()})
+            columns = {name: values[places] for name, values in self.columns.items()}
+            yield Batch(x, y, task, replayed, columns).with_features(self._features(chosen))
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """Not augmented, and with one task in a batch."""
@@ -54,4 +55,9 @@ class Pool:
         x = self.stream.inputs(rows)
         y, task = self.stream.train.y[rows].to(self.device), self.stream.task_ids[rows].to(self.device)
         columns = {name: values[places] for name, values in self.columns.items()}
-        return Batch(crop_and_flip(x, rng) if self.stream.augment else x, y, task, task >= 0, columns)
+        x = crop_and_flip(x, rng) if self.stream.augment else x
+        return Batch(x, y, task, task >= 0, columns).with_features(self._features(rows))
+
+    def _features(self, rows: Tensor) -> Tensor | None:
+        known = self.stream.train_features
+        return None if known is None else known[rows.to(known.device)].to(self.device)

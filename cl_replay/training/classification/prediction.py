@@ -9,11 +9,11 @@ from torch import Tensor
 
 from cl_replay.data.arrays import as_samples
 from cl_replay.data.augment import pad
-from cl_replay.data.axes import AXES, TOKENS, channels_first
-from cl_replay.data.layout import Layout
+from cl_replay.data.axes import TOKENS, axes_like
+from cl_replay.data.folder_layout import SUFFIXES
+from cl_replay.data.image_folder import read_unlabelled
 from cl_replay.data.numpy_files import Npz, read_npy
 from cl_replay.data.reading import listed
-from cl_replay.data.scales import Scale
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require, require_tasks
 from cl_replay.settings import describe
@@ -21,44 +21,53 @@ from cl_replay.training import checkpoints, comparison
 from cl_replay.training.classifier import Classifier
 
 
-def read_inputs(model: Classifier, checkpoint: dict[str, Any], path: Path) -> tuple[Tensor, list[str]]:
-    """A file's samples as the model takes them, and any warnings about their scale."""
-    layout, array = model.layout, _read_array(path)
+def read_inputs(model: Classifier, checkpoint: dict[str, Any], path: Path) -> tuple[Tensor, list[str], list[str]]:
+    """The samples as the model takes them, their files if they are images, and any warnings."""
+    layout, form = model.layout, model.layout.sample_form()
     data_settings = checkpoint[checkpoints.KEY]["settings"]["data"]["init_args"]
-    side = data_settings.get("pad_to")
-    [x], _ = as_samples({str(path): array}, _axes_of(array, layout, side), layout.dtype)
-    x = pad(x, side)
+    require(path.exists(), f"there is no file or folder at {path}")
+    files: list[str] = []
+    warnings: list[str] = []
+    if path.is_file() and path.suffix.lower() not in SUFFIXES:
+        array = _read_array(path)
+        axes = axes_like(array, form.shape, form.axes)
+    else:
+        array, files, warnings = read_unlabelled(path, form)
+        axes = "NHWC" if array.ndim == 4 else "NHW"
+    [x], _ = as_samples({str(path): array}, axes, layout.dtype)
+    x = pad(x, data_settings.get("pad_to"))
     require(
         list(x.shape[1:]) == layout.shape and (x.dtype == torch.uint8) == (layout.dtype == str(torch.uint8)),
         f"{path} holds {x.dtype} samples of shape {list(x.shape[1:])}, "
         f"but the model was trained on {layout.dtype} of shape {layout.shape}",
     )
     if layout.axes == TOKENS or (layout.scale is None and data_settings.get("benchmark")):
-        return x, []
-    scale = Scale(**layout.scale) if layout.scale else Scale(layout.mean, layout.std)
-    return x, scale.check(f"the input {path}", [x])
+        return x, files, warnings
+    return x, files, warnings + layout.training_scale().check(f"the input {path}", [x])
 
 
 def predict_samples(model: Classifier, x: Tensor, task: int | None) -> list[dict[str, Any]]:
-    learned = _finished_tasks(model)
-    if task is None:
-        require(
-            model.layout.scenario == "class", f"say which task's classes to choose from: --task 0 to {learned - 1}"
-        )
-    else:
+    return _predict(model, x, settle_task(model, task))
+
+
+def settle_task(model: Classifier, task: int | None) -> int:
+    """The task whose classes to choose from, which may go unsaid where all tasks have the same."""
+    learned, layout = _finished_tasks(model), model.layout
+    if task is not None:
         require_tasks("--task", [task], learned)
-    return _predict(model, x, task or 0)
+        return task
+    is_one = all(
+        class_names(model, other) == class_names(model, 0)
+        for other in range(learned if layout.scenario != "class" else 0)
+    )
+    require(is_one, f"say which task's classes to choose from: --task 0 to {learned - 1}")
+    return 0
 
 
-def _axes_of(array: np.ndarray, layout: Layout, side: int | None) -> str | None:
-    """Those that give the model's shape. Where two would, those of the training data."""
-    candidates = [axes for axes in AXES if len(axes) == array.ndim and (axes == TOKENS) == (layout.axes == TOKENS)]
-    fitting = []
-    for axes in candidates:
-        shape = list(channels_first("", array, axes).shape[1:])
-        if shape == layout.shape or (side and "H" in axes and shape[0] == layout.shape[0]):
-            fitting.append(axes)
-    return layout.axes if layout.axes in fitting else next(iter(fitting), None)
+def class_names(model: Classifier, task: int) -> list[str]:
+    """For each of the scores that the model gives for `task`."""
+    names = _output_names(model, task)
+    return [names.get(output, str(output)) for output in (~model.network.hidden[task]).nonzero().flatten().tolist()]
 
 
 def predict_stream(
@@ -74,9 +83,12 @@ def predict_stream(
     rows = []
     for number in tasks:
         x, y = stream.test[number]
+        if not len(y):
+            continue  # An inherited task whose test set is gone.
         names = _output_names(model, number)
         for row, label in zip(_predict(model, x, number), y.tolist(), strict=True):
             rows.append({"task": number, **row, "label": names[label]})
+    require(rows, f"the test set of task {task} is gone")
     return rows
 
 
@@ -88,10 +100,12 @@ def _finished_tasks(model: Classifier) -> int:
 
 
 def _read_array(path: Path) -> np.ndarray:
-    require(path.is_file(), f"there is no file at {path}")
     if path.suffix.lower() == ".npy":
         return read_npy(path)
-    require(path.suffix.lower() == ".npz", f"--input takes an .npy or an .npz file, not {path}")
+    require(
+        path.suffix.lower() == ".npz",
+        f"--input takes an image, a folder of them, or an .npy or .npz file, not {path}",
+    )
     file = Npz(path)
     name = next(iter(file.members)) if len(file.members) == 1 else file.find("x", None) or file.find("x", "test")
     require(name, f"{path} needs an array named x; it holds {listed(file.members)}")
@@ -100,12 +114,10 @@ def _read_array(path: Path) -> np.ndarray:
 
 @torch.no_grad()
 def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
-    names = _output_names(model, task)
+    names = class_names(model, task)
     scores = torch.cat([model(part, task) for part in x.split(128)])
-    outputs = (~model.network.hidden[task]).nonzero().flatten()[scores.argmax(1)]
     rows: list[dict[str, Any]] = [
-        {"sample": index, "prediction": names.get(output, str(output))}
-        for index, output in enumerate(outputs.tolist())
+        {"sample": index, "prediction": names[best]} for index, best in enumerate(scores.argmax(1).tolist())
     ]
     if model.method.readouts[model.readout_names[0]].gives_logits:
         column, values = "probability", scores.softmax(1).amax(1)

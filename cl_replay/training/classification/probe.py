@@ -26,10 +26,20 @@ class ClassifierProbe(NetworkProbe):
         )
         self.network, self.tasks = network, tasks
 
+    def features(self, task: int) -> Tensor:
+        with evaluating(self.network), torch.no_grad():
+            return torch.cat([self._features(batch).cpu() for batch in self.batches(task)])
+
+    def _features(self, batch: Any) -> Tensor:
+        return self.embed(batch) if batch.features is None else batch.features
+
     @torch.no_grad()
     def losses(self, task: int) -> Tensor:
         with evaluating(self.network):
-            parts = [cross_entropy(self.network(b.x, b.task), b.y, reduction="none") for b in self.batches(task)]
+            answers = (
+                (self.network(self._features(b), b.task, are_features=True), b.y) for b in self.batches(task)
+            )
+            parts = [cross_entropy(logits, y, reduction="none") for logits, y in answers]
         return torch.cat(parts).cpu()
 
     def fitted_head(self) -> AbstractContextManager[None]:

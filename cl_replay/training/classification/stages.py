@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay import Batch, Outputs, View
+from cl_replay.replay import Batch, Outputs, Recipe, View
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator, seeded
 from cl_replay.training.classification.forward import Forward
@@ -33,7 +33,8 @@ class Stages(Views):
         if self.freeze_backbone and None in self.replay.similarities():
             require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
         if self.replay.from_scratch:
-            self.method.states.clear()
+            for key in (*self.method.objectives, *self.method.updates):
+                self.method.states.pop(key, None)
         self.method.appoint_teacher(self.network, self.learned_tasks(self.cursor.task))
         self.method.task_columns.add(*self._record("before_task", self.tasks_at_hand))
 
@@ -95,6 +96,14 @@ class Stages(Views):
         if self._replays_in_steps:
             self._steps.retrieve()
 
+    def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
+        if recipe.backbone_lr is None:
+            return super().parameter_groups(recipe)
+        backbone = [parameter for parameter in self.network.backbone.parameters() if parameter.requires_grad]
+        heads = list(self.network.heads.parameters())
+        require(backbone and heads, "backbone_lr needs our heads on a backbone that is trained: unset it")
+        return [{"params": heads}, {"params": backbone, "lr": recipe.backbone_lr}]
+
     def may_fuse(self) -> bool:
         # A fused optimizer would leave the gradient that an update sees scaled up.
         return super().may_fuse() and not (self.method.updates and self.trainer.precision == "16-mixed")
@@ -152,6 +161,8 @@ class Stages(Views):
         self.method.fitted = {}
         if not row:
             return
+        if any(map(math.isnan, row)):
+            return  # An old task's test set is gone.
         during.append({"step": self.global_step, "task": task, "row": row})
         values = {"anytime/acc": statistics.fmean(row)}
         self._log(values | ({"anytime/acc_old": statistics.fmean(row[:-1])} if task else {}))

@@ -1,5 +1,6 @@
 """What strategies, buffers and the other parts of a method are shown of a classifier."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -21,6 +22,7 @@ from cl_replay.replay.columns import blank_rows
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator, seeded
 from cl_replay.training.classification import evaluation
+from cl_replay.training.classification.features import features_of
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.pool import Pool
@@ -108,11 +110,27 @@ class Views(ContinualModule):
         """As readouts x 2 x tasks: among the outputs that a sample may use, and among its own task's alone."""
         self._fit_readouts([task for task in self.tasks_at_hand if task < count], readouts)
         mine = slice(self.global_rank, None, self.trainer.world_size)
-        tests = [Samples(x[mine], y[mine]) for x, y in self.stream.test[:count]]
+        known = self.stream.test_features
+        tests = [
+            Samples((known[task] if known else x)[mine], y[mine])
+            for task, (x, y) in enumerate(self.stream.test[:count])
+        ]
         with evaluating(self.network), evaluation.evaluation_weights(self.network, self.method):
-            right = evaluation.count_right(self.network, self.method, readouts, tests, max(64, self._batch_size))
+            size = max(64, self._batch_size)
+            right = evaluation.count_right(self.network, self.method, readouts, tests, size, bool(known))
         right = self.trainer.strategy.reduce(right, reduce_op="sum").cpu()
-        return (right.double() / torch.tensor(self.history.test_sizes[:count])).tolist()
+        return (right.double() / torch.tensor([len(y) for _, y in self.stream.test[:count]])).tolist()
+
+    def _compute_features(self, is_shared: bool, with_training: bool) -> None:
+        stream = self.stream = copy.copy(self.stream)  # Other models may use the same stream.
+        parts = [stream.train.x if with_training else stream.train.x[:0], *(test.x for test in stream.test)]
+        shows_progress = self.trainer.is_global_zero and self.trainer.progress_bar_callback is not None
+        # The first process fills the cache, and the others read it.
+        for is_first in (True, False):
+            if self.trainer.is_global_zero == is_first:
+                train, *stream.test_features = features_of(self.network, parts, is_shared, shows_progress)
+            self.trainer.strategy.barrier()
+        stream.train_features = train.to(stream.task_ids.device) if with_training else None
 
     def _fit_readouts(self, tasks: list[int], readouts: list[str]) -> None:
         slots = self.memory.slots

@@ -1,0 +1,24 @@
+"""The prototypes of "Revisiting Class-Incremental Learning with Pre-Trained Models"."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.readouts.sums import FromSums, add, new_samples
+
+
+class ClassMeans(FromSums):
+    """The cosine to each class's mean feature over all of its training samples."""
+
+    def before_task(self, view: View) -> Tensors:
+        for features, members in new_samples(view):
+            add(view.state, "sums", features.T @ members)
+        return {}
+
+    def fit(self, view: View) -> Tensors:
+        return {"means": normalize(view.state["sums"].T).float()}
+
+    def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
+        means = fitted["means"].to(features.dtype)
+        return torch.where(means.any(1), normalize(features) @ means.T, -2)

@@ -1,0 +1,58 @@
+"""Ridge regression from sums, as in "RanPAC: Random Projections and Pre-trained Models for Continual Learning"."""
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.readouts.sums import FromSums, add, new_samples
+
+
+class Ridge(FromSums):
+    """Least squares onto one-hot classes, with an intercept.
+
+    Args:
+        strength: Of the penalty. By default the best by generalised cross-validation on the training samples.
+        random_features: Fit to this many ReLU units with fixed random weights, in place of the features.
+    """
+
+    def __init__(self, strength: float | None = None, random_features: int = 0) -> None:
+        require(strength is None or strength > 0, f"readout.strength must be above 0, not {strength}")
+        require(0 <= random_features <= 20_000, f"random_features runs from 0 to 20,000, not {random_features}")
+        self.strength, self.random_features = strength, random_features
+
+    def before_task(self, view: View) -> Tensors:
+        for features, members in new_samples(view):
+            if self.random_features and "projection" not in view.state:
+                random = torch.randn(features.shape[1], self.random_features, generator=view.generator)
+                view.state["projection"] = random.to(features.device) / features.shape[1] ** 0.5
+            x = _expanded(features, view.state)
+            for name, value in (("xx", x.T @ x), ("xy", x.T @ members), ("x", x.sum(0)), ("y", members.sum(0))):
+                add(view.state, name, value)
+        return {}
+
+    def fit(self, view: View) -> Tensors:
+        sums, count = view.state, view.state["y"].sum()
+        mean, shares = sums["x"] / count, sums["y"] / count
+        spectrum, axes = torch.linalg.eigh(sums["xx"] - count * mean.outer(mean))
+        spectrum, targets = spectrum.clamp_min(0), axes.T @ (sums["xy"] - count * mean.outer(shares))
+        strength = self.strength or _best_strength(spectrum, targets, count, shares)
+        weights = axes @ (targets / (spectrum + strength)[:, None])
+        fitted = {"weights": weights.float(), "mean": mean.float(), "shares": shares.float()}
+        fitted["strength"] = torch.tensor(strength, dtype=torch.float64)
+        return fitted | ({"projection": sums["projection"]} if self.random_features else {})
+
+    def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
+        return (_expanded(features.float(), fitted) - fitted["mean"]) @ fitted["weights"] + fitted["shares"]
+
+
+def _expanded(features: Tensor, held: Tensors) -> Tensor:
+    return (features @ held["projection"].to(features.dtype)).relu() if "projection" in held else features
+
+
+def _best_strength(spectrum: Tensor, targets: Tensor, count: Tensor, shares: Tensor) -> float:
+    strengths = spectrum.mean().clamp_min(1e-30) * torch.logspace(-4, 2, 25).to(spectrum)[:, None]
+    explained = (targets.square().sum(1) * (spectrum + 2 * strengths) / (spectrum + strengths) ** 2).sum(1)
+    freedom = count - 1 - (spectrum / (spectrum + strengths)).sum(1)
+    errors = (count * (1 - shares.square().sum()) - explained) / freedom**2
+    return float(strengths[errors.nan_to_num(torch.inf).argmin()])

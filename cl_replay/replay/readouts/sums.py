@@ -1,0 +1,37 @@
+"""What readouts that need no buffer have in common."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.part import Combination
+from cl_replay.replay.readouts.base import Readout
+
+
+class FromSums(Readout):
+    """Adds each new sample to sums, once. So it ends at the fit to all data, in any order of the tasks."""
+
+    needs_features = True
+
+    def check_with(self, others: Combination) -> None:
+        require(
+            others.freeze_backbone,
+            f"{type(self).__name__} sums features over tasks, so they must not change: set model.freeze_backbone",
+        )
+
+
+def new_samples(view: View) -> Iterator[tuple[Tensor, Tensor]]:
+    """The features of the new task's samples, and their classes as one-hot rows, in float64."""
+    for batch in map(view.outputs, view.batches()):
+        if not batch.replayed.any():
+            yield batch.features.double(), one_hot(batch.y, batch.logits.shape[1]).double()
+
+
+def add(state: Tensors, name: str, value: Tensor) -> None:
+    """The last axis may have grown, when a run is extended with new classes."""
+    before = state.get(name, torch.zeros_like(value))
+    state[name] = pad(before, (0, value.shape[-1] - before.shape[-1])) + value

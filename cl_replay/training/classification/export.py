@@ -1,0 +1,90 @@
+"""A trained classifier as one file that runs without this package: raw samples in, scores out."""
+
+import copy
+import importlib.util
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cl_replay.errors import UsageError, require
+from cl_replay.files import atomic_file
+from cl_replay.training.classification import evaluation
+from cl_replay.training.classification.prediction import class_names, settle_task
+from cl_replay.training.classifier import Classifier
+
+CLASSES = "classes"
+"""The key of the class names, as JSON: among an exported program's extra files, or in an ONNX model's metadata."""
+
+
+class Standalone(nn.Module):
+    """The padding, the network with the weights that are evaluated, the first readout, and one task's outputs."""
+
+    outputs: Tensor
+
+    def __init__(self, model: Classifier, task: int) -> None:
+        super().__init__()
+        name = model.readout_names[0]
+        with evaluation.evaluation_weights(model.network, model.method):
+            self.network = copy.deepcopy(model.network).eval().requires_grad_(False)
+        self.readout, self.shape = model.method.readouts[name], model.layout.shape
+        self.fitted = nn.Module()
+        for key, value in model.method.fitted.get(name, {}).items():
+            self.fitted.register_buffer(key.replace(".", " "), value)
+        self.keys = list(model.method.fitted.get(name, {}))
+        self.register_buffer("outputs", (~model.network.hidden[task]).nonzero().flatten())
+
+    def forward(self, x: Tensor) -> Tensor:
+        if list(x.shape[1:]) != self.shape:
+            down, across = self.shape[1] - x.shape[2], self.shape[2] - x.shape[3]
+            x = nn.functional.pad(x.float(), [across // 2, across - across // 2, down // 2, down - down // 2])
+        fitted = {key: getattr(self.fitted, key.replace(".", " ")) for key in self.keys}
+        features, logits = self.network(x)
+        return self.readout.scores(features, logits, fitted).index_select(1, self.outputs)
+
+
+def export(model: Classifier, path: str | Path, task: int | None = None) -> dict[str, Any]:
+    """Write a `.pt2` or an `.onnx` file. Returns the `shape` and `dtype` of a sample, and the `classes`."""
+    path, layout = Path(path).expanduser(), model.layout
+    require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
+    task = settle_task(model, task)
+    dtype, shape = getattr(torch, layout.dtype.removeprefix("torch.")), layout.unpadded_shape or layout.shape
+    model(torch.zeros(2, *layout.shape, dtype=dtype), task)  # Refuses a readout that is not fitted.
+    names = class_names(model, task)
+    try:
+        program = torch.export.export(
+            Standalone(model, task),
+            (torch.zeros(2, *shape, dtype=dtype),),
+            dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}],
+        )
+    except Exception as error:
+        raise UsageError(f"torch cannot export this model: {str(error)[:300]}") from error
+    content = _as_onnx(program, names) if path.suffix == ".onnx" else _as_program(program, names)
+    with atomic_file(path) as file:
+        file.write(content)
+    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), "classes": names}
+
+
+def _as_program(program: torch.export.ExportedProgram, names: list[str]) -> bytes:
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files={CLASSES: json.dumps(names)})
+    return content.getvalue()
+
+
+def _as_onnx(program: torch.export.ExportedProgram, names: list[str]) -> bytes:
+    require(
+        importlib.util.find_spec("onnxscript"),
+        "ONNX needs onnxscript: pip install '.[onnx]' in a clone of cl_replay",
+    )
+    try:
+        converted = torch.onnx.export(program, input_names=["samples"], output_names=["scores"], verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        raise UsageError(
+            f"torch cannot convert this model to ONNX: {str(error.__cause__ or error)[:300]}"
+        ) from error
+    assert converted is not None
+    converted.model.metadata_props[CLASSES] = json.dumps(names)
+    return converted.model_proto.SerializeToString()

@@ -1,0 +1,60 @@
+"""What a finished run keeps so that it can be extended: its buffer's samples, and where its test sets were."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cl_replay.data.sources import known_name
+from cl_replay.data.stream import fingerprint
+from cl_replay.data.task_stream import TaskStream
+from cl_replay.errors import require
+from cl_replay.settings import describe
+from cl_replay.training import checkpoints
+
+FILE = "memory.pt"
+FORMAT = 1
+
+
+@dataclass
+class Keepsake:
+    run_fingerprint: str
+    source_fingerprint: str
+    sizes: list[int]
+    """Of the tasks' whole training sets."""
+    positions: list[Tensor]
+    """Of each task's kept samples, in rising order."""
+    x: Tensor
+    y: Tensor
+    deliveries: list[dict[str, Any]]
+    """For each source: its data `settings`, the name of its `test_split`, and a checksum of each task's `tests`."""
+
+    @classmethod
+    def of(cls, stream: TaskStream, kept: list[Tensor]) -> "Keepsake":
+        positions = [each.unique() for each in kept]
+        rows = torch.cat([stream.rows(task, own) for task, own in enumerate(positions)]).to(stream.task_ids.device)
+        settings = {name: value for name, value in describe(stream)["init_args"].items() if name != "run"}
+        source = settings.get("source")
+        if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
+            settings["source"] = str(Path(source).expanduser().absolute())
+        delivery = {
+            "settings": settings,
+            "test_split": stream.summary.splits["test"]["name"],
+            "tests": [fingerprint([test.x]) for test in stream.test[stream.first_task :]],
+        }
+        x, y = (part[rows].cpu() for part in stream.train)
+        deliveries = [*getattr(stream, "earlier_deliveries", []), delivery]
+        return cls(
+            stream.fingerprint, stream.facts()["source_fingerprint"], stream.sizes, positions, x, y, deliveries
+        )
+
+    def write(self, path: Path) -> None:
+        checkpoints.save_file({"format": FORMAT, **vars(self)}, path)
+
+    @classmethod
+    def read(cls, path: Path) -> "Keepsake":
+        content = checkpoints.load_file(path)
+        require(content.pop("format") <= FORMAT, f"{path} is from a later cl_replay")
+        return cls(**content)

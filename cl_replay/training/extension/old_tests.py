@@ -1,0 +1,64 @@
+"""Finding the test sets of a run's earlier tasks again."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from cl_replay.data.augment import pad
+from cl_replay.data.delivery import Delivery
+from cl_replay.data.layout import Layout
+from cl_replay.data.reading import Reading
+from cl_replay.data.sources import load_split
+from cl_replay.data.stream import fingerprint
+from cl_replay.data.task_stream import TaskStream
+from cl_replay.data.tasks import Samples
+from cl_replay.errors import UsageError
+from cl_replay.settings import rebuild
+
+
+def find_tests(deliveries: list[dict[str, Any]], layout: Layout) -> list[Samples | None]:
+    """For each task its test set, if exactly that one can still be read."""
+    tests: list[Samples | None] = []
+    for delivery in deliveries:
+        first, checksums = len(tests), delivery["tests"]
+        found: list[Samples | None] = [None] * len(checksums)
+        for read in (_from_whole_source, _from_test_split):
+            with suppress(UsageError, OSError):
+                for number, test in enumerate(read(delivery, layout, first) if None in found else ()):
+                    if number < len(checksums) and fingerprint([test.x]) == checksums[number]:
+                        found[number] = test
+        tests += found
+    return tests
+
+
+def _from_whole_source(delivery: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
+    stream = (Delivery if first else TaskStream)(**rebuild(delivery["settings"], "data"))
+    if isinstance(stream, Delivery):
+        stream.known, stream.first_task = layout, first
+    for number, task in enumerate(stream.clean_tasks()[0][: len(delivery["tests"])]):
+        x, y = stream.corrupted(task, number).test
+        is_same = task.classes == layout.classes[first + number]
+        yield Samples(x, torch.tensor(layout.outputs[first + number])[y]) if is_same else Samples(x[:0], y[:0])
+
+
+def _from_test_split(delivery: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
+    """For when the training folder or arrays have been deleted."""
+    settings, name = delivery["settings"], delivery["test_split"]
+    source = settings.get("source")
+    if not isinstance(source, str) or not Path(source).exists():
+        return
+    reading = Reading(settings.get("image_size"), axes=settings.get("axes"), like=layout.sample_form())
+    x, labels = load_split(
+        source, replace(reading, splits={"train": name if Path(source).is_dir() else name.split(", ")})
+    )
+    for task in range(first, first + len(delivery["tests"])):
+        output_of = {
+            str(label): unit for label, unit in zip(layout.classes[task], layout.outputs[task], strict=True)
+        }
+        y = torch.tensor([output_of.get(str(label), -1) for label in labels])
+        own = Samples(x, y).take(y >= 0) if (y >= 0).any() else None
+        yield Samples(pad(own.x, settings.get("pad_to")), own.y) if own else Samples(x[:0], y[:0])

@@ -1,0 +1,156 @@
+"""A finished run's tasks, of which only the kept samples are at hand, and then new ones."""
+
+import itertools
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cl_replay.data import storage
+from cl_replay.data.delivery import Delivery
+from cl_replay.data.layout import Layout
+from cl_replay.data.reading import listed
+from cl_replay.data.stream import fingerprint
+from cl_replay.data.task_stream import SourceSetting
+from cl_replay.data.tasks import Samples
+from cl_replay.errors import UsageError, require
+from cl_replay.limits import MAX_TASKS
+from cl_replay.replay.buffers import Everything, Memory
+from cl_replay.settings import rebuild
+from cl_replay.training import checkpoints
+from cl_replay.training.extension import keepsake
+from cl_replay.training.extension.old_tests import find_tests
+
+INHERITED = ("validation", "augment", "image_size", "pad_to", "corrupt_test", "seed", "axes", "fields")
+"""The data settings that say how to treat samples, as opposed to which source and classes to read."""
+
+
+def read_finished(run: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
+    """The folder and the upgraded checkpoint of a run, which is given by either."""
+    path = Path(run).expanduser().absolute()
+    require(path.exists(), f"there is no run at {path}")
+    path = path / "last.ckpt" if path.is_dir() else path
+    checkpoint = checkpoints.read_checkpoint(path)
+    saved = checkpoint[checkpoints.KEY] = checkpoints.upgrade(checkpoint)
+    layout = json.loads(saved.get("layout", "null"))
+    require(layout, f"{path.parent} is not a classifier's run, so it cannot be extended")
+    require(
+        saved["cursor"]["task"] == len(layout["outputs"]),
+        f"{path.parent} is unfinished: finish it first, with cl-replay fit --ckpt_path {path.parent / 'last.ckpt'}",
+    )
+    return path.parent, checkpoint
+
+
+def inherited_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    settings = checkpoint[checkpoints.KEY]["settings"]["data"]["init_args"]
+    return {name: settings[name] for name in INHERITED if name in settings}
+
+
+class ExtendedStream(Delivery):
+    """What `cl-replay fit --extend` trains on. It takes the settings of `TaskStream` too, for the new data.
+
+    Args:
+        run: The finished run's folder.
+        source: The new data, by default one task.
+    """
+
+    def __init__(self, run: str, source: SourceSetting | None = None, **settings: Any) -> None:
+        require(source is not None or settings.get("benchmark"), "an extension needs new data: set data.source")
+        super().__init__("digits" if source is None else source, **settings)
+        self.run = os.fspath(run)
+
+    def prepare_data(self) -> None:
+        self._read_parent()
+        super().prepare_data()
+
+    def content_id(self) -> str:
+        self.setup()
+        return self.fingerprint
+
+    def setup(self, stage: str | None = None) -> None:
+        if hasattr(self, "layout"):
+            return
+        self._read_parent()
+        kept = self._read_kept()
+        super().setup()
+        require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
+        tests = find_tests(kept.deliveries, self.known)
+        self.unmeasured = [task for task, test in enumerate(tests) if test is None]
+        nothing = Samples(*(part[:0] for part in self.test[0]))
+        self.test = [*(test or nothing for test in tests), *self.test]
+        held = [*map(len, kept.positions), *self.sizes]
+        self.train = Samples(storage.collect([kept.x, self.train.x], sum(held)), torch.cat([kept.y, self.train.y]))
+        self.starts, self.task_ids = [0, *itertools.accumulate(held)], torch.repeat_interleave(torch.tensor(held))
+        self.sizes, self._positions, self.earlier_deliveries = (
+            [*kept.sizes, *self.sizes],
+            kept.positions,
+            kept.deliveries,
+        )
+        # The old test sets are not in it, so a run resumes whether or not they are still there.
+        self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
+        self._source_fingerprint = fingerprint([], kept.source_fingerprint + self._source_fingerprint)
+        self.layout = self._joined_layout()
+        self.summary.notes.append(
+            f"It extends a run of {self.first_task} tasks, with {len(kept.y):,} kept samples."
+        )
+
+    def rows(self, task: int, positions: Tensor) -> Tensor:
+        if task >= self.first_task:
+            return super().rows(task, positions)
+        return self.starts[task] + torch.searchsorted(self._positions[task], positions.contiguous())
+
+    def labels(self, task: int) -> Tensor:
+        own = super().labels(task)
+        if task >= self.first_task:
+            return own
+        return own.new_full((self.sizes[task],), -1).index_copy(0, self._positions[task].to(own.device), own)
+
+    def warnings(self) -> list[str]:
+        missing = (
+            f"The test data of the tasks {listed(self.unmeasured)} is gone or has changed, "
+            "so their accuracy, and every mean over it, is null."
+        )
+        return [*super().warnings(), missing] if self.unmeasured else super().warnings()
+
+    def facts(self) -> dict[str, Any]:
+        return {**super().facts(), "inherited_tasks": self.first_task}
+
+    def _read_parent(self) -> None:
+        if not hasattr(self, "known"):
+            self._folder, self.parent = read_finished(self.run)
+            self.known = Layout(**json.loads(self.parent[checkpoints.KEY]["layout"]))
+            self.first_task = len(self.known.outputs)
+
+    def _read_kept(self) -> keepsake.Keepsake:
+        saved, path = self.parent[checkpoints.KEY], self._folder / keepsake.FILE
+        if path.exists():
+            kept = keepsake.Keepsake.read(path)
+            require(kept.run_fingerprint == saved["fingerprint"], f"{path} is from another run")
+            return kept
+        try:
+            stream = rebuild(saved["settings"]["data"], "data")
+            stream.setup()
+            require(stream.fingerprint == saved["fingerprint"], "its content has changed")
+        except UsageError as error:
+            raise UsageError(
+                f"{self._folder} holds no {keepsake.FILE}, so its own data is needed: {error}"
+            ) from error
+        memory = Memory(Everything(), 0)
+        memory.load_state_dict(saved["memory"])
+        return keepsake.Keepsake.of(stream, memory.kept)
+
+    def _joined_layout(self) -> Layout:
+        known, new = self.known, self.layout
+        heads = known.heads and [*known.heads, *(max(known.heads) + 1 + n for n in range(len(new.outputs)))]
+        return replace(
+            known,
+            outputs=known.outputs + new.outputs,
+            classes=known.classes + new.classes,
+            names=known.names + new.names,
+            heads=heads,
+            from_benchmark=False,
+        )

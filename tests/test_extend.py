@@ -1,0 +1,190 @@
+"""A finished run goes on with new data, though its old training data is gone."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support import cli, fit, on, refused, results, same_weights, tiny_model
+from test_own_data import write_tree
+from test_release import RELEASE
+from test_resume import Killed, kill_at, outcome
+
+from cl_replay import BalancedReview, Concurrent, GDumb, Hybrid, Joint, replay
+from cl_replay.data import TaskStream
+from cl_replay.errors import UsageError
+from cl_replay.training import Classifier, RunFolder, extend
+
+NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox"])
+pytestmark = pytest.mark.filterwarnings("ignore:The test data of the tasks")
+
+
+def delivery(npz, labels):
+    arrays, own = np.load(npz), {}
+    for split in ("_train", "_test"):
+        chosen = np.isin(arrays[f"y{split}"], labels)
+        own |= {f"x{split}": arrays[f"x{split}"][chosen], f"y{split}": NAMES[arrays[f"y{split}"][chosen]]}
+    return own
+
+
+def saved(npz, *labels):
+    np.savez(path := f"{'-'.join(NAMES[list(labels)])}.npz", **delivery(npz, labels))
+    return path
+
+
+def first_run(npz, scenario="class", folder="0", **settings):
+    stream = TaskStream(saved(npz, 0, 1), 1, class_order=["ant", "bee"], scenario=scenario, seed=0)
+    return fit(
+        tiny_model(**{"replay": Concurrent(), "learning": {"epochs": 5}, **settings}), stream, RunFolder(folder)
+    )
+
+
+METHODS = {
+    "plain": {},
+    "der++": {
+        "objective": replay.DERPlusPlus(),
+        "buffer": replay.Reservoir(14),
+        "update": replay.WeightAverage(0.5),
+    },
+    "icarl": {
+        "objective": replay.LiveDistillation(),
+        "buffer": replay.ClassBalanced(18),
+        "readout": replay.NearestMean(),
+    },
+    "hybrid": {
+        "replay": BalancedReview(Hybrid(threshold=1.0, max_reviews=1)),
+        "objective": replay.Distillation(),
+        "learning": {"epochs": 5, "keep_optimizer_state": True},
+    },
+    "online": {"buffer": replay.OnlineClassBalanced(18), "objective": replay.DERPlusPlus()},
+    "gdumb": {"replay": GDumb(), "buffer": replay.PerClass(10)},
+    "ridge": {"freeze_backbone": True, "readout": [replay.Ridge(random_features=30), replay.ClassMeans()]},
+}
+
+
+@pytest.mark.parametrize(("method", "scenario"), [*((name, "class") for name in METHODS), ("hybrid", "task")])
+def test_three_deliveries_match_one_run(npz, method, scenario):
+    first_run(npz, scenario, **METHODS[method])
+    for number, labels in ((1, (2, 3)), (2, (4, 5))):
+        for path in Path().glob("*.npz"):
+            np.savez(path, **{name: x for name, x in dict(np.load(path)).items() if name.endswith("test")})
+        before = {path: path.read_bytes() for path in Path(str(number - 1)).iterdir()}
+        model, stream = extend(str(number - 1), saved(npz, *labels), class_order=NAMES[list(labels)].tolist())
+        fit(model, stream, RunFolder(str(number)))
+        assert before == {path: path.read_bytes() for path in Path(str(number - 1)).iterdir()}
+
+    settings = {"replay": Concurrent(), "learning": {"epochs": 5}, **METHODS[method]}
+    options = {"class_order": NAMES.tolist(), "scenario": scenario, "standardize": "first_task", "seed": 0}
+    whole = fit(tiny_model(**settings), single := TaskStream(saved(npz, *range(6)), 3, **options))
+    assert [kept.tolist() for kept in model.memory.kept] == [kept.tolist() for kept in whole.memory.kept]
+    for task, kept in enumerate(whole.memory.kept):
+        assert torch.equal(stream.train.x[stream.rows(task, kept)], single.train.x[single.rows(task, kept)])
+    assert model.history.samples_trained == whole.history.samples_trained
+    # Only the initial biases of the heads differ, and ridge does not use those.
+    assert model.metrics()["acc"] == pytest.approx(whole.metrics()["acc"], abs=0 if method == "ridge" else 0.1)
+
+
+def test_with_all_old_data_gone_its_cells_are_null_and_a_killed_extension_resumes(npz):
+    first_run(npz, objective=replay.DERPlusPlus())
+    Path("ant-bee.npz").unlink()
+    source = saved(npz, 2, 3)
+    with pytest.warns(UserWarning, match="test data of the tasks 0 is gone"):
+        fit(*extend("0", source), RunFolder("whole"))
+    found = results("whole")
+    assert found["matrix"][0][0] > 0.7 < found["matrix"][1][1]
+    assert (found["matrix"][1][0], found["acc"], found["inherited_tasks"]) == (None, None, 1)
+    assert "is gone" in found["notes"][0]
+
+    with pytest.raises(Killed):
+        fit(*extend("0", source), RunFolder("broken"), kill_at(7))
+    fit(*extend("0", source), RunFolder(), ckpt_path="broken/last.ckpt")
+    assert outcome("broken") == outcome("whole")
+
+
+def test_known_classes_keep_their_outputs_and_new_ones_grow_the_head(npz):
+    parent, start = first_run(npz), []
+    note = on("on_train_start", lambda module: start.append(module.network.heads.weight.clone()))
+    model = fit(*extend("0", saved(npz, 1, 2), class_order=["cat", "bee"]), note)
+    assert model.layout.outputs == [[0, 1], [2, 1]]
+    assert len(start[0]) == 3 and torch.equal(start[0][:2], parent.network.heads.weight)
+    assert fit(*extend("0", saved(npz, 5))).layout.outputs == [[0, 1], [2]]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda name, x: x[:, :6] if name[0] == "x" else x, "was trained on"),
+        (lambda name, x: x / 300 if name[0] == "x" else x, "was trained on"),
+        (lambda name, x: x // 100 if name[0] == "x" else x, "one scale"),
+        (lambda name, x: np.char.upper(x) if name[0] == "y" else x, "the known 'bee'"),
+        (lambda name, x: (x == "bee").astype(int) if name[0] == "y" else x, "matched by name"),
+    ],
+)
+def test_data_that_does_not_fit_is_refused_before_anything_is_written(npz, change, message):
+    first_run(npz)
+    np.savez("new.npz", **{name: change(name, x) for name, x in delivery(npz, [1, 2]).items()})
+    with pytest.raises(UsageError, match=message):
+        fit(*extend("0", "new.npz"), RunFolder("1"))
+    assert not Path("1").exists()
+
+
+def test_runs_that_cannot_be_extended(npz, config, capsys):
+    first_run(npz, replay=Joint(), folder="joint")
+    cli("fit", "--config", config, "--run_dir=unfinished", "--trainer.max_steps=4")
+    cli("fit", "--config", config, "--run_dir=run")
+    new = f"--data.source={npz}"
+    for flags, message in (
+        (["joint", f"--data.source={saved(npz, 2, 3)}"], "start a new run"),
+        (["unfinished", new], "finish it first"),
+        (["nowhere", new], "there is no run"),
+        (["run"], "needs new data"),
+        (["run", new, "--run_dir=run"], "already holds a run"),
+        (["run", new, "--model.backbone.dropout=0.5"], "model.backbone.dropout was 0.0"),
+        (["run", new, "--data.scenario=class"], "must stay so"),
+    ):
+        assert message in refused(capsys, "fit", "--extend", *flags)
+
+
+def test_folders_of_photos_from_the_command_line(npz, config, capsys):
+    for folder, labels in (("january", [0, 1]), ("february", [2, 3, 4, 5])):
+        side = 8 if folder == "january" else 16
+        for split in ("train", "test"):
+
+            def save(image, path, _, side=side):
+                image.resize((side, side), Image.Resampling.NEAREST).save(path.with_suffix(".png"))
+
+            write_tree(f"{folder}/{split}", delivery(npz, labels), f"_{split}", save)
+    flags = ["--data.source=january", "--data.num_tasks=1", "--data.scenario=class", "--model.learning.epochs=6"]
+    cli("fit", "--config", config, *flags, "--model.replay=Concurrent", "--run_dir=first")
+    shutil.rmtree("january/train")
+    cli(
+        "fit",
+        "--extend",
+        "first",
+        "--data.source=february",
+        "--data.num_tasks=2",
+        "--run_dir=second",
+        "--trainer.max_steps=5",
+    )
+    cli("fit", "--ckpt_path=second/last.ckpt", "--trainer.max_steps=-1")
+    found = results("second")
+    assert len(found["matrix"]) == 3 and found["acc"] > 0.45
+    capsys.readouterr()
+    cli("test", "--ckpt_path=second/last.ckpt")
+    assert f"{100 * found['acc']:.2f}" in capsys.readouterr().out
+
+    cli("predict", "--ckpt_path=second/last.ckpt", "--input=february/test", "--output=answers.csv")
+    rows = list(csv.DictReader(Path("answers.csv").read_text().splitlines()))
+    right = [Path(row["file"]).parent.name == row["prediction"] for row in rows]
+    assert np.mean(right) == pytest.approx(np.mean(found["matrix"][-1][1:]))
+
+
+def test_a_run_of_the_release_is_extended_while_its_data_is_at_hand():
+    [folder] = (RELEASE / "sweep").glob("hybrid-seed1-*")
+    cli("fit", "--extend", folder, "--data.source=digits", "--data.class_order=[3,8]", "--run_dir=run")
+    found, then = results("run"), results(folder)
+    assert [row[:-1] for row in found["matrix"][:-1]] == then["matrix"] and None not in found["matrix"][-1]
+    assert not same_weights(*(Classifier.load_from_checkpoint(Path(each, "last.ckpt")) for each in ("run", folder)))
