@@ -6,9 +6,25 @@ import torch
 
 from cl_replay.data.sources import Label, Source
 from cl_replay.errors import require
+from cl_replay.limits import MAX_TASKS
 from cl_replay.seeding import generator
 
 DEFAULT_TASKS = 10
+
+
+def check_counts(num_tasks: int | None, classes_per_task: int | list[int] | None, kind: str) -> None:
+    if isinstance(classes_per_task, list | tuple):
+        listed = len(classes_per_task)
+        require(0 < listed <= MAX_TASKS, f"data.classes_per_task must list 1 to {MAX_TASKS:,} tasks")
+        require(kind == "split", f"data.classes_per_task: all {kind} tasks have the same, so give one number")
+        require(
+            num_tasks in (None, listed),
+            f"data.classes_per_task lists {listed} tasks, but data.num_tasks is {num_tasks}",
+        )
+    fewest = min(classes_per_task) if isinstance(classes_per_task, list | tuple) else classes_per_task
+    for name, count in (("num_tasks", num_tasks), ("classes_per_task", fewest)):
+        require(count is None or count > 0, f"data.{name} must be above 0, not {count}")
+    require((num_tasks or 0) <= MAX_TASKS, f"data.num_tasks may be at most {MAX_TASKS:,}, not {num_tasks}")
 
 
 def class_groups(

@@ -61,7 +61,7 @@ class Delivery(TaskStream):
                 shared = len(by_name) > count or len(known.outputs) == 1
                 require(
                     shared and len(task.names) == count,
-                    f"in the domain scenario the new classes {listed(task.names)} must be known ones, or {count} new",
+                    f"in the domain scenario the classes {listed(task.names)} must be known, or {count} new ones",
                 )
                 rows.append(list(range(count)))
                 continue

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cl_replay.data.reading import listed
+from cl_replay.data.scales import Scale
 
 AXIS_NAMES = {1: "features", 2: "channels x steps", 3: "channels x height x width"}
 
@@ -39,6 +40,17 @@ class Summary:
             for role, name, size in zip(("train", "test"), names, sizes, strict=True)
         }
         return cls(splits, len(classes), classes[:10], axes, left_out, notes)
+
+    def describe_stream(self, tasks: list[Any], scale: Scale, axes: str | None) -> None:
+        first = tasks[0].train.x
+        self.shape, self.dtype = list(first.shape[1:]), str(first.dtype).removeprefix("torch.")
+        self.range, self.axes = [scale.low, scale.high], axes or self.axes
+        self.used = {
+            "tasks": len(tasks),
+            "classes": len({label for task in tasks for label in task.classes}),
+            "train": sum(len(task.train.y) for task in tasks),
+            "test": sum(len(task.test.y) for task in tasks),
+        }
 
     def text(self, scenario: str, evaluated_on: str) -> str:
         train, test, used = self.splits["train"], self.splits["test"], self.used

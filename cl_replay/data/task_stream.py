@@ -1,11 +1,10 @@
 """The data module for classification."""
 
-import copy
 import itertools
 import os
 from collections.abc import Mapping
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,7 +14,7 @@ from cl_replay.data import benchmarks, domains, storage
 from cl_replay.data.augment import pad
 from cl_replay.data.axes import AXES, TOKENS
 from cl_replay.data.blurry import blurred
-from cl_replay.data.class_groups import DEFAULT_TASKS, class_groups
+from cl_replay.data.class_groups import DEFAULT_TASKS, check_counts, class_groups
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.given_benchmark import read_benchmark
 from cl_replay.data.layout import Layout, assign_outputs, shared_heads
@@ -27,7 +26,6 @@ from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.data.summary import Summary
 from cl_replay.data.tasks import Samples, Task, hold_out
 from cl_replay.errors import UsageError, require, require_choice, require_tasks
-from cl_replay.limits import MAX_TASKS
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import import_object, object_name
 
@@ -109,18 +107,8 @@ class TaskStream(Stream):
         blurry: float = 0.0,
     ) -> None:
         super().__init__(seed)
-        if isinstance(classes_per_task, list | tuple):
-            listed = len(classes_per_task)
-            require(0 < listed <= MAX_TASKS, f"data.classes_per_task must list 1 to {MAX_TASKS:,} tasks")
-            require(kind == "split", f"data.classes_per_task: all {kind} tasks have the same, so give one number")
-            require(
-                num_tasks in (None, listed),
-                f"data.classes_per_task lists {listed} tasks, but data.num_tasks is {num_tasks}",
-            )
-        fewest = min(classes_per_task) if isinstance(classes_per_task, list | tuple) else classes_per_task
-        for name, count in (("num_tasks", num_tasks), ("classes_per_task", fewest), ("image_size", image_size)):
-            require(count is None or count > 0, f"data.{name} must be above 0, not {count}")
-        require((num_tasks or 0) <= MAX_TASKS, f"data.num_tasks may be at most {MAX_TASKS:,}, not {num_tasks}")
+        check_counts(num_tasks, classes_per_task, kind)
+        require(image_size is None or image_size > 0, f"data.image_size must be above 0, not {image_size}")
         require(0 <= validation < 1, f"data.validation is a share from 0 to below 1, not {validation}")
         require_choice("data.kind", kind, ["split", *DOMAINS])
         require(
@@ -200,7 +188,9 @@ class TaskStream(Stream):
         first = tasks[0].train.x
         require(not self.augment or first.ndim == 4, "data.augment needs images")
         scale = Scale.of([task.train.x for task in tasks])
-        self._complete_summary(tasks, scale)
+        self.summary.describe_stream(tasks, scale, self.axes)
+        if self.axes != TOKENS and not self.validation:
+            self.summary.warnings += scale.check("the test set", [task.test.x for task in tasks])
         outputs = self._assign_outputs(tasks, scenario)
         first_task = tasks[0].train.x
         tasks = [self.corrupted(task, number) for number, task in enumerate(tasks)]
@@ -230,25 +220,6 @@ class TaskStream(Stream):
             is_blurry=bool(self.blurry),
             unpadded_shape=self._unpadded_shape if self.pad_to else None,
         )
-
-    def with_labels_as_outputs(self) -> Self:
-        """A benchmark's stream for a model that, as in Avalanche, has the output `c` for the class `c`."""
-        layout, own = self.layout, copy.copy(self)
-        label_of = {
-            u: c for pair in zip(layout.outputs, layout.classes, strict=True) for u, c in zip(*pair, strict=True)
-        }
-        labels: Any = layout.classes
-        if [[label_of[unit] for unit in row] for row in layout.outputs] != labels:
-            return self  # The domain scenario was asked for, to put different labels on one output.
-        scenario = layout.scenario
-        if self.scenario is None and scenario == "task":
-            # Such a model takes no task label, so none may help it.
-            scenario = "class" if len(set(label_of.values())) == len(label_of) else "domain"
-        table = torch.tensor([label_of[unit] for unit in range(len(label_of))])
-        own.train = Samples(self.train.x, table[self.train.y.cpu()].to(self.train.y.device))
-        own.test = [Samples(x, table[y]) for x, y in self.test]
-        own.layout = replace(layout, outputs=labels, scenario=scenario)
-        return own
 
     def summary_text(self) -> str:
         return self.summary.text(self.layout.scenario, self.facts()["evaluated_on"])
@@ -342,16 +313,3 @@ class TaskStream(Stream):
             return import_object("data.benchmark", self.benchmark)(**self.benchmark_args)
         except TypeError as error:
             raise UsageError(f"data.benchmark_args: {error}") from error
-
-    def _complete_summary(self, tasks: list[Task], scale: Scale) -> None:
-        summary, first = self.summary, tasks[0].train.x
-        summary.shape, summary.dtype = list(first.shape[1:]), str(first.dtype).removeprefix("torch.")
-        summary.range, summary.axes = [scale.low, scale.high], self.axes or summary.axes
-        summary.used = {
-            "tasks": len(tasks),
-            "classes": len({label for task in tasks for label in task.classes}),
-            "train": sum(len(task.train.y) for task in tasks),
-            "test": sum(len(task.test.y) for task in tasks),
-        }
-        if self.axes != TOKENS and not self.validation:
-            summary.warnings += scale.check("the test set", [task.test.x for task in tasks])

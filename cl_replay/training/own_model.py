@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from cl_replay.data.label_outputs import with_labels_as_outputs
 from cl_replay.data.layout import Layout
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
@@ -59,7 +60,7 @@ class OwnModel(Classifier):
         return given if whole else [OwnLoss(loss), *given]
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
-        return stream.with_labels_as_outputs() if stream.layout.from_benchmark else stream
+        return with_labels_as_outputs(stream) if stream.layout.from_benchmark else stream
 
     def build_network(self, layout: Layout) -> Network:
         kind = LabelledModel if layout.from_benchmark else WholeModel
