@@ -19,7 +19,7 @@ ADDED_SETTINGS: dict[str, Any] = {
     "model.update": None,
     "model.readout": "Head",
     "model.outputs": "seen",
-    "data.blurry": 0,
+    "data.blurry": 0.0,
 }
 
 

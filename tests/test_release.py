@@ -77,3 +77,11 @@ def test_a_loops_state_goes_on_as_in_the_release():
     loop = pin_release.new_loop()
     loop.load_state_dict(torch.load(RELEASE / "loop.pt", weights_only=True))
     assert pin_release.rest_of_loop(loop) == EXPECTED["loop"]
+
+
+def test_a_run_with_a_setting_that_the_release_lacked_is_another_variant(capsys):
+    [folder] = (RELEASE / "sweep").glob("concurrent-seed0-*")
+    cli("fit", "--config", folder / "config.yaml", "--seed_everything=1", "--model.init=xavier", "--run_dir=new")
+    cli("report", folder, "new")
+    out = capsys.readouterr().out
+    assert "Concurrent, init=None" in out and "Concurrent, init=xavier" in out

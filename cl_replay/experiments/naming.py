@@ -31,6 +31,25 @@ def distinguishing(flats: Sequence[Flat]) -> list[Flat]:
     return [{key: value for key, value in flat.items() if len(values[key]) > 1} for flat in flats]
 
 
+def with_added_settings(flats: Sequence[Flat]) -> list[Flat]:
+    """A run that lacks a setting which later runs of the same class have was made with it unset."""
+    # For each setting, the classes that are known to have it.
+    owners: dict[str, list[Any]] = {}
+    for flat in flats:
+        for key in flat:
+            if (
+                (owner := key.rpartition(".")[0]) in flat
+                and " " not in key
+                and flat[owner] not in owners.get(key, [])
+            ):
+                owners.setdefault(key, []).append(flat[owner])
+    filled = []
+    for flat in flats:
+        lacking = [key for key in owners if key not in flat and flat.get(key.rpartition(".")[0]) in owners[key]]
+        filled.append(flat | dict.fromkeys(lacking))
+    return filled
+
+
 def flatten_results(results: dict[str, Any]) -> Flat:
     """All that decided a run, apart from its seed."""
     settings = results["settings"]

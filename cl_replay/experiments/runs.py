@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_replay.errors import UsageError, require
-from cl_replay.experiments.naming import distinguishing, flatten_results
+from cl_replay.experiments.naming import distinguishing, flatten_results, with_added_settings
 
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1
@@ -90,7 +90,9 @@ def _name_by_settings(runs: dict[Path, dict[str, Any]]) -> list[Record]:
         for flat in flats.values():
             if "data content" in flat and "data.source" in flat:  # A copy of a file is the same data.
                 flat["data.source"] = paths.setdefault(flat["data content"], flat["data.source"])
-        for (folder, flat), own in zip(flats.items(), distinguishing(list(flats.values())), strict=True):
+        for (folder, flat), own in zip(
+            flats.items(), distinguishing(with_added_settings(list(flats.values()))), strict=True
+        ):
             own.pop("model.replay", None)
             name = ", ".join(
                 [flat["model.replay"], *(f"{key.removeprefix('model.')}={x}" for key, x in own.items())]

@@ -14,11 +14,11 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset
 
 from cl_replay.errors import require
 from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskData, origin_of
-from cl_replay.replay.buffers import Buffer, Memory, PerClass
+from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
-from cl_replay.replay.learner import Learner
+from cl_replay.replay.learner import HoldsLearner, Learner
 from cl_replay.replay.online_pass import check_retrieval
-from cl_replay.replay.plan import Plan, Strategy
+from cl_replay.replay.plan import Strategy
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
 from cl_replay.replay.retrieval import Retrieval, Uniform
@@ -42,7 +42,7 @@ MUST_COME_LATER = (
 )
 
 
-class StrategyPlugin(SupervisedPlugin):
+class StrategyPlugin(HoldsLearner, SupervisedPlugin):
     """Avalanche trains the plan's first learning stage as its experience; the plugin trains any others.
 
     Args:
@@ -79,22 +79,6 @@ class StrategyPlugin(SupervisedPlugin):
         self._tasks: list[TaskData] = []
         self._review_state: Any = None
         self._initial_weights: dict[str, torch.Tensor] = {}
-
-    @property
-    def strategy(self) -> Strategy:
-        return self.learner.strategy
-
-    @strategy.setter
-    def strategy(self, strategy: Strategy) -> None:
-        self.learner.strategy = strategy
-
-    @property
-    def memory(self) -> Memory:
-        return self.learner.memory
-
-    @property
-    def plans(self) -> list[Plan]:
-        return self.learner.plans
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
         for other in host.plugins[: host.plugins.index(self)]:

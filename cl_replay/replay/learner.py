@@ -82,3 +82,25 @@ class Learner:
         if stage.is_review or stage.from_memory or not self.strategy.learns_in_turn:
             return 0, total
         return plan.sizes[-1], total - plan.sizes[-1]
+
+
+class HoldsLearner:
+    """Shows a learner's parts as its holder's own attributes."""
+
+    learner: Learner
+
+    @property
+    def strategy(self) -> Strategy:
+        return self.learner.strategy
+
+    @strategy.setter
+    def strategy(self, strategy: Strategy) -> None:
+        self.learner.strategy = strategy
+
+    @property
+    def memory(self) -> Memory:
+        return self.learner.memory
+
+    @property
+    def plans(self) -> list[Plan]:
+        return self.learner.plans

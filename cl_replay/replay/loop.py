@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.buffers import Buffer, Memory, PerClass
+from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
-from cl_replay.replay.learner import Learner
+from cl_replay.replay.learner import HoldsLearner, Learner
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.online_pass import check_retrieval, online_steps
 from cl_replay.replay.plan import Plan, Strategy
@@ -27,7 +27,7 @@ FORMAT = 2
 NO_MODEL = "pass model= and loss= to ReplayLoop"
 
 
-class ReplayLoop:
+class ReplayLoop(HoldsLearner):
     """Turns each new task's data set into the stages to train, and keeps copies of the buffer's samples.
 
     Args:
@@ -75,22 +75,6 @@ class ReplayLoop:
         self._class_numbers: dict[Hashable, int] = {}
         self._stages_done = 0
         self._initial_weights: dict[str, Tensor] = {}
-
-    @property
-    def strategy(self) -> Strategy:
-        return self.learner.strategy
-
-    @strategy.setter
-    def strategy(self, strategy: Strategy) -> None:
-        self.learner.strategy = strategy
-
-    @property
-    def memory(self) -> Memory:
-        return self.learner.memory
-
-    @property
-    def plans(self) -> list[Plan]:
-        return self.learner.plans
 
     def stages(self, dataset: Any) -> Iterator[Stage]:
         """The task is finished when this is exhausted. After a break, the unfinished stage comes again."""

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+import textwrap
 from html import escape
 from typing import Any
 
@@ -19,9 +20,10 @@ from cl_replay.reporting.tables import caption, cells
 
 PLOT_STYLE: Any = {"text.parse_math": False, "svg.hashsalt": "cl_replay", "svg.fonttype": "none"}
 STYLE = """
-body { font: 14px/1.45 system-ui, sans-serif; max-width: 1200px; margin: 2em auto; padding: 0 1em; color: #222 }
+body { font: 14px/1.45 system-ui, sans-serif; max-width: 1700px; margin: 2em auto; padding: 0 1em; color: #222 }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3em .6em; text-align: right; white-space: nowrap; border-bottom: 1px solid #ddd }
+.wide th { white-space: normal }
 th:first-child, .plans td, .plans th { text-align: left }
 .plans td, .wide td:first-child { white-space: normal; text-align: left }
 .wide, figure { overflow-x: auto; margin: 0 }
@@ -134,7 +136,10 @@ def _by_step(rows: list[tuple[int, list[float]]]) -> tuple[list[int], list[float
 
 
 def _picture(figure: Figure, lines: list[Any], variants: list[Variant], description: str) -> str:
-    figure.legend(lines, [variant.name for variant in variants], loc="outside lower center", ncols=4, frameon=False)
+    names = [textwrap.fill(variant.name, 130) for variant in variants]
+    columns = min(4, max(1, 130 // (max(map(len, names)) + 6)))
+    figure.set_figheight(3.7 + 0.23 * math.ceil(sum(name.count("\n") + 1 for name in names) / columns))
+    figure.legend(lines, names, loc="outside lower center", ncols=columns, frameon=False)
     picture = io.BytesIO()
     figure.savefig(picture, format="svg", metadata={"Date": None})
     return (
