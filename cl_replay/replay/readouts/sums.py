@@ -1,6 +1,7 @@
 """What readouts that need no buffer have in common."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -26,9 +27,11 @@ class FromSums(Readout):
 
 def new_samples(view: View) -> Iterator[tuple[Tensor, Tensor]]:
     """The features of the new task's samples, and their classes as one-hot rows, in float64."""
-    for batch in map(view.outputs, view.batches()):
-        if not batch.replayed.any():
-            yield batch.features.double(), one_hot(batch.y, batch.logits.shape[1]).double()
+    new = (batch for batch in map(view.outputs, view.batches()) if not batch.replayed.any())
+    # Many batches at once, since adding to a large matrix costs the same for few rows as for many.
+    while batches := [(batch.features, one_hot(batch.y, batch.logits.shape[1])) for batch in islice(new, 32)]:
+        features, members = (torch.cat(part).double() for part in zip(*batches, strict=True))
+        yield features, members
 
 
 def add(state: Tensors, name: str, value: Tensor) -> None:

@@ -1,0 +1,9 @@
+# The preset on all of CIFAR-100 in 10 tasks, with two plainer readouts. No seed changes the last two's final accuracy.
+base: pretrained
+seeds: 1
+variants:
+  frozen:
+    model.readout:
+      - {class_path: Ridge, init_args: {random_features: 2000}}
+      - Ridge
+      - ClassMeans
