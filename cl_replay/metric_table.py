@@ -151,4 +151,4 @@ def stored_metrics(measure: str, scenario: str | None, anytime: bool = False) ->
 def format_value(value: float | None, measure: str, sign: str = "") -> str:
     if value is None or math.isnan(value):
         return "-"
-    return f"{100 * value:{sign}.2f}" if measure == "accuracy" else f"{value:{sign}.4f}"
+    return f"{100 * value:{sign}z.2f}" if measure == "accuracy" else f"{value:{sign}z.4f}"

@@ -19,7 +19,7 @@ from cl_replay.errors import UsageError
 from cl_replay.training import Classifier, RunFolder, extend
 
 NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox"])
-pytestmark = pytest.mark.filterwarnings("ignore:The test data of the tasks")
+pytestmark = pytest.mark.filterwarnings("ignore:The test data of task")
 
 
 def delivery(npz, labels):
@@ -91,7 +91,7 @@ def test_with_all_old_data_gone_its_cells_are_null_and_a_killed_extension_resume
     first_run(npz, objective=replay.DERPlusPlus())
     Path("ant-bee.npz").unlink()
     source = saved(npz, 2, 3)
-    with pytest.warns(UserWarning, match="test data of the tasks 0 is gone"):
+    with pytest.warns(UserWarning, match="test data of task 0 is gone"):
         fit(*extend("0", source), RunFolder("whole"))
     found = results("whole")
     assert found["matrix"][0][0] > 0.7 < found["matrix"][1][1]
@@ -143,6 +143,8 @@ def test_runs_that_cannot_be_extended(npz, config, capsys):
         (["run"], "needs new data"),
         (["run", new, "--run_dir=run"], "already holds a run"),
         (["run", new, "--model.backbone.dropout=0.5"], "model.backbone.dropout was 0.0"),
+        (["run", new, "--model.backbone=MLP"], "model.backbone was"),
+        (["run", new, "--data.image_size=9"], "cannot change"),
         (["run", new, "--data.scenario=class"], "must stay so"),
     ):
         assert message in refused(capsys, "fit", "--extend", *flags)
@@ -188,3 +190,32 @@ def test_a_run_of_the_release_is_extended_while_its_data_is_at_hand():
     found, then = results("run"), results(folder)
     assert [row[:-1] for row in found["matrix"][:-1]] == then["matrix"] and None not in found["matrix"][-1]
     assert not same_weights(*(Classifier.load_from_checkpoint(Path(each, "last.ckpt")) for each in ("run", folder)))
+
+
+def test_samples_that_change_sides_between_deliveries_are_counted(npz):
+    first_run(npz)
+    arrays = delivery(npz, [0, 1])
+    np.savez(
+        "again.npz",
+        x_train=arrays["x_test"],
+        y_train=arrays["y_test"],
+        x_test=arrays["x_train"],
+        y_test=arrays["y_train"],
+    )
+    (stream := extend("0", "again.npz")[1]).setup()
+    assert [warning.split()[:3] for warning in stream.warnings()] == [
+        ["14", "new", "training"],
+        ["40", "new", "test"],
+    ]
+
+
+def test_in_the_domain_scenario_two_classes_of_one_output_cannot_make_a_task(npz, capsys):
+    stream = TaskStream(saved(npz, 0, 1, 2, 3), 2, class_order=NAMES[:4].tolist(), scenario="domain", seed=0)
+    fit(tiny_model(), stream, RunFolder("0"))
+    with pytest.raises(UsageError, match="share an output"):
+        fit(*extend("0", saved(npz, 0, 2)))
+    model = fit(*extend("0", saved(npz, 3)), RunFolder("1"))
+    assert model.layout.outputs[-1] == [1]
+    capsys.readouterr()
+    cli("test", "--ckpt_path=1/last.ckpt")
+    assert f"{100 * model.metrics()['acc']:.2f}" in capsys.readouterr().out

@@ -149,9 +149,7 @@ def _default_config(flags: list[str]) -> list[str]:
     words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])]
     if "--ckpt_path" in words[:-1]:
         path = words[words.index("--ckpt_path") + 1]
-        stored = checkpoints.read_checkpoint(path).get(checkpoints.CONFIG)
-        require(stored, f"{path} was not written by cl-replay fit, so it holds no config: add --config")
-        return [str(stored)]
+        return [checkpoints.config_of(checkpoints.read_checkpoint(path))]
     names = {word.replace(".init_args", "") for word in words}
     return [] if names & {"--data", "--data.source", "--data.benchmark"} else [_config_text(find_config("demo"))]
 

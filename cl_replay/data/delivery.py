@@ -24,6 +24,11 @@ class Delivery(TaskStream):
             self.scenario in (None, known.scenario), f"the run's scenario is {known.scenario}, and must stay so"
         )
         require(self.kind == "split" and not self.blurry, "data.kind and data.blurry are not for an extension")
+        side = self.image_size
+        require(
+            side is None or known.sample_form().shape[1:] == [side, side],
+            f"data.image_size cannot change: the model takes samples of shape {known.sample_form().shape}",
+        )
         tasks, _ = super().clean_tasks()
         x = tasks[0].train.x
         require(
@@ -54,9 +59,7 @@ class Delivery(TaskStream):
         if scenario != "task":
             self._require_matchable([name for task in tasks for name in task.names], by_name)
         for task in tasks:
-            require(
-                scenario == "class" or len(task.names) > 1, f"one class is always right in the {scenario} scenario"
-            )
+            require(scenario != "task" or len(task.names) > 1, "one class is always right in the task scenario")
             if scenario == "domain" and by_name.keys().isdisjoint(task.names):
                 shared = len(by_name) > count or len(known.outputs) == 1
                 require(
@@ -70,10 +73,17 @@ class Delivery(TaskStream):
                 if name not in by_name:
                     by_name[name], count = count, count + 1
             rows.append([by_name[name] for name in task.names])
-        matched = sorted({name for task in tasks for name in task.names} & {n for own in known.names for n in own})
-        if matched:
-            role = "get a new head all the same" if scenario == "task" else "keep their outputs"
-            self.summary.notes.append(f"The known classes {listed(matched)} {role}.")
+            require(
+                len(set(rows[-1])) == len(rows[-1]),
+                f"some of the classes {listed(task.names)} share an output, so one task cannot tell them apart",
+            )
+        names, before = (
+            {name for task in tasks for name in task.names},
+            {name for own in known.names for name in own},
+        )
+        self.summary.notes.append(
+            f"New classes: {listed(sorted(names - before))}. Known ones: {listed(sorted(names & before))}."
+        )
         return rows
 
     def _require_matchable(self, names: list[str], known: dict[str, int]) -> None:

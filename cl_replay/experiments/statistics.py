@@ -148,7 +148,8 @@ def _usable(
             found += _doubts(record.results, runs)
             runs[record.seed] = record.results
             if math.isnan(value(record.results, METRICS[measure][0])):
-                found.append("Not evaluated.")
+                is_measured = any(x is not None for x in record.results["matrix"][-1])
+                found.append("Not evaluated on every task." if is_measured else "Not evaluated.")
         for remark in found:
             remarks.setdefault(remark, []).append(record.seed)
     if missing := [seed for seed in seeds if not any(r.seed == seed and r.results for r in records)]:

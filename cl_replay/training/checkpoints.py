@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import yaml
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cl_replay.errors import UsageError, require
@@ -39,7 +40,8 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     path = Path(path).expanduser()
-    require(path.is_file(), f"there is no checkpoint file at {path}")
+    hint = f": name {path / 'last.ckpt'}" if (path / "last.ckpt").is_file() else ""
+    require(path.is_file(), f"there is no checkpoint file at {path}{hint}")
     checkpoint = load_file(path)
     require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
     version = checkpoint[KEY]["format"]
@@ -54,6 +56,22 @@ def attach_sidecar(checkpoint: dict[str, Any], path: str | Path) -> None:
         require(beside.is_file(), f"{path} is from an unfinished run, and needs the file {name} beside it")
         checkpoint[KEY] |= load_file(beside)
         checkpoint["state_dict"] |= checkpoint[KEY].pop(sidecar.FROZEN_WEIGHTS, {})
+
+
+def config_of(checkpoint: dict[str, Any], with_data: bool = True) -> str:
+    """The config that `cl-replay fit` stored, or one made from the settings of a run from Python."""
+    if checkpoint.get(CONFIG):
+        return checkpoint[CONFIG]
+    parts = ("model", "data", "trainer") if with_data else ("model", "trainer")
+    config = {part: checkpoint[KEY]["settings"][part] for part in parts}
+    require(
+        "'object':" not in str(config),
+        "this run was given objects in Python, so its checkpoint holds no config: add --config, or use Python",
+    )
+    own = config["model"]["init_args"]
+    recipes = {kind: own[kind]["init_args"] for kind in ("learning", "review") if kind in own}
+    config["model"] = {**config["model"], "init_args": own | recipes}
+    return yaml.safe_dump({**config, "seed_everything": own["seed"] % 2**32}, sort_keys=False)
 
 
 def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:

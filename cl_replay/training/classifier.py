@@ -180,6 +180,7 @@ class Classifier(Stages):
         saved = parent[checkpoints.KEY]
         self._build(self.stream.layout, saved)
         if stage == "fit":
+            comparison.check_for_inference(saved, {"model": describe(self)})  # Before any weights are joined.
             checkpoint = grown_checkpoint(parent, self)
             self.on_load_checkpoint(checkpoint)
             comparison.check_fork(saved, self.learner)
@@ -250,6 +251,8 @@ class Classifier(Stages):
 
     def notes(self) -> list[str]:
         notes = [*super().notes(), *self.method.notes()]
+        if self.scenario == "class" and min(map(len, self.layout.outputs)) == 1:
+            notes.append("A task with one class is always right in task-IL ACC.")
         if self._is_pretrained and not getattr(self._backbone[0], "normalizes_itself", False):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
         if self.evaluate_every and self.finished and not self.history.during:

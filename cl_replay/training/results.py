@@ -74,6 +74,7 @@ def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
         lines.append(f"{label:<16}" + "".join(f"{cell:>{width}}" for cell in cells))
     if not module.finished:
         lines.append(f"Unfinished: {module.cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
+    lines += [f"Note: {warning}" for warning in module.stream.warnings()]
     if module.cursor.stage or module.cursor.epoch:
         lines.append(f"These weights are from inside task {module.cursor.task}, so the run's matrix differs.")
     return "\n".join(lines)

@@ -1,9 +1,11 @@
 """What a finished run keeps so that it can be extended: its buffer's samples, and where its test sets were."""
 
+import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +32,9 @@ class Keepsake:
     y: Tensor
     deliveries: list[dict[str, Any]]
     """For each source: its data `settings`, the name of its `test_split`, and a checksum of each task's `tests`."""
+    trained: Tensor
+    tested: Tensor
+    """A hash of each sample that was ever in a training set, and in a test set."""
 
     @classmethod
     def of(cls, stream: TaskStream, kept: list[Tensor]) -> "Keepsake":
@@ -45,10 +50,14 @@ class Keepsake:
             "tests": [fingerprint([test.x]) for test in stream.test[stream.first_task :]],
         }
         x, y = (part[rows].cpu() for part in stream.train)
-        deliveries = [*getattr(stream, "earlier_deliveries", []), delivery]
-        return cls(
-            stream.fingerprint, stream.facts()["source_fingerprint"], stream.sizes, positions, x, y, deliveries
-        )
+        deliveries = [delivery]
+        earlier = getattr(stream, "earlier", None)
+        trained, tested = hashes([stream.train.x]), hashes([test.x for test in stream.test])
+        if earlier:
+            deliveries = [*earlier.deliveries, *deliveries]
+            trained, tested = torch.cat([earlier.trained, trained]), torch.cat([earlier.tested, tested])
+        fingerprints = stream.fingerprint, stream.facts()["source_fingerprint"]
+        return cls(*fingerprints, stream.sizes, positions, x, y, deliveries, trained.unique(), tested.unique())
 
     def write(self, path: Path) -> None:
         checkpoints.save_file({"format": FORMAT, **vars(self)}, path)
@@ -58,3 +67,10 @@ class Keepsake:
         content = checkpoints.load_file(path)
         require(content.pop("format") <= FORMAT, f"{path} is from a later cl_replay")
         return cls(**content)
+
+
+def hashes(parts: list[Tensor]) -> Tensor:
+    digests = [
+        hashlib.blake2b(row.tobytes(), digest_size=8).digest() for part in parts for row in part.cpu().numpy()
+    ]
+    return torch.from_numpy(np.frombuffer(b"".join(digests), np.int64).copy())

@@ -27,16 +27,8 @@ def extend(
 
 def extension_config(run: str) -> str:
     folder, checkpoint = read_finished(run)
-    settings = checkpoint[checkpoints.KEY]["settings"]
-    if checkpoint.get(checkpoints.CONFIG):
-        config = yaml.safe_load(checkpoint[checkpoints.CONFIG])
-        config["trainer"] |= {"max_steps": -1, "max_time": None}
-    else:
-        rebuild(settings["model"], "model")  # Refuses one that holds objects, which only Python can give again.
-        own = settings["model"]["init_args"]
-        recipes = {kind: own[kind]["init_args"] for kind in ("learning", "review")}
-        config = {"model": {**settings["model"], "init_args": own | recipes}, "trainer": settings["trainer"]}
-        config["seed_everything"] = own["seed"] % 2**32
+    config = yaml.safe_load(checkpoints.config_of(checkpoint, with_data=False))
+    config["trainer"] |= {"max_steps": -1, "max_time": None}
     arguments = {"run": str(folder), **inherited_settings(checkpoint)}
     config["data"] = {"class_path": "cl_replay.training.ExtendedStream", "init_args": arguments}
     return yaml.safe_dump(config, sort_keys=False)

@@ -1,5 +1,6 @@
 """A finished run's tasks, of which only the kept samples are at hand, and then new ones."""
 
+import inspect
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ from cl_replay.data.delivery import Delivery
 from cl_replay.data.layout import Layout
 from cl_replay.data.reading import listed
 from cl_replay.data.stream import fingerprint
-from cl_replay.data.task_stream import SourceSetting
+from cl_replay.data.task_stream import SourceSetting, TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_TASKS
@@ -40,7 +41,7 @@ def read_finished(run: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
     require(layout, f"{path.parent} is not a classifier's run, so it cannot be extended")
     require(
         saved["cursor"]["task"] == len(layout["outputs"]),
-        f"{path.parent} is unfinished: finish it first, with cl-replay fit --ckpt_path {path.parent / 'last.ckpt'}",
+        f"{path.parent} is unfinished: finish it first, by resuming its last.ckpt",
     )
     return path.parent, checkpoint
 
@@ -63,6 +64,10 @@ class ExtendedStream(Delivery):
         super().__init__("digits" if source is None else source, **settings)
         self.run = os.fspath(run)
 
+    def arguments(self) -> dict[str, Any]:
+        defaults = {name: each.default for name, each in inspect.signature(TaskStream).parameters.items()}
+        return defaults | super().arguments()
+
     def prepare_data(self) -> None:
         self._read_parent()
         super().prepare_data()
@@ -78,6 +83,7 @@ class ExtendedStream(Delivery):
         kept = self._read_kept()
         super().setup()
         require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
+        self._warn_of_leaks(kept)
         tests = find_tests(kept.deliveries, self.known)
         self.unmeasured = [task for task, test in enumerate(tests) if test is None]
         nothing = Samples(*(part[:0] for part in self.test[0]))
@@ -85,17 +91,17 @@ class ExtendedStream(Delivery):
         held = [*map(len, kept.positions), *self.sizes]
         self.train = Samples(storage.collect([kept.x, self.train.x], sum(held)), torch.cat([kept.y, self.train.y]))
         self.starts, self.task_ids = [0, *itertools.accumulate(held)], torch.repeat_interleave(torch.tensor(held))
-        self.sizes, self._positions, self.earlier_deliveries = (
+        self.sizes, self._positions, self.earlier = (
             [*kept.sizes, *self.sizes],
             kept.positions,
-            kept.deliveries,
+            kept,
         )
         # The old test sets are not in it, so a run resumes whether or not they are still there.
         self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
         self._source_fingerprint = fingerprint([], kept.source_fingerprint + self._source_fingerprint)
         self.layout = self._joined_layout()
         self.summary.notes.append(
-            f"It extends a run of {self.first_task} tasks, with {len(kept.y):,} kept samples."
+            f"The new tasks count from {self.first_task}, and the earlier ones have {len(kept.y):,} kept samples."
         )
 
     def rows(self, task: int, positions: Tensor) -> Tensor:
@@ -111,7 +117,7 @@ class ExtendedStream(Delivery):
 
     def warnings(self) -> list[str]:
         missing = (
-            f"The test data of the tasks {listed(self.unmeasured)} is gone or has changed, "
+            f"The test data of task {listed(self.unmeasured)} is gone or has changed, "
             "so their accuracy, and every mean over it, is null."
         )
         return [*super().warnings(), missing] if self.unmeasured else super().warnings()
@@ -119,8 +125,19 @@ class ExtendedStream(Delivery):
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "inherited_tasks": self.first_task}
 
+    def _warn_of_leaks(self, kept: keepsake.Keepsake) -> None:
+        for parts, before, message in (
+            ([self.train.x], kept.tested, "new training samples are test samples of earlier tasks"),
+            ([test.x for test in self.test], kept.trained, "new test samples were trained on in earlier tasks"),
+        ):
+            if count := int(torch.isin(keepsake.hashes(parts), before).sum()):
+                self.summary.warnings.append(f"{count:,} {message}, which makes the accuracy too high.")
+
     def _read_parent(self) -> None:
         if not hasattr(self, "known"):
+            require(
+                Path(self.run).expanduser().exists(), f"this run extends {self.run}, which is gone: set data.run"
+            )
             self._folder, self.parent = read_finished(self.run)
             self.known = Layout(**json.loads(self.parent[checkpoints.KEY]["layout"]))
             self.first_task = len(self.known.outputs)
