@@ -11,9 +11,17 @@ from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import Sweep
 
-PAGE = (ROOT / "docs" / "results.md").read_text()
+PAGE = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("results", "published", "pretrained"))
 RESULTS = ROOT / "results"
-SWEEPS = ["cifar100-study", "cifar100-30-epochs", "cifar100-reviews", "table1-narrow", "cifar100-methods"]
+SWEEPS = [
+    "cifar100-study",
+    "cifar100-30-epochs",
+    "cifar100-reviews",
+    "table1-narrow",
+    "cifar100-methods",
+    "pretrained",
+    "pretrained-subset",
+]
 
 
 def script(monkeypatch, name, *arguments):
@@ -47,6 +55,12 @@ def test_the_similarity_table_is_the_scripts(monkeypatch, capsys):
     script(monkeypatch, "similarity_study.py", RESULTS / "similarity")
     table = capsys.readouterr().out
     assert "| --- |" in table and table in PAGE
+
+
+def test_the_online_tables_are_the_scripts(monkeypatch, capsys):
+    script(monkeypatch, "published_tables.py")
+    tables = capsys.readouterr().out.split("\n\n")
+    assert len(tables) == 2 and all(table in PAGE for table in tables)
 
 
 def test_a_kept_sweep_reports_the_same_and_overwrites_nothing(monkeypatch, capsys):

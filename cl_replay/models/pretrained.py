@@ -56,7 +56,7 @@ class Pretrained(Backbone):
             Prepare(shape, self.size or blueprint["size"], blueprint["mean"], blueprint["std"]), network
         )
         module.blueprint = json.dumps(blueprint)  # type: ignore[assignment]
-        return module
+        return module.train()  # As any other new module is; transformers gives its own in evaluation mode.
 
 
 class Prepare(nn.Module):

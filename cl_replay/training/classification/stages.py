@@ -190,13 +190,9 @@ class Stages(Views):
         if slots is None:
             self.method.stored_columns.add(*self._record("on_store", [task]))
         elif not any(task in stage for stage in self.plan.stages):  # No step has recorded them.
-            write_slots(self.method.slot_columns, len(slots), slots.of_task(task).tolist(), {})
-            write_slots(
-                self.method.slot_columns,
-                len(slots),
-                slots.of_task(task).tolist(),
-                self._record("on_store", [task])[1],
-            )
+            write = partial(write_slots, self.method.slot_columns, len(slots), slots.of_task(task).tolist())
+            write({})  # So that the parts are not shown the columns of the samples that were there before.
+            write(self._record("on_store", [task])[1])
 
     def on_task_end(self) -> None:
         if self.plan.memory_stages:

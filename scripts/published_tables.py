@@ -1,0 +1,45 @@
+"""Print the online tables of docs/published.md from the per-seed files."""
+
+import math
+from pathlib import Path
+
+from cl_replay.experiments.runs import find_runs
+from cl_replay.experiments.statistics import Estimate, Variant, compare
+
+RESULTS = Path(__file__).parent.parent / "results"
+MNIST = {
+    "no replay": ("19.60", "94.94"),
+    "ER 200": ("80.43", "97.86"),
+    "ER 500": ("86.12", "99.04"),
+    "DER++ 200": ("85.61", "98.76"),
+    "DER++ 500": ("91.00", "98.94"),
+    "A-GEM 500": ("46.66", "98.93"),
+}
+CIFAR = {"ER 1000": ("11.2", "16.8"), "ER 2000": ("14.6", "20.9"), "MIR 1000": ("11.7", "16.4")}
+
+
+def variants(sweep: str) -> dict[str, Variant]:
+    [comparison] = compare(find_runs([RESULTS / sweep])).comparisons
+    return {variant.name: variant for variant in comparison.variants}
+
+
+def cell(ours: Estimate, published: str) -> str:
+    spread = "" if math.isnan(ours.deviation) else f" ± {100 * ours.deviation:.2f}"
+    return f"{100 * ours.mean:.2f}{spread} ({published})"
+
+
+def main() -> None:
+    found = variants("online-mnist")
+    print("| method and memory | class-IL | task-IL |\n|---|---|---|")
+    for name, (class_il, task_il) in MNIST.items():
+        ours = found[name].estimates
+        print(f"| {name} | {cell(ours['acc'], class_il)} | {cell(ours['acc_task_il'], task_il)} |")
+    found = variants("online-cifar100")
+    print("\n| method and memory | seeds | head | nearest mean |\n|---|---|---|---|")
+    for name, (head, nearest) in CIFAR.items():
+        by_head, by_mean = (found[each].estimates["acc"] for each in (name, f"{name} (NearestMean)"))
+        print(f"| {name} | {by_head.count} | {cell(by_head, head)} | {cell(by_mean, nearest)} |")
+
+
+if __name__ == "__main__":
+    main()
