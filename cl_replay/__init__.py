@@ -14,6 +14,7 @@ __all__ = [
     "Plan",
     "RandomSplit",
     "ReplayLoop",
+    "Scorecard",
     "Sequential",
     "Strategy",
 ]
@@ -21,6 +22,7 @@ __all__ = [
 if TYPE_CHECKING:
     from cl_replay.replay.loop import ReplayLoop
     from cl_replay.replay.plan import Context, Plan, Strategy
+    from cl_replay.replay.scorecard import Scorecard
     from cl_replay.replay.strategies import (
         BalancedReview,
         Concurrent,
@@ -37,4 +39,5 @@ def __getattr__(name: str) -> Any:
     # On first use, so that `cl-replay --help` does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module 'cl_replay' has no attribute {name!r}")
-    return getattr(import_module(f"cl_replay.replay.{'loop' if name == 'ReplayLoop' else 'strategies'}"), name)
+    module = {"ReplayLoop": "loop", "Scorecard": "scorecard"}.get(name, "strategies")
+    return getattr(import_module(f"cl_replay.replay.{module}"), name)

@@ -1,5 +1,8 @@
 """Settling what people type into what LightningCLI parses."""
 
+import ast
+import json
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -42,7 +45,7 @@ def spell_flags(arguments: list[str]) -> list[str]:
     for before, argument in zip(["", *arguments], arguments, strict=False):
         flag, equals, value = argument.partition("=")
         if flag.startswith("--") and equals:
-            spelt.append(f"{flag}={_spell(flag, value)}")
+            spelt.append(f"{flag}={_spell(flag, _from_python(flag, value))}")
         else:
             spelt.append(_spell(before, argument) if before.startswith("--") and "=" not in before else argument)
     return spelt
@@ -54,7 +57,7 @@ def configs_first(arguments: list[str]) -> list[str]:
     return sorted(joined, key=lambda argument: not argument.startswith("--config="))
 
 
-def settle(arguments: list[str], in_order: bool) -> list[str]:
+def settle(arguments: list[str], in_order: bool, trains: bool = True) -> list[str]:
     """With the configs read and the default one filled in. Unless `in_order`, they come first."""
     settled, printing, has_config, inherited = [], [], False, []
     for argument in spell_flags(_joined_configs(arguments) if in_order else configs_first(arguments)):
@@ -75,6 +78,8 @@ def settle(arguments: list[str], in_order: bool) -> list[str]:
         else:
             settled.append(argument)
     defaults = [] if has_config else [f"--config={config}" for config in _default_config(settled)]
+    if defaults and not trains:
+        defaults += ["--trainer.accelerator=auto", "--trainer.devices=1"]  # The run may be from another machine.
     resumes = any(argument.partition("=")[0] == "--ckpt_path" for argument in settled)
     require(not (inherited and resumes), "to resume an extension, give its --ckpt_path without --extend")
     return [*inherited, *defaults, *settled, *printing]
@@ -93,6 +98,17 @@ def _joined_configs(arguments: list[str]) -> list[str]:
             argument = f"--extend={next(remaining, '')}"
         joined.append(argument)
     return joined
+
+
+def _from_python(flag: str, value: str) -> str:
+    """`wandb agent` writes values as Python does, so null arrives as None."""
+    is_a_choice = flag.endswith(".standardize") and "WANDB_SWEEP_ID" not in os.environ
+    if "None" not in value or is_a_choice:
+        return value
+    try:
+        return json.dumps(ast.literal_eval(value))
+    except (ValueError, SyntaxError, TypeError):
+        return value
 
 
 def _spell(key: str, value: Any) -> Any:

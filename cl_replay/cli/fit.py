@@ -9,10 +9,10 @@ import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.profilers import PassThroughProfiler
-from lightning.pytorch.utilities.exceptions import MisconfigurationException, SIGTERMException
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from cl_replay.cli.parser import StreamCLI
-from cl_replay.errors import UsageError
+from cl_replay.cli.trainers import as_list, build_trainer
 from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.training import RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog, ExpectColumns
@@ -45,8 +45,10 @@ def fit(arguments: list[str]) -> None:
     )
     wandb = None
     if cli.config["wandb"] and not options["fast_dev_run"]:
-        wandb = WandbLog(folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"])
-    trainer = _trainer(options, folder, wandb)
+        wandb = WandbLog(
+            folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"], bool(cli.config["wandb_artifact"])
+        )
+    trainer = _trainer(options, folder, wandb, model.needs_float64)
     check_trainer(trainer)
     ignore_slurm_checkpoints(trainer)
     try:
@@ -64,8 +66,8 @@ def fit(arguments: list[str]) -> None:
         _say_how_to_resume(trainer, folder)
 
 
-def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None) -> Trainer:
-    callbacks = _as_list(options["callbacks"])
+def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None, needs_float64: bool) -> Trainer:
+    callbacks = as_list(options["callbacks"])
     if options["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in callbacks):
         callbacks.append(StreamProgress())
     loggers: list[Any] = []
@@ -73,7 +75,7 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None)
         loggers.append(CsvLog(folder))
         callbacks.append(ExpectColumns(loggers[0]))
     if not isinstance(options["logger"], bool):
-        loggers += _as_list(options["logger"])
+        loggers += as_list(options["logger"])
     callbacks.append(folder)
     if wandb:
         loggers.append(wandb)
@@ -82,14 +84,7 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None)
     chosen["profiler"] = options["profiler"] or NoProfiler()
     if options["benchmark"] is None and not options["deterministic"]:
         chosen["benchmark"] = True  # cuDNN's autotuner; a stream has few batch shapes.
-    try:
-        return Trainer(**{**options, **chosen, "enable_checkpointing": True})
-    except (MisconfigurationException, ValueError) as error:
-        raise UsageError(f"trainer: {error}") from error
-
-
-def _as_list(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    return build_trainer({**options, **chosen, "enable_checkpointing": True}, needs_float64)
 
 
 def _say_how_to_resume(trainer: Trainer, folder: RunFolder) -> None:

@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from lightning.pytorch import Trainer
+import torch
 
 from cl_replay import training
 from cl_replay.cli.parser import StreamCLI
+from cl_replay.cli.trainers import inference_trainer
 from cl_replay.data import TaskStream
+from cl_replay.devices import device_name
 from cl_replay.errors import require
 from cl_replay.files import write_text
 from cl_replay.reporting.tables import spreadsheet_text
@@ -26,15 +28,10 @@ def test(arguments: list[str]) -> None:
     cli = StreamCLI("test", "Measure a checkpoint on every task that it has learned.", arguments)
     require(cli.config["ckpt_path"], "cl-replay test needs --ckpt_path")
     model, stream = cli.build("model"), cli.build("data")
-    options = cli.config["trainer"]
-    trainer = Trainer(
-        accelerator=options["accelerator"],
-        devices=1,
-        logger=False,
-        enable_progress_bar=False,
-        precision=_weights_precision(read_checkpoint(cli.config["ckpt_path"])),
-    )
+    precision = _weights_precision(read_checkpoint(cli.config["ckpt_path"]))
+    trainer = inference_trainer(cli.config["trainer"], precision, model.needs_float64 or precision == "64-true")
     [values] = trainer.test(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"], verbose=False)
+    print(f"Device: {device_name(trainer.strategy.root_device)}")
     print(format_metrics(model, {name.removeprefix("test/"): value for name, value in values.items()}))
 
 
@@ -61,6 +58,8 @@ def predict(arguments: list[str]) -> None:
     for name in ("input", "ckpt_path"):
         paths = [Path(config[each]).expanduser().resolve() for each in (name, "output") if config[each]]
         require(len(set(paths)) == len(paths), f"--output would overwrite --{name}")
+    is_float64 = model.layout.dtype == str(torch.float64) or model.network.mean.dtype == torch.float64
+    model.to(inference_trainer(config["trainer"], None, is_float64).strategy.root_device)
     if config["input"]:
         x, files, warnings = read_inputs(model, checkpoint, Path(config["input"]).expanduser())
         rows = predict_samples(model, x, config["task"])

@@ -1,12 +1,15 @@
 """Picks the command. Only the chosen one is imported, so that `--help` is quick."""
 
 import argparse
+import io
 import pkgutil
 import re
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from importlib.metadata import version
 
+from cl_replay.cli.sigterm import ending_on_sigterm
 from cl_replay.errors import UsageError
 
 COMMANDS = {
@@ -33,9 +36,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (_, summary) in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    target, _ = COMMANDS[parser.parse_args(arguments[:1]).command]
+    command = parser.parse_args(arguments[:1]).command
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            # Windows gives a redirected stream a code page that lacks most letters.
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
     try:
-        pkgutil.resolve_name(f"cl_replay.cli.{target}")(arguments[1:])
+        with ending_on_sigterm() if command == "fit" else nullcontext():
+            pkgutil.resolve_name(f"cl_replay.cli.{COMMANDS[command][0]}")(arguments[1:])
     except (UsageError, OSError) as error:
         message = error.strerror if isinstance(error, OSError) and not error.filename else None
         print(f"error: {' '.join(str(message or error).split())}", file=sys.stderr)

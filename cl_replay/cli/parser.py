@@ -36,7 +36,7 @@ class StreamCLI(LightningCLI):
         self, command: str, description: str, arguments: list[str], in_order: bool = False, **extra: dict[str, Any]
     ) -> None:
         """With `in_order`, a config beats the flags before it."""
-        self.in_order = in_order
+        self.in_order, self.command = in_order, command
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", "The `srun` command is available on your system but is not used")
@@ -84,18 +84,22 @@ class StreamCLI(LightningCLI):
             "--wandb", action=ActionYesNo, nargs="?", default=False, help="Log to Weights & Biases too."
         )
         parser.add_argument(
-            "--wandb_args", type=dict[str, Any], default={}, help="For wandb.init: project, entity, tags."
+            "--wandb_args", type=dict[str, Any], default={}, help="For wandb.init: project, entity, name, id, tags."
+        )
+        parser.add_argument(
+            "--wandb_artifact", type=bool, default=False, help="Upload the results and the final checkpoint to W&B."
         )
         for name, options in self.extra.items():
             parser.add_argument(f"--{name}", **options)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        self.config = parser.parse_args([*DEFAULT_CLASSES, *settle(args, self.in_order)])
+        self.config = parser.parse_args([*DEFAULT_CLASSES, *settle(args, self.in_order, self.command == "fit")])
         found = self.config["format"]
         require(found <= CONFIG_FORMAT, f"this config has format {found}, from a later cl_replay")
         require(self.config["seed_everything"] is not False, "seed_everything cannot be off: give a number")
         seed = self.config["seed_everything"]
         require(0 <= seed < 2**32, f"seed_everything runs from 0 to 2^32 - 1, not {seed}")
+        require(self.config["wandb"] or not self.config["wandb_artifact"], "--wandb_artifact needs --wandb")
         source = self.config.get("data.init_args.source")
         if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
             # So that the saved config works from any folder.
@@ -119,4 +123,6 @@ class StreamCLI(LightningCLI):
         config = self.config.clone()
         for key in (*NOT_SAVED, *self.extra):
             config.pop(key, None)
+        # A fork or a repeat of this run must not write into its W&B run.
+        config["wandb_args"] = {key: value for key, value in config["wandb_args"].items() if key != "id"}
         return self.parser.dump(config, skip_unset=False)

@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cl_replay.data import storage
+from cl_replay.devices import send
 from cl_replay.errors import require
 from cl_replay.limits import check_samples
 
@@ -16,8 +17,8 @@ def crop_and_flip(x: Tensor, rng: torch.Generator) -> Tensor:
     top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=rng)
     mirrored = torch.rand(count, 1, generator=rng) < 0.5
     across = torch.arange(width)
-    rows = (top + torch.arange(height)).to(x.device, non_blocking=True)
-    columns = (left + torch.where(mirrored, across.flip(0), across)).to(x.device, non_blocking=True)
+    rows = send(top + torch.arange(height), x.device)
+    columns = send(left + torch.where(mirrored, across.flip(0), across), x.device)
     padded = functional.pad(x, [margin] * 4).permute(0, 2, 3, 1)
     images = torch.arange(count, device=x.device)
     return padded[images[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)

@@ -6,7 +6,9 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +22,7 @@ from cl_replay.limits import check_samples
 
 CHUNK_VALUES = 2**22
 _in_memory: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+_processes = ContextVar("processes", default=1)
 
 
 def data_folder() -> Path:
@@ -39,18 +42,34 @@ def cache_folder(size: int = 0) -> Path:
     return folder
 
 
+@contextmanager
+def shared_by(processes: int) -> Iterator[None]:
+    """Meanwhile this process is one of so many on its machine that each hold the data."""
+    token = _processes.set(processes)
+    try:
+        yield
+    finally:
+        _processes.reset(token)
+
+
 def memory_budget() -> int:
-    """The bytes of samples to hold in memory: CL_REPLAY_MEMORY_MB, or a quarter of what this job may use."""
+    """The bytes of samples to hold in memory: CL_REPLAY_MEMORY_MB, or a quarter of this process's share."""
     if given := os.environ.get("CL_REPLAY_MEMORY_MB"):
         require(given.isdecimal(), f"CL_REPLAY_MEMORY_MB must be a whole number, not {given!r}")
         return int(given) * 2**20
     limits = [psutil.virtual_memory().total]
-    if (slurm := os.environ.get("SLURM_MEM_PER_NODE", "")).isdecimal() and int(slurm):
-        limits.append(int(slurm) * 2**20)
+    for_cpus = _slurm_number("MEM_PER_CPU") * (_slurm_number("CPUS_ON_NODE") or 1)
+    for_gpus = _slurm_number("MEM_PER_GPU") * (_slurm_number("GPUS_ON_NODE") or 1)
+    limits += [megabytes * 2**20 for megabytes in (_slurm_number("MEM_PER_NODE"), for_cpus, for_gpus) if megabytes]
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (limit := container.read_text().strip()).isdecimal():
         limits.append(int(limit))
-    return min(limits) // 4
+    return min(limits) // 4 // _processes.get()
+
+
+def _slurm_number(name: str) -> int:
+    text = os.environ.get(f"SLURM_{name}", "")
+    return int(text) if text.isdecimal() else 0
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

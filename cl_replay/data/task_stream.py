@@ -3,6 +3,7 @@
 import itertools
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -19,15 +20,15 @@ from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.given_benchmark import read_benchmark
 from cl_replay.data.layout import Layout, assign_outputs, shared_heads
 from cl_replay.data.reading import Reading
+from cl_replay.data.sample_stream import SampleStream
 from cl_replay.data.scales import Scale
 from cl_replay.data.sources import Source, known_name, load_source
 from cl_replay.data.standardization import check_standardization, standardization
-from cl_replay.data.stream import Stream, fingerprint
-from cl_replay.data.summary import Summary
+from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples, Task, hold_out
-from cl_replay.errors import UsageError, require, require_choice, require_tasks
+from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
-from cl_replay.settings import import_object, object_name
+from cl_replay.settings import object_name
 
 if TYPE_CHECKING:
     SourceSetting = str | os.PathLike | Dataset | Mapping[str, Dataset]
@@ -37,7 +38,7 @@ else:
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
 
 
-class TaskStream(Stream):
+class TaskStream(SampleStream):
     """A data set divided into classification tasks, or an Avalanche benchmark.
 
     Args:
@@ -69,16 +70,8 @@ class TaskStream(Stream):
         blurry: This share of each task's training samples arrives in the other tasks, evenly.
     """
 
-    layout: Layout
-    train: Samples
-    task_ids: Tensor
-    test: list[Samples]
-    summary: Summary
     first_task = 0
     """How many tasks come before those of `source`, in an extension."""
-    train_features: Tensor | None = None
-    test_features: list[Tensor] | None = None
-    """A frozen backbone's, in the copy of the stream that its module holds."""
 
     def __init__(
         self,
@@ -158,7 +151,6 @@ class TaskStream(Stream):
         }
         self._source: Source | None = None
         self._source_fingerprint = ""
-        self._device = torch.device("cpu")
         # Once DDP has started, importing it fails in all but the first process.
         benchmarks.import_avalanche()
 
@@ -169,7 +161,8 @@ class TaskStream(Stream):
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
         if self.benchmark is None and self._source is None and not hasattr(self, "layout"):
-            self._source = load_source(self.source, self._reading())
+            with self._own_share_of_memory():
+                self._source = load_source(self.source, self._reading())
 
     def content_id(self) -> str:
         if self.benchmark is not None:
@@ -182,8 +175,14 @@ class TaskStream(Stream):
         return self._source.fingerprint if self._source else self._source_fingerprint
 
     def setup(self, stage: str | None = None) -> None:
-        if hasattr(self, "layout"):
-            return
+        if not hasattr(self, "layout"):
+            with self._own_share_of_memory():
+                self._lay_out()
+
+    def _own_share_of_memory(self) -> AbstractContextManager[None]:
+        return storage.shared_by(self.trainer.num_devices if self.trainer else 1)
+
+    def _lay_out(self) -> None:
         tasks, scenario = self.clean_tasks()
         first = tasks[0].train.x
         require(not self.augment or first.ndim == 4, "data.augment needs images")
@@ -221,29 +220,6 @@ class TaskStream(Stream):
             unpadded_shape=self._unpadded_shape if self.pad_to else None,
         )
 
-    def summary_text(self) -> str:
-        return self.summary.text(self.layout.scenario, self.facts()["evaluated_on"])
-
-    def warnings(self) -> list[str]:
-        return list(self.summary.warnings)
-
-    def to(self, device: torch.device) -> None:
-        """Move the training set to the device, unless it would crowd out the network."""
-        self._device = device
-        if device.type == "cuda" and self.train.x.nbytes < torch.cuda.mem_get_info(device)[0] / 4:
-            self.train = Samples(self.train.x.to(device), self.train.y.to(device))
-            self.task_ids = self.task_ids.to(device)
-
-    def inputs(self, rows: Tensor) -> Tensor:
-        return self.train.x.index_select(0, rows).to(self._device, non_blocking=True)
-
-    def rows(self, task: int, positions: Tensor) -> Tensor:
-        """In `train`, for positions in a task's training set."""
-        return self.starts[task] + positions
-
-    def labels(self, task: int) -> Tensor:
-        return self.train.y[self.starts[task] : self.starts[task + 1]]
-
     def facts(self) -> dict[str, Any]:
         return {
             "scenario": self.layout.scenario,
@@ -265,7 +241,9 @@ class TaskStream(Stream):
             scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
         else:
             with seeded(self.seed, "benchmark"):
-                tasks, scenario, self.summary = read_benchmark(self._built_benchmark(), self.scenario)
+                tasks, scenario, self.summary = read_benchmark(
+                    benchmarks.built(self.benchmark, self.benchmark_args), self.scenario
+                )
         if self.validation:
             rngs = (generator(self.seed, "validation", self.first_task + number) for number in range(len(tasks)))
             tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
@@ -305,11 +283,3 @@ class TaskStream(Stream):
 
     def _reading(self) -> Reading:
         return Reading(self.image_size, self.splits, self.axes, self.source_args, self.fields)
-
-    def _built_benchmark(self) -> Any:
-        if not isinstance(self.benchmark, str):
-            return self.benchmark
-        try:
-            return import_object("data.benchmark", self.benchmark)(**self.benchmark_args)
-        except TypeError as error:
-            raise UsageError(f"data.benchmark_args: {error}") from error

@@ -80,6 +80,9 @@ def compare(found: Found, baseline: str | None = None) -> Report:
     mixed = sorted({name for each in versions for name in each if each[name] != versions[0].get(name)})
     if mixed:
         report.notes.append(f"These runs used different versions of {', '.join(mixed)}.")
+    devices = {record.results.get("device") for record in found.records if record.results} - {None}
+    if len(devices) > 1:
+        report.notes.append(f"These runs used different devices: {', '.join(sorted(devices))}.")  # type: ignore[arg-type]
     return report
 
 

@@ -41,7 +41,7 @@ class Network(nn.Module):
     ) -> None:
         """`head_of_task` is for a stream in which some tasks share a head and others do not."""
         super().__init__()
-        self.backbone = backbone
+        self.backbone = backbone.cpu()  # Where the rest is built. A trainer moves the whole to its device.
         self.shared_head, self.head_of_task, self.takes_tokens = shared_head, head_of_task, takes_tokens
         self.sample_shape = list(shape)
         per_channel = (-1, *[1] * (len(shape) - 1))

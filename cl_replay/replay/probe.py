@@ -25,6 +25,17 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
+@contextmanager
+def _backward_in_evaluation(model: nn.Module) -> Iterator[None]:
+    """cuDNN refuses a recurrent layer's backward pass outside training, and torch's own kernels do not."""
+    before = torch.backends.cudnn.enabled
+    torch.backends.cudnn.enabled = before and not any(isinstance(layer, nn.RNNBase) for layer in model.modules())
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
+
+
 @dataclass
 class NetworkProbe(Probe):
     """Runs a model in evaluation mode, so its statistics and `.grad` fields stay as they are."""
@@ -39,7 +50,7 @@ class NetworkProbe(Probe):
         trained = [parameter for parameter in self.shared if parameter.requires_grad]
         require(trained, "a frozen backbone has no gradient: use the similarity FeatureDistance")
         total = trained[0].new_zeros(sum(parameter.numel() for parameter in trained))
-        with evaluating(self.model), torch.enable_grad():
+        with evaluating(self.model), torch.enable_grad(), _backward_in_evaluation(self.model):
             for batch in self.batches(task):
                 parts = torch.autograd.grad(self.summed_loss(batch), trained, materialize_grads=True)
                 total += torch.cat([part.flatten() for part in parts])

@@ -1,7 +1,7 @@
 """Logging a run to Weights & Biases. Nothing that goes wrong there may cost the run."""
 
-import netrc
-import os
+import json
+import re
 import sys
 import threading
 import uuid
@@ -13,7 +13,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 
-from cl_replay.files import write_text
+from cl_replay.files import write_json, write_text
 from cl_replay.replay.plan import format_plan
 from cl_replay.training.results import collect_results
 from cl_replay.training.run_folder import RunFolder
@@ -22,6 +22,9 @@ PROJECT = "cl-replay"
 STEP = "trainer/global_step"
 START_SECONDS = 30
 FINISH_SECONDS = 120
+ARTIFACT_FILES = ("results.json", "config.yaml", "last.ckpt")
+LABEL_LETTERS = {"job_type": 64, "group": 128}
+"""The most that W&B's server takes."""
 
 
 class WandbLog(Logger):
@@ -30,9 +33,12 @@ class WandbLog(Logger):
     name = "wandb"
     version = ""
 
-    def __init__(self, folder: RunFolder, config: dict[str, Any], options: dict[str, Any]) -> None:
+    def __init__(
+        self, folder: RunFolder, config: dict[str, Any], options: dict[str, Any], artifact: bool = False
+    ) -> None:
         super().__init__()
         self.folder, self.config, self.options = folder, config, options
+        self.artifact = artifact
         self.callback = _Milestones(self)
         self.run: Any = None
         self._broken = False
@@ -70,7 +76,14 @@ class WandbLog(Logger):
             columns: list[str | int] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
             rows = [[task, *row] for task, row in enumerate(results["matrix"])]
             tables = {"matrix": wandb.Table(columns, rows)}
-            final = (*module.metrics(), "complete", "samples_trained", "train_seconds", "memory_bytes")
+            final = (
+                *module.metrics(),
+                "complete",
+                "samples_trained",
+                "train_seconds",
+                "memory_bytes",
+                "device_name",
+            )
             summary = {name: results[name] for name in final}
             for name in module.readout_names[1:]:
                 own = results["readouts"][name]
@@ -81,6 +94,12 @@ class WandbLog(Logger):
             plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
             self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})
             self.run.summary.update(summary)
+            if self.artifact and module.finished:
+                artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"run-{self.run.id}"), "model", metadata=summary)
+                for path in map(self.folder.file, ARTIFACT_FILES):
+                    if path.exists():
+                        artifact.add_file(str(path))
+                self.run.log_artifact(artifact)
 
     def close(self, exit_code: int) -> None:
         run, self.run = self.run, None
@@ -100,21 +119,13 @@ class WandbLog(Logger):
     def _connect(self) -> Any:
         import wandb
 
-        identity = self.folder.file("wandb-id")
-        if not identity.exists():
-            write_text(identity, uuid.uuid4().hex[:12])
-        settings = wandb.Settings(
-            init_timeout=START_SECONDS, finish_timeout=FINISH_SECONDS - 10, console="off", silent=True
-        )
-        options = {
-            "project": os.environ.get("WANDB_PROJECT", PROJECT),
-            "name": identity.parent.name,
-            **self.options,
-            "id": identity.read_text(),
-            "dir": identity.parent,
-            "config": self.config,
-            "settings": settings,
-        }
+        settings = {"init_timeout": START_SECONDS, "finish_timeout": FINISH_SECONDS - 10}
+        options = {**self.options, **self._identity(), "dir": self.folder.path, "config": self.config}
+        options["settings"] = {**settings, "console": "off", "silent": True, **options.get("settings", {})}
+        for label, letters in LABEL_LETTERS.items():
+            if options.get(label):
+                options[label] = str(options[label])[:letters]
+        resume = options.pop("resume", "allow")
         mode = options.pop("mode", wandb.setup().settings.mode)
         if mode == "disabled":
             return wandb.init(**options, mode=mode)
@@ -123,7 +134,7 @@ class WandbLog(Logger):
             reason = "W&B has no login"
             if has_login():
                 try:
-                    run = wandb.init(**options, resume="allow")
+                    run = wandb.init(**options, resume=resume)
                 except Exception as error:
                     reason = f"W&B cannot be reached ({error})"
                     wandb.teardown()
@@ -132,6 +143,28 @@ class WandbLog(Logger):
                     return run
         _say(f"{reason}. To upload this run later: wandb sync {self._sync_path()}")
         return wandb.init(**options, mode="offline")
+
+    def _identity(self) -> dict[str, Any]:
+        """Chosen at a folder's first start and stored, so that a resume in any environment finds the same run."""
+        import wandb
+
+        own, id_file, place_file = wandb.setup().settings, *map(self.folder.file, ("wandb-id", "wandb-run.json"))
+        # An agent has made the run already, and W&B then ignores all that is given here.
+        given = {} if own.sweep_id else self.options
+        if not id_file.exists():
+            write_text(id_file, str(given.get("id") or own.run_id or uuid.uuid4().hex[:12]))
+        if not place_file.exists():
+            place = {
+                "entity": given.get("entity") or own.entity,
+                "project": given.get("project") or own.project or PROJECT,
+                "name": str(self.options.get("name") or own.run_name or id_file.parent.name),
+            }
+            write_json(place_file, {"format": 1, **place})
+        place = json.loads(place_file.read_bytes())
+        identity = {"id": id_file.read_text("utf-8"), **{key: place[key] for key in ("entity", "project", "name")}}
+        if any(key in given and str(given[key]) != value for key, value in identity.items()):
+            _say(f"This folder goes on in its own W&B run. For another, delete {id_file} and {place_file}.")
+        return identity
 
     def _sync_path(self) -> str:
         return f"{self.folder.file('wandb')}/*run-2*"
@@ -166,17 +199,9 @@ class _Milestones(Checkpoint):
 
 def has_login() -> bool:
     """Checked beforehand, because W&B would prompt for a key."""
-    from urllib.parse import urlparse
-
     import wandb
 
-    settings = wandb.setup().settings
-    if settings.api_key or os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    try:
-        return urlparse(settings.base_url).netloc in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
+    return wandb.login(prompt=False, verify=False)
 
 
 def _say(message: str) -> None:

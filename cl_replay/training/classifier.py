@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from cl_replay.data.layout import Layout
 from cl_replay.data.task_stream import TaskStream
+from cl_replay.devices import avoid_channels_last
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
@@ -190,6 +191,10 @@ class Classifier(Stages):
         super().on_fit_start()
         if self.freeze_backbone and not self.stream.augment and not self.finished:
             self._compute_features(self._is_pretrained, with_training=True)
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        avoid_channels_last(self, self.trainer.strategy.root_device)
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
         return stream

@@ -44,11 +44,11 @@ class CsvLog(Logger):
         path, rows = self.folder.file("metrics.csv"), self._pending
         self._pending = []
         if all(name in self._columns for row in rows for name in row):
-            with path.open("a", newline="") as file:
+            with path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._columns).writerows(rows)
             return
         # Only whole lines: a kill may have cut the last one short.
-        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
         before = next(csv.reader([lines.pop(0)])) if lines else []
         self._columns = list(dict.fromkeys([*before, *(name for row in rows for name in row), *self.expected]))
         text = io.StringIO()

@@ -91,6 +91,8 @@ def adapt_trainer(trainer: Trainer) -> None:
         trainer.limit_train_batches = 1.0
     trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
     lightning_internals.stop_slurm_requeueing(trainer)  # It would save inside an epoch.
+    if trainer.world_size > 1:
+        lightning_internals.agree_on_sigterm(trainer)
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
 

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 
 class QuickModule(LightningModule):
@@ -40,6 +43,40 @@ def stop_slurm_requeueing(trainer: Trainer) -> None:
     environment = trainer._accelerator_connector.cluster_environment
     if isinstance(environment, SLURMEnvironment):
         environment.auto_requeue = False
+
+
+class _AgreedSigterm(_SignalConnector):
+    """Lightning's handler broadcasts from wherever the signal finds a process, which hangs the others."""
+
+    is_asked = False
+
+    def _sigterm_notifier_fn(self, signum: Any, _: Any) -> None:
+        self.is_asked = True
+
+    def stop_if_any_is_asked(self) -> None:
+        strategy = self.trainer.strategy
+        asked = torch.full((1,), int(self.is_asked), device=strategy.root_device)
+        torch.distributed.all_reduce(asked)
+        if asked.item():
+            # Lightning kills the first process when another has ended with an error code.
+            getattr(strategy.launcher, "procs", []).clear()
+            torch.distributed.all_reduce(asked)
+            raise SIGTERMException
+
+
+def agree_on_sigterm(trainer: Trainer) -> None:
+    """All processes stop before the same step, whichever of them got the signal."""
+    connector = trainer._signal_connector = _AgreedSigterm(trainer)
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = connector.stop_if_any_is_asked  # type: ignore[method-assign]
+
+
+def continue_logged_steps(trainer: Trainer, before: Trainer) -> None:
+    """So that the two trainers' logs share one axis. `max_steps` and schedules do not read this count."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = logged_steps(before)
+
+
+def logged_steps(trainer: Trainer) -> int:
+    return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
 class _NoSlurmCheckpoints(_CheckpointConnector):

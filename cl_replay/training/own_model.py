@@ -19,6 +19,7 @@ from cl_replay.replay.access import Batch
 from cl_replay.replay.objectives import Objective, OwnLoss
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.similarity import Probe
+from cl_replay.settings import describe
 from cl_replay.training.classifier import Classifier
 
 IGNORED = ("training_step", "configure_optimizers")
@@ -39,16 +40,26 @@ class OwnModel(Classifier):
     ) -> None:
         self._loss = [loss]
         super().__init__(backbone=model, **{"objective": [], **settings}, freeze_backbone=False)
+        self._described = describe(model)
         overridden = [
             name
             for name in IGNORED
             if isinstance(model, LightningModule) and is_overridden(name, model, LightningModule)
         ]
         self._ignored = (
-            f"OwnModel uses the model's forward alone, not its {' or '.join(overridden)}." if overridden else None
+            f"OwnModel uses the model's forward alone, not its {' or '.join(overridden)}. fit_tasks uses them."
+            if overridden
+            else None
         )
         if self._ignored:
             warnings.warn(self._ignored, stacklevel=3)
+
+    def settings(self) -> dict[str, Any]:
+        # As it was given, since `sync_batchnorm` replaces its layers once training starts.
+        settings = super().settings()
+        if "model" in (arguments := settings["model"]["init_args"]):
+            arguments["model"] = self._described
+        return settings
 
     def objectives(self) -> list[Objective]:
         given, [loss] = super().objectives(), self._loss

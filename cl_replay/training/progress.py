@@ -7,11 +7,12 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from cl_replay.devices import device_name
 from cl_replay.replay.plan import format_plan
 
 
 class StreamProgress(ProgressBar):
-    """Prints each task's plan, and a bar for each stage."""
+    """Prints the device, each task's plan, and a bar for each stage."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -24,6 +25,11 @@ class StreamProgress(ProgressBar):
 
     def disable(self) -> None:
         self._enabled = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._enabled:
+            others = f", the first of {trainer.world_size} processes" if trainer.world_size > 1 else ""
+            print(f"Device: {device_name(trainer.strategy.root_device)}{others}", flush=True)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         if not self._enabled:

@@ -39,6 +39,7 @@ class Regressor(ContinualModule):
 
     stream_class = RegressionStream
     measure = "error"
+    needs_float64 = True
     stream: RegressionStream
 
     def __init__(
@@ -66,6 +67,7 @@ class Regressor(ContinualModule):
         super().setup(stage)
         trainer = self.trainer
         require(trainer.world_size == 1, "the regressor runs on one device; for many trials use cl-replay theory")
+        require(trainer.strategy.root_device.type != "mps", "mps has no float64: set trainer.accelerator to cpu")
         require(trainer.precision in ("32-true", "64-true"), "the regressor is float64: unset trainer.precision")
         require(
             self.solver == "sgd" or (not trainer.gradient_clip_val and trainer.accumulate_grad_batches == 1),

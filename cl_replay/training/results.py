@@ -5,6 +5,7 @@ from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+from cl_replay.devices import device_name
 from cl_replay.metric_table import MATRIX, Metric, format_value
 from cl_replay.training.continual import ContinualModule
 
@@ -26,6 +27,8 @@ def collect_results(module: ContinualModule) -> dict[str, Any]:
         "memory_bytes": module.memory_bytes(),
         "notes": _notes(module),
         "device": module.trainer.strategy.root_device.type,
+        "device_name": device_name(module.trainer.strategy.root_device),
+        "processes": module.trainer.world_size,
         "data_fingerprint": module.stream.fingerprint,
         "content": module.content,
         "settings": module.settings(),

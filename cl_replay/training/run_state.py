@@ -36,6 +36,7 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
     measure: ClassVar[str]
     """What the matrix holds: `accuracy` or `error`."""
     scenario: str | None = None
+    needs_float64 = False
     choices: ClassVar[tuple[str, ...]] = ("replay", "buffer", "seed")
     """The attributes that `assemble` reads. They may be set until training starts."""
     evaluate_every: int | None = None

@@ -14,4 +14,5 @@ def digits(part: slice, classes: range = range(10)) -> TensorDataset:
 
 
 TRAIN, TEST = digits(slice(1400)), digits(slice(1400, None))
+TESTS = [digits(slice(1400, None), range(first, first + 2)) for first in range(0, 10, 2)]
 TASKS = [digits(slice(1400), range(first, first + 2)) for first in range(0, 10, 2)]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from cl_replay.devices import for_float64
 from cl_replay.errors import require
 from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.part import Combination
@@ -28,9 +29,10 @@ class FromSums(Readout):
 def new_samples(view: View) -> Iterator[tuple[Tensor, Tensor]]:
     """The features of the new task's samples, and their classes as one-hot rows, in float64."""
     new = (batch for batch in map(view.outputs, view.batches()) if not batch.replayed.any())
+    device = for_float64(next(view.network.parameters()).device)
     # Many batches at once, since adding to a large matrix costs the same for few rows as for many.
     while batches := [(batch.features, one_hot(batch.y, batch.logits.shape[1])) for batch in islice(new, 32)]:
-        features, members = (torch.cat(part).double() for part in zip(*batches, strict=True))
+        features, members = (torch.cat(part).to(device).double() for part in zip(*batches, strict=True))
         yield features, members
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data.tasks import Samples
+from cl_replay.devices import placed, send
 from cl_replay.errors import require
 from cl_replay.models.network import Network
 from cl_replay.replay.readouts import Readout
@@ -45,7 +46,7 @@ def scores(
             name in method.fitted or not needs_fitting(readout),
             f"{name} is not fitted to these weights: use a checkpoint from the end of a task of a run that had it",
         )
-        fitted = {key: value.to(x.device) for key, value in method.fitted.get(name, {}).items()}
+        fitted = placed(method.fitted.get(name, {}), x.device)
         own = readout.scores(features, logits, fitted)
         require(
             own.shape == logits.shape, f"{name} must score each of the {logits.shape[1]} outputs of each sample"
@@ -65,7 +66,7 @@ def count_right(
     for task, (x, y) in enumerate(tests):
         closed = torch.stack([network.hidden[task], ~network.owns[task]])[:, None]
         for start in range(0, len(y), batch_size):
-            inputs, labels = (part[start : start + batch_size].to(device) for part in (x, y))
+            inputs, labels = (send(part[start : start + batch_size], device) for part in (x, y))
             for number, own in enumerate(scores(network, method, inputs, names, are_features)):
                 undefined[number] |= (own.isnan() & ~closed[0]).any()
                 # Even an output that a readout rules out beats one that the sample may not use.

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from cl_replay.devices import placed
 from cl_replay.errors import require
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Outputs, Step, Tensors, View
@@ -99,7 +100,7 @@ class Method:
 
     def state_of(self, key: str, device: torch.device) -> Tensors:
         state = self.states[key]
-        state.update({name: value.to(device) for name, value in state.items()})
+        state.update(placed(state, device))
         return state
 
     def columns_of(self, positions: dict[int, Tensor]) -> Tensors:

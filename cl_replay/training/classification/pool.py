@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cl_replay.data.augment import crop_and_flip
 from cl_replay.data.task_stream import TaskStream
+from cl_replay.devices import send
 from cl_replay.replay.access import Batch, Tensors
 
 
@@ -51,13 +52,13 @@ class Pool:
 
     def replay(self, places: Tensor, rng: torch.Generator) -> Batch:
         """These rows as replayed ones, with the stream's augmentation."""
-        rows = self.rows[places].to(self.stream.task_ids.device)
+        rows = send(self.rows[places], self.stream.task_ids.device)
         x = self.stream.inputs(rows)
-        y, task = self.stream.train.y[rows].to(self.device), self.stream.task_ids[rows].to(self.device)
-        columns = {name: values[places] for name, values in self.columns.items()}
+        y, task = send(self.stream.train.y[rows], self.device), send(self.stream.task_ids[rows], self.device)
+        columns = {name: values[send(places, self.device)] for name, values in self.columns.items()}
         x = crop_and_flip(x, rng) if self.stream.augment else x
         return Batch(x, y, task, task >= 0, columns).with_features(self._features(rows))
 
     def _features(self, rows: Tensor) -> Tensor | None:
         known = self.stream.train_features
-        return None if known is None else known[rows.to(known.device)].to(self.device)
+        return None if known is None else send(known[send(rows, known.device)], self.device)

@@ -115,7 +115,7 @@ def _read_array(path: Path) -> np.ndarray:
 @torch.no_grad()
 def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
     names = class_names(model, task)
-    scores = torch.cat([model(part, task) for part in x.split(128)])
+    scores = torch.cat([model(part.to(model.device), task).cpu() for part in x.split(128)])
     rows: list[dict[str, Any]] = [
         {"sample": index, "prediction": names[best]} for index, best in enumerate(scores.argmax(1).tolist())
     ]

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.devices import send
 from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Tensors
 from cl_replay.replay.buffers import Memory
@@ -60,11 +61,12 @@ class LiveMemory(FixedMemory):
             self._rows = np.resize(self._rows, len(self.slots))
         self._rows[slots] = self._first_new + self.slots.positions[slots]
         self._index(self.slots.tasks)
-        write_slots(self.columns, len(self.slots), slots, {n: x[list(taken.values())] for n, x in columns.items()})
+        new = {name: rows[_index(list(taken.values()), rows)] for name, rows in columns.items()}
+        write_slots(self.columns, len(self.slots), slots, new)
 
     def _batch(self, chosen: Tensor, rng: torch.Generator) -> Batch:
         batch = self.pool.replay(torch.from_numpy(self._rows[chosen.numpy()]), rng)
-        batch.columns.update({name: rows[chosen] for name, rows in self.columns.items()})
+        batch.columns.update({name: rows[send(chosen, rows.device)] for name, rows in self.columns.items()})
         return batch
 
 
@@ -74,8 +76,13 @@ def write_slots(columns: Tensors, size: int, slots: list[int], new: Tensors) -> 
         rows = columns.get(name, new.get(name, torch.empty(0))[:0])
         if len(rows) < size:
             rows = torch.cat([rows, blank_rows(rows, size - len(rows))])
-        rows[slots] = new[name].to(rows) if name in new else blank_rows(rows, len(slots))
+        rows[_index(slots, rows)] = new[name].to(rows) if name in new else blank_rows(rows, len(slots))
         columns[name] = rows
+
+
+def _index(rows: list[int], of: Tensor) -> Tensor:
+    """Indexing by a list would wait for the device."""
+    return send(torch.tensor(rows, dtype=torch.long), of.device)
 
 
 def _some(count: int, size: int, rng: torch.Generator) -> Tensor:

@@ -1,0 +1,162 @@
+"""Replay for a LightningModule that keeps its own `training_step` and `configure_optimizers`."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import move_data_to_device
+from torch import Tensor
+from torch.utils.data import ConcatDataset, DataLoader
+
+from cl_replay.content import content_of
+from cl_replay.devices import device_name
+from cl_replay.errors import require
+from cl_replay.replay.loop import ReplayLoop
+from cl_replay.replay.loop_stage import Stage
+from cl_replay.replay.probe import evaluating
+from cl_replay.replay.scorecard import Scorecard
+from cl_replay.training import guards, lightning_internals
+
+IsRight = Callable[[Any, Any], Tensor]
+
+
+def highest_logit_is_label(module: LightningModule, batch: Any) -> Tensor:
+    """For batches `(x, y)`, or with task labels `((x, y), task)`."""
+    remedy = "pass is_right=, a function of the module and a batch that says which samples it gets right"
+    require(isinstance(batch, list | tuple) and len(batch) == 2, f"a batch is not a pair (x, y): {remedy}")
+    if isinstance(batch[0], list | tuple):
+        (x, y), task = batch
+        logits = module(x, task)
+    else:
+        x, y = batch
+        logits = module(x)
+    is_usual = isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 1 and y.shape == (len(logits),)
+    require(is_usual, f"forward does not give a logit for each class, or y is not one label a sample: {remedy}")
+    require(not logits.isnan().any(), "the module's logits are NaN: training has diverged")
+    return logits.argmax(1) == y
+
+
+def fit_tasks(
+    module: LightningModule,
+    replay: ReplayLoop,
+    train_sets: Sequence[Any],
+    test_sets: Sequence[Any],
+    trainer: Callable[[Stage], Trainer],
+    folder: str | Path | None = None,
+    batch_size: int = 32,
+    is_right: IsRight = highest_logit_is_label,
+    validation_sets: Sequence[Any] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    **loader_options: Any,
+) -> Scorecard:
+    """Trains `module` in place, with one `Trainer.fit` for each stage, and measures it after each task.
+
+    Args:
+        module: Its `configure_optimizers` is called anew for each stage.
+        replay: The strategy, the buffer and the seed.
+        train_sets: A data set for each task.
+        test_sets: Likewise.
+        trainer: Makes a new trainer for a stage. Give all the same logger, which gets the matrix and the metrics.
+        folder: Where to write `results.json`.
+        batch_size: With an online buffer, of the new samples in a step.
+        is_right: Of the module and a test batch, gives a bool for each sample.
+        validation_sets: For the module's `validation_step`, which gets those of the stage's tasks.
+        settings: Recorded beside the module's `hparams`, to tell runs apart.
+        loader_options: For each `DataLoader`, such as `num_workers`.
+    """
+    require(isinstance(module, LightningModule), f"module must be a LightningModule, not {type(module).__name__}")
+    require(isinstance(replay, ReplayLoop), "replay must be a loop, such as ReplayLoop(Concurrent())")
+    require(callable(trainer), "trainer must make a new one for each stage: lambda stage: Trainer(...)")
+    require(not replay.plans, "this ReplayLoop has been used: make a new one")
+    for name, sets in (("train_sets", train_sets), ("test_sets", test_sets), ("validation_sets", validation_sets)):
+        is_list = isinstance(sets, list | tuple) and len(sets) == len(train_sets) and all(map(len, sets))
+        require(
+            is_list or sets is validation_sets is None, f"{name} must list a data set with samples for each task"
+        )
+    replay.learner.expect(len(train_sets))
+    recorded = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **(settings or {})}
+    card = Scorecard(replay, len(train_sets), folder, {"own": recorded}, [len(test) for test in test_sets])
+    card.content |= content_of(type(module), "model.own")
+    card.facts |= {"train_seconds": 0.0}
+    guards.silence_stray_warnings()
+
+    def loader(data: Any, **options: Any) -> DataLoader:
+        return DataLoader(data, batch_size, collate_fn=replay.collate, **loader_options | options)
+
+    def in_order(sets: Sequence[Any], tasks: list[int]) -> DataLoader:
+        data: Any = ConcatDataset([Stage({task: sets[task]}, False, replay.with_task) for task in tasks])
+        return loader(data, drop_last=False, generator=torch.Generator())
+
+    latest = None
+    for task, dataset in enumerate(train_sets):
+        start = time.perf_counter()
+        for stage in replay.stages(dataset):
+            latest = _checked(trainer(stage), latest)
+            batches = (
+                _OnlinePass(stage, batch_size)
+                if stage.online_pass
+                else loader(stage, shuffle=True, generator=stage.generator)
+            )
+            latest.fit(module, batches, in_order(validation_sets, stage.tasks) if validation_sets else None)
+            recorded.setdefault("review" if stage.is_review else "learning", _recipe(latest))
+        card.facts["train_seconds"] += time.perf_counter() - start
+        device = latest.strategy.root_device if latest else module.device
+        card.facts |= {"device": device.type, "device_name": device_name(device)}
+        values = card.add(
+            _accuracies(module, [in_order(test_sets, [t]) for t in range(task + 1)], is_right, device)
+        )
+        for logger in latest.loggers if latest else ():
+            assert latest is not None
+            logger.log_metrics(values, step=lightning_internals.logged_steps(latest))
+            logger.save()
+    return card
+
+
+@dataclass
+class _OnlinePass:
+    stage: Stage
+    batch_size: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.stage.batches(self.batch_size)
+
+
+def _checked(trainer: Trainer, before: Trainer | None) -> Trainer:
+    require(isinstance(trainer, Trainer) and not trainer.global_step, "trainer must make a new Trainer each time")
+    require(trainer.world_size == 1, "fit_tasks runs on one device: set devices=1")
+    is_limited = trainer.max_epochs not in (None, -1) or trainer.max_steps != -1
+    require(is_limited, "each stage's trainer needs max_epochs or max_steps")
+    if before is not None:
+        lightning_internals.continue_logged_steps(trainer, before)
+    return trainer
+
+
+def _recipe(trainer: Trainer) -> dict[str, Any]:
+    """What can be seen of how a stage was optimised."""
+    recipe: dict[str, Any] = {
+        "epochs": trainer.max_epochs,
+        "steps": trainer.max_steps,
+        "precision": trainer.precision,
+    }
+    for number, optimizer in enumerate(trainer.optimizers):
+        recipe[f"optimizer{number or ''}"] = {"name": type(optimizer).__name__, **optimizer.defaults}
+    return recipe
+
+
+@torch.no_grad()
+def _accuracies(
+    module: LightningModule, tests: list[DataLoader], is_right: IsRight, device: torch.device
+) -> list[float]:
+    home, accuracies = module.device, []
+    with evaluating(module.to(device)):
+        for test in tests:
+            right = torch.cat([is_right(module, move_data_to_device(batch, device)) for batch in test])
+            is_bools = right.dtype == torch.bool and right.shape == (len(test.dataset),)  # type: ignore[arg-type]
+            require(is_bools, "is_right must give one bool for each sample")
+            accuracies.append(int(right.sum()) / len(right))
+    module.to(home)
+    return accuracies
