@@ -6,10 +6,12 @@ row for each finished task, and gives NaN where it is undefined. torch is not im
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+from cl_replay.errors import require
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -104,6 +106,8 @@ class Metric:
     """Whether `cl-replay test` can give it, from one measurement."""
     stored: bool = True
     """If not, reports work it out from the matrix."""
+    sign: int = 1
+    """-1 if lower is better."""
 
     def exists_in(self, scenario: str | None) -> bool:
         return self.only_in in (None, scenario)
@@ -128,16 +132,24 @@ METRICS = {
         ),
         Metric("bwt", "BWT", backward_transfer, headline=True),
         Metric("bwt_final", "final BWT", final_backward_transfer, "Final BWT"),
-        Metric("forgetting", "forgetting", forgetting, "Forgetting"),
+        Metric("forgetting", "forgetting", forgetting, "Forgetting", sign=-1),
         Metric("fwt", "FWT", forward_transfer, also_takes="untrained", only_in="domain"),
         Metric("acc_anytime", "anytime ACC", anytime_accuracy, also_takes="during"),
-        Metric("stability_gap", "stability gap", stability_gap, also_takes="during"),
+        Metric("stability_gap", "stability gap", stability_gap, also_takes="during", sign=-1),
         JUST_LEARNED,
     ),
     "error": (
-        Metric("generalization", "G", average_accuracy, "Generalization error G", headline=True, of_last_row=True),
-        Metric("forgetting", "F", final_backward_transfer, "Forgetting F", headline=True),
-        JUST_LEARNED,
+        Metric(
+            "generalization",
+            "G",
+            average_accuracy,
+            "Generalization error G",
+            headline=True,
+            of_last_row=True,
+            sign=-1,
+        ),
+        Metric("forgetting", "F", final_backward_transfer, "Forgetting F", headline=True, sign=-1),
+        replace(JUST_LEARNED, sign=-1),
     ),
 }
 
@@ -146,6 +158,13 @@ def stored_metrics(measure: str, scenario: str | None, anytime: bool = False) ->
     """With `anytime`, also those that need evaluations inside tasks."""
     metrics = [metric for metric in METRICS[measure] if metric.stored and metric.exists_in(scenario)]
     return [metric for metric in metrics if anytime or metric.also_takes != "during"]
+
+
+def metric_named(key: str | None, measure: str) -> Metric:
+    """By default ACC, or for errors G."""
+    metrics = {metric.key: metric for metric in METRICS[measure]}
+    require(key is None or key in metrics, f"select.metric: {key!r} is unknown; choose from {', '.join(metrics)}")
+    return metrics[key] if key else METRICS[measure][0]
 
 
 def format_value(value: float | None, measure: str, sign: str = "") -> str:

@@ -5,7 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
-from cl_replay.experiments.runs import MANIFEST, read_results
+from cl_replay.experiments.runs import MANIFEST, SELECTION, read_results
 from cl_replay.files import write_json
 
 
@@ -23,7 +23,9 @@ def main() -> None:
         # The fingerprint identifies the data; where it lay is no one else's business.
         data["source"] = Path(data["source"]).name
         write_json(args.copy / folder / "results.json", results)
-    shutil.copy(args.sweep / MANIFEST, args.copy)
+    for name in (MANIFEST, SELECTION):
+        if (args.sweep / name).exists():
+            shutil.copy(args.sweep / name, args.copy)
 
 
 if __name__ == "__main__":

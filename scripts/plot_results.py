@@ -7,6 +7,8 @@ from matplotlib.figure import Figure
 
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Comparison, compare
+from cl_replay.metric_table import METRICS
+from cl_replay.reporting.plots import draw_differences, paired_variants
 
 ROOT = Path(__file__).parent.parent
 # Hybrid minus concurrent ACC in the papers, at full size.
@@ -18,20 +20,11 @@ def comparisons(sweep: str) -> list[Comparison]:
 
 
 def draw(axes: Axes, comparison: Comparison, title: str, published: float | None) -> None:
-    [base] = (variant for variant in comparison.variants if variant.name == comparison.baseline)
-    others = [variant for variant in comparison.variants if variant is not base]
-    for row, variant in enumerate(others):
-        gain = variant.differences["acc"]
-        seeds = [100 * (run["acc"] - base.runs[seed]["acc"]) for seed, run in variant.runs.items()]
-        axes.plot(seeds, [row + 0.2] * len(seeds), ".", color="0.55", label="one seed")
-        margin = 100 * (gain.high - gain.mean)
-        axes.errorbar(100 * gain.mean, row, xerr=margin, fmt="o", color="C0", label="mean, with 95% interval")
-        if variant.name == "hybrid" and published is not None:
-            axes.plot(published, row - 0.2, "D", color="C1", ms=5, label="published, at full size")
-    axes.axvline(0, color="black", lw=0.8)
-    axes.set_yticks(range(len(others)), [variant.name for variant in others])
-    axes.set(title=title, ylim=(len(others) - 0.4, -0.6), xlabel="ACC minus concurrent replay's, in points")
-    axes.grid(axis="x", alpha=0.3)
+    draw_differences(axes, comparison, METRICS["accuracy"][0])
+    names = [variant.name for variant in paired_variants(comparison)]
+    if published is not None:
+        axes.plot(published, names.index("hybrid") - 0.2, "D", color="C1", ms=5, label="published, at full size")
+    axes.set(title=title, xlabel="ACC minus concurrent replay's, in points")
 
 
 def save(name: str, panels: list[tuple[Comparison, str, float | None]], same_rows: bool) -> None:

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import yaml
 from support import cli, fit, refused, results, same_weights, tiny_model, tiny_stream
 from test_sweep import listed, table
 from torch import nn
@@ -17,7 +18,7 @@ from torch.nn.functional import cross_entropy
 from cl_replay import Concurrent, Finetune, Hybrid, Joint, Sequential
 from cl_replay.content import UNKNOWN, digest
 from cl_replay.errors import UsageError
-from cl_replay.experiments import launch
+from cl_replay.experiments.workers import Worker
 from cl_replay.replay import Distillation, OwnLoss
 from cl_replay.training import RunFolder
 
@@ -52,11 +53,11 @@ def write_mine(monkeypatch, tmp_path):
 
 @pytest.fixture
 def study(config, npz, write_mine, monkeypatch):
-    def execute(run, *_):
-        Path("job.yaml").write_text(launch.yaml.safe_dump(run.config))
+    def train(worker, run, *flags):
+        Path("job.yaml").write_text(yaml.safe_dump(run.config))
         cli("fit", "--config=job.yaml", f"--run_dir={run.folder}")
 
-    monkeypatch.setattr(launch, "execute", execute)
+    monkeypatch.setattr(Worker, "train", train)
     shutil.copy(npz, "data.npz")
     Path("study.yaml").write_text(
         f"base: tiny.yaml\nset: {{data.source: {Path.cwd() / 'data.npz'}, model.learning.epochs: 1}}\nseeds: 2\n"
@@ -91,7 +92,7 @@ def test_a_sweep_follows_the_content_of_its_data_and_code(study, write_mine, cap
 
 def test_a_run_from_before_content_was_recorded_counts_while_its_data_is_the_same(study, capsys):
     cli("sweep", study, "--seeds=0")
-    manifest = launch.yaml.safe_load(Path("runs/study/sweep.json").read_text())
+    manifest = yaml.safe_load(Path("runs/study/sweep.json").read_text())
     for run in manifest["runs"]:
         folder = Path("runs/study", run["folder"]).rename(f"runs/study/old-seed0-{run['settings']}")
         lines = (folder / "results.json").read_text().splitlines()

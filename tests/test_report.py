@@ -1,12 +1,19 @@
 import csv
 import json
+import re
 from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from scipy import stats
+from statsmodels.stats.multitest import multipletests
+from statsmodels.stats.power import TTestPower
 from support import cli, refused
+
+from cl_replay.experiments.estimates import holm, seeds_needed
 
 BASE = [0.612, 0.583, 0.655, 0.590, 0.634]
 OTHER = [0.620, 0.589, 0.651, 0.607, 0.645]
@@ -100,7 +107,7 @@ def test_names_stay_text(capsys):
     assert not {"script", "link"} & {name for name, _ in tags}
     assert [value[:5] for _, attributes in tags for name, value in attributes if name in ("src", "href")] == [
         "data:"
-    ]
+    ] * 2
     assert {HOSTILE, "[new] [0]", "Cosine: task 0 -0.250", f"{100 * np.mean(OTHER):.2f}"} <= set(texts)
 
 
@@ -121,3 +128,83 @@ def test_mistakes_are_named(capsys):
     write_sweep({"base": BASE})
     assert "did you mean 'base'" in refused(capsys, "report", "sweep", "--baseline=Base")
     assert ".html" in refused(capsys, "report", "sweep", "--output=table.xlsx")
+
+
+THIRD = [0.640, 0.601, 0.671, 0.622, 0.649]
+
+
+def test_holms_correction_matches_statsmodels(capsys):
+    write_sweep({"base": BASE, "other": OTHER, "third": THIRD, "same": BASE, "worse": [x - 0.03 for x in OTHER]})
+    tested = {"other": OTHER, "third": THIRD, "worse": [x - 0.03 for x in OTHER]}
+    plain = [stats.ttest_rel(values, BASE).pvalue for values in tested.values()]
+    found = figures(capsys)
+    assert [float(found[name, "acc"]["p"]) for name in tested] == pytest.approx(plain)
+    adjusted = multipletests(plain, method="holm")[1]
+    assert [float(found[name, "acc"]["p_holm"]) for name in tested] == pytest.approx(adjusted)
+    assert found["same", "acc"]["p_holm"] == ""
+    assert f"| {adjusted[1]:.3f} |" in report(capsys, "--format=markdown")
+
+
+@given(st.lists(st.floats(0, 1), min_size=1, max_size=8))
+@settings(max_examples=10)
+def test_holm_on_any_values(values):
+    assert holm(values) == pytest.approx(multipletests(values, method="holm")[1])
+
+
+@given(st.floats(0.02, 30))
+def test_the_seeds_needed_are_the_fewest_that_reach_the_power(effect):
+    count = seeds_needed(effect * 3, 3)
+    assert count == 2 or TTestPower().power(effect, count - 1, 0.05) < 0.8 or effect > 4
+    assert not TTestPower().power(effect, count, 0.05) < 0.8
+
+
+def test_seeds_needed_in_the_table(capsys):
+    # The textbook figures for a paired test: 199, 34 and 15 pairs for effects of 0.2, 0.5 and 0.8.
+    assert [seeds_needed(effect, 1) for effect in (0.2, 0.5, 0.8, 1e-4, 1e4)] == [199, 34, 15, None, 2]
+    write_sweep({"base": BASE, "other": OTHER})  # The differences deviate by 0.770 points.
+    assert "| other | 34 |" in report(capsys, "--detect=0.385", "--columns", "needed_acc", "--format=markdown")
+
+
+def test_a_table_for_a_paper(capsys):
+    def change(variant, seed, results):
+        results["forgetting"] = 0.8 - results["acc"] + 0.1 * (variant == "third")
+        results["evaluated_on"] = "validation" if variant == "apart" else "test"
+
+    write_sweep({"base": BASE, "other": OTHER, "third": THIRD, "apart": [0.9] * 5}, change)
+    manifest = json.loads(Path("sweep/sweep.json").read_text())
+    first = [run | {"condition": "a_1"} for run in manifest["runs"]]
+    second = [run | {"condition": "b"} for run in manifest["runs"] if run["variant"] in ("base", "other")]
+    Path("sweep/sweep.json").write_text(json.dumps(manifest | {"runs": first + second}))
+    flags = ["--columns", "acc", "forgetting", "--side_by_side", "--bold", "--caption=50% of it"]
+    latex = report(capsys, *flags, "--label=tab:main", "--format=latex")
+    assert r"\caption{50\% of it}\label{tab:main}" in latex and latex.count(r"\begin{table}") == 1
+    assert r"\multicolumn{2}{c}{a\_1} & \multicolumn{2}{c}{b} \\ \cmidrule(lr){2-3} \cmidrule(lr){4-5}" in latex
+    rows = [
+        line.split(" & ")[1:] for line in latex.splitlines() if line.startswith(("other &", "third &", "apart &"))
+    ]
+    bold = [["boldmath" in cell for cell in row] for row in rows]
+    assert bold == [[False, True, True, True], [True, False, False, False], [False] * 4]
+    assert "| third | **63.66 ± 2.66** | 26.34 ± 2.66 | - | - |" in report(capsys, *flags, "--format=markdown")
+    assert "<b>63.66 ± 2.66</b>" in report(capsys, *flags, "--format=html")
+    assert "*63.66 ± 2.66" in report(capsys, *flags)
+    assert r"\label{t-2}" in report(capsys, "--label=t", "--format=latex")
+
+    cli("report", "sweep", "--output=plots.pdf")
+    assert len(re.findall(rb"/Type /Page\b", Path("plots.pdf").read_bytes())) == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        ("--columns ACC", "did you mean 'acc'"),
+        ("--columns needed_acc", "needs --detect"),
+        ("--detect 0", "above 0"),
+        ("--format latex --label a}b", "--label may hold"),
+        ("--label a", "is for LaTeX"),
+        ("--format csv --bold", "leave out"),
+        ("--format pdf", "needs --output"),
+    ],
+)
+def test_table_flags_that_mean_nothing_are_refused(capsys, flags, named):
+    write_sweep({"base": BASE})
+    assert named in refused(capsys, "report", "sweep", *flags.split())

@@ -188,7 +188,8 @@ def plain_message(message: str) -> str:
     )
     if "mport path" in cause:  # A setting that takes one class or a list has complained of both.
         cause = cause.replace(" expected list", "")
-    cause = re.sub(r"(Option '.*?' is not accepted)", r"\1 by this class; --print_config lists its settings", cause)
+    advice = r"\1 by this class; --print_config lists its settings"
+    cause = re.sub(r"(Option '[^']*' is not accepted)(?! by this class)", advice, cause)
     cause = re.sub(
         r"Expected a dot import path string: (.*)", r"'\1' is neither a built-in class nor a class path", cause
     )

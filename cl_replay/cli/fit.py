@@ -3,6 +3,7 @@
 import shlex
 import sys
 from contextlib import nullcontext
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -12,12 +13,13 @@ from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from cl_replay.cli.parser import StreamCLI
-from cl_replay.cli.trainers import as_list, build_trainer
+from cl_replay.cli.trainers import as_list, build_trainer, is_one_process
+from cl_replay.errors import require
 from cl_replay.reporting.wandb_log import WandbLog
-from cl_replay.training import RunFolder, StreamProgress
+from cl_replay.training import Classifier, RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog, ExpectColumns
 from cl_replay.training.guards import check_trainer
-from cl_replay.training.lightning_internals import ignore_slurm_checkpoints
+from cl_replay.training.lightning_internals import ignore_slurm_checkpoints, shorten_steps
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
 from cl_replay.tuning import tuned_process
@@ -36,6 +38,9 @@ def fit(arguments: list[str]) -> None:
     cli = StreamCLI("fit", "Train on a stream of tasks, or resume a run.", arguments)
     model, stream, options = cli.build("model"), cli.build("data"), vars(cli.build("trainer"))
     model.accept_changed_code = cli.config["accept_changed_code"]
+    if cli.config["compile"]:
+        require(isinstance(model, Classifier), f"--compile is for a Classifier, not a {type(model).__name__}")
+        model.compiles = True
     folder = RunFolder(
         cli.config["run_dir"],
         cli.config["keep_task_checkpoints"],
@@ -51,6 +56,11 @@ def fit(arguments: list[str]) -> None:
     trainer = _trainer(options, folder, wandb, model.needs_float64)
     check_trainer(trainer)
     ignore_slurm_checkpoints(trainer)
+    if _leaves_training_alone(options):
+        if type(model) is Classifier:  # A subclass may need any of Lightning's hooks.
+            shorten_steps(trainer)
+        if cli.config["shared_stages"]:
+            model.shared_stages = Path(cli.config["shared_stages"]).expanduser()
     try:
         with tuned_process():
             trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
@@ -85,6 +95,12 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None,
     if options["benchmark"] is None and not options["deterministic"]:
         chosen["benchmark"] = True  # cuDNN's autotuner; a stream has few batch shapes.
     return build_trainer({**options, **chosen, "enable_checkpointing": True}, needs_float64)
+
+
+def _leaves_training_alone(options: dict[str, Any]) -> bool:
+    """Whether nothing of the user's, no limit and no debugging aid hooks into a step."""
+    hooks = ("callbacks", "plugins", "profiler", "fast_dev_run", "detect_anomaly", "max_time")
+    return is_one_process(options) and options["max_steps"] == -1 and not any(options[name] for name in hooks)
 
 
 def _say_how_to_resume(trainer: Trainer, folder: RunFolder) -> None:

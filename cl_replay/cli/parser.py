@@ -18,7 +18,7 @@ from cl_replay.training.continual import ContinualModule
 
 CONFIG_FORMAT = 1
 # These say which run to carry on. A saved config leaves them out, so that it starts a new run.
-NOT_SAVED = ("ckpt_path", "run_dir", "extend", "accept_changed_code", "config")
+NOT_SAVED = ("ckpt_path", "run_dir", "extend", "accept_changed_code", "config", "shared_stages")
 # As flags, not parser defaults: those would hand the classifier's default recipes on to any other class.
 DEFAULT_CLASSES = ("--model=cl_replay.training.Classifier", "--data=cl_replay.data.TaskStream")
 TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", "enable_model_summary": False}
@@ -79,6 +79,12 @@ class StreamCLI(LightningCLI):
         )
         parser.add_argument(
             "--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from."
+        )
+        parser.add_argument(
+            "--compile", action=ActionYesNo, nargs="?", default=False, help="Train through torch.compile."
+        )
+        parser.add_argument(
+            "--shared_stages", type=str | None, help="A folder through which runs train their common stages once."
         )
         parser.add_argument(
             "--wandb", action=ActionYesNo, nargs="?", default=False, help="Log to Weights & Biases too."

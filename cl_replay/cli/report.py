@@ -9,7 +9,8 @@ from pathlib import Path
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import compare
-from cl_replay.files import write_text
+from cl_replay.files import atomic_file
+from cl_replay.reporting.layout import Style
 
 WRITERS = {
     "terminal": "tables:as_terminal",
@@ -17,8 +18,9 @@ WRITERS = {
     "latex": "tables:as_latex",
     "csv": "tables:as_csv",
     "html": "page:as_html",
+    "pdf": "plots:as_pdf",
 }
-SUFFIXES = {".txt": "terminal", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html"}
+SUFFIXES = {".txt": "terminal", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html", ".pdf": "pdf"}
 
 
 def report(arguments: list[str]) -> None:
@@ -27,16 +29,37 @@ def report(arguments: list[str]) -> None:
     parser.add_argument("--baseline", help="the variant to compare with (the sweep's, or Concurrent, or the first)")
     parser.add_argument("--format", choices=WRITERS, help="by default, that of --output's ending")
     parser.add_argument("--output", type=Path, help=f"a file ending in {', '.join(SUFFIXES)}")
+    table = parser.add_argument_group("the table")
+    table.add_argument("--columns", nargs="+", metavar="NAME", help="such as: acc bwt delta_acc p_acc seconds")
+    table.add_argument("--side_by_side", "--side-by-side", action="store_true", help="all conditions in one table")
+    table.add_argument("--bold", action="store_true", help="mark the best mean of each metric")
+    table.add_argument("--caption", help="in place of ours, as plain text")
+    table.add_argument("--label", help="for LaTeX's \\ref")
+    table.add_argument(
+        "--detect", type=float, metavar="POINTS", help="add the seeds needed to find this difference"
+    )
     args = parser.parse_args(arguments)
     form = args.format or (SUFFIXES.get(args.output.suffix.lower()) if args.output else "terminal")
     require(form, f"--output must end in {', '.join(SUFFIXES)}, or give --format")
+    require(args.output or form != "pdf", "a PDF needs --output")
+    style = Style(args.columns, args.side_by_side, args.bold, args.caption, args.label, args.detect)
+    has_tables = form not in ("csv", "pdf")
+    require(
+        has_tables or style == Style(), "a CSV has every figure and a PDF only plots: leave out the table's flags"
+    )
+    require(
+        form == "latex" or not args.label,
+        "--label is for LaTeX: add --format latex, or an --output that ends in .tex",
+    )
     found = compare(find_runs([folder.expanduser() for folder in args.folders]), args.baseline)
-    text = pkgutil.resolve_name(f"cl_replay.reporting.{WRITERS[str(form)]}")(found)
+    write = pkgutil.resolve_name(f"cl_replay.reporting.{WRITERS[str(form)]}")
+    content = write(found, style) if has_tables else write(found)
     if args.output:
-        write_text(args.output.expanduser(), text)
+        with atomic_file(args.output.expanduser()) as file:
+            file.write(content if form == "pdf" else content.encode())
         print(f"Saved {args.output}")
     else:
-        print(text, end="")
+        print(content, end="")
     if args.output or form == "csv":
         for note in found.notes:
             print(f"Note: {note}", file=sys.stderr)

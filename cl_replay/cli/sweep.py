@@ -11,15 +11,22 @@ import yaml
 from cl_replay.cli.arguments import configs_first
 from cl_replay.content import content_of
 from cl_replay.errors import require
-from cl_replay.experiments import launch
+from cl_replay.experiments import slurm
+from cl_replay.experiments.grid import Point
 from cl_replay.experiments.identity import DECISIVE_FLAGS, Resolved
+from cl_replay.experiments.launch import run_locally
 from cl_replay.experiments.naming import distinguishing, flatten
-from cl_replay.experiments.runs import find_runs
+from cl_replay.experiments.runs import SELECTION, SELECTION_FORMAT, TUNING, find_runs
+from cl_replay.experiments.selection import choose
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import SWEEPS, Run, Sweep
+from cl_replay.experiments.workers import local_workers
+from cl_replay.files import write_json
 from cl_replay.presets import preset_names
 from cl_replay.reporting.tables import as_terminal
 from cl_replay.settings import import_object
+
+announce = partial(print, flush=True)
 
 
 def sweep(arguments: list[str]) -> None:
@@ -35,27 +42,73 @@ def sweep(arguments: list[str]) -> None:
     parser.add_argument("--jobs", type=int, default=1, help="local runs at a time")
     parser.add_argument("--slurm", action="store_true", help="submit the runs to Slurm, and return")
     parser.add_argument("--dry_run", "--dry-run", action="store_true", help="list the runs and their states")
+    parser.add_argument(
+        "--no_sharing", "--no-sharing", action="store_true", help="train common stages in every run"
+    )
+    parser.add_argument("--tuning_is_over", action="store_true", help=argparse.SUPPRESS)
     args, flags = parser.parse_known_args(arguments)
     require(args.jobs > 0, f"--jobs must be above 0, not {args.jobs}")
     spec = Sweep(args.sweep, args.seeds)
     root = (args.output or Path("runs") / spec.path.stem).expanduser().absolute()
-    runs = spec.runs(root, _resolve, configs_first(flags))
+    flags = configs_first(flags)
+    runs = spec.runs(root, _resolve, flags)
+    tuning = spec.tuning_runs(root, _resolve, flags) if spec.select else []
     if args.dry_run:
-        for run, own in zip(runs, _differences(runs), strict=True):
-            print(f"{run.state:<11} {run.name}  {own}  ({run.folder.name})")
+        _list(tuning, "tuning: ")
+        if tuning and _due(tuning):
+            print("The runs of the chosen points follow once these have finished.")
+        elif tuning:
+            runs = spec.chosen_runs(root, _resolve, flags, _chosen(choose(spec, tuning)))
+        _list(runs)
         return
-    spec.write_manifest(root, runs)
-    # A variant that overrides its conditions has one folder for all of them.
-    due = list({run.folder: run for run in runs if run.state != "finished"}.values())
-    announce = partial(print, flush=True)
-    announce(f"{len(due)} of {len(runs)} runs to do, in {root}")
-    if args.slurm:
-        launch.submit_to_slurm(due, root, spec.slurm, announce)
-        return
-    failed = launch.run_locally(due, args.jobs, announce)
+    workers, choices = local_workers(args.jobs), []
+    try:
+        if tuning:
+            spec.write_manifest(root / TUNING, tuning)
+            if (due := _due(tuning)) and not args.tuning_is_over:
+                announce(f"{len(due)} of {len(tuning)} tuning runs to do, in {root / TUNING}")
+                if args.slurm:
+                    slurm.submit(due, root, spec.slurm, announce)
+                    slurm.submit_after(due, root, spec.slurm, ["sweep", *arguments, "--tuning_is_over"])
+                    announce("A further job will choose, and submit the chosen runs.")
+                    return
+                run_locally(due, workers, announce, not args.no_sharing)
+            choices = choose(spec, tuning)
+            runs = spec.chosen_runs(root, _resolve, flags, _chosen(choices))
+        _record(spec, root, runs, choices)
+        # A variant that overrides its conditions has one folder for all of them.
+        due = list({run.folder: run for run in runs if run.state != "finished"}.values())
+        announce(f"{len(due)} of {len(runs)} runs to do, in {root}")
+        if args.slurm:
+            slurm.submit(due, root, spec.slurm, announce)
+            return
+        failed = run_locally(due, workers, announce, not args.no_sharing)
+    finally:
+        for worker in workers:
+            worker.close()
     print(f"\n{as_terminal(compare(find_runs([root])))}", end="")
     if failed:
         sys.exit(f"error: {failed} of {len(due)} runs did not finish. The same command tries them again.")
+
+
+def _due(tuning: list[Run]) -> list[Run]:
+    return list({run.folder: run for run in tuning if run.state != "finished" and not run.diverged}.values())
+
+
+def _chosen(choices: list[dict[str, Any]]) -> dict[tuple[str, str], Point]:
+    return {(each["condition"], each["variant"]): each["tried"][each["chosen"]]["settings"] for each in choices}
+
+
+def _record(spec: Sweep, root: Path, runs: list[Run], choices: list[dict[str, Any]]) -> None:
+    (root / SELECTION).unlink(missing_ok=True)  # So that it never stands beside another choice's runs.
+    spec.write_manifest(root, runs)
+    if choices:
+        write_json(root / SELECTION, {"format": SELECTION_FORMAT, "choices": choices})
+
+
+def _list(runs: list[Run], prefix: str = "") -> None:
+    for run, own in zip(runs, _differences(runs), strict=True):
+        print(f"{'diverged' if run.diverged else run.state:<11} {prefix}{run.name}  {own}  ({run.folder.name})")
 
 
 def _differences(runs: list[Run]) -> list[str]:
@@ -74,7 +127,9 @@ def _resolve(arguments: list[str]) -> Resolved:
     from cl_replay.cli.parser import StreamCLI
 
     cli = StreamCLI("fit", "", arguments, in_order=True)
-    require(not (cli.config["ckpt_path"] or cli.config["run_dir"]), "a sweep sets ckpt_path and run_dir itself")
+    for own in ("ckpt_path", "run_dir", "shared_stages"):
+        require(not cli.config[own], f"a sweep sets {own} itself")
+    require("id" not in cli.config["wandb_args"], "with wandb_args.id, all runs would write into one W&B run")
     require(not cli.config["trainer.fast_dev_run"], "fast_dev_run saves no results: try it with cl-replay fit")
     config, content = yaml.safe_load(cli.config_text()), cli.build("model").read_content()
     callbacks = config["trainer"]["callbacks"] or []

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,11 @@ from cl_replay.experiments.naming import distinguishing, flatten_results, with_a
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1
 RESULTS_FORMAT = 1
+SELECTION = "selection.json"
+SELECTION_FORMAT = 1
+TUNING = "tuning"
+"""The folder, within a sweep's, of the runs that `select` chooses by."""
+LOG = "output.log"
 
 
 @dataclass
@@ -30,6 +35,17 @@ class Found:
     records: list[Record]
     baseline: str | None
     problems: list[str]
+    choices: list[dict[str, Any]] = field(default_factory=list)
+    """What `select` tried and chose for each variant."""
+
+
+def state_of(folder: Path) -> str:
+    try:
+        if read_results(folder / "results.json")["complete"]:
+            return "finished"
+    except UsageError:
+        pass  # Starting or resuming writes the results anew.
+    return "unfinished" if (folder / "last.ckpt").exists() else "new"
 
 
 def read_results(path: Path) -> dict[str, Any]:
@@ -43,20 +59,30 @@ def find_runs(paths: Sequence[Path]) -> Found:
         require(path.exists(), f"there is no folder at {path}")
     folders = [path.resolve() if path.is_dir() else path.resolve().parent for path in paths]
     sweeps = list(dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob(MANIFEST))))
-    for sweep in sweeps:
-        manifest = _read(sweep / MANIFEST, MANIFEST_FORMAT, {"runs", "baseline"})
-        found.baseline = found.baseline or manifest["baseline"]
-        for run in manifest["runs"]:
-            condition = " / ".join(filter(None, [sweep.name * (len(sweeps) > 1), run["condition"]]))
-            folder = sweep / run["folder"]
-            found.records.append(
-                Record(condition, run["variant"], run["seed"], folder, _try(folder, found.problems))
-            )
+    shown = [sweep for sweep in sweeps if not (sweep.name == TUNING and sweep.parent in sweeps)]
+    for sweep in shown:
+        _add_sweep(found, sweep, sweep.name if len(shown) > 1 else "")
     below = dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob("results.json")))
     loose = {f: results for f in below if f.parent not in sweeps and (results := _try(f, found.problems))}
     found.records += _name_by_settings(loose)
     require(found.records, f"found no runs in {', '.join(map(str, paths))}. {' '.join(found.problems)}".strip())
     return found
+
+
+def _add_sweep(found: Found, sweep: Path, prefix: str) -> None:
+    def condition(entry: dict[str, Any]) -> str:
+        return " / ".join(filter(None, [prefix, entry["condition"]]))
+
+    manifest = _read(sweep / MANIFEST, MANIFEST_FORMAT, {"runs", "baseline"})
+    found.baseline = found.baseline or manifest["baseline"]
+    for run in manifest["runs"]:
+        folder = sweep / run["folder"]
+        found.records.append(
+            Record(condition(run), run["variant"], run["seed"], folder, _try(folder, found.problems))
+        )
+    if (sweep / SELECTION).exists():
+        choices = _read(sweep / SELECTION, SELECTION_FORMAT, {"choices"})["choices"]
+        found.choices += [choice | {"condition": condition(choice)} for choice in choices]
 
 
 def _read(path: Path, version: int, keys: set[str]) -> dict[str, Any]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import stdtrit
 
 from cl_replay.errors import require_choice
+from cl_replay.experiments.estimates import Estimate, holm
 from cl_replay.experiments.naming import flatten
 from cl_replay.experiments.runs import Found, Record
 from cl_replay.metric_table import METRICS, Metric
@@ -20,32 +20,13 @@ QUESTION = ("measure", "evaluated_on", "scenario", "class_order", "tasks")
 
 
 @dataclass
-class Estimate:
-    """`deviation` and the 95% interval of the mean are NaN for fewer than two values."""
-
-    count: int
-    mean: float
-    deviation: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "Estimate":
-        count = len(values)
-        mean = float(np.mean(values)) if count else math.nan
-        if count < 2:
-            return cls(count, mean, math.nan, math.nan, math.nan)
-        deviation = float(np.std(values, ddof=1))
-        margin = float(stdtrit(count - 1, 0.975)) * deviation / math.sqrt(count)
-        return cls(count, mean, deviation, mean - margin, mean + margin)
-
-
-@dataclass
 class Variant:
     name: str
     runs: dict[int, Results]
     estimates: dict[str, Estimate] = field(default_factory=dict)
     differences: dict[str, Estimate] = field(default_factory=dict)
+    adjusted_p: dict[str, float] = field(default_factory=dict)
+    """Of each difference, with Holm's correction over the variants of its condition."""
 
 
 @dataclass
@@ -62,6 +43,8 @@ class Comparison:
 class Report:
     comparisons: list[Comparison]
     notes: list[str]
+    choices: list[dict[str, Any]] = field(default_factory=list)
+    """What `select` tried and chose for each variant."""
 
 
 def compare(found: Found, baseline: str | None = None) -> Report:
@@ -69,7 +52,7 @@ def compare(found: Found, baseline: str | None = None) -> Report:
     names = list(dict.fromkeys(record.variant for record in found.records))
     if baseline is not None:
         require_choice("--baseline", baseline, names)
-    report = Report([], list(found.problems))
+    report = Report([], [*found.problems, *_edge_warnings(found.choices)], found.choices)
     for condition in dict.fromkeys(record.condition for record in found.records):
         records = [record for record in found.records if record.condition == condition]
         notes: list[str] = []
@@ -91,6 +74,15 @@ def value(results: Results, metric: Metric) -> float:
     if not metric.stored:
         return float(metric.formula(np.array(results[metric.matrix], dtype=float)))
     return _stored(results, metric.key)
+
+
+def _edge_warnings(choices: list[dict[str, Any]]) -> list[str]:
+    return [
+        f"{' / '.join(filter(None, [choice['condition'], choice['variant']]))}: The chosen {flag}, "
+        f"{choice['tried'][choice['chosen']]['settings'][flag]}, is the {edge} tried. A better one may lie beyond."
+        for choice in choices
+        for flag, edge in choice["edges"].items()
+    ]
 
 
 def _stored(results: Results, key: str) -> float:
@@ -127,6 +119,10 @@ def _compare_variants(condition: str, records: list[Record], preferred: list[Any
     for variant in variants.values():
         if base is not None and variant is not base:
             variant.differences = _paired(variant, base, METRICS[measure], notes)
+    tested = [variant for variant in variants.values() if variant.differences]
+    for metric in METRICS[measure]:
+        for variant, p in zip(tested, holm([each.differences[metric.key].p for each in tested]), strict=True):
+            variant.adjusted_p[metric.key] = p
     return Comparison(condition, measure, base.name if base else "", list(variants.values()))
 
 

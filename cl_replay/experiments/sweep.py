@@ -1,22 +1,32 @@
 """What a sweep file asks for, and the runs that it comes to."""
 
 import json
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.experiments.grid import Grid, Point
 from cl_replay.experiments.identity import Folders, Resolved
-from cl_replay.experiments.runs import MANIFEST, MANIFEST_FORMAT, read_results
+from cl_replay.experiments.runs import LOG, MANIFEST, MANIFEST_FORMAT, TUNING, state_of
 from cl_replay.files import read_yaml, write_json
+from cl_replay.metric_table import METRICS
 from cl_replay.presets import FOLDER, find_config
 
 FORMAT = 1
 SWEEPS = FOLDER / "sweeps"
-KEYS = ("format", "base", "set", "variants", "conditions", "seeds", "baseline", "slurm")
+KEYS = ("format", "base", "set", "variants", "conditions", "seeds", "baseline", "slurm", "grid", "select")
 MAX_RUNS = 100_000
+FIRST_TUNING_SEED = 1000
+SPLIT_IS_SELECTS = (
+    "select tunes on its own split and reports on the test set: set select.validation, not data.validation"
+)
+Resolver = Callable[[list[str]], Resolved]
+Groups = dict[tuple[str, str], dict[str, Any]]
+"""For each condition and name, that variant's own settings."""
 
 
 @dataclass
@@ -34,12 +44,27 @@ class Run:
 
     @property
     def state(self) -> str:
-        try:
-            if read_results(self.folder / "results.json")["complete"]:
-                return "finished"
-        except UsageError:
-            pass  # Starting or resuming writes the results anew.
-        return "unfinished" if (self.folder / "last.ckpt").exists() else "new"
+        return state_of(self.folder)
+
+    @property
+    def diverged(self) -> bool:
+        return self.state != "finished" and self._last_line().startswith("error: training diverged")
+
+    def last_words(self, code: int) -> str:
+        words = self._last_line() if code >= 0 else ""
+        return f"{words or 'killed'} (exit {code}; see {self.folder / LOG})"
+
+    def _last_line(self) -> str:
+        log = self.folder / LOG
+        lines = log.read_text("utf-8", errors="replace").strip().splitlines() if log.exists() else []
+        return lines[-1].strip() if lines else ""
+
+
+@dataclass
+class Select:
+    metric: str | None
+    seeds: list[int]
+    validation: float
 
 
 class Sweep:
@@ -63,40 +88,85 @@ class Sweep:
         )
         require(self.variants, f"{self.path} names no variants")
         self.conditions = self.conditions or {"": {}}
-        self.baseline = str(spec.get("baseline", next(iter(self.variants))))
-        require_choice(f"{self.path}: baseline", self.baseline, self.variants)
+        self.grids = {name: self._grid(name, spec.get("grid"), own) for name, own in self.variants.items()}
         self.slurm = self._mapping("slurm", spec.get("slurm"))
         self.seeds = self._seeds(seeds or spec.get("seeds"))
+        self.select = None if spec.get("select", False) is False else self._select(spec["select"])
+        names = list(self.variants if self.select else self._points(self.variants))
+        self.baseline = str(spec.get("baseline", names[0]))
+        require_choice(f"{self.path}: baseline", self.baseline, names)
 
-    def runs(self, root: Path, resolve: Callable[[list[str]], Resolved], flags: list[str]) -> list[Run]:
+    def runs(self, root: Path, resolve: Resolver, flags: list[str]) -> list[Run]:
+        """Each point of a grid is a variant of its own, but with `select` those variants are left out."""
+        fixed = [name for name, grid in self.grids.items() if not (self.select and grid.values)]
+        runs = self._runs(root, resolve, flags, self._groups(fixed), self.seeds)
+        self._require_distinct(runs)
+        if self.select:
+            self._require_test_set(runs)
+        return runs
+
+    def tuning_runs(self, root: Path, resolve: Resolver, flags: list[str]) -> list[Run]:
+        assert self.select is not None
+        share, groups = self.select.validation, self._groups([n for n, grid in self.grids.items() if grid.values])
+
+        def on_validation(arguments: list[str]) -> Resolved:
+            data = resolve(arguments).config["data"]
+            if data["class_path"] == "cl_replay.data.RegressionStream":
+                return resolve(arguments)  # Another seed draws other samples, and errors are exact.
+            require(
+                "validation" in data["init_args"],
+                f"select needs a validation split, and {data['class_path']} has none",
+            )
+            require(not data["init_args"]["validation"], SPLIT_IS_SELECTS)
+            return resolve([*arguments, f"--data.validation={share}"])
+
+        runs = self._runs(root / TUNING, on_validation, flags, groups, self.select.seeds)
+        self._require_distinct(runs)
+        return runs
+
+    def chosen_runs(
+        self, root: Path, resolve: Resolver, flags: list[str], chosen: dict[tuple[str, str], Point]
+    ) -> list[Run]:
+        """Two variants may have come to the same point, and then have the same folders."""
+        groups = {
+            (condition, name): own | chosen.get((condition, name), {})
+            for condition in self.conditions
+            for name, own in self.variants.items()
+        }
+        return self._runs(root, resolve, flags, groups, self.seeds)
+
+    def _points(self, variants: Iterable[str]) -> dict[str, dict[str, Any]]:
+        return {
+            self.grids[name].name(name, point): self.variants[name] | point
+            for name in variants
+            for point in self.grids[name].points()
+        }
+
+    def _groups(self, variants: list[str]) -> Groups:
+        points = self._points(variants)
+        return {(condition, name): own for condition in self.conditions for name, own in points.items()}
+
+    def _runs(self, root: Path, resolve: Resolver, flags: list[str], groups: Groups, seeds: list[int]) -> list[Run]:
         """Seed by seed, so that pairs finish early. `resolve` checks arguments, of which later ones win."""
         resolved = {}
-        for condition, common in self.conditions.items():
-            for variant, own in self.variants.items():
-                group = " / ".join(filter(None, [condition, variant]))
-                try:
-                    found = resolve([*self._flags(self.shared), *self._flags(common), *self._flags(own), *flags])
-                    self._require_seeds_matter(found.config)
-                except UsageError as error:
-                    raise UsageError(f"variant {group}: {error}") from error
-                found.config["wandb_args"] = {
-                    "group": group,
-                    "job_type": self.path.stem,
-                    **found.config["wandb_args"],
-                }
-                resolved[condition, variant] = found
+        for (condition, variant), own in groups.items():
+            group, layers = " / ".join(filter(None, [condition, variant])), (self.conditions[condition], own)
+            try:
+                found = resolve(
+                    [*(flag for layer in (self.shared, *layers) for flag in self._flags(layer)), *flags]
+                )
+                _require_many_runs_possible(found.config, len(seeds))
+            except UsageError as error:
+                raise UsageError(f"variant {group}: {error}") from error
+            job_type = f"{self.path.stem} tuning" if seeds is not self.seeds else self.path.stem
+            found.config["wandb_args"] = {"group": group, "job_type": job_type, **found.config["wandb_args"]}
+            resolved[condition, variant] = found
         folders, runs = Folders(root), []
-        owners: dict[tuple[str, Path], str] = {}
-        for seed in self.seeds:
+        for seed in seeds:
             for (condition, variant), found in resolved.items():
                 label = re.sub(r"[^\w.]+", "-", f"{condition} {variant}").strip("-.")[:60] or "run"
                 folder, key = folders.find(found, seed, label)
-                first = owners.setdefault((condition, folder), variant)
-                require(
-                    first == variant, f"the variants {first} and {variant} come to the same run: change or drop one"
-                )
                 runs.append(Run(condition, variant, seed, {**found.config, "seed_everything": seed}, folder, key))
-        self._require_conditions_differ(runs)
         return runs
 
     def write_manifest(self, root: Path, runs: list[Run]) -> None:
@@ -110,23 +180,52 @@ class Sweep:
             }
             for r in runs
         ]
-        write_json(root / MANIFEST, {"format": MANIFEST_FORMAT, "baseline": self.baseline, "runs": listed})
+        baseline = self.baseline if any(run.variant == self.baseline for run in runs) else runs[0].variant
+        write_json(root / MANIFEST, {"format": MANIFEST_FORMAT, "baseline": baseline, "runs": listed})
 
-    def _require_seeds_matter(self, config: dict[str, Any]) -> None:
-        fixed = all(config[part]["init_args"].get("seed") is not None for part in ("model", "data"))
-        require(
-            len(self.seeds) == 1 or not fixed,
-            "model.seed and data.seed are both set, so every seed would be the same run: unset one",
-        )
-
-    def _require_conditions_differ(self, runs: list[Run]) -> None:
-        owners: dict[tuple[Path, ...], str] = {}
-        for condition in self.conditions:
-            first = owners.setdefault(tuple(run.folder for run in runs if run.condition == condition), condition)
-            require(
-                first == condition,
-                f"the conditions {first} and {condition} come to the same runs: change or drop one",
+    def _require_distinct(self, runs: list[Run]) -> None:
+        variants: dict[tuple[str, Path], str] = {}
+        for run in runs:
+            first = variants.setdefault((run.condition, run.folder), run.variant)
+            problem = f"the variants {first} and {run.variant} come to the same run: change or drop one"
+            require(first == run.variant, problem)
+        conditions: dict[tuple[Path, ...], str] = {}
+        for condition in self.conditions if runs else ():
+            first = conditions.setdefault(
+                tuple(run.folder for run in runs if run.condition == condition), condition
             )
+            problem = f"the conditions {first} and {condition} come to the same runs: change or drop one"
+            require(first == condition, problem)
+
+    def _require_test_set(self, runs: list[Run]) -> None:
+        require(not any(run.config["data"]["init_args"].get("validation") for run in runs), SPLIT_IS_SELECTS)
+
+    def _grid(self, name: str, common: Any, own: dict[str, Any]) -> Grid:
+        """A variant's own settings beat the file's grid, and its own grid beats both."""
+        values = {flag: each for flag, each in self._mapping("grid", common).items() if flag not in own}
+        grid = Grid(values | self._mapping(f"variants.{name}.grid", own.pop("grid", None)))
+        grid.check(f"{self.path}: the grid of {name}")
+        return grid
+
+    def _select(self, given: Any) -> Select:
+        settings = (
+            {} if given is True else self._mapping("select", {"metric": given} if isinstance(given, str) else given)
+        )
+        for key in settings:
+            require_choice(f"{self.path}: select", key, ["metric", "seeds", "validation"])
+        require(
+            any(grid.values for grid in self.grids.values()), f"{self.path}: select needs a grid to choose from"
+        )
+        seeds = self._seeds(settings.get("seeds", 2), FIRST_TUNING_SEED)
+        both = sorted(set(seeds) & set(self.seeds))
+        require(not both, f"{self.path}: select.seeds must not be reported too, and {both} would be")
+        share, metric = settings.get("validation", 0.1), settings.get("metric")
+        require(
+            type(share) is float and 0 < share < 1, f"{self.path}: select.validation is a share between 0 and 1"
+        )
+        if metric is not None:
+            require_choice(f"{self.path}: select.metric", metric, [m.key for own in METRICS.values() for m in own])
+        return Select(metric, seeds, share)
 
     def _flags(self, settings: dict[str, Any]) -> list[str]:
         """Within one layer, flags beat its configs."""
@@ -145,13 +244,24 @@ class Sweep:
         require(isinstance(value, dict | None), f"{self.path}: {where} must hold `key: value` pairs, not {value!r}")
         return {str(key): item for key, item in (value or {}).items()}
 
-    def _seeds(self, given: Any) -> list[int]:
+    def _seeds(self, given: Any, first: int = 0) -> list[int]:
         count = given if type(given) is int else len(given) if isinstance(given, list) else 0
-        require(count > 0, f"{self.path}: seeds must be a list of numbers, or how many from 0 on")
-        require(
-            count * len(self.variants) * len(self.conditions) <= MAX_RUNS, f"a sweep has at most {MAX_RUNS:,} runs"
-        )
-        seeds = list(range(given)) if type(given) is int else given
+        require(count > 0, f"{self.path}: seeds must be a list of numbers, or how many from {first} on")
+        points = sum(len(grid.points()) for grid in self.grids.values())
+        require(count * points * len(self.conditions) <= MAX_RUNS, f"a sweep has at most {MAX_RUNS:,} runs")
+        seeds = list(range(first, first + given)) if type(given) is int else given
         require(all(type(s) is int and 0 <= s < 2**32 for s in seeds), f"seeds run from 0 to 2^32 - 1: {seeds}")
         require(len(set(seeds)) == len(seeds), f"a seed is named twice: {seeds}")
         return seeds
+
+
+def _require_many_runs_possible(config: dict[str, Any], seeds: int) -> None:
+    fixed = all(config[part]["init_args"].get("seed") is not None for part in ("model", "data"))
+    require(
+        seeds == 1 or not fixed,
+        "model.seed and data.seed are both set, so every seed would be the same run: unset one",
+    )
+    require(
+        not (config["wandb"] and os.environ.get("WANDB_RUN_ID")),
+        "with one W&B id, all runs of the sweep would write into one W&B run: unset WANDB_RUN_ID",
+    )

@@ -18,6 +18,7 @@ class BatchNorm(nn.BatchNorm2d):
     def forward(self, x: Tensor) -> Tensor:
         affected = (
             self.training
+            and not torch.compiler.is_compiling()
             and self.momentum is not None
             and self.num_features % FLOATS_IN_CACHE_LINE
             and x.shape[2] * x.shape[3] % FLOATS_IN_CACHE_LINE == 0

@@ -26,6 +26,8 @@ class Part(Configurable, ABC):
 
     needs_features = False
     """Whether to refuse a model whose features we cannot find."""
+    is_plain_at_first = False
+    """Whether, with nothing learned and an empty memory, it trains exactly as plain cross-entropy does."""
 
     def check(self, scenario: str) -> None:
         """Refuse a scenario in which this part means nothing."""

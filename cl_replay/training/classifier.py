@@ -36,12 +36,13 @@ from cl_replay.settings import describe
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
 from cl_replay.training.classification import evaluation
 from cl_replay.training.classification.method import Method
-from cl_replay.training.classification.stages import NO_GRADIENT, Stages
+from cl_replay.training.classification.sharing import Sharing
+from cl_replay.training.classification.stages import NO_GRADIENT
 from cl_replay.training.extension.growth import grown_checkpoint
 from cl_replay.training.run_state import Evaluate
 
 
-class Classifier(Stages):
+class Classifier(Sharing):
     """A backbone with heads, trained on a `TaskStream`.
 
     Args:
@@ -66,7 +67,7 @@ class Classifier(Stages):
     stream_class = TaskStream
     measure = "accuracy"
     choices = (
-        *Stages.choices,
+        *Sharing.choices,
         "objective",
         "update",
         "readout",

@@ -75,7 +75,7 @@ class OwnModel(Classifier):
 
     def build_network(self, layout: Layout) -> Network:
         kind = LabelledModel if layout.from_benchmark else WholeModel
-        return kind(self._backbone[0], **layout.network_arguments())  # type: ignore[arg-type]
+        return kind(self._backbone[0], **layout.network_arguments())
 
     def notes(self) -> list[str]:
         notes = [*super().notes(), *filter(None, [self._ignored])]

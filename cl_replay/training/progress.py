@@ -40,6 +40,12 @@ class StreamProgress(ProgressBar):
         if self._announced != cursor.task:
             self._announced = cursor.task
             print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
+        if getattr(pl_module, "took_stage", False):
+            print(
+                f"  task {cursor.task}, stage {cursor.stage + 1}: taken from a run that trained the same",
+                flush=True,
+            )
+            return
         title = (
             f"  task {cursor.task}, stage {cursor.stage + 1}/{len(pl_module.stages)} "
             f"({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"

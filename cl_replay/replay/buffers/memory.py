@@ -54,11 +54,12 @@ class Memory:
         slots, classes = self.slots, labels.numpy()
         assert slots is not None
         places = np.asarray(self.buffer.observe(slots, classes, generator(self.seed, "observe", slots.seen)))  # type: ignore[attr-defined]
-        fresh = sorted({place for place in places.ravel().tolist() if place >= len(slots)})
+        filled = len(slots)
+        fresh = sorted({place for place in places.ravel().tolist() if place >= filled})
         require(
             places.shape == classes.shape
-            and fresh == list(range(len(slots), len(slots) + len(fresh)))
-            and len(slots) + len(fresh) <= self.buffer.capacity,  # type: ignore[attr-defined]
+            and fresh == list(range(filled, filled + len(fresh)))
+            and filled + len(fresh) <= self.buffer.capacity,  # type: ignore[attr-defined]
             f"{type(self.buffer).__name__}.observe must give each sample -1, a filled slot, or the next empty one",
         )
         return slots.fill(places, len(self.kept), positions.numpy(), classes)

@@ -26,10 +26,11 @@ class OnlineReservoir(OnlineBuffer):
     """A uniform sample of all seen so far, as in "On Tiny Episodic Memories in Continual Learning"."""
 
     def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
-        before = slots.seen + np.arange(len(labels))
-        chance = torch.rand(len(labels), generator=rng, dtype=torch.float64).numpy()
-        places = np.where(before < self.capacity, before, (chance * (before + 1)).astype(np.int64))
-        return np.where(places < self.capacity, places, NOT_KEPT)
+        chances, places = torch.rand(len(labels), generator=rng, dtype=torch.float64).tolist(), []
+        for before, chance in enumerate(chances, slots.seen):
+            place = before if before < self.capacity else int(chance * (before + 1))
+            places.append(place if place < self.capacity else NOT_KEPT)
+        return np.array(places, np.int64)
 
 
 class OnlineClassBalanced(OnlineBuffer):

@@ -30,8 +30,8 @@ class Slots:
                     np.concatenate([x, np.zeros(more, np.int64)]) for x in (self.tasks, self.positions, self.labels)
                 )
                 self.tasks, self.positions, self.labels = grown
-            slots, rows = list(taken), list(taken.values())
-            self.tasks[slots], self.positions[slots], self.labels[slots] = task, positions[rows], labels[rows]
+            for slot, row in taken.items():
+                self.tasks[slot], self.positions[slot], self.labels[slot] = task, positions[row], labels[row]
         self.seen += len(labels)
         self.seen_by_class.update(labels.tolist())
         self.offered += positions.tolist()

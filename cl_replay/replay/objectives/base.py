@@ -32,7 +32,7 @@ class Objective(Part):
 class CrossEntropy(Objective):
     """Every row counts the same."""
 
-    has_cross_entropy = True
+    has_cross_entropy = is_plain_at_first = True
 
     def loss(self, batch: Outputs) -> Tensor:
         return cross_entropy(batch.logits, batch.y)

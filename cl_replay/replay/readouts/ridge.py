@@ -47,7 +47,11 @@ class Ridge(FromSums):
 
 
 def _expanded(features: Tensor, held: Tensors) -> Tensor:
-    return (features @ held["projection"].to(features.device).to(features.dtype)).relu() if "projection" in held else features
+    return (
+        (features @ held["projection"].to(features.device).to(features.dtype)).relu()
+        if "projection" in held
+        else features
+    )
 
 
 def _best_strength(spectrum: Tensor, targets: Tensor, count: Tensor, shares: Tensor) -> float:

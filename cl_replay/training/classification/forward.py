@@ -25,10 +25,13 @@ class Forward:
     needs_old_heads: bool
     shared_with: Strategy | None = None
     """The processes that divide each batch among them."""
+    compiled: Callable[..., Any] | None = None
+    """In place of the network's own `forward`."""
 
     def __post_init__(self) -> None:
         choices = (~self.network.hidden[: self.task + 1]).sum(1)
         self.choices, self.equal_choices = int(choices.max()), bool(choices.min() == choices.max())
+        self.hides_none = int(choices.min()) == self.network.hidden.shape[1]
         self.processes = getattr(self.shared_with, "world_size", 1)
 
     def __call__(self, batch: Batch, weights: Tensors | None = None) -> Outputs:
@@ -37,7 +40,7 @@ class Forward:
         def with_weights(x: Tensor, **options: Any) -> Any:
             return functional_call(self.network, weights or {}, (x,), options)
 
-        network = self.network if weights is None else with_weights
+        network = (self.compiled or self.network) if weights is None else with_weights
         # One sample has no batch statistics.
         with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * self.processes else nullcontext():
             outputs = self._outputs(network, batch)
@@ -53,7 +56,7 @@ class Forward:
             network(x, **options) if self.processes == 1 else self._shared(partial(network, **options), x)
         )
         return Outputs(
-            self.network.mask(logits, batch.task),
+            logits.clone() if self.hides_none else self.network.mask(logits, batch.task),
             batch.y,
             batch.replayed,
             self.task,

@@ -52,9 +52,10 @@ class Pool:
 
     def replay(self, places: Tensor, rng: torch.Generator) -> Batch:
         """These rows as replayed ones, with the stream's augmentation."""
-        rows = send(self.rows[places], self.stream.task_ids.device)
+        rows = send(self.rows.index_select(0, places), self.stream.task_ids.device)
         x = self.stream.inputs(rows)
-        y, task = send(self.stream.train.y[rows], self.device), send(self.stream.task_ids[rows], self.device)
+        y = send(self.stream.train.y.index_select(0, rows), self.device)
+        task = send(self.stream.task_ids.index_select(0, rows), self.device)
         columns = {name: values[send(places, self.device)] for name, values in self.columns.items()}
         x = crop_and_flip(x, rng) if self.stream.augment else x
         return Batch(x, y, task, task >= 0, columns).with_features(self._features(rows))

@@ -27,6 +27,8 @@ NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to
 class Stages(Views):
     freeze_backbone: bool
     reestimate_batch_norm: bool
+    compiles = False
+    """Whether training steps run the network through `torch.compile`. Evaluation and probes never do."""
 
     def on_task_start(self) -> None:
         self.network.reveal(self.cursor.task)
@@ -68,9 +70,14 @@ class Stages(Views):
         if method.teacher and method.needs_old_heads:
             unused[method.teacher.outputs[method.teacher.outputs >= 0]] = False
         self._idle_heads = IdleHeads(self.network.heads, unused)
+        forward = Forward(
+            self.network, self.cursor.task, method.teacher, method.needs_old_heads, self.trainer.strategy
+        )
+        if self.compiles:
+            forward.compiled = torch.compile(self.network.forward)  # It finds the graphs of earlier epochs.
         self._steps = Steps(
             method,
-            Forward(self.network, self.cursor.task, method.teacher, method.needs_old_heads, self.trainer.strategy),
+            forward,
             self.trained_parameters(),
             self.planned_stage,
             self._step_memory(),
@@ -130,7 +137,7 @@ class Stages(Views):
     def _observe(self, batch: Batch, positions: Tensor) -> None:
         memory = self._steps.memory
         assert isinstance(memory, LiveMemory)
-        if taken := self.memory.observe(positions, self._labels[positions]):
+        if taken := self.memory.observe(positions, self._labels.index_select(0, positions)):
             memory.note(taken, self.method.record("on_store", len(positions), partial(self._view_of_step, batch)))
 
     @contextmanager

@@ -35,10 +35,10 @@ class FixedMemory:
         return self._batch(self.replayable[_some(count, len(self.replayable), rng)], rng)
 
     def _index(self, tasks: np.ndarray) -> None:
-        self.size, self.replayable = len(tasks), torch.from_numpy(np.flatnonzero(self._in_stage[tasks]))
+        self.size, self.replayable = len(tasks), np.flatnonzero(self._in_stage[tasks])
 
-    def _batch(self, chosen: Tensor, rng: torch.Generator) -> Batch:
-        return self.pool.replay(chosen, rng)
+    def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
+        return self.pool.replay(torch.from_numpy(chosen), rng)
 
 
 class LiveMemory(FixedMemory):
@@ -56,17 +56,17 @@ class LiveMemory(FixedMemory):
 
     def note(self, taken: dict[int, int], columns: Tensors) -> None:
         """The slots that have changed, each with its row in the step's new samples and in their `columns`."""
-        slots = list(taken)
         if len(self._rows) < len(self.slots):
             self._rows = np.resize(self._rows, len(self.slots))
-        self._rows[slots] = self._first_new + self.slots.positions[slots]
+        for slot in taken:
+            self._rows[slot] = self._first_new + self.slots.positions[slot]
         self._index(self.slots.tasks)
         new = {name: rows[_index(list(taken.values()), rows)] for name, rows in columns.items()}
-        write_slots(self.columns, len(self.slots), slots, new)
+        write_slots(self.columns, len(self.slots), list(taken), new)
 
-    def _batch(self, chosen: Tensor, rng: torch.Generator) -> Batch:
-        batch = self.pool.replay(torch.from_numpy(self._rows[chosen.numpy()]), rng)
-        batch.columns.update({name: rows[send(chosen, rows.device)] for name, rows in self.columns.items()})
+    def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
+        batch = self.pool.replay(torch.from_numpy(self._rows[chosen]), rng)
+        batch.columns.update({name: rows[_index(chosen, rows)] for name, rows in self.columns.items()})
         return batch
 
 
@@ -80,11 +80,12 @@ def write_slots(columns: Tensors, size: int, slots: list[int], new: Tensors) -> 
         columns[name] = rows
 
 
-def _index(rows: list[int], of: Tensor) -> Tensor:
+def _index(rows: list[int] | np.ndarray, of: Tensor) -> Tensor:
     """Indexing by a list would wait for the device."""
     return send(torch.tensor(rows, dtype=torch.long), of.device)
 
 
-def _some(count: int, size: int, rng: torch.Generator) -> Tensor:
+def _some(count: int, size: int, rng: torch.Generator) -> np.ndarray:
+    """Row numbers stay in NumPy, whose small operations are several times as quick."""
     require(count > 0 and size, f"cannot draw {count} of the {size} samples in memory")
-    return torch.randperm(size, generator=rng)[:count]
+    return torch.randperm(size, generator=rng).numpy()[:count]

@@ -1,0 +1,71 @@
+"""The process in which a sweep's run trains. `experiments.workers` starts it.
+
+Given a config and flags, it starts or resumes the run in that config's folder. Given nothing, it imports the
+libraries once, forks a process for each such request on its standard input, and answers with the exit code.
+"""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from cl_replay.cli.main import main
+from cl_replay.experiments.runs import LOG, state_of
+
+# Nothing here may start CUDA or a pool of threads, since neither survives a fork.
+PRELOADED = ("cl_replay.cli.fit", "torch._dynamo", "sklearn.datasets")
+
+
+def start_or_resume(config: str, *flags: str) -> None:
+    folder = Path(config).parent
+    # If a run has outlived a killed sweep, the next sweep waits for it here. Each process of DDP has its own lock.
+    with FileLock(f"{config}-{os.environ.get('LOCAL_RANK', '0')}.lock"):
+        state = state_of(folder)
+        resume = [f"--ckpt_path={folder / 'last.ckpt'}"] if state == "unfinished" else []
+        if state != "finished":
+            main(["fit", f"--config={config}", f"--run_dir={folder}", *resume, *flags])
+
+
+def serve() -> list[str]:
+    """Returns only in a forked process, with its request."""
+    on_interrupt = signal.signal(signal.SIGINT, signal.SIG_IGN)  # The run and the sweep get Ctrl-C themselves.
+    answers = os.dup(1)
+    os.dup2(2, 1)  # A library may print as it is imported.
+    for name in PRELOADED:
+        importlib.import_module(name)
+    importlib.import_module("cl_replay.data.benchmarks").import_avalanche()
+    gc.freeze()
+    for line in sys.stdin:
+        request = json.loads(line)
+        if child := os.fork():
+            os.write(answers, f"{_wait_for(child)}\n".encode())
+            continue
+        os.close(answers)
+        signal.signal(signal.SIGINT, on_interrupt)
+        with Path(os.devnull).open() as nothing, Path(request[0]).with_name(LOG).open("ab") as log:
+            for descriptor, file in enumerate([nothing, log, log]):
+                os.dup2(file.fileno(), descriptor)
+        return request
+    os._exit(0)  # There is nothing to save, and unloading the libraries takes a second.
+
+
+def _wait_for(child: int) -> int:
+    def stop(*args: Any) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(child, signal.SIGTERM)
+
+    before = signal.signal(signal.SIGTERM, stop)
+    _, status = os.waitpid(child, 0)
+    signal.signal(signal.SIGTERM, before)
+    return os.waitstatus_to_exitcode(status)
+
+
+if __name__ == "__main__":
+    start_or_resume(*(sys.argv[1:] or serve()))

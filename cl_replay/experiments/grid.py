@@ -1,0 +1,55 @@
+"""The values that a variant tries."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from cl_replay.errors import require
+
+MAX_POINTS = 1000
+Point = dict[str, Any]
+
+
+@dataclass
+class Grid:
+    values: dict[str, list[Any]]
+    """For each flag."""
+
+    def check(self, where: str) -> None:
+        for flag, values in self.values.items():
+            is_list = isinstance(values, list) and values
+            require(is_list, f"{where}: {flag} must list the values to try, such as [0.01, 0.1], not {values!r}")
+            require(len(set(map(_text, values))) == len(values), f"{where}: {flag} lists a value twice")
+        count = math.prod(map(len, self.values.values()))
+        require(count <= MAX_POINTS, f"{where} has {count:,} points, and the limit is {MAX_POINTS:,}")
+
+    def points(self) -> list[Point]:
+        return [dict(zip(self.values, each, strict=True)) for each in itertools.product(*self.values.values())]
+
+    def label(self, point: Point) -> str:
+        """Each flag by its last word, unless another ends alike."""
+        endings = [flag.rpartition(".")[2] for flag in point]
+        names = [end if endings.count(end) == 1 else flag for flag, end in zip(point, endings, strict=True)]
+        return ", ".join(f"{name}={_text(value)}" for name, value in zip(names, point.values(), strict=True))
+
+    def name(self, variant: str, point: Point) -> str:
+        return f"{variant}, {self.label(point)}" if point else variant
+
+    def edges(self, point: Point) -> dict[str, str]:
+        """The flags whose number is the `lowest` or the `highest` tried. Nothing lies below a lowest of 0."""
+        found = {}
+        for flag, values in self.values.items():
+            numbers = [value for value in values if type(value) in (int, float)]
+            if len(numbers) < 2 or type(point[flag]) not in (int, float):
+                continue
+            if point[flag] == max(numbers):
+                found[flag] = "highest"
+            elif point[flag] == min(numbers) != 0:
+                found[flag] = "lowest"
+        return found
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)

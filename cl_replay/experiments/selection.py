@@ -1,0 +1,57 @@
+"""Choosing each variant's best point on the validation split."""
+
+import math
+from typing import Any
+
+from cl_replay.errors import require
+from cl_replay.experiments.estimates import Estimate
+from cl_replay.experiments.grid import Grid
+from cl_replay.experiments.runs import read_results
+from cl_replay.experiments.statistics import value
+from cl_replay.experiments.sweep import Run, Sweep
+from cl_replay.metric_table import metric_named
+
+
+def choose(sweep: Sweep, tuning_runs: list[Run]) -> list[dict[str, Any]]:
+    """For each condition and each variant with a grid, as `selection.json` holds it."""
+    failed = [run for run in tuning_runs if run.state != "finished" and not run.diverged]
+    require(
+        not failed,
+        f"{len(failed)} of {len(tuning_runs)} tuning runs did not finish, so nothing was chosen. "
+        "The same command tries them again.",
+    )
+    by_name: dict[tuple[str, str], list[Run]] = {}
+    for run in tuning_runs:
+        by_name.setdefault((run.condition, run.variant), []).append(run)
+    choices = []
+    for condition in sweep.conditions:
+        for variant, grid in sweep.grids.items():
+            if grid.values:
+                runs = [by_name[condition, grid.name(variant, point)] for point in grid.points()]
+                choice = _best(variant, grid, runs, sweep.select.metric if sweep.select else None)
+                choices.append({"condition": condition, "variant": variant, **choice})
+    return choices
+
+
+def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> dict[str, Any]:
+    """`runs` has a list for each point. One that diverged with any seed is out. Of equals the first wins."""
+    points = grid.points()
+    results = {
+        number: [read_results(run.folder / "results.json") for run in own]
+        for number, own in enumerate(runs)
+        if not any(run.diverged for run in own)
+    }
+    require(results, f"every point of {variant} diverged: try lower learning rates")
+    measure = next(iter(results.values()))[0]["measure"]
+    metric = metric_named(key, measure)
+    estimates = {number: Estimate.of([value(each, metric) for each in own]) for number, own in results.items()}
+    is_measured = not any(math.isnan(each.mean) for each in estimates.values())
+    require(is_measured, f"select.metric: the runs of {variant} do not measure {metric.key}")
+    best = max(estimates, key=lambda number: metric.sign * estimates[number].mean)
+    tried = []
+    for number, point in enumerate(points):
+        scores = [value(each, metric) for each in results[number]] if number in results else None
+        tried.append({"settings": point, "label": grid.label(point), "scores": scores})
+    seeds = [run.seed for run in runs[0]]
+    found = {"measure": measure, "metric": metric.key, "seeds": seeds, "chosen": best}
+    return found | {"edges": grid.edges(points[best]), "tried": tried}

@@ -1,0 +1,109 @@
+"""The columns that a comparison can have."""
+
+import math
+from dataclasses import dataclass, field
+
+from cl_replay.experiments.estimates import MOST_SEEDS, Estimate, seeds_needed
+from cl_replay.experiments.statistics import Comparison, Variant
+from cl_replay.metric_table import METRICS, Metric, format_value
+
+COST_COLUMNS = {
+    "samples": ("samples", "samples_trained", 1),
+    "seconds": ("seconds", "train_seconds", 1),
+    "memory": ("memory kB", "memory_bytes", 1000),
+}
+
+
+@dataclass
+class Column:
+    title: str
+    cells: list[str]
+    """One for each variant."""
+    best: list[int] = field(default_factory=list)
+
+
+def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str, Column]:
+    """By the names that `--columns` takes. `detect` is in the table's unit."""
+    measure, variants = comparison.measure, comparison.variants
+    first = METRICS[measure][0].key
+    columns = {"seeds": Column("seeds", [str(len(v.runs)) for v in variants])}
+    for metric in METRICS[measure]:
+        cells = [spread(v.estimates[metric.key], measure) for v in variants]
+        columns[metric.key] = Column(metric.label, cells, _best(comparison, metric))
+    for name, (title, key, unit) in COST_COLUMNS.items():
+        means = [v.estimates[key].mean for v in variants]
+        columns[name] = Column(title, ["-" if math.isnan(mean) else f"{mean / unit:,.0f}" for mean in means])
+    columns["pairs"] = Column(
+        "pairs", [str(v.differences[first].count) if v.differences else "-" for v in variants]
+    )
+    for metric in METRICS[measure]:
+        key, label = metric.key, metric.label
+        columns[f"delta_{key}"] = Column(
+            f"Δ {label}", [_interval(v.differences.get(key), measure) for v in variants]
+        )
+        columns[f"p_{key}"] = Column(f"Holm p, {label}", [_p(v.adjusted_p.get(key, math.nan)) for v in variants])
+        if detect is not None:
+            difference = detect / 100 if measure == "accuracy" else detect
+            cells = [_needed(v.differences.get(key), difference) for v in variants]
+            columns[f"needed_{key}"] = Column(f"seeds to detect {detect:g} in {label}", cells)
+    return columns
+
+
+def usual_columns(comparison: Comparison) -> list[str]:
+    variants, metrics = comparison.variants, shown_metrics(comparison)
+    names = ["seeds", *(metric.key for metric in metrics), "samples", "seconds"]
+    if any(not math.isnan(v.estimates["memory_bytes"].mean) for v in variants):
+        names.append("memory")
+    if any(v.differences for v in variants):
+        names += ["pairs", *(f"delta_{metric.key}" for metric in metrics if metric.headline)]
+    if sum(not math.isnan(v.adjusted_p.get(metrics[0].key, math.nan)) for v in variants) > 1:
+        names.append(f"p_{metrics[0].key}")
+    return names
+
+
+def shown_metrics(comparison: Comparison) -> list[Metric]:
+    runs = [run for variant in comparison.variants for run in variant.runs.values()]
+    scenarios = {run.get("scenario") for run in runs} or {None}
+    shown = [metric for metric in METRICS[comparison.measure] if any(map(metric.is_shown_in, scenarios))]
+    if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
+        # With test sets of one size, weighing by them gives ACC again.
+        shown = [metric for metric in shown if metric.also_takes != "test_sizes"]
+    return [m for m in shown if m.also_takes != "during" or any(run.get("during") for run in runs)]
+
+
+def spread(estimate: Estimate, measure: str) -> str:
+    mean, deviation = format_value(estimate.mean, measure), format_value(estimate.deviation, measure)
+    return mean if math.isnan(estimate.deviation) else f"{mean} ± {deviation}"
+
+
+def _interval(estimate: Estimate | None, measure: str) -> str:
+    if estimate is None:
+        return "-"
+    mean, low, high = (format_value(x, measure, "+") for x in (estimate.mean, estimate.low, estimate.high))
+    return mean if math.isnan(estimate.low) else f"{mean} [{low}, {high}]"
+
+
+def _p(value: float) -> str:
+    return "-" if math.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
+
+
+def _needed(estimate: Estimate | None, difference: float) -> str:
+    if estimate is None or not estimate.deviation > 0:
+        return "-"
+    count = seeds_needed(difference, estimate.deviation)
+    return f"{count:,}" if count else f">{MOST_SEEDS:,}"
+
+
+def _best(comparison: Comparison, metric: Metric) -> list[int]:
+    """All that tie as printed. A variant that cannot be compared with the baseline does not compete."""
+
+    def competes(variant: Variant) -> bool:
+        is_comparable = bool(variant.differences) or comparison.baseline in ("", variant.name)
+        return is_comparable and not math.isnan(variant.estimates[metric.key].mean)
+
+    scores = {
+        row: metric.sign * float(format_value(variant.estimates[metric.key].mean, comparison.measure))
+        for row, variant in enumerate(comparison.variants)
+        if competes(variant)
+    }
+    return [row for row, score in scores.items() if score == max(scores.values())]

@@ -1,0 +1,138 @@
+"""A report as tables of plain text, which each format then writes in its own way."""
+
+import math
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from cl_replay.errors import require, require_choice
+from cl_replay.experiments.estimates import LEVEL, POWER, Estimate
+from cl_replay.experiments.statistics import Comparison, Report
+from cl_replay.metric_table import METRICS, metric_named
+from cl_replay.reporting.columns import Column, columns_of, spread, usual_columns
+
+
+@dataclass(frozen=True)
+class Style:
+    """What the flags of `cl-replay report` ask for."""
+
+    columns: list[str] | None = None
+    side_by_side: bool = False
+    bold: bool = False
+    caption: str | None = None
+    label: str | None = None
+    detect: float | None = None
+
+    def __post_init__(self) -> None:
+        require(self.detect is None or 0 < self.detect < math.inf, f"--detect must be above 0, not {self.detect}")
+        is_label = self.label is None or re.fullmatch(r"[\w:.-]+", self.label, re.ASCII)
+        require(is_label, f"--label may hold letters, digits and _ : . - but is {self.label!r}")
+
+
+@dataclass
+class Table:
+    caption: str
+    header: list[str]
+    rows: list[list[str]]
+    """Each begins with `names` cells of users' text, and goes on with figures."""
+    names: int = 1
+    bold: set[tuple[int, int]] = field(default_factory=set)
+    groups: list[tuple[str, int]] = field(default_factory=list)
+    """Titles above the columns of figures, each with how many it spans."""
+
+    @property
+    def flat_header(self) -> list[str]:
+        """For a format in which no cell spans others."""
+        above = [""] * self.names + [f"{title}: " for title, span in self.groups for _ in range(span)]
+        return [a + b for a, b in zip(above, self.header, strict=True)] if self.groups else self.header
+
+
+def result_tables(report: Report, style: Style = Style()) -> list[Table]:
+    if not style.side_by_side or len(report.comparisons) == 1:
+        return [_table([each], style, len(report.comparisons) > 1) for each in report.comparisons]
+    is_alike = len({(each.measure, each.baseline) for each in report.comparisons}) == 1
+    require(is_alike, "--side_by_side needs conditions with one measure and one baseline")
+    return [_table(report.comparisons, style, False)]
+
+
+def choice_tables(report: Report) -> list[Table]:
+    """What `select` tried, with a table for each condition."""
+    by_condition: dict[str, list[dict[str, Any]]] = {}
+    for choice in report.choices:
+        by_condition.setdefault(choice["condition"], []).append(choice)
+    tables = []
+    for condition, choices in by_condition.items():
+        measure, seeds = choices[0]["measure"], ", ".join(map(str, choices[0]["seeds"]))
+        rows = [
+            [
+                choice["variant"],
+                point["label"],
+                spread(Estimate.of(point["scores"]), measure) if point["scores"] else "diverged",
+                "yes" if number == choice["chosen"] else "",
+            ]
+            for choice in choices
+            for number, point in enumerate(choice["tried"])
+        ]
+        unit = "validation accuracy in percent" if measure == "accuracy" else "errors"
+        text = f"{condition + ': t' if condition else 'T'}he settings tried, as {unit} with tuning seeds {seeds}."
+        header = ["variant", "settings", metric_named(choices[0]["metric"], measure).label, "chosen"]
+        tables.append(Table(text, header, rows, names=2))
+    return tables
+
+
+def caption(comparison: Comparison) -> str:
+    return _table([comparison], Style(), False).caption
+
+
+def cells(comparison: Comparison) -> list[list[str]]:
+    """The header, then a row for each variant."""
+    table = _table([comparison], Style(), False)
+    return [table.header, *table.rows]
+
+
+def _table(comparisons: list[Comparison], style: Style, is_one_of_several: bool) -> Table:
+    variants = list(dict.fromkeys(variant.name for each in comparisons for variant in each.variants))
+    table, shown = Table("", ["variant"], [[name] for name in variants]), list[str]()
+    for comparison in comparisons:
+        columns, own = _chosen_columns(comparison, style), [variant.name for variant in comparison.variants]
+        for column in columns.values():
+            table.bold |= {(variants.index(own[row]), len(table.header)) for row in column.best if style.bold}
+            table.header.append(column.title)
+            by_name = dict(zip(own, column.cells, strict=True))
+            for row in table.rows:
+                row.append(by_name.get(row[0], "-"))
+        table.groups += [(comparison.condition, len(columns))] * (len(comparisons) > 1)
+        shown += columns
+    table.caption = _caption(comparisons, shown, style)
+    if style.caption is not None:
+        table.caption = f"{comparisons[0].condition}: {style.caption}" if is_one_of_several else style.caption
+    return table
+
+
+def _chosen_columns(comparison: Comparison, style: Style) -> dict[str, Column]:
+    columns, first = columns_of(comparison, style.detect), METRICS[comparison.measure][0].key
+    names = list(style.columns or ([first, f"delta_{first}"] if style.side_by_side else usual_columns(comparison)))
+    for name in names:
+        require(style.detect or not name.startswith("needed_"), f"the column {name} needs --detect")
+        require_choice("--columns", name, columns)
+    if style.detect and not any(name.startswith("needed_") for name in names):
+        names.append(f"needed_{first}")
+    return {name: columns[name] for name in names}
+
+
+def _caption(comparisons: list[Comparison], shown: list[str], style: Style) -> str:
+    first, variants = comparisons[0], [variant for each in comparisons for variant in each.variants]
+    splits = " and ".join(sorted({run.get("evaluated_on", "") for v in variants for run in v.runs.values()}))
+    unit = f"{splits} accuracy in percent".strip() if first.measure == "accuracy" else "errors"
+    text = f"{first.condition}: {unit}" if first.condition and len(comparisons) == 1 else unit.capitalize()
+    counts = sorted({len(variant.runs) for variant in variants})
+    seeds = "seeds" if "seeds" in shown else f"{' or '.join(map(str, counts))} seed{'s' * (counts != [1])}"
+    sentences = [f"{text}, mean ± deviation over {seeds}."]
+    explanations = {
+        "delta_": f"Δ is the difference from {first.baseline}, paired by seed, with its 95% interval.",
+        "p_": f"p is of the paired t-test against {first.baseline}, with Holm's correction over the variants.",
+        "needed_": f"With the seeds given, a paired t-test at the {LEVEL:.0%} level finds a true difference of "
+        f"that size from {first.baseline} with a chance of {POWER:.0%}, if the spread is as seen here.",
+    }
+    sentences += [words for start, words in explanations.items() if any(name.startswith(start) for name in shown)]
+    return " ".join([*sentences, *["The best mean is marked."] * style.bold])
