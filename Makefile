@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-slurm test-real-data test-real-weights lint
+.PHONY: install demo test test-slow test-lowest gpu-report test-slurm test-real-data test-real-weights lint
 
 install: $(INSTALLED)
 
@@ -20,7 +20,13 @@ test: install
 	$(BIN)/pytest --numprocesses 2
 
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --ignore tests/test_lowest_versions.py
+
+test-lowest: install
+	$(BIN)/pytest -m slow tests/test_lowest_versions.py
+
+gpu-report: install
+	$(BIN)/python scripts/gpu_report.py
 
 test-slurm: install
 	scripts/local_slurm.sh $(BIN)/pytest -m slow tests/test_slurm.py

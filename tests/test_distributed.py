@@ -1,15 +1,21 @@
+import os
+import random
+import signal
 import socket
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from support import cli, refused, results, run_python, same_weights, start_python
+from support import cli, refused, results, run_python, same_weights, start_python, wait_for
 
 from cl_replay.data import TaskStream
 from cl_replay.training import Classifier
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+needs_sigterm = pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 
 
 @pytest.fixture
@@ -78,3 +84,51 @@ def test_two_nodes_without_batch_norm_match_one_process(odd):
 
 def test_strategies_that_cannot_work_are_refused(config, capsys):
     assert "must be ddp" in refused(capsys, "fit", "--config", config, "--trainer.strategy=ddp_spawn")
+
+
+def interrupt(flags, count):
+    """SIGTERM goes in turn to the first process, the second, both, and the first while they start."""
+    rng, last, start_up, waits = random.Random(0), Path("broken/last.ckpt"), 0, []
+
+    def saved():
+        return last.exists() and last.stat().st_mtime_ns
+
+    for turn in range(count):
+        before, began = saved(), time.monotonic()
+        process = start_python(*flags, "--run_dir=broken", *[f"--ckpt_path={last}"] * bool(before), env=LOOPBACK)
+        if turn % 4 == 3:
+            time.sleep(rng.uniform(0.1, 0.9) * start_up)
+        else:
+            wait_for(lambda before=before: saved() != before)
+            start_up = time.monotonic() - began
+            time.sleep(rng.uniform(0, 0.1))
+        both = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
+        for each in [both[:1], both[1:], both, both[:1]][turn % 4]:
+            each.send_signal(signal.SIGTERM)
+        began = time.monotonic()
+        try:
+            _, err = process.communicate(timeout=30)  # The second process holds these pipes too.
+        finally:
+            for each in filter(psutil.Process.is_running, both):
+                each.kill()
+        waits.append(time.monotonic() - began)
+        assert process.returncode == 143 and "Traceback" not in err, err
+    print(f"The longest wait was {max(waits):.1f} seconds.")
+
+
+@needs_sigterm
+def test_sigterm_to_the_first_process_ends_both(odd):
+    interrupt(["-m", "cl_replay", *odd, "--trainer.devices=2", "--model.learning.epochs=1000"], 1)
+    assert not results("broken")["complete"]
+
+
+@needs_sigterm
+@pytest.mark.slow
+def test_after_twenty_sigterms_the_run_resumes_to_the_unbroken_result(odd):
+    flags = ["-m", "cl_replay", *odd, "--trainer.devices=2", "--model.learning.epochs=40"]
+    interrupt(flags, 20)
+    assert not results("broken")["complete"]
+    run_python(*flags, "--ckpt_path=broken/last.ckpt", env=LOOPBACK)
+    run_python(*flags, "--run_dir=whole", env=LOOPBACK)
+    assert same_weights(*(torch.load(f"{name}/last.ckpt")["state_dict"] for name in ("broken", "whole")))
+    assert results("broken")["matrix"] == results("whole")["matrix"]

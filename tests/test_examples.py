@@ -42,6 +42,11 @@ def test_own_model_example():
     assert run("own_model.py")["module"].metrics()["acc"] > 0.85
 
 
+def test_optuna_example():
+    found = run("tune_with_optuna.py", most_lines=20)
+    assert found["on_test"] > 0.8 and len({trial.value for trial in found["study"].trials}) > 1
+
+
 def test_one_strategy_runs_unchanged_in_every_engine(capsys):
     strategy = run("recent.py", most_lines=10)["Recent"]()
     expected = [[[0]], [[1, 0]], [[2, 0, 1]], [[3, 1, 2], [0]], [[4, 2, 3], [0], [1]]]

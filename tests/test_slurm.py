@@ -38,3 +38,16 @@ def test_a_preempted_job_requeues_and_resumes(config, capsys, monkeypatch):
     cli("fit", "--config", config, "--model.learning.epochs=200", "--run_dir=whole")
     for key in ("matrix", "plans", "samples_trained"):
         assert results(folder)[key] == results("whole")[key]
+
+
+def test_one_command_tunes_chooses_and_runs_the_chosen(config, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests"))
+    Path("study.yaml").write_text(
+        "base: tiny.yaml\nseeds: 1\nselect: {seeds: 1}\nvariants: {a: {grid: {model.learning.lr: [1e-9, 0.05]}}}"
+    )
+    cli("sweep", "study.yaml", "--slurm")
+    wait_for(
+        lambda: any(results(x.parent)["complete"] for x in Path("runs/study").glob("a-*/results.json")), 600, 1
+    )
+    [folder] = Path("runs/study").glob("a-*")
+    assert "lr: 0.05" in (folder / "config.yaml").read_text() and results(folder)["evaluated_on"] == "test"

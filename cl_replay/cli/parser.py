@@ -93,7 +93,11 @@ class StreamCLI(LightningCLI):
             "--wandb_args", type=dict[str, Any], default={}, help="For wandb.init: project, entity, name, id, tags."
         )
         parser.add_argument(
-            "--wandb_artifact", type=bool, default=False, help="Upload the results and the final checkpoint to W&B."
+            "--wandb_artifact",
+            action=ActionYesNo,
+            nargs="?",
+            default=False,
+            help="Upload the results and last.ckpt.",
         )
         for name, options in self.extra.items():
             parser.add_argument(f"--{name}", **options)

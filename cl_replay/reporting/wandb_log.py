@@ -3,7 +3,6 @@
 import json
 import re
 import sys
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -92,8 +91,8 @@ class WandbLog(Logger):
                 )
                 summary |= {f"{name}/{key}": own[key] for key in module.metrics()}
             plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
-            self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})
             self.run.summary.update(summary)
+            self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})
             if self.artifact and module.finished:
                 artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"run-{self.run.id}"), "model", metadata=summary)
                 for path in map(self.folder.file, ARTIFACT_FILES):
@@ -105,21 +104,16 @@ class WandbLog(Logger):
         run, self.run = self.run, None
         if run is None:
             return
-
-        def finish() -> None:
-            with self._guarded():
+        with self._guarded():
+            try:
                 run.finish(exit_code)
-
-        closing = threading.Thread(target=finish, daemon=True)
-        closing.start()
-        closing.join(FINISH_SECONDS)
-        if closing.is_alive():
-            _say(f"W&B has not finished uploading. To send the rest: wandb sync {self._sync_path()}")
+            except TimeoutError:
+                _say(f"W&B has not finished uploading. To send the rest: wandb sync {self._sync_path()}")
 
     def _connect(self) -> Any:
         import wandb
 
-        settings = {"init_timeout": START_SECONDS, "finish_timeout": FINISH_SECONDS - 10}
+        settings = {"init_timeout": START_SECONDS, "finish_timeout": FINISH_SECONDS, "finish_timeout_raises": True}
         options = {**self.options, **self._identity(), "dir": self.folder.path, "config": self.config}
         options["settings"] = {**settings, "console": "off", "silent": True, **options.get("settings", {})}
         for label, letters in LABEL_LETTERS.items():
