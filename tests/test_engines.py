@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
-from cl_replay import BalancedReview, Concurrent, GDumb, Plan, ReplayLoop, Sequential, Strategy
+from cl_replay import BalancedReview, Concurrent, GDumb, Hybrid, Plan, ReplayLoop, Sequential, Strategy
 from cl_replay.data import RegressionStream
 from cl_replay.errors import UsageError
 from cl_replay.integrations import StrategyPlugin
@@ -157,3 +157,9 @@ def test_a_buffer_that_measures_a_network_is_refused_where_there_is_none():
         expected_errors(Concurrent(), Herding())
     with pytest.raises(UsageError, match="Herding measures a network: pass model="):
         ReplayLoop(Concurrent(), Herding())
+
+
+@pytest.mark.parametrize("engine", [in_classifier, in_theory, in_plugin, in_loop])
+@pytest.mark.parametrize(("reviews", "stages"), [("first", [[0], [2, 1]]), ("never", [[2, 1]])])
+def test_a_hybrid_need_not_end_on_the_outlier(engine, reviews, stages, npz):
+    assert engine(Hybrid(GivenDissimilar([0]), reviews=reviews), TaskBalanced(8), npz)[2].stages == stages

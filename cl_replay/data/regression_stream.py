@@ -1,5 +1,6 @@
 """The data module for linear regression."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -7,10 +8,29 @@ from torch import Tensor
 
 from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.linear import EqualGaps, Problem, Truths
+from cl_replay.replay.similarity import GroundTruth
 from cl_replay.seeding import generator
 
 
-class RegressionStream(Stream):
+class RegressionTasks(Stream):
+    """What a `Regressor` needs of its data. All is float64."""
+
+    dim: int
+    ground_truth: GroundTruth | None = None
+
+    @abstractmethod
+    def draw(self, task: int, positions: Tensor, during: int, earlier_uses: int) -> tuple[Tensor, Tensor]:
+        """Samples of `task` for a stage of task `during`."""
+
+    @abstractmethod
+    def errors(self, weights: Tensor, count: int) -> list[float]:
+        """On each of the first `count` tasks."""
+
+    def labels(self, task: int) -> Tensor:
+        return torch.zeros(self.sizes[task], dtype=torch.long)
+
+
+class RegressionStream(RegressionTasks):
     """Linear tasks with Gaussian inputs. Samples are drawn from the seed whenever they are needed.
 
     Args:
@@ -35,13 +55,13 @@ class RegressionStream(Stream):
     ) -> None:
         super().__init__(seed)
         self.problem = Problem(num_tasks, dim, samples, noise, truths, stored)
-        self.sizes = self.problem.sizes
+        self.sizes, self.dim, self.ground_truth = self.problem.sizes, dim, self.problem.ground_truth
         self.sample_bytes = dim * torch.float64.itemsize
         self.truths = torch.from_numpy(self.problem.full_vectors())
         self.fingerprint = fingerprint([self.truths.float().round(decimals=5) + 0.0])
 
     def draw(self, task: int, positions: Tensor, during: int, earlier_uses: int) -> tuple[Tensor, Tensor]:
-        """Samples of `task` for a stage of task `during`. Fresh ones are new each time that a task is used."""
+        """Fresh ones are new each time that a task is used."""
         if self.problem.stored:
             during, earlier_uses = task, 0
         rng = generator(self.seed, "samples", task, during, earlier_uses)
@@ -49,8 +69,8 @@ class RegressionStream(Stream):
         x, noise = values[:, :-1], values[:, -1]
         return x, x @ self.truths[task] + self.problem.noise * noise
 
-    def labels(self, task: int) -> Tensor:
-        return torch.zeros(self.sizes[task], dtype=torch.long)
+    def errors(self, weights: Tensor, count: int) -> list[float]:
+        return (weights - self.truths[:count]).square().sum(1).tolist()
 
     def facts(self) -> dict[str, Any]:
         return {

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from cl_replay.errors import require
 from cl_replay.replay.similarity import GroundTruth, Probe
 
 
@@ -14,6 +15,14 @@ def closest_fit(x: Tensor, residuals: Tensor) -> Tensor:
     if samples > 0.9 * dim:  # Here x x^T is singular, or close to it.
         return torch.linalg.pinv(x) @ residuals
     return x.mT @ torch.cholesky_solve(residuals, torch.linalg.cholesky(x @ x.mT))
+
+
+def ridge_fit(x: Tensor, residuals: Tensor, ridge: float) -> Tensor:
+    """The change `d` with the least `|x d - residuals|^2 + ridge |d|^2`. Its samples may repeat."""
+    left, values, right = torch.linalg.svd(x, full_matrices=False)
+    is_real = values > values.max() * max(x.shape) * torch.finfo(x.dtype).eps
+    gains = torch.where(is_real, values / (values.square() + ridge), 0)
+    return right.mT @ (gains[:, None] * (left.mT @ residuals))
 
 
 def forgetting(errors: Tensor) -> Tensor:
@@ -28,7 +37,9 @@ def generalization(errors: Tensor) -> Tensor:
 
 
 class LinearProbe(Probe):
-    def __init__(self, truth: GroundTruth, weights: Tensor, data: Callable[[int], tuple[Tensor, Tensor]]) -> None:
+    def __init__(
+        self, truth: GroundTruth | None, weights: Tensor, data: Callable[[int], tuple[Tensor, Tensor]]
+    ) -> None:
         self.truth = truth
         self.weights = weights
         self.data = data
@@ -41,4 +52,6 @@ class LinearProbe(Probe):
         return self.data(task)[0]
 
     def ground_truth(self) -> GroundTruth:
+        require(self.truth is not None, "real data has no true vectors: choose another strategy or similarity")
+        assert self.truth is not None
         return self.truth

@@ -1,5 +1,6 @@
 """The continual module for linear regression."""
 
+import math
 import sys
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -7,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from cl_replay.data.regression_stream import RegressionStream
+from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.errors import require, require_choice
 from cl_replay.linear import solver as linear
 from cl_replay.linear.planning import NO_NETWORK
@@ -25,7 +26,7 @@ ONE_WHOLE_STEP = Recipe(epochs=1, batch_size=sys.maxsize, lr=1.0, momentum=0.0, 
 
 
 class Regressor(ContinualModule):
-    """A linear model in float64, trained on a `RegressionStream`.
+    """A linear model in float64, trained on a `RegressionStream`, a `RegressionFile` or an `ImageRegression`.
 
     Args:
         replay: Which tasks are trained together, and in what order.
@@ -35,12 +36,13 @@ class Regressor(ContinualModule):
         review: With `sgd`, the recipe for stages with memory alone.
         evaluate: When to measure the errors.
         seed: For shuffles and the buffer. By default the run's seed.
+        ridge: Each stage also pays this many times the squared distance from the weights that it began with.
     """
 
-    stream_class = RegressionStream
+    stream_class = RegressionTasks
     measure = "error"
     needs_float64 = True
-    stream: RegressionStream
+    stream: RegressionTasks
 
     def __init__(
         self,
@@ -51,14 +53,17 @@ class Regressor(ContinualModule):
         review: Recipe = PLAIN_SGD,
         evaluate: Evaluate = "task",
         seed: int | None = None,
+        ridge: float | None = None,
     ) -> None:
+        require(ridge is None or 0 <= ridge < math.inf, f"model.ridge must be 0 or more, not {ridge}")
+        require(not ridge or solver == "closed_form", "model.ridge needs the solver closed_form")
         require_choice("model.solver", solver, ["closed_form", "sgd"])
         if solver == "closed_form":
             require(learning == review == PLAIN_SGD, "the closed form uses no recipe: set model.solver to sgd")
             learning = review = ONE_WHOLE_STEP
         super().__init__(replay, buffer, learning, review, evaluate, seed)
         self.learner.require_no_network(NO_NETWORK)
-        self.solver = solver
+        self.solver, self.ridge = solver, ridge
 
     def forward(self, x: Tensor) -> Tensor:
         return x @ self.weights
@@ -73,7 +78,7 @@ class Regressor(ContinualModule):
             self.solver == "sgd" or (not trainer.gradient_clip_val and trainer.accumulate_grad_batches == 1),
             "the closed form has no gradients to clip or accumulate: set model.solver to sgd",
         )
-        self._build(self.stream.problem.dim)
+        self._build(self.stream.dim)
 
     def _build(self, dim: int) -> None:
         if not hasattr(self, "weights"):
@@ -94,14 +99,16 @@ class Regressor(ContinualModule):
         if self.solver == "sgd":
             return loss
         # The same value, with the whole way to the solution as its gradient.
-        way = linear.closest_fit(x, residuals.detach()[:, None])[:, 0]
-        return loss.detach() - way @ (self.weights - self.weights.detach())
+        left = residuals.detach()[:, None]
+        is_gaussian = self.stream.ground_truth is not None and not self.ridge
+        way = linear.closest_fit(x, left) if is_gaussian else linear.ridge_fit(x, left, self.ridge or 0)
+        return loss.detach() - way[:, 0] @ (self.weights - self.weights.detach())
 
     def probe(self) -> Probe:
-        return linear.LinearProbe(self.stream.problem.ground_truth, self.weights.detach(), self._draw)
+        return linear.LinearProbe(self.stream.ground_truth, self.weights.detach(), self._draw)
 
     def measure_tasks(self, count: int) -> list[float]:
-        return (self.weights.detach().cpu() - self.stream.truths[:count]).square().sum(1).tolist()
+        return self.stream.errors(self.weights.detach().cpu(), count)
 
     def notes(self) -> list[str]:
         sizes = [
@@ -111,7 +118,11 @@ class Regressor(ContinualModule):
         ]
         most, limit = max(sizes, default=0), len(self.weights) - 1
         outside = f"A stage had N = {most} samples, fitted by least squares; theory needs N < dim - 1 = {limit}."
-        return [*super().notes(), outside] if most >= limit else super().notes()
+        return (
+            [*super().notes(), outside]
+            if most >= limit and self.stream.ground_truth and not self.ridge
+            else super().notes()
+        )
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)

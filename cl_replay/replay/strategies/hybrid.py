@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
-from cl_replay.errors import require, require_tasks
+from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.replay.orders import OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.plan import Context, Plan, Strategy
 from cl_replay.replay.similarity import Similarity
@@ -19,7 +20,11 @@ class Hybrid(Strategy):
         max_reviews: Review at most this many tasks, the least similar; the others join the new data.
         order: The order of the reviews.
         at_tasks: Divide the memory only at these tasks, and replay concurrently elsewhere.
+        reviews: Whether they come `last` (the default), or `first`, so that training does not end on an outlier.
+            `never` leaves the dissimilar tasks out, as a control.
     """
+
+    reviews: str | None = None
 
     def __init__(
         self,
@@ -28,7 +33,9 @@ class Hybrid(Strategy):
         max_reviews: int | None = None,
         order: ReviewOrder = OldestFirst(),
         at_tasks: Sequence[int] | None = None,
+        reviews: Literal["last", "first", "never"] | None = None,
     ) -> None:
+        require_choice("replay.reviews", reviews or "last", ["last", "first", "never"])
         require(max_reviews is None or max_reviews >= 0, f"max_reviews must be 0 or more, not {max_reviews}")
         require(threshold is None or not math.isnan(threshold), "threshold must be a number, not NaN")
         self.similarity = similarity
@@ -36,6 +43,7 @@ class Hybrid(Strategy):
         self.max_reviews = max_reviews
         self.order = order
         self.at_tasks = at_tasks
+        self.reviews = reviews
 
     def plan(self, context: Context) -> Plan:
         if self.at_tasks is not None and context.task not in self.at_tasks:
@@ -50,7 +58,10 @@ class Hybrid(Strategy):
         reason = f"{len(below)} of {len(scores)} old tasks scored below {threshold:g}"
         if len(reviewed) < len(below):
             reason += f", and max_reviews is {self.max_reviews}"
-        return Plan([[context.task, *together], *reviews], reason)
+        learning = [context.task, *together]
+        if self.reviews == "never":
+            return Plan([learning], f"{reason}; reviews are left out")
+        return Plan([*reviews, learning] if self.reviews == "first" else [learning, *reviews], reason)
 
     def check(self, num_tasks: int) -> None:
         require_tasks("replay.at_tasks", self.at_tasks or (), num_tasks)
@@ -60,7 +71,7 @@ class Hybrid(Strategy):
         return [self.similarity, *self.order.similarities()]
 
     def notes(self, plans: Sequence[Plan]) -> list[str]:
-        if any(len(plan.stages) > 1 for plan in plans):
+        if self.reviews == "never" or any(len(plan.stages) > 1 for plan in plans):
             return []
         return ["Hybrid never reviewed a task, so this run is the same as concurrent replay."]
 

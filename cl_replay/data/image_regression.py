@@ -1,0 +1,112 @@
+"""The linear setting on real images."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cl_replay.data.regression_file import StoredTasks
+from cl_replay.data.sources import Source, known_name, load_source
+from cl_replay.data.stream import fingerprint
+from cl_replay.data.tasks import Samples
+from cl_replay.errors import require, require_tasks
+from cl_replay.limits import MAX_TASKS
+from cl_replay.models.pretrained import Pretrained
+from cl_replay.seeding import generator
+
+MAX_VALUES = 2**29
+
+
+class ImageRegression(StoredTasks):
+    """Every task has images of all classes, and the same half of the classes have the target +1, the others -1.
+
+    Args:
+        source: Images with classes, as for a TaskStream.
+        num_tasks: How many tasks there are. No two have a training image in common.
+        samples: The training images of each task.
+        random_features: The number of random ReLU features. With null, the pixels or the backbone's features.
+        backbone: A frozen network whose features take the place of the pixels.
+        outliers: The tasks in which some classes have the opposite target.
+        flipped: How many classes those are.
+        test_samples: The most images to measure on. All tasks have the same ones.
+        validation: Measure on this share of the training images, in place of the test images.
+        seed: For the images, the targets and the random features. By default the run's seed.
+    """
+
+    def __init__(
+        self,
+        source: str = "digits",
+        num_tasks: int = 5,
+        samples: int = 100,
+        random_features: int | None = 500,
+        backbone: Pretrained | None = None,
+        outliers: tuple[int, ...] = (1,),
+        flipped: int = 0,
+        test_samples: int = 2000,
+        validation: float = 0.0,
+        seed: int | None = None,
+    ) -> None:
+        super().__init__(validation, seed)
+        require(0 < num_tasks <= MAX_TASKS, f"data.num_tasks runs from 1 to {MAX_TASKS:,}, not {num_tasks}")
+        require(samples > 1 and test_samples > 0, "data.samples must be above 1, and data.test_samples above 0")
+        require(random_features is None or random_features > 0, "data.random_features must be above 0, or null")
+        require_tasks("data.outliers", outliers if flipped else (), num_tasks)
+        require(outliers or not flipped, "data.flipped needs a task in data.outliers")
+        self.source, self.num_tasks, self.samples = source, num_tasks, samples
+        self.random_features, self.backbone = random_features, backbone
+        self.outliers, self.flipped, self.test_samples = outliers, flipped, test_samples
+
+    def content_id(self) -> str:
+        if not hasattr(self, "_content"):
+            self._content = "" if known_name(self.source) else load_source(self.source).fingerprint
+        return self._content
+
+    def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
+        source = load_source(self.source)
+        classes, count = len(source.classes), self.num_tasks * self.samples
+        require(0 <= self.flipped <= classes, f"data.flipped runs from 0 to {classes}, not {self.flipped}")
+        x, labels = self._images(source, count)
+        signs = torch.where(self._shuffled(classes, "targets") < classes // 2, 1.0, -1.0).double()
+        opposite = torch.where(self._shuffled(classes, "flipped") < self.flipped, -signs, signs)
+        self.fingerprint = fingerprint([x, labels, signs])  # Not of the features, which differ by rounding.
+        features, train, test = self._features(x), [], []
+        for task in range(self.num_tasks):
+            y = (opposite if task in self.outliers else signs)[labels]
+            own = slice(task * self.samples, (task + 1) * self.samples)
+            train.append(Samples(features[own], y[own]))
+            test.append(Samples(features[count:], y[count:]))
+        return train, test
+
+    def _images(self, source: Source, count: int) -> tuple[Tensor, Tensor]:
+        """`count` to train on, then those to measure on."""
+        order = self._shuffled(len(source.y_train), "samples")
+        free = len(order) - round(self.validation * len(order))
+        require(count <= free, f"the tasks need {count:,} training images, and {self.source} has {free:,} to give")
+        x, y, rows = source.x_test, source.y_test, self._shuffled(len(source.y_test), "test")
+        if self.validation:
+            x, y, rows = source.x_train, source.y_train, order[free:]
+        require(len(rows), "data.validation holds out no image: raise it")
+        trained, measured = order[:count], rows[: self.test_samples]
+        return torch.cat([source.x_train[trained], x[measured]]), torch.cat([source.y_train[trained], y[measured]])
+
+    @torch.no_grad()
+    def _features(self, x: Tensor) -> Tensor:
+        """The first task alone gives the inputs' centre, and the scale: a mean square of 1, as in the theory."""
+        if self.backbone is not None:
+            require(x.dtype == torch.uint8, f"data.backbone needs images of bytes, not of {x.dtype}")
+            network = self.backbone.build(x.shape[1:]).eval()
+            x = torch.cat([network(batch / 255) for batch in x.split(64)])
+        width = x[0].numel()
+        values = max(len(x), width) * (self.random_features or min(len(x), width))
+        require(values <= MAX_VALUES, f"these features take {values:,} numbers, and the limit is {MAX_VALUES:,}")
+        features = x.flatten(1).double()
+        features = features - features[: self.samples].mean(0)
+        if self.random_features:
+            draw: Any = {"generator": generator(self.seed, "features"), "dtype": torch.float64}
+            features = (features @ torch.randn(self.random_features, width, **draw).T).relu()
+        scale = features[: self.samples].square().mean().sqrt()
+        require(scale > 0, "the first task's images are all the same")
+        return features / scale
+
+    def _shuffled(self, count: int, purpose: str) -> Tensor:
+        return torch.randperm(count, generator=generator(self.seed, purpose))

@@ -1,0 +1,122 @@
+"""Regression tasks with real samples, and those from a user's file."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl_replay.data.numpy_files import Npz
+from cl_replay.data.regression_stream import RegressionTasks
+from cl_replay.data.stream import fingerprint
+from cl_replay.data.tasks import Samples
+from cl_replay.errors import require
+from cl_replay.limits import MAX_MAGNITUDE, MAX_TASKS
+from cl_replay.seeding import generator
+
+
+class StoredTasks(RegressionTasks):
+    """A buffer replays the very samples that were trained on, and a task's error is its mean squared one."""
+
+    train: list[Samples]
+    test: list[Samples]
+
+    def __init__(self, validation: float, seed: int | None) -> None:
+        require(0 <= validation < 1, f"data.validation must be from 0 to below 1, not {validation}")
+        super().__init__(seed)
+        self.validation = validation
+
+    @abstractmethod
+    def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
+        """For each task, the samples to train on and those to measure on."""
+
+    def setup(self, stage: str | None = None) -> None:
+        if hasattr(self, "train"):
+            return
+        self.train, self.test = self.make_tasks()
+        self.sizes, self.dim = [len(own.y) for own in self.train], self.train[0].x.shape[1]
+        self.sample_bytes = self.dim * torch.float64.itemsize
+
+    def draw(self, task: int, positions: Tensor, during: int, earlier_uses: int) -> tuple[Tensor, Tensor]:
+        return self.train[task].x[positions], self.train[task].y[positions]
+
+    def errors(self, weights: Tensor, count: int) -> list[float]:
+        return [float((x @ weights - y).square().mean()) for x, y in self.test[:count]]
+
+    def summary_text(self) -> str:
+        measured, split = sum(len(own.y) for own in self.test), self.facts()["evaluated_on"]
+        counts = f"{sum(self.sizes):,} training and {measured:,} {split} samples"
+        return f"{len(self.sizes)} regression tasks with {self.dim:,} features, {counts}. There is no intercept."
+
+    def facts(self) -> dict[str, Any]:
+        return {
+            "replayed_samples": "stored",
+            "evaluated_on": "validation" if self.validation else "test",
+            "source_fingerprint": self.content_id(),
+        }
+
+
+class RegressionFile(StoredTasks):
+    """Your own features and targets, which are used as they are.
+
+    Args:
+        source: An .npz file with x_train, y_train, task_train, x_test, y_test and task_test. Tasks count from 0.
+        validation: Measure on this share of each task's training samples, in place of its test samples.
+        seed: For that share. By default the run's seed.
+    """
+
+    def __init__(self, source: str, validation: float = 0.0, seed: int | None = None) -> None:
+        super().__init__(validation, seed)
+        self.source = source
+
+    def content_id(self) -> str:
+        self.setup()
+        return self._content
+
+    def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
+        path = Path(self.source).expanduser()
+        require(path.is_file(), f"data.source: there is no file at {path}")
+        train, test = (_tasks_of(Npz(path), split) for split in ("train", "test"))
+        require(len(train) == len(test), f"{path} has {len(train)} tasks to train on and {len(test)} to test on")
+        require(train[0].x.shape[1] == test[0].x.shape[1], f"{path}: x_train and x_test differ in their features")
+        self._content = fingerprint(
+            [part for own in (*train, *test) for part in own], str([len(x) for x, _ in train])
+        )
+        if self.validation:
+            train, test = map(list, zip(*map(self._held_out, range(len(train)), train), strict=True))
+        self.fingerprint = fingerprint(part for own in (*train, *test) for part in own)
+        return train, test
+
+    def _held_out(self, task: int, own: Samples) -> tuple[Samples, Samples]:
+        order = torch.randperm(len(own.y), generator=generator(self.seed, "validation", task))
+        count = round(self.validation * len(order))
+        require(0 < count < len(order), f"data.validation cannot divide the {len(order)} samples of task {task}")
+        kept, held = order[count:], order[:count]
+        return Samples(own.x[kept], own.y[kept]), Samples(own.x[held], own.y[held])
+
+
+def _tasks_of(file: Npz, split: str) -> list[Samples]:
+    x, y, tasks = (_numbers(file, f"{part}_{split}") for part in ("x", "y", "task"))
+    require(x.ndim == 2 and x.numel(), f"{file.path}: x_{split} must be samples x features, not {tuple(x.shape)}")
+    for name, values in ((f"y_{split}", y), (f"task_{split}", tasks)):
+        problem = (
+            f"{file.path}: {name} must hold one number for each of {len(x)} samples, not {tuple(values.shape)}"
+        )
+        require(values.shape in ((len(x),), (len(x), 1)), problem)
+    y, tasks, found = y.flatten(), tasks.flatten(), tasks.unique().tolist()
+    require(len(found) <= MAX_TASKS, f"{file.path}: task_{split} names over {MAX_TASKS:,} tasks")
+    problem = f"{file.path}: task_{split} must count from 0 with none missing, but begins {found[:6]}"
+    require(found == list(range(len(found))), problem)
+    return [Samples(x[tasks == task], y[tasks == task]) for task in found]
+
+
+def _numbers(file: Npz, name: str) -> Tensor:
+    array = file.read(name)
+    require(array.dtype.kind in "biuf", f"{file.path}: {name} must hold real numbers, not {array.dtype}")
+    values = torch.from_numpy(array.astype(np.float64, order="C"))
+    require(
+        (values.abs() <= MAX_MAGNITUDE).all(), f"{file.path}: {name} holds NaN or numbers past {MAX_MAGNITUDE:g}"
+    )
+    return values
