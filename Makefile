@@ -14,7 +14,7 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 demo: install
-	$(BIN)/cl-replay fit --config demo
+	$(BIN)/cl-replay demo
 
 test: install
 	$(BIN)/pytest --numprocesses 2

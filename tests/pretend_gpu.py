@@ -19,6 +19,8 @@ from torch.utils._pytree import tree_leaves
 aten = torch.ops.aten
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
 WAITING = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten._unique2, aten.equal, aten.bincount)
+_tagged = set()
+"""In older versions of torch, the garbage collector wipes the tag of a storage that Python does not hold."""
 
 
 def tagged(x):
@@ -29,6 +31,7 @@ def tag(value, on_gpu=True):
     for x in tree_leaves(value):
         if isinstance(x, Tensor):
             x.untyped_storage().on_gpu = on_gpu
+            _tagged.add(x.untyped_storage())
     return value
 
 
@@ -45,6 +48,7 @@ class Gpu:
         self.device, self.free_bytes, self.waits = torch.device(kind, 0), free_bytes, Counter()
         self.is_mps = kind == "mps"
         self.makes_on_device = False
+        _tagged.clear()
 
     def sync(self, what):
         frame = sys._getframe()

@@ -169,7 +169,7 @@ def test_test_and_predict_take_their_own_device(gpu, config, capsys, monkeypatch
     def outputs(*flags):
         capsys.readouterr()
         cli("test", "--ckpt_path=run/last.ckpt", *flags)
-        device, *table = capsys.readouterr().out.splitlines()
+        table, device = capsys.readouterr()
         cli("predict", "--ckpt_path=run/last.ckpt", *flags)
         return device, table, [row["prediction"] for row in csv.DictReader(capsys.readouterr().out.splitlines())]
 

@@ -27,7 +27,7 @@ def test_the_quick_tests_pass_at_the_lowest_versions(tmp_path):
     venv.create("lowest", with_pip=True)
     python = tmp_path / "lowest" / "bin" / "python"
     Path("floors.txt").write_text("\n".join(floors()))
-    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "--constraint", "floors.txt"]
+    install = [python, "-m", "pip", "install", "--quiet", "--constraint", "floors.txt"]
     subprocess.run([*install, "--editable", f"{ROOT}[dev]"], check=True)
     subprocess.run([*install, "--force-reinstall", "--no-deps", "opencv-python-headless"], check=True)
     assert subprocess.run([python, "-m", "pytest", "--numprocesses", "2"], cwd=ROOT).returncode == 0

@@ -10,10 +10,11 @@ from lightning.pytorch import LightningModule, Trainer
 from support import ROOT, cli, fit, on, quiet_trainer, results, same_weights, tiny_stream
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 from cl_replay import Concurrent, Finetune, Joint, ReplayLoop, Scorecard, Sequential
 from cl_replay.errors import UsageError
+from cl_replay.experiments.runs import find_runs
 from cl_replay.replay import OnlineReservoir, PerClass, Recipe
 from cl_replay.training import OwnModel, RunFolder, fit_tasks
 
@@ -38,13 +39,13 @@ def test_it_equals_a_hand_written_loop(strategy, buffer):
     train, test = digit_tasks(3)
     module, by_hand, rows = Digits(), Digits(), []
     by_hand.load_state_dict(module.state_dict())
-    card = fit_tasks(module, ReplayLoop(strategy, buffer, seed=1), train, test, two_epochs, batch_size=5)
+    card = fit_tasks(module, ReplayLoop(strategy, buffer, seed=1), train, test, two_epochs, batch_size=10)
     loop = ReplayLoop(strategy, buffer, seed=1)
     for task, dataset in enumerate(train):
         for stage in loop.stages(dataset):
             optimizer = torch.optim.Adam(by_hand.parameters(), 0.01)
             for _ in range(1 if stage.is_review else 2):
-                for x, y in stage.batches(5):
+                for x, y in stage.batches(10):
                     optimizer.zero_grad()
                     cross_entropy(by_hand(x), y).backward()
                     optimizer.step()
@@ -151,6 +152,9 @@ def test_task_labels_and_validation_sets_reach_the_module(strategy):
     [
         ({"trainer": Trainer(logger=False)}, "lambda stage"),
         ({"trainer": lambda stage: quiet_trainer()}, "needs max_epochs"),
+        ({"trainer": lambda: quiet_trainer()}, "lambda stage"),
+        ({"test_sets": list(map(DataLoader, digit_tasks(2)[1]))}, "each loader's .dataset"),
+        ({"is_right": lambda module, batch: torch.tensor(0.5)}, "one bool for each sample"),
         ({"replay": Concurrent()}, "must be a loop"),
         ({"test_sets": digit_tasks(3)[1]}, "test_sets must list"),
         ({"is_right": lambda module, batch: module(batch[0]).argmax(1)}, "one bool for each sample"),
@@ -161,6 +165,36 @@ def test_mistakes_are_refused(change, cause):
     given = {"replay": ReplayLoop(Concurrent()), "train_sets": train, "test_sets": test, "trainer": two_epochs}
     with pytest.raises(UsageError, match=cause):
         fit_tasks(Digits(), **given | change)
+
+
+def test_a_used_module_and_a_stale_seed_are_refused():
+    module, loop = Digits(), ReplayLoop(Concurrent())
+    fit_tasks(module, ReplayLoop(Concurrent()), *digit_tasks(1), two_epochs)
+    with pytest.raises(UsageError, match="build one for each run"):
+        fit_tasks(module, loop, *digit_tasks(1), two_epochs)
+    torch.manual_seed(1)
+    with pytest.raises(UsageError, match="before the seed was set"):
+        fit_tasks(Digits(), loop, *digit_tasks(1), two_epochs)
+
+
+def test_other_trainer_flags_or_data_sizes_are_not_averaged_as_seeds():
+    flags = [{}, {}, {"gradient_clip_val": 0.1}, {"limit_train_batches": 1}, {}]
+    for seed, own in enumerate(flags):
+        train, test = digit_tasks(1)
+        train = [TensorDataset(*train[0][:20])] if seed == 4 else train
+        trainer = lambda stage, own=own: quiet_trainer(max_epochs=1, **own)  # noqa: E731
+        fit_tasks(Digits(), ReplayLoop(Concurrent(), seed=seed), train, test, trainer, f"runs/{seed}", 8)
+    names = [record.variant for record in find_runs([Path("runs")]).records]
+    assert names[0] == names[1] and len(set(names)) == 4
+
+
+@pytest.mark.parametrize(("options", "sizes"), [({}, [24]), ({"drop_last": True}, [23])])
+def test_no_batch_has_one_sample(options, sizes):
+    seen = []
+    spy = on("on_train_batch_start", lambda module, batch, _: seen.append(len(batch[1])))
+    loop, tasks = ReplayLoop(Concurrent()), digit_tasks(1)
+    fit_tasks(Digits(), loop, *tasks, lambda stage: quiet_trainer(spy, max_epochs=1), batch_size=23, **options)
+    assert seen == sizes
 
 
 def test_own_model_resumes_after_its_batch_norm_was_synchronised(npz):

@@ -157,7 +157,7 @@ for name in sys.argv[1:]:
     session = onnxruntime.InferenceSession(f"{name}.onnx")
     metadata = session.get_modelmeta().custom_metadata_map
     for kind, run, classes in (
-        ("pt2", lambda x: program(torch.from_numpy(x)).numpy(), extra["classes"]),
+        ("pt2", lambda x: program(torch.from_numpy(x)).detach().numpy(), extra["classes"]),
         ("onnx", lambda x: session.run(None, {"samples": x})[0], metadata["classes"]),
     ):
         scores = np.concatenate([run(x[:1]), run(x[1:])])

@@ -57,7 +57,12 @@ def test_a_sweep_is_finished_and_reports_the_same(capsys):
     assert "0 of 4 runs to do" in capsys.readouterr().out
     cli("report", "sweep", "--output=report.csv")
     now, then = (list(csv.reader((folder / "report.csv").read_text().splitlines())) for folder in (Path(), RELEASE))
-    assert [row for row in then if row not in now] == []
+
+    def rounded(row):
+        """SciPy's quantiles differ in their last digits between versions. Later columns come last."""
+        return [f"{float(x):.7f}" if "." in x else x for x in row[: len(then[0])]]
+
+    assert [row for row in map(rounded, then) if row not in map(rounded, now)] == []
 
 
 def test_a_finished_run_is_tested_loaded_and_run_again_from_its_config(capsys):

@@ -189,6 +189,8 @@ def test_a_table_for_a_paper(capsys):
     assert "*63.66 ± 2.66" in report(capsys, *flags)
     assert r"\label{t-2}" in report(capsys, "--label=t", "--format=latex")
 
+    assert "Note:" in latex and "Note:" not in report(capsys, "--table_only", "--format=latex")
+
     cli("report", "sweep", "--output=plots.pdf")
     assert len(re.findall(rb"/Type /Page\b", Path("plots.pdf").read_bytes())) == 4
 

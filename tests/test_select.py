@@ -47,7 +47,10 @@ variants:
     on_test = {
         (record.variant, record.seed): record.results["acc"] for record in find_runs([Path("on-test")]).records
     }
-    assert all(on_test["tuned, lr=1e-09", seed] > on_test["tuned, lr=0.05", seed] + 0.1 for seed in (0, 1))
+    assert all(
+        on_test["tuned, learning.lr=1e-09", seed] > on_test["tuned, learning.lr=0.05", seed] + 0.1
+        for seed in (0, 1)
+    )
 
     trained.clear()
     cli("sweep", write(f"{text}select: {{validation: 0.25}}"))
@@ -56,17 +59,17 @@ variants:
         *(("validation", seed) for seed in (1000, 1000, 1001, 1001)),
         *(("test", seed) for seed in (0, 1)),
     ]
-    assert [run["acc"] for run in runs[4:]] == [on_test["tuned, lr=0.05", seed] for seed in (0, 1)]
+    assert [run["acc"] for run in runs[4:]] == [on_test["tuned, learning.lr=0.05", seed] for seed in (0, 1)]
     [choice] = json.loads(Path("runs/study/selection.json").read_text())["choices"]
     assert (choice["chosen"], choice["tried"][1]["scores"]) == (1, [runs[1]["acc"], runs[3]["acc"]])
     assert "The chosen model.learning.lr, 0.05, is the highest tried" in out
-    assert [line.split()[1] for line in out.splitlines() if line.endswith("yes")] == ["lr=0.05"]
+    assert [line.split()[1] for line in out.splitlines() if line.endswith("yes")] == ["learning.lr=0.05"]
     assert [record.variant for record in find_runs([Path("runs")]).records] == ["tuned"] * 2
 
     # A wider grid trains only what is new.
     trained.clear()
     cli("sweep", write(f"{text.replace('1e-9', '1e-9, 1e-8')}select: {{validation: 0.25}}"))
-    assert [folder.name.partition("-seed")[0] for folder in trained] == ["tuned-lr-1e-08"] * 2
+    assert [folder.name.partition("-seed")[0] for folder in trained] == ["tuned-learning.lr-1e-08"] * 2
 
 
 def test_for_errors_the_lowest_wins(trained):
@@ -78,10 +81,18 @@ def test_for_errors_the_lowest_wins(trained):
     assert (choice["metric"], choice["chosen"], choice["edges"]) == ("generalization", 1, {})
 
 
+def test_a_grid_with_no_effect_is_pointed_out(config, trained, capsys):
+    variants = "variants: {a: {model.replay: Concurrent, grid: {model.review.lr: [0.1, 0.2]}}}"
+    cli("sweep", write(f"select: {{seeds: 1}}\n{variants}"), "--seeds=0")
+    assert "a: Every point scored the same" in (out := capsys.readouterr().out) and "lowest tried" not in out
+
+
 def test_a_variants_own_settings_beat_the_common_grid(config, capsys):
     text = "grid: {model.learning.lr: [0.1, 0.2]}\nvariants:\n  a:\n  b: {model.learning.lr: 0.3}\n"
     text += "  c: {model.replay: Joint, grid: {model.learning.lr: [0.4], model.learning.epochs: [1, 3]}}"
-    names = [name.partition("-seed")[0] for _, name in listed(capsys, write(text), "--seeds=0")]
+    names = [
+        name.partition("-seed")[0].replace("learning.", "") for _, name in listed(capsys, write(text), "--seeds=0")
+    ]
     assert names == ["a-lr-0.1", "a-lr-0.2", "b", "c-lr-0.4-epochs-1", "c-lr-0.4-epochs-3"]
 
 
@@ -104,6 +115,12 @@ def test_edges():
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: {seeds: [1, 7]}", "must not be reported too"),
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: accuracy", "select.metric"),
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: true\nset: {data.validation: 0.2}", "select.validation"),
+        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: fwt\nset: {data.scenario: class}", "domain scenario"),
+        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: stability_gap", "needs model.evaluate_every"),
+        (
+            "grid: {data.augment: [true]}\nconditions: {b: {data.augment: false}}",
+            "both the condition b and the grid",
+        ),
         ("select: true", "needs a grid"),
         (f"grid: {{a: {list(range(40))}, b: {list(range(40))}}}", "the limit is 1,000"),
     ],

@@ -8,6 +8,7 @@ import pytest
 from support import ROOT, cli, refused, results, start_python, wait_for
 from test_wandb import read_records
 
+from cl_replay.experiments.runs import state_of
 from cl_replay.experiments.sweep import SWEEPS, Sweep
 from cl_replay.presets import preset_names
 
@@ -41,7 +42,9 @@ def table(capsys, folder):
 def test_a_killed_sweep_gives_the_table_of_an_unbroken_one(sweep, capsys):
     process = start_python("-m", "cl_replay", "sweep", sweep, "--jobs=2", start_new_session=True)
     try:
-        wait_for(lambda: any(results(p.parent)["matrix"] for p in Path("runs").glob("*/*seed4*/results.json")))
+        wait_for(
+            lambda: {state_of(folder) for folder in Path("runs").glob("*/*seed*")} >= {"finished", "unfinished"}
+        )
     finally:
         os.killpg(process.pid, signal.SIGKILL)
     process.communicate()
@@ -135,3 +138,12 @@ def test_a_report_on_a_sweep_leaves_out_the_runs_of_earlier_settings(sweep, caps
     Path("study/sweep.json").write_text(json.dumps({"format": 1, "baseline": "only", "runs": runs}))
     [row] = [row for row in table(capsys, "study") if row["metric"] == "samples_trained"]
     assert float(row["mean"]) == results("study/new")["samples_trained"]
+
+
+def test_the_demo_ends_with_a_table_and_a_page(capsys):
+    cli("demo")
+    out = capsys.readouterr().out
+    assert out.endswith(f"Saved {Path('runs/digits/report.html')}\n") and "balanced review" in out
+    assert "Paired differences" in Path("runs/digits/report.html").read_text("utf-8")
+    acc = {row["variant"]: float(row["mean"]) for row in table(capsys, "runs/digits") if row["metric"] == "acc"}
+    assert acc["no replay"] + 0.1 < acc["concurrent"] < acc["nearest mean"]

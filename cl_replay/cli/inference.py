@@ -31,7 +31,7 @@ def test(arguments: list[str]) -> None:
     precision = _weights_precision(read_checkpoint(cli.config["ckpt_path"]))
     trainer = inference_trainer(cli.config["trainer"], precision, model.needs_float64 or precision == "64-true")
     [values] = trainer.test(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"], verbose=False)
-    print(f"Device: {device_name(trainer.strategy.root_device)}")
+    print(f"Device: {device_name(trainer.strategy.root_device)}", file=sys.stderr)
     print(format_metrics(model, {name.removeprefix("test/"): value for name, value in values.items()}))
 
 

@@ -41,6 +41,8 @@ def serve() -> list[str]:
     for name in PRELOADED:
         importlib.import_module(name)
     importlib.import_module("cl_replay.data.benchmarks").import_avalanche()
+    # The parser's first use reads type stubs and docstrings, which it keeps.
+    importlib.import_module("cl_replay.cli.parser").StreamCLI("fit", "", []).config_text()
     gc.freeze()
     for line in sys.stdin:
         request = json.loads(line)

@@ -13,6 +13,7 @@ from cl_replay.cli.sigterm import ending_on_sigterm
 from cl_replay.errors import UsageError
 
 COMMANDS = {
+    "demo": ("demo:demo", "compare a few methods on the digits, and draw a page of plots"),
     "fit": ("fit:fit", "train on a stream of tasks, or resume a run"),
     "test": ("inference:test", "measure a checkpoint on every task that it has learned"),
     "predict": ("inference:predict", "write a checkpoint's predictions as CSV"),
@@ -30,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="cl-replay",
         description="Concurrent, sequential and hybrid replay for continual learning.",
-        epilog="Each command has its own --help. To see a first run: cl-replay fit",
+        epilog="Each command has its own --help. To begin: cl-replay demo",
     )
     parser.add_argument("--version", action="version", version=version("cl-replay"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

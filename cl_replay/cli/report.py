@@ -4,6 +4,7 @@ import argparse
 import os
 import pkgutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from cl_replay.errors import UsageError, require
@@ -38,6 +39,7 @@ def report(arguments: list[str]) -> None:
     table.add_argument(
         "--detect", type=float, metavar="POINTS", help="add the seeds needed to find this difference"
     )
+    table.add_argument("--table_only", "--table-only", action="store_true", help="no notes, and no tuning tables")
     args = parser.parse_args(arguments)
     form = args.format or (SUFFIXES.get(args.output.suffix.lower()) if args.output else "terminal")
     require(form, f"--output must end in {', '.join(SUFFIXES)}, or give --format")
@@ -53,14 +55,15 @@ def report(arguments: list[str]) -> None:
     )
     found = compare(find_runs([folder.expanduser() for folder in args.folders]), args.baseline)
     write = pkgutil.resolve_name(f"cl_replay.reporting.{WRITERS[str(form)]}")
-    content = write(found, style) if has_tables else write(found)
+    shown = replace(found, notes=[], choices=[]) if args.table_only else found
+    content = write(shown, style) if has_tables else write(shown)
     if args.output:
         with atomic_file(args.output.expanduser()) as file:
             file.write(content if form == "pdf" else content.encode())
         print(f"Saved {args.output}")
     else:
         print(content, end="")
-    if args.output or form == "csv":
+    if args.output or form == "csv" or args.table_only:
         for note in found.notes:
             print(f"Note: {note}", file=sys.stderr)
 

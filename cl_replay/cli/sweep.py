@@ -23,13 +23,14 @@ from cl_replay.experiments.sweep import SWEEPS, Run, Sweep
 from cl_replay.experiments.workers import local_workers
 from cl_replay.files import write_json
 from cl_replay.presets import preset_names
+from cl_replay.reporting.layout import Style
 from cl_replay.reporting.tables import as_terminal
 from cl_replay.settings import import_object
 
 announce = partial(print, flush=True)
 
 
-def sweep(arguments: list[str]) -> None:
+def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="cl-replay sweep",
         description="Run every variant of a sweep file with every seed. Run it again to carry on.",
@@ -86,7 +87,7 @@ def sweep(arguments: list[str]) -> None:
     finally:
         for worker in workers:
             worker.close()
-    print(f"\n{as_terminal(compare(find_runs([root])))}", end="")
+    print(f"\n{as_terminal(compare(find_runs([root])), Style(columns))}", end="")
     if failed:
         sys.exit(f"error: {failed} of {len(due)} runs did not finish. The same command tries them again.")
 

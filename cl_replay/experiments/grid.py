@@ -29,10 +29,7 @@ class Grid:
         return [dict(zip(self.values, each, strict=True)) for each in itertools.product(*self.values.values())]
 
     def label(self, point: Point) -> str:
-        """Each flag by its last word, unless another ends alike."""
-        endings = [flag.rpartition(".")[2] for flag in point]
-        names = [end if endings.count(end) == 1 else flag for flag, end in zip(point, endings, strict=True)]
-        return ", ".join(f"{name}={_text(value)}" for name, value in zip(names, point.values(), strict=True))
+        return ", ".join(f"{flag.removeprefix('model.')}={_text(value)}" for flag, value in point.items())
 
     def name(self, variant: str, point: Point) -> str:
         return f"{variant}, {self.label(point)}" if point else variant

@@ -54,4 +54,5 @@ def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> d
         tried.append({"settings": point, "label": grid.label(point), "scores": scores})
     seeds = [run.seed for run in runs[0]]
     found = {"measure": measure, "metric": metric.key, "seeds": seeds, "chosen": best}
-    return found | {"edges": grid.edges(points[best]), "tried": tried}
+    is_tie = len(estimates) > 1 and len({each.mean for each in estimates.values()}) == 1
+    return found | {"edges": {} if is_tie else grid.edges(points[best]), "is_tie": is_tie, "tried": tried}

@@ -1,7 +1,7 @@
 """Means over seeds, and differences paired by seed."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,7 +52,7 @@ def compare(found: Found, baseline: str | None = None) -> Report:
     names = list(dict.fromkeys(record.variant for record in found.records))
     if baseline is not None:
         require_choice("--baseline", baseline, names)
-    report = Report([], [*found.problems, *_edge_warnings(found.choices)], found.choices)
+    report = Report([], [*found.problems, *_doubts_of_choices(found.choices)], found.choices)
     for condition in dict.fromkeys(record.condition for record in found.records):
         records = [record for record in found.records if record.condition == condition]
         notes: list[str] = []
@@ -76,13 +76,14 @@ def value(results: Results, metric: Metric) -> float:
     return _stored(results, metric.key)
 
 
-def _edge_warnings(choices: list[dict[str, Any]]) -> list[str]:
-    return [
-        f"{' / '.join(filter(None, [choice['condition'], choice['variant']]))}: The chosen {flag}, "
-        f"{choice['tried'][choice['chosen']]['settings'][flag]}, is the {edge} tried. A better one may lie beyond."
-        for choice in choices
-        for flag, edge in choice["edges"].items()
-    ]
+def _doubts_of_choices(choices: list[dict[str, Any]]) -> Iterator[str]:
+    for choice in choices:
+        name = " / ".join(filter(None, [choice["condition"], choice["variant"]]))
+        if choice["is_tie"]:
+            yield f"{name}: Every point scored the same, so the grid may have no effect on this variant."
+        for flag, edge in choice["edges"].items():
+            chosen = choice["tried"][choice["chosen"]]["settings"][flag]
+            yield f"{name}: The chosen {flag}, {chosen}, is the {edge} tried. A better one may lie beyond."
 
 
 def _stored(results: Results, key: str) -> float:

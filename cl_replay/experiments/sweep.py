@@ -89,6 +89,8 @@ class Sweep:
         require(self.variants, f"{self.path} names no variants")
         self.conditions = self.conditions or {"": {}}
         self.grids = {name: self._grid(name, spec.get("grid"), own) for name, own in self.variants.items()}
+        for condition, own in self.conditions.items():
+            self._require_outside_grids(own, f"the condition {condition}")
         self.slurm = self._mapping("slurm", spec.get("slurm"))
         self.seeds = self._seeds(seeds or spec.get("seeds"))
         self.select = None if spec.get("select", False) is False else self._select(spec["select"])
@@ -98,6 +100,7 @@ class Sweep:
 
     def runs(self, root: Path, resolve: Resolver, flags: list[str]) -> list[Run]:
         """Each point of a grid is a variant of its own, but with `select` those variants are left out."""
+        self._require_outside_grids([flag.removeprefix("--").partition("=")[0] for flag in flags], "the command")
         fixed = [name for name, grid in self.grids.items() if not (self.select and grid.values)]
         runs = self._runs(root, resolve, flags, self._groups(fixed), self.seeds)
         self._require_distinct(runs)
@@ -109,8 +112,12 @@ class Sweep:
         assert self.select is not None
         share, groups = self.select.validation, self._groups([n for n, grid in self.grids.items() if grid.values])
 
+        metric = self.select.metric
+
         def on_validation(arguments: list[str]) -> Resolved:
-            data = resolve(arguments).config["data"]
+            config = resolve(arguments).config
+            _require_measured(metric, config)
+            data = config["data"]
             if data["class_path"] == "cl_replay.data.RegressionStream":
                 return resolve(arguments)  # Another seed draws other samples, and errors are exact.
             require(
@@ -197,6 +204,11 @@ class Sweep:
             problem = f"the conditions {first} and {condition} come to the same runs: change or drop one"
             require(first == condition, problem)
 
+    def _require_outside_grids(self, flags: Iterable[str], who: str) -> None:
+        for variant, grid in self.grids.items():
+            both = sorted(grid.values.keys() & flags)
+            require(not both, f"both {who} and the grid of {variant} set {', '.join(both)}: keep one")
+
     def _require_test_set(self, runs: list[Run]) -> None:
         require(not any(run.config["data"]["init_args"].get("validation") for run in runs), SPLIT_IS_SELECTS)
 
@@ -224,7 +236,9 @@ class Sweep:
             type(share) is float and 0 < share < 1, f"{self.path}: select.validation is a share between 0 and 1"
         )
         if metric is not None:
-            require_choice(f"{self.path}: select.metric", metric, [m.key for own in METRICS.values() for m in own])
+            require_choice(
+                f"{self.path}: select.metric", metric, {m.key: m for own in METRICS.values() for m in own}
+            )
         return Select(metric, seeds, share)
 
     def _flags(self, settings: dict[str, Any]) -> list[str]:
@@ -265,3 +279,14 @@ def _require_many_runs_possible(config: dict[str, Any], seeds: int) -> None:
         not (config["wandb"] and os.environ.get("WANDB_RUN_ID")),
         "with one W&B id, all runs of the sweep would write into one W&B run: unset WANDB_RUN_ID",
     )
+
+
+def _require_measured(key: str | None, config: dict[str, Any]) -> None:
+    """As far as the settings tell. A benchmark chooses its own scenario."""
+    model, scenario = config["model"]["init_args"], config["data"]["init_args"].get("scenario")
+    require(model.get("evaluate") != "never", "select needs model.evaluate, which is never")
+    for metric in (each for each in METRICS["accuracy"] if each.key == key):
+        require(
+            not scenario or metric.exists_in(scenario), f"select.metric: {key} needs the {metric.only_in} scenario"
+        )
+        require(metric.also_takes != "during" or model.get("evaluate_every"), f"{key} needs model.evaluate_every")

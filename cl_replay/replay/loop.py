@@ -59,6 +59,7 @@ class ReplayLoop(HoldsLearner):
         retrieval: Retrieval | None = None,
     ) -> None:
         self.learner = Learner(strategy, buffer, resolve_seed(seed))
+        self.follows_global_seed = seed is None
         if strategy.from_scratch:
             require(model is not None, f"{type(strategy).__name__} resets the weights: pass model= to ReplayLoop")
         else:
@@ -79,7 +80,8 @@ class ReplayLoop(HoldsLearner):
     def stages(self, dataset: Any) -> Iterator[Stage]:
         """The task is finished when this is exhausted. After a break, the unfinished stage comes again."""
         require(
-            hasattr(dataset, "__getitem__") and len(dataset), "a task must be a data set with samples and a length"
+            hasattr(dataset, "__getitem__") and len(dataset),
+            "a task must be a data set with samples and a length, such as a loader's .dataset",
         )
         # An online buffer remembers its classes' numbers.
         numbers = {} if self.memory.slots is None else self._class_numbers
@@ -114,7 +116,7 @@ class ReplayLoop(HoldsLearner):
         require(state["format"] <= FORMAT, f"this state has format {state['format']}, from a later cl_replay")
         if state["format"] == 1:
             state = {**state, "task": len(state["samples"]), "initial_weights": {}, "class_numbers": {}}
-        self.memory.seed = state["seed"]
+        self.memory.seed, self.follows_global_seed = state["seed"], False
         self.memory.load_state_dict(state["memory"])
         self._samples = [dict(samples) for samples in state["samples"]]
         self.learner.plans = [Plan(**plan) for plan in state["plans"]]

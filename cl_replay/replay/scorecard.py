@@ -44,6 +44,10 @@ class Scorecard:
         require(num_tasks > 0, f"num_tasks must be above 0, not {num_tasks}")
         require(len(test_sizes) in (0, num_tasks), f"test_sizes needs a number for each of {num_tasks} tasks")
         require_choice("evaluated_on", evaluated_on, ["test", "validation"])
+        require(
+            not replay.follows_global_seed or replay.memory.seed == torch.initial_seed(),
+            "the ReplayLoop was built before the seed was set, and has an old one: build it later, or pass seed=",
+        )
         self.replay, self.num_tasks, self.settings = replay, num_tasks, dict(settings or {})
         self.path = None if folder is None else Path(folder).expanduser() / "results.json"
         require(not (self.path and self.path.exists()), f"{self.path} would be lost: choose another folder")

@@ -74,7 +74,7 @@ def choice_tables(report: Report) -> list[Table]:
             for number, point in enumerate(choice["tried"])
         ]
         unit = "validation accuracy in percent" if measure == "accuracy" else "errors"
-        text = f"{condition + ': t' if condition else 'T'}he settings tried, as {unit} with tuning seeds {seeds}."
+        text = f"{condition + ': t' if condition else 'T'}he settings tried, as {unit} (tuning seeds: {seeds})."
         header = ["variant", "settings", metric_named(choices[0]["metric"], measure).label, "chosen"]
         tables.append(Table(text, header, rows, names=2))
     return tables
@@ -103,7 +103,10 @@ def _table(comparisons: list[Comparison], style: Style, is_one_of_several: bool)
                 row.append(by_name.get(row[0], "-"))
         table.groups += [(comparison.condition, len(columns))] * (len(comparisons) > 1)
         shown += columns
-    table.caption = _caption(comparisons, shown, style)
+    for place, name in enumerate(shown if style.columns and not is_one_of_several else (), 1):
+        if all(row[place] == "-" for row in table.rows) and shown.count(name) == 1:
+            table.caption += f" These runs have no figures for {name}."
+    table.caption = _caption(comparisons, shown, style) + table.caption
     if style.caption is not None:
         table.caption = f"{comparisons[0].condition}: {style.caption}" if is_one_of_several else style.caption
     return table
@@ -114,6 +117,7 @@ def _chosen_columns(comparison: Comparison, style: Style) -> dict[str, Column]:
     names = list(style.columns or ([first, f"delta_{first}"] if style.side_by_side else usual_columns(comparison)))
     for name in names:
         require(style.detect or not name.startswith("needed_"), f"the column {name} needs --detect")
+        require("," not in name, f"--columns takes names with spaces between them, not {name!r}")
         require_choice("--columns", name, columns)
     if style.detect and not any(name.startswith("needed_") for name in names):
         names.append(f"needed_{first}")
@@ -131,8 +135,8 @@ def _caption(comparisons: list[Comparison], shown: list[str], style: Style) -> s
     explanations = {
         "delta_": f"Δ is the difference from {first.baseline}, paired by seed, with its 95% interval.",
         "p_": f"p is of the paired t-test against {first.baseline}, with Holm's correction over the variants.",
-        "needed_": f"With the seeds given, a paired t-test at the {LEVEL:.0%} level finds a true difference of "
-        f"that size from {first.baseline} with a chance of {POWER:.0%}, if the spread is as seen here.",
+        "needed_": f"Seeds to detect: how many a paired t-test at the {LEVEL:.0%} level needs to find a true "
+        f"difference of that size from {first.baseline} with a chance of {POWER:.0%}, if the spread is as here.",
     }
     sentences += [words for start, words in explanations.items() if any(name.startswith(start) for name in shown)]
     return " ".join([*sentences, *["The best mean is marked."] * style.bold])

@@ -17,7 +17,7 @@ from cl_replay.reporting.layout import Style, Table, choice_tables, result_table
 
 PLOTS = (
     (plots.differences, "Paired differences", "Each seed against the same seed of the baseline."),
-    (plots.after_tasks, "After each task", "Means over seeds, with bands of one deviation."),
+    (plots.after_tasks, "After each task", "Each metric over the tasks so far."),
     (plots.inside_tasks, "Inside tasks", "Means over seeds. A dip on the old tasks is the stability gap."),
 )
 STYLE = """

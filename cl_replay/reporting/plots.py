@@ -101,6 +101,7 @@ def after_tasks(comparison: Comparison) -> Figure | None:
         axes.set(xlabel="after task", ylabel=f"{metric.label} (%)" if unit == 100 else metric.title)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
+    figure.axes[-1].set_title("Means over seeds, with bands of one deviation", loc="right", fontsize="small")
     return _with_legend(figure, lines, variants)
 
 

@@ -1,6 +1,8 @@
 """Replay for a LightningModule that keeps its own `training_step` and `configure_optimizers`."""
 
+import inspect
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSampler
 
 from cl_replay.content import content_of
 from cl_replay.devices import device_name
@@ -22,6 +24,8 @@ from cl_replay.replay.scorecard import Scorecard
 from cl_replay.training import guards, lightning_internals
 
 IsRight = Callable[[Any, Any], Tensor]
+DECISIVE_FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
+_trained: weakref.WeakSet[LightningModule] = weakref.WeakSet()
 
 
 def highest_logit_is_label(module: LightningModule, batch: Any) -> Tensor:
@@ -68,39 +72,43 @@ def fit_tasks(
         settings: Recorded beside the module's `hparams`, to tell runs apart.
         loader_options: For each `DataLoader`, such as `num_workers`.
     """
-    require(isinstance(module, LightningModule), f"module must be a LightningModule, not {type(module).__name__}")
-    require(isinstance(replay, ReplayLoop), "replay must be a loop, such as ReplayLoop(Concurrent())")
-    require(callable(trainer), "trainer must make a new one for each stage: lambda stage: Trainer(...)")
-    require(not replay.plans, "this ReplayLoop has been used: make a new one")
+    _check_arguments(module, replay, trainer)
     for name, sets in (("train_sets", train_sets), ("test_sets", test_sets), ("validation_sets", validation_sets)):
         is_list = isinstance(sets, list | tuple) and len(sets) == len(train_sets) and all(map(len, sets))
         require(
             is_list or sets is validation_sets is None, f"{name} must list a data set with samples for each task"
         )
+        require(
+            not any(isinstance(each, DataLoader) for each in sets or ()), f"{name}: give each loader's .dataset"
+        )
     replay.learner.expect(len(train_sets))
     recorded = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **(settings or {})}
+    recorded |= {"training_samples": sum(map(len, train_sets)), "test_samples": sum(map(len, test_sets))}
+    recorded |= {"drop_last": bool(loader_options.get("drop_last"))}
     card = Scorecard(replay, len(train_sets), folder, {"own": recorded}, [len(test) for test in test_sets])
     card.content |= content_of(type(module), "model.own")
     card.facts |= {"train_seconds": 0.0}
     guards.silence_stray_warnings()
 
     def loader(data: Any, **options: Any) -> DataLoader:
-        return DataLoader(data, batch_size, collate_fn=replay.collate, **loader_options | options)
+        given = {name: value for name, value in loader_options.items() if name != "drop_last"}
+        return DataLoader(data, collate_fn=replay.collate, **given | options)
+
+    def shuffled(stage: Stage) -> DataLoader:
+        rows = _NoLoneSample(RandomSampler(stage, generator=stage.generator), batch_size, recorded["drop_last"])
+        return loader(stage, batch_sampler=rows, generator=stage.generator)
 
     def in_order(sets: Sequence[Any], tasks: list[int]) -> DataLoader:
         data: Any = ConcatDataset([Stage({task: sets[task]}, False, replay.with_task) for task in tasks])
-        return loader(data, drop_last=False, generator=torch.Generator())
+        return loader(data, batch_size=batch_size, generator=torch.Generator())
 
     latest = None
     for task, dataset in enumerate(train_sets):
         start = time.perf_counter()
         for stage in replay.stages(dataset):
             latest = _checked(trainer(stage), latest)
-            batches = (
-                _OnlinePass(stage, batch_size)
-                if stage.online_pass
-                else loader(stage, shuffle=True, generator=stage.generator)
-            )
+            batches = _OnlinePass(stage, batch_size) if stage.online_pass else shuffled(stage)
+            _trained.add(module)
             latest.fit(module, batches, in_order(validation_sets, stage.tasks) if validation_sets else None)
             recorded.setdefault("review" if stage.is_review else "learning", _recipe(latest))
         card.facts["train_seconds"] += time.perf_counter() - start
@@ -125,6 +133,29 @@ class _OnlinePass:
         return self.stage.batches(self.batch_size)
 
 
+class _NoLoneSample(BatchSampler):
+    """A last batch of one sample joins the batch before, since BatchNorm cannot train on it."""
+
+    def __len__(self) -> int:
+        count = super().__len__()
+        return count - (not self.drop_last and count > 1 and len(self.sampler) % self.batch_size == 1)  # type: ignore[arg-type]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        batches = list(super().__iter__())
+        if len(batches) > len(self):
+            batches[-2:] = [batches[-2] + batches[-1]]
+        yield from batches
+
+
+def _check_arguments(module: LightningModule, replay: ReplayLoop, trainer: Callable[[Stage], Trainer]) -> None:
+    require(isinstance(module, LightningModule), f"module must be a LightningModule, not {type(module).__name__}")
+    require(module not in _trained, "this module has the weights of an earlier fit_tasks: build one for each run")
+    require(isinstance(replay, ReplayLoop), "replay must be a loop, such as ReplayLoop(Concurrent())")
+    require(not replay.plans, "this ReplayLoop has been used: make a new one")
+    takes_stage = callable(trainer) and inspect.signature(trainer).parameters
+    require(takes_stage, "trainer must make a new one for each stage: lambda stage: Trainer(...)")
+
+
 def _checked(trainer: Trainer, before: Trainer | None) -> Trainer:
     require(isinstance(trainer, Trainer) and not trainer.global_step, "trainer must make a new Trainer each time")
     require(trainer.world_size == 1, "fit_tasks runs on one device: set devices=1")
@@ -141,6 +172,8 @@ def _recipe(trainer: Trainer) -> dict[str, Any]:
         "epochs": trainer.max_epochs,
         "steps": trainer.max_steps,
         "precision": trainer.precision,
+        **{flag: getattr(trainer, flag) for flag in DECISIVE_FLAGS},
+        "schedulers": [type(each.scheduler).__name__ for each in trainer.lr_scheduler_configs],
     }
     for number, optimizer in enumerate(trainer.optimizers):
         recipe[f"optimizer{number or ''}"] = {"name": type(optimizer).__name__, **optimizer.defaults}
@@ -154,7 +187,7 @@ def _accuracies(
     home, accuracies = module.device, []
     with evaluating(module.to(device)):
         for test in tests:
-            right = torch.cat([is_right(module, move_data_to_device(batch, device)) for batch in test])
+            right = torch.hstack([torch.as_tensor(is_right(module, move_data_to_device(b, device))) for b in test])
             is_bools = right.dtype == torch.bool and right.shape == (len(test.dataset),)  # type: ignore[arg-type]
             require(is_bools, "is_right must give one bool for each sample")
             accuracies.append(int(right.sum()) / len(right))
