@@ -62,13 +62,15 @@ SPY = """
 import os
 from lightning import Callback
 
+LEFT_OPEN = []
+
 class Spy(Callback):
     def __init__(self, crashes: bool):
         self.crashes = crashes
 
     def on_fit_start(self, trainer, module):
-        with open("seen", "a") as file:
-            print(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), os.getppid(), file=file)
+        LEFT_OPEN.append(file := open("seen", "a"))
+        print(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), os.getppid(), file=file, flush=self.crashes)
         if self.crashes:
             os._exit(7)
 """

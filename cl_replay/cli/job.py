@@ -4,12 +4,15 @@ Given a config and flags, it starts or resumes the run in that config's folder. 
 libraries once, forks a process for each such request on its standard input, and answers with the exit code.
 """
 
+import atexit
 import gc
 import importlib
+import io
 import json
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -69,5 +72,19 @@ def _wait_for(child: int) -> int:
     return os.waitstatus_to_exitcode(status)
 
 
+def _exit_at_once() -> None:
+    """Unloading the libraries would take longer than a short run. All else of a normal exit is done."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+    for file in (sys.stdout, sys.stderr, *(each for each in gc.get_objects() if issubclass(type(each), io.IOBase))):
+        with suppress(OSError, ValueError):
+            file.flush()
+    os._exit(0)
+
+
 if __name__ == "__main__":
-    start_or_resume(*(sys.argv[1:] or serve()))
+    if sys.argv[1:]:
+        start_or_resume(*sys.argv[1:])
+    else:
+        start_or_resume(*serve())
+        _exit_at_once()
