@@ -11,7 +11,7 @@ from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import Sweep
 
-PAGE = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("results", "published", "pretrained"))
+PAGE = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("results", "published", "pretrained", "speed"))
 RESULTS = ROOT / "results"
 SWEEPS = [
     "cifar100-study",
@@ -21,7 +21,9 @@ SWEEPS = [
     "cifar100-methods",
     "pretrained",
     "pretrained-subset",
+    "bf16",
 ]
+COLUMNS = {"pretrained": "--columns seeds acc acc_task_il memory", "bf16": "--columns seeds acc delta_acc"}
 
 
 def script(monkeypatch, name, *arguments):
@@ -31,7 +33,7 @@ def script(monkeypatch, name, *arguments):
 
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_the_tables_are_the_reports(sweep, capsys):
-    cli("report", RESULTS / sweep, "--format=markdown")
+    cli("report", RESULTS / sweep, "--format=markdown", *COLUMNS.get(sweep.partition("-")[0], "").split())
     rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
     assert len(rows) > 3 and [row for row in rows if row not in PAGE] == []
 
