@@ -37,6 +37,9 @@ def main() -> None:
     found = variants("online-cifar100")
     print("\n| method and memory | seeds | head | nearest mean |\n|---|---|---|---|")
     for name, (head, nearest) in CIFAR.items():
+        if name not in found or not found[name].runs:
+            print(f"| {name} | 0 | not run ({head}) | not run ({nearest}) |")
+            continue
         by_head, by_mean = (found[each].estimates["acc"] for each in (name, f"{name} (NearestMean)"))
         print(f"| {name} | {by_head.count} | {cell(by_head, head)} | {cell(by_mean, nearest)} |")
 

@@ -11,7 +11,9 @@ from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import Sweep
 
-PAGE = "".join((ROOT / "docs" / f"{name}.md").read_text() for name in ("results", "published", "pretrained", "speed"))
+PAGE = "".join(
+    (ROOT / "docs" / f"{name}.md").read_text() for name in ("results", "published", "pretrained", "speed")
+)
 RESULTS = ROOT / "results"
 SWEEPS = [
     "cifar100-study",

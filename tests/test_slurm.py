@@ -47,7 +47,7 @@ def test_one_command_tunes_chooses_and_runs_the_chosen(config, monkeypatch):
     )
     cli("sweep", "study.yaml", "--slurm")
     wait_for(
-        lambda: any(results(x.parent)["complete"] for x in Path("runs/study").glob("a-*/results.json")), 600, 1
+        lambda: any(results(x.parent)["complete"] for x in Path("runs/study").glob("a-*/results.json")), 300, 1
     )
     [folder] = Path("runs/study").glob("a-*")
     assert "lr: 0.05" in (folder / "config.yaml").read_text() and results(folder)["evaluated_on"] == "test"

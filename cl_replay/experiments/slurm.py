@@ -62,8 +62,9 @@ def _command(arguments: list[str]) -> None:
     from submitit.helpers import clean_env
 
     if os.environ.get("SLURM_PROCID", "0") == "0":
+        kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
         with clean_env():  # The jobs that it submits would inherit this one's variables.
-            subprocess.run([sys.executable, "-m", "cl_replay", *arguments], check=True)
+            subprocess.run([sys.executable, "-m", "cl_replay", *arguments], check=True, env=os.environ | kept)
 
 
 def _submitted(root: Path, settings: dict[str, Any], job: Callable[[Any], None], inputs: list[Any]) -> list[str]:
