@@ -34,7 +34,7 @@ def main() -> None:
     for name, (class_il, task_il) in MNIST.items():
         ours = found[name].estimates
         print(f"| {name} | {cell(ours['acc'], class_il)} | {cell(ours['acc_task_il'], task_il)} |")
-    found = variants("online-cifar100")
+    found = variants("online-cifar100") if (RESULTS / "online-cifar100").exists() else {}
     print("\n| method and memory | seeds | head | nearest mean |\n|---|---|---|---|")
     for name, (head, nearest) in CIFAR.items():
         if name not in found or not found[name].runs:

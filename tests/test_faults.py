@@ -90,6 +90,7 @@ def test_two_processes_in_one_folder(stopped, capsys):
     assert contents("run") == before
 
 
+@pytest.mark.slow
 def test_twenty_kills_end_in_the_unbroken_runs_matrix(config):
     # Forked from a process that has done the imports, so that each start is quick.
     processes = multiprocessing.get_context("forkserver")

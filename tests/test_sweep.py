@@ -39,6 +39,7 @@ def table(capsys, folder):
     return [row for row in csv.DictReader(capsys.readouterr().out.splitlines()) if row["metric"] != "train_seconds"]
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_gives_the_table_of_an_unbroken_one(sweep, capsys):
     process = start_python("-m", "cl_replay", "sweep", sweep, "--jobs=2", start_new_session=True)
     try:
@@ -140,6 +141,7 @@ def test_a_report_on_a_sweep_leaves_out_the_runs_of_earlier_settings(sweep, caps
     assert float(row["mean"]) == results("study/new")["samples_trained"]
 
 
+@pytest.mark.slow
 def test_the_demo_ends_with_a_table_and_a_page(capsys):
     cli("demo")
     out = capsys.readouterr().out
