@@ -53,7 +53,7 @@ def main() -> None:
     if device is None:
         parser.error("torch finds no GPU. To try this command without one, add --rehearse")
     print("Running the tests, then the benchmark.", file=sys.stderr)
-    passed, rows = test_rows(["-k", "pretend and cuda"] if rehearse else ["-m", "gpu"])
+    passed, rows = test_rows(["-k", "cuda"] if rehearse else ["-m", "gpu"])
     size = ["--rounds=1", "--per_digit=300", "--per_class=10"] if rehearse else ["--rounds=3", "--per_digit=2000"]
     timed, table = run(BENCHMARK_SECONDS, "scripts/benchmark.py", f"--device={device.type}", "--threads=2", *size)
     versions = ", ".join(f"{name} {version(name)}" for name in ("cl-replay", "torch", "lightning"))
