@@ -14,8 +14,8 @@ import torch
 from support import cli, results
 from torch.nn.functional import cross_entropy
 
-from cl_replay import ReplayLoop, Sequential
-from cl_replay.replay import Buffer, Objective, RandomOrder, Reservoir
+from cl_replay import Concurrent, ReplayLoop, Sequential
+from cl_replay.replay import Buffer, Objective, OnlineReservoir, RandomOrder, Reservoir
 
 # In float64, so that another processor's rounding stays far below what the tests allow.
 TINY = [
@@ -34,13 +34,38 @@ TINY = [
 ]
 HYBRID = ["--model.replay=Hybrid", "--model.replay.threshold=1", "--model.replay.max_reviews=1"]
 CLASS = "--data.scenario=class"
+ONLINE = [*TINY, CLASS, "--model.buffer=OnlineReservoir", "--model.retrieval=Uniform"]
+HERDING = [*TINY, CLASS, "--model.buffer=Herding", "--model.readout=[NearestMean, Head]"]
+PRETRAINED = [
+    *TINY,
+    CLASS,
+    "--data.augment=false",
+    "--model.backbone={class_path: Pretrained, init_args: {name: vit}}",
+    "--model.freeze_backbone=true",
+    "--model.readout=[Ridge, ClassMeans, Head]",
+]
 # The flags of a run, and the step at which it is stopped inside a task.
 STOPPED = {
     "distillation": ([*TINY, *HYBRID, "--model.objective=Distillation"], 11),
     "der": ([*TINY, CLASS, "--model.objective=DERPlusPlus", "--model.reestimate_batch_norm=true"], 18),
     "own-classes": ([*TINY, "--model.objective=pin_release.Flagged", "--model.buffer=pin_release.First"], 11),
     "linear": (["--config=linear", "--data.dim=80", "--model.solver=sgd", "--model.learning.epochs=2"], 8),
+    "online": ([*ONLINE, "--model.objective=DERPlusPlus", "--model.evaluate_every=4"], 10),
+    "weight-average": ([*TINY, "--model.update=WeightAverage", "--model.learning.keep_optimizer_state=true"], 11),
+    "a-gem": ([*TINY, CLASS, "--model.replay=Finetune", "--model.update=AGEM", "--model.update.samples=8"], 10),
+    "herding": ([*HERDING, "--model.replay=BalancedReview", "--model.objective=LiveDistillation"], 16),
+    "pretrained": (PRETRAINED, 11),
 }
+PARENT = [
+    *TINY,
+    CLASS,
+    "--data.num_tasks=2",
+    "--data.class_order=[0, 1, 2, 3]",
+    "--model.objective=DERPlusPlus",
+    "--model.update=WeightAverage",
+    "--model.learning.keep_optimizer_state=true",
+]
+EXTENSION = ["--data.source=digits", "--data.class_order=[4, 5]"]
 FORK = "--model.replay=Sequential"
 SHORT = ["--model.learning.epochs=1", "--trainer.precision=64-true", "--trainer.accelerator=cpu"]
 ON_DIGITS = [*SHORT, "--data.source=digits", "--data.classes_per_task=2", "--model.review.epochs=1"]
@@ -70,6 +95,7 @@ variants:
   concurrent: {model.replay: Concurrent}
   hybrid: {model.objective: Distillation}
 """
+SELECTING = SWEEP.replace("seeds: 2", "seeds: 1\nselect: {seeds: 1}\ngrid: {model.learning.momentum: [0.0, 0.8]}")
 
 
 class Flagged(Objective):
@@ -115,11 +141,32 @@ def rest_of_loop(loop):
     ]
 
 
+def new_online_loop():
+    return ReplayLoop(Concurrent(), OnlineReservoir(6), seed=3, collate=list)
+
+
+def rest_of_online_loop(loop):
+    return [list(stage.batches(3)) for task in range(loop.task, 3) for stage in loop.stages(loop_task(task))]
+
+
+def save_vit(folder):
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.ViTConfig(image_size=16, patch_size=8, initializer_range=0.2, **sizes)
+    transformers.ViTModel(config).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+
+
 def write(target):
     expected = {"resumed": {}, "configs": {}}
+    save_vit("vit")
     for name, (flags, step) in STOPPED.items():
         cli("fit", *flags, f"--run_dir={name}", f"--trainer.max_steps={step}")
         shutil.copy(f"{name}/last.ckpt", target / f"{name}.ckpt")
+        for sidecar in Path(name).glob("last.ckpt.*.data"):
+            shutil.copy(sidecar, target)
         cli("fit", f"--ckpt_path={name}/last.ckpt", "--trainer.max_steps=-1")
         expected["resumed"][name] = outcome(name)
 
@@ -127,6 +174,13 @@ def write(target):
     shutil.copy("parent/task-0.ckpt", target / "task-0.ckpt")
     cli("fit", "--ckpt_path=parent/task-0.ckpt", FORK, "--run_dir=fork")
     expected["fork"] = outcome("fork")
+
+    cli("fit", *PARENT, "--run_dir=finished")
+    shutil.copytree("finished", target / "finished", ignore=shutil.ignore_patterns(".*", "*.csv"))
+    cli("fit", "--extend=finished", *EXTENSION, "--run_dir=extended")
+    expected["extended"] = outcome("extended")
+    cli("fit", "--extend=finished", *EXTENSION, "--run_dir=extension", "--trainer.max_steps=4")
+    shutil.copy("extension/last.ckpt", target / "extension.ckpt")
 
     for name, flags in CONFIGS.items():
         cli("fit", *flags, f"--run_dir=config-{name}")
@@ -137,6 +191,20 @@ def write(target):
     shutil.copytree("sweep", target / "sweep", ignore=shutil.ignore_patterns(".*", "*.log", "*.csv"))
     cli("report", "sweep", f"--output={target / 'report.csv'}")
 
+    (target / "selecting.yaml").write_text(SELECTING)
+    cli("sweep", target / "selecting.yaml", "--output=selecting")
+    shutil.copytree(
+        "selecting", target / "selecting", ignore=shutil.ignore_patterns(".*", "*.log", "*.csv", "*.*pt")
+    )
+
+    loop = new_online_loop()
+    for stage in loop.stages(loop_task(0)):
+        list(stage.batches(3))
+    batches = next(loop.stages(loop_task(1))).batches(3)
+    next(batches), next(batches)
+    torch.save(loop.state_dict(), target / "online-loop.pt")
+    expected["online loop"] = rest_of_online_loop(loop)
+
     loop = new_loop()
     for task in range(2):
         list(loop.stages(loop_task(task)))
@@ -144,6 +212,7 @@ def write(target):
     next(stages), next(stages)
     torch.save(loop.state_dict(), target / "loop.pt")
     expected["loop"] = rest_of_loop(loop)
+    del expected["extended"]["settings"]["data"]["init_args"]["run"]  # A path on this machine.
     (target / "expected.json").write_text(json.dumps(expected, separators=(",", ":")) + "\n")
 
 

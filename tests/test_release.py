@@ -13,8 +13,14 @@ from support import ROOT, cli, results
 
 from cl_replay.training import Classifier
 
-RELEASE = ROOT / "tests" / "release" / "f2d4316"
-EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+RELEASES = FIRST, SECOND = [ROOT / "tests" / "release" / commit for commit in ("f2d4316", "eca6877")]
+EXPECTED = {release: json.loads((release / "expected.json").read_text()) for release in RELEASES}
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+
+def each_of(kind, releases=RELEASES):
+    pairs = [pytest.param(one, name, id=f"{one.name}-{name}") for one in releases for name in EXPECTED[one][kind]]
+    return pytest.mark.parametrize(("release", "name"), pairs)
 
 
 def assert_holds(now, then, where="results"):
@@ -32,31 +38,33 @@ def assert_holds(now, then, where="results"):
         assert now == then, where
 
 
-@pytest.mark.parametrize("name", pin_release.STOPPED)
-def test_a_checkpoint_from_inside_a_task_goes_on_to_the_releases_result(name):
-    cursor = torch.load(RELEASE / f"{name}.ckpt")["cl_replay"]["cursor"]
+@each_of("resumed")
+def test_a_checkpoint_from_inside_a_task_goes_on_to_the_releases_result(release, name):
+    cursor = torch.load(release / f"{name}.ckpt")["cl_replay"]["cursor"]
     assert cursor["task"] > 0 and cursor["epoch"] > 0
-    cli("fit", "--ckpt_path", RELEASE / f"{name}.ckpt", "--trainer.max_steps=-1", "--run_dir=run")
-    assert_holds(outcome("run"), EXPECTED["resumed"][name])
+    cli("fit", "--ckpt_path", release / f"{name}.ckpt", "--trainer.max_steps=-1", "--run_dir=run")
+    assert_holds(outcome("run"), EXPECTED[release]["resumed"][name])
 
 
-def test_a_fork_point_forks():
-    cli("fit", "--ckpt_path", RELEASE / "task-0.ckpt", pin_release.FORK, "--run_dir=run")
-    assert_holds(outcome("run"), EXPECTED["fork"])
+@each_release
+def test_a_fork_point_forks(release):
+    cli("fit", "--ckpt_path", release / "task-0.ckpt", pin_release.FORK, "--run_dir=run")
+    assert_holds(outcome("run"), EXPECTED[release]["fork"])
 
 
-@pytest.mark.parametrize("name", pin_release.CONFIGS)
-def test_a_config_gives_the_releases_numbers(name):
+@each_of("configs")
+def test_a_config_gives_the_releases_numbers(release, name):
     cli("fit", *pin_release.CONFIGS[name], "--run_dir=run")
-    assert_holds(outcome("run"), EXPECTED["configs"][name])
+    assert_holds(outcome("run"), EXPECTED[release]["configs"][name])
 
 
-def test_a_sweep_is_finished_and_reports_the_same(capsys):
-    shutil.copytree(RELEASE / "sweep", "sweep")
-    cli("sweep", RELEASE / "sweep.yaml", "--output=sweep")
+@each_release
+def test_a_sweep_is_finished_and_reports_the_same(release, capsys):
+    shutil.copytree(release / "sweep", "sweep")
+    cli("sweep", release / "sweep.yaml", "--output=sweep")
     assert "0 of 4 runs to do" in capsys.readouterr().out
     cli("report", "sweep", "--output=report.csv")
-    now, then = (list(csv.reader((folder / "report.csv").read_text().splitlines())) for folder in (Path(), RELEASE))
+    now, then = (list(csv.reader((folder / "report.csv").read_text().splitlines())) for folder in (Path(), release))
 
     def rounded(row):
         """SciPy's quantiles differ in their last digits between versions. Later columns come last."""
@@ -65,8 +73,9 @@ def test_a_sweep_is_finished_and_reports_the_same(capsys):
     assert [row for row in map(rounded, then) if row not in map(rounded, now)] == []
 
 
-def test_a_finished_run_is_tested_loaded_and_run_again_from_its_config(capsys):
-    [folder] = (RELEASE / "sweep").glob("hybrid-seed1-*")
+@each_release
+def test_a_finished_run_is_tested_loaded_and_run_again_from_its_config(release, capsys):
+    [folder] = (release / "sweep").glob("hybrid-seed1-*")
     then = results(folder)
     cli("test", "--ckpt_path", folder / "last.ckpt")
     assert f"{100 * then['acc']:.2f}" in capsys.readouterr().out
@@ -78,15 +87,41 @@ def test_a_finished_run_is_tested_loaded_and_run_again_from_its_config(capsys):
     assert "Hybrid, seed 1: Run more than once" in capsys.readouterr().out
 
 
-def test_a_loops_state_goes_on_as_in_the_release():
+@each_release
+def test_a_loops_state_goes_on_as_in_the_release(release):
     loop = pin_release.new_loop()
-    loop.load_state_dict(torch.load(RELEASE / "loop.pt", weights_only=True))
-    assert pin_release.rest_of_loop(loop) == EXPECTED["loop"]
+    loop.load_state_dict(torch.load(release / "loop.pt", weights_only=True))
+    assert pin_release.rest_of_loop(loop) == EXPECTED[release]["loop"]
 
 
 def test_a_run_with_a_setting_that_the_release_lacked_is_another_variant(capsys):
-    [folder] = (RELEASE / "sweep").glob("concurrent-seed0-*")
+    [folder] = (FIRST / "sweep").glob("concurrent-seed0-*")
     cli("fit", "--config", folder / "config.yaml", "--seed_everything=1", "--model.init=xavier", "--run_dir=new")
     cli("report", folder, "new")
     out = capsys.readouterr().out
     assert "Concurrent, init=None" in out and "Concurrent, init=xavier" in out
+
+
+def test_an_online_loop_goes_on_inside_its_pass():
+    loop = pin_release.new_online_loop()
+    loop.load_state_dict(torch.load(SECOND / "online-loop.pt", weights_only=True))
+    assert pin_release.rest_of_online_loop(loop) == EXPECTED[SECOND]["online loop"]
+
+
+def test_a_finished_run_is_extended_and_an_extension_resumes():
+    cli("fit", "--extend", SECOND / "finished", *pin_release.EXTENSION, "--run_dir=whole")
+    resume = ["--ckpt_path", SECOND / "extension.ckpt", "--data.run", SECOND / "finished", "--trainer.max_steps=-1"]
+    cli("fit", *resume, "--run_dir=resumed")
+    for folder in ("whole", "resumed"):
+        assert_holds(outcome(folder), EXPECTED[SECOND]["extended"])
+
+
+def test_a_sweep_with_a_selection_is_finished_and_chooses_the_same(capsys):
+    shutil.copytree(SECOND / "selecting", "sweep")
+    cli("sweep", SECOND / "selecting.yaml", "--output=sweep")
+    out = capsys.readouterr().out
+    assert "0 of 2 runs to do" in out and "tuning runs to do" not in out
+    now, then = (
+        json.loads((each / "selection.json").read_text()) for each in (Path("sweep"), SECOND / "selecting")
+    )
+    assert_holds(now, then)
