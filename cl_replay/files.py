@@ -1,5 +1,6 @@
 """Reading what users type, and writing so that a crash leaves the old file or the new, never a part."""
 
+import copy
 import json
 import os
 import re
@@ -93,7 +94,7 @@ def write_text(path: Path, text: str) -> None:
 class JsonText:
     """JSON with a line for each key and for each row of a table, for content that is written again and again.
 
-    A row is encoded once, or a long stream's matrices would cost more than its training. So it must not change.
+    A row is encoded only when it changes, or a long stream's matrices would cost more than its training.
     """
 
     def __init__(self) -> None:
@@ -112,9 +113,11 @@ class JsonText:
         return json.dumps(value, allow_nan=False)
 
     def _row(self, row: Any) -> str:
-        # The row is held with its text, so that its id is not used again.
-        self._rows[id(row)] = self._earlier.get(id(row)) or (row, json.dumps(row, allow_nan=False))
-        return self._rows[id(row)][1]
+        known = self._earlier.get(id(row))
+        if known is None or known[0] != row:
+            known = copy.deepcopy(row), json.dumps(row, allow_nan=False)
+        self._rows[id(row)] = known
+        return known[1]
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

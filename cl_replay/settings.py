@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from cl_replay.errors import UsageError, require
+from cl_replay.type_checks import check_argument, checked
 
 # Settings that came after the first release, each with the value that means what that release did. A run that
 # lacks one and a run that has this value are the same run. A class is given by its name, and has no arguments.
@@ -43,6 +44,12 @@ class Configurable(metaclass=_MarksBuilt):
     _given: tuple[tuple[Any, ...], dict[str, Any]]
     _changed: tuple[str, ...]
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Ours alone: a user's annotations may be loose.
+        if cls.__module__.startswith("cl_replay.") and "__init__" in vars(cls):
+            cls.__init__ = checked(cls.__init__)  # type: ignore[method-assign]
+
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
         instance.__dict__["_given"] = (args, kwargs)
@@ -52,11 +59,19 @@ class Configurable(metaclass=_MarksBuilt):
         super().__init__()
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name[0] != "_" and "_changed" in self.__dict__:
+            self._note_change(name, value)
+        super().__setattr__(name, value)
+
+    def _note_change(self, name: str, value: Any) -> None:
         # One that does not exist yet is nothing that the object reads.
         exists = name in self.__dict__ or hasattr(type(self), name)
-        if exists and name[0] != "_" and name not in self.__dict__.get("_changed", (name,)):
+        constructor = getattr(type(self).__init__, "__wrapped__", None)
+        if constructor and name in constructor.__annotations__:
+            require(exists, f"{type(self).__name__} reads {name} when it is built: pass it to the constructor")
+            check_argument(constructor, name, value)
+        if exists and name not in self._changed:
             self.__dict__["_changed"] += (name,)
-        super().__setattr__(name, value)
 
     def changed_attributes(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dict__.get("_changed", ())}
@@ -104,6 +119,12 @@ def describe(value: Any) -> Any:
         layers = re.sub(r" at 0x\w+", "", repr(value))
         return {"object": f"{_path(type(value))} #{zlib.crc32(f'{layers}{plain}'.encode()):08x}"}
     return object_name(value)
+
+
+def is_built_in(value: object) -> bool:
+    """Whether it is of one of our classes, with none of its methods replaced."""
+    replaced = any(callable(getattr(type(value), name, None)) for name in vars(value))
+    return type(value).__module__.startswith("cl_replay.") and not replaced
 
 
 def object_name(value: Any) -> dict[str, str]:

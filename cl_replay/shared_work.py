@@ -15,11 +15,15 @@ from torch import Tensor
 
 
 def file_for(folder: Path, inputs: Any) -> Path:
-    """`inputs` are tensors and JSON values, in any lists and dicts."""
+    return folder / checksum([_code(), inputs])
+
+
+def checksum(value: Any) -> str:
+    """Of tensors and JSON values, in any lists and dicts."""
     digest = hashlib.sha256()
-    for piece in _pieces([_code(), inputs]):
+    for piece in _pieces(value):
         digest.update(piece)
-    return folder / digest.hexdigest()
+    return digest.hexdigest()
 
 
 def read(file: Path) -> dict[str, Any] | None:

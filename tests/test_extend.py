@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import cli, fit, on, refused, results, same_weights, tiny_model
+from support import ROOT, cli, fit, on, refused, results, same_weights, tiny_model
 from test_own_data import write_tree
-from test_release import RELEASE
 from test_resume import Killed, kill_at, outcome
 
 from cl_replay import BalancedReview, Concurrent, GDumb, Hybrid, Joint, replay
@@ -185,7 +184,7 @@ def test_folders_of_photos_from_the_command_line(npz, config, capsys):
 
 
 def test_a_run_of_the_release_is_extended_while_its_data_is_at_hand():
-    [folder] = (RELEASE / "sweep").glob("hybrid-seed1-*")
+    [folder] = (ROOT / "tests/release/f2d4316" / "sweep").glob("hybrid-seed1-*")
     cli("fit", "--extend", folder, "--data.source=digits", "--data.class_order=[3,8]", "--run_dir=run")
     found, then = results("run"), results(folder)
     assert [row[:-1] for row in found["matrix"][:-1]] == then["matrix"] and None not in found["matrix"][-1]

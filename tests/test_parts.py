@@ -199,7 +199,7 @@ def test_without_augmentation_a_live_teacher_equals_the_recorded_one(npz):
         ({"objective": replay.BalancedSoftmax(), "learning": {"mixing": "share"}}, "mixing to union"),
         ({"objective": replay.BalancedSoftmax(), "retrieval": replay.MIR()}, "no retrieval"),
         ({"objective": replay.BalancedSoftmax(), "replay": Finetune()}, "replays none"),
-        ({"readout": AGEM()}, "must be one or more Readout"),
+        ({"readout": AGEM()}, "readout must be Readout"),
     ],
 )
 def test_a_combination_that_means_nothing_is_refused(npz, settings, reason):

@@ -41,7 +41,7 @@ def assert_holds(now, then, where="results"):
 @each_of("resumed")
 def test_a_checkpoint_from_inside_a_task_goes_on_to_the_releases_result(release, name):
     cursor = torch.load(release / f"{name}.ckpt")["cl_replay"]["cursor"]
-    assert cursor["task"] > 0 and cursor["epoch"] > 0
+    assert cursor["task"] > 0 and (cursor["epoch"] > 0 or cursor["stage"] > 0)
     cli("fit", "--ckpt_path", release / f"{name}.ckpt", "--trainer.max_steps=-1", "--run_dir=run")
     assert_holds(outcome("run"), EXPECTED[release]["resumed"][name])
 

@@ -17,6 +17,7 @@ from cl_replay.cli.trainers import as_list, build_trainer, is_one_process
 from cl_replay.data import TaskStream
 from cl_replay.errors import require
 from cl_replay.reporting.wandb_log import WandbLog
+from cl_replay.settings import is_built_in
 from cl_replay.training import Classifier, RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog, ExpectColumns
 from cl_replay.training.guards import check_trainer
@@ -58,7 +59,8 @@ def fit(arguments: list[str]) -> None:
     check_trainer(trainer)
     ignore_slurm_checkpoints(trainer)
     if _leaves_training_alone(options):
-        if type(model) is Classifier:  # A subclass may need any of Lightning's hooks.
+        # A subclass of either may need any of Lightning's hooks.
+        if type(model) is Classifier and is_built_in(stream):
             shorten_steps(trainer)
         if cli.config["shared_stages"]:
             model.shared_stages = Path(cli.config["shared_stages"]).expanduser()

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock
 
-from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_PARAMETERS
 from cl_replay.models.batch_norm import BatchNorm
 from cl_replay.settings import Configurable, import_object
@@ -45,7 +45,6 @@ class ResNet18(Backbone):
     """
 
     def __init__(self, stem: Literal["3x3", "3x3-stride2", "7x7"] = "3x3", width: int = 64) -> None:
-        require_choice("backbone.stem", stem, ["3x3", "3x3-stride2", "7x7"])
         require(0 < width <= 1024, f"backbone.width runs from 1 to 1024, not {width}")
         self.stem = stem
         self.width = width

@@ -20,16 +20,17 @@ class Batch(NamedTuple):
     task: Tensor
     replayed: Tensor
     columns: Tensors
-    known: tuple[Tensor, Tensor] | None = None
-    """Samples and their features, where a frozen backbone's have been computed in advance."""
+    known: tuple[Tensor, Tensor, int] | None = None
+    """Samples, their features and the samples' version, where a frozen backbone's have been computed in advance."""
 
     @property
     def features(self) -> Tensor | None:
-        """None if they are not known, or if `x` has been replaced since."""
-        return self.known[1] if self.known and self.known[0] is self.x else None
+        """None if they are not known, or if `x` has been replaced or written to since."""
+        is_known = self.known and self.known[0] is self.x and self.known[2] == self.x._version
+        return self.known[1] if self.known and is_known else None
 
     def with_features(self, features: Tensor | None) -> "Batch":
-        return self if features is None else self._replace(known=(self.x, features))
+        return self if features is None else self._replace(known=(self.x, features, self.x._version))
 
     def take(self, rows: Tensor) -> "Batch":
         columns = {name: values[rows] for name, values in self.columns.items()}
@@ -132,3 +133,5 @@ class Step:
     """How many samples of the memory belong to the tasks of this stage."""
     draw_replayable: Callable[[int], Batch] = UNSET
     """As `draw`, from those."""
+    stepped: Callable[[list[Tensor]], list[Tensor]] = UNSET
+    """What `parameters` would be after the optimizer's step with this gradient. Nothing moves."""

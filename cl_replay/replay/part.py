@@ -19,6 +19,8 @@ class Combination:
     reestimate_batch_norm: bool
     learning: Recipe
     retrieval: Any = None
+    is_online: bool = False
+    """Whether the buffer is."""
 
 
 class Part(Configurable, ABC):
@@ -34,6 +36,9 @@ class Part(Configurable, ABC):
 
     def check_with(self, others: Combination) -> None:
         """Refuse other choices beside which this part means nothing."""
+
+    def check_network(self, network: Any, others: Combination) -> None:
+        """Refuse a network, or tasks, with which this part means nothing."""
 
     def notes(self, others: Combination) -> list[str]:
         """What a reader of the results should be told."""

@@ -144,7 +144,10 @@ class Context:
             return {}
         name = type(similarity).__name__
         scores = [float(score) for score in similarity.scores(self._probe, self.task, self.old)]
-        require(all(map(math.isfinite, scores)), f"{name} gave the scores {scores} at task {self.task}")
+        require(
+            all(map(math.isfinite, scores)),
+            f"{name} gave the scores {scores} at task {self.task}: training may have diverged",
+        )
         by_task = dict(zip(self.old, scores, strict=True))
         if not any(old == by_task and describe(other) == describe(similarity) for other, old in self._measured):
             self._measured.append((similarity, by_task))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from cl_replay.errors import require
 from cl_replay.replay.similarity import Probe
@@ -23,6 +24,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode for all but BatchNorm, which goes on using the batch's statistics if it did."""
+    norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
+    with evaluating(model), _backward_in_evaluation(model):
+        for layer in norms:
+            layer.training = True
+        yield
 
 
 @contextmanager

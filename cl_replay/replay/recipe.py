@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.replay import mixing
 from cl_replay.replay.muon import ConvMuon
 from cl_replay.settings import import_object
+from cl_replay.type_checks import check_argument
 
 
 @dataclass(frozen=True)
@@ -59,15 +60,14 @@ class Recipe:
     backbone_lr: float | None = None
 
     def __post_init__(self) -> None:
+        for each in fields(Recipe):
+            check_argument(Recipe, each.name, getattr(self, each.name))
         for name in ("epochs", "batch_size", "decay"):
             require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
         require(all(epoch > 0 for epoch in self.decay_at), f"decay_at counts from 1: {self.decay_at}")
         require(self.backbone_lr is None or self.backbone_lr >= 0, "backbone_lr must be 0 or more")
         require(0 < self.memory_share < 1, f"memory_share must lie between 0 and 1, not {self.memory_share}")
         require(self.mixing != "share" or self.batch_size > 1, "mixing 'share' needs a batch_size above 1")
-        require_choice("mixing", self.mixing, ["union", "repeat", "share"])
-        require_choice("batch_norm", self.batch_norm, ["update", "frozen"])
-        require_choice("scheduler_interval", self.scheduler_interval, ["epoch", "step"])
         if self.scheduler is None:
             unused = self.scheduler_args or self.scheduler_interval == "step"
             require(not unused, "scheduler_args and scheduler_interval need a scheduler")

@@ -12,9 +12,10 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cl_replay.errors import UsageError, require
 from cl_replay.files import atomic_file
+from cl_replay.shared_work import checksum
 from cl_replay.training import sidecar
 
-FORMAT = 2
+FORMAT = 3
 KEY = "cl_replay"
 CONFIG = "cl_replay_config"
 FORK_POINT = "cl_replay_fork_point"
@@ -25,9 +26,9 @@ class AtomicCheckpointIO(TorchCheckpointIO):
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         path, beside = Path(path), None
-        version = checkpoint.pop(sidecar.VERSION, None)
-        if version and (constants := sidecar.split_off(checkpoint[KEY], checkpoint["state_dict"])):
-            beside = sidecar.path_for(path, version)
+        is_wanted = checkpoint.pop(sidecar.WANTED, False)
+        if is_wanted and (constants := sidecar.split_off(checkpoint[KEY], checkpoint["state_dict"])):
+            beside = sidecar.path_for(path, checksum(constants)[:16])
             checkpoint[KEY][sidecar.NAME] = beside.name
             if not beside.exists():
                 save_file(constants, beside)
@@ -79,7 +80,7 @@ def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
     saved = checkpoint[KEY]
     if "content" not in saved:  # Format 1, unless it has been through here.
         saved = _from_format_1(saved)
-    return saved
+    return {"fixed_parameters": None} | saved  # Before format 3, the network was taken as it is built.
 
 
 def save_file(content: dict[str, Any], path: Path) -> None:

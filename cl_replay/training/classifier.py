@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from cl_replay.data.layout import Layout
+from cl_replay.data.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import avoid_channels_last
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
-from cl_replay.models.initialization import INITS, initialize
+from cl_replay.models.initialization import initialize
 from cl_replay.models.network import Network
 from cl_replay.replay import (
     Buffer,
@@ -100,12 +101,9 @@ class Classifier(Sharing):
         self.retrieval, self.outputs, self.init, self.evaluate_every = retrieval, outputs, init, evaluate_every
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
         super().__init__(replay, buffer, learning, review, evaluate, seed)
-        require(isinstance(backbone, Backbone | nn.Module), f"model.backbone must be a module, not {backbone!r}")
         self._backbone = [backbone]  # In a list, or a module would count among the weights twice.
         self._missing_weights: MissingWeights | None = None
-        require_choice("model.outputs", outputs, ["seen", "all"])
         if init is not None:
-            require_choice("model.init", init, INITS)
             is_trained = freeze_backbone or getattr(backbone, "is_pretrained", False)
             require(not is_trained, "model.init would replace the backbone's pretrained or frozen weights")
         if evaluate_every is not None:
@@ -115,9 +113,12 @@ class Classifier(Sharing):
     def assemble(self) -> None:
         super().assemble()
         learning, retrieval = self.recipes["learning"], self.retrieval
-        if retrieval is None and self.memory.buffer.is_online:
+        is_online = self.memory.buffer.is_online
+        if retrieval is None and is_online:
             retrieval = Uniform(learning.batch_size)
-        others = Combination(self.replay, self.freeze_backbone, self.reestimate_batch_norm, learning, retrieval)
+        others = Combination(
+            self.replay, self.freeze_backbone, self.reestimate_batch_norm, learning, retrieval, is_online
+        )
         self.method = Method(self.objectives(), self.update, self.readout, others)
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
@@ -190,8 +191,8 @@ class Classifier(Sharing):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
-        if self.freeze_backbone and not self.stream.augment and not self.finished:
-            self._compute_features(self._is_pretrained, with_training=True)
+        if self._knows_features and not self.finished:
+            self._compute_features(self._backbone_identity(), with_training=True)
 
     def configure_model(self) -> None:
         super().configure_model()
@@ -208,8 +209,20 @@ class Classifier(Sharing):
 
     def on_test_start(self) -> None:
         self.network.reveal(self.cursor.task - 1)  # Not the classes of an unfinished task.
-        if self.freeze_backbone and not self.stream.augment:
-            self._compute_features(self._is_pretrained, with_training=False)
+        if self._knows_features:
+            self._compute_features(self._backbone_identity(), with_training=False)
+
+    @property
+    def _knows_features(self) -> bool:
+        """Whether they can be computed in advance. Another class of network may not put its heads on them."""
+        return self.freeze_backbone and not self.stream.augment and type(self.network) is Network
+
+    def _backbone_identity(self) -> Any:
+        """Its settings and its code, if it is pretrained. Other weights do not come again."""
+        if not self._is_pretrained:
+            return None
+        code = {name: digest for name, digest in self.content.items() if name.startswith("model.backbone")}
+        return [describe(self._backbone[0]), code, self.content.get("model")]
 
     @property
     def _is_pretrained(self) -> bool:
@@ -218,6 +231,10 @@ class Classifier(Sharing):
     def _build(self, layout: Layout, saved: dict[str, Any] | None = None) -> None:
         """`saved` is our part of a checkpoint whose weights are about to be loaded."""
         if hasattr(self, "network"):
+            require(
+                saved or (layout.outputs, layout.classes) == (self.layout.outputs, self.layout.classes),
+                "this model's outputs stand for other tasks or classes than this stream's: give it its own stream",
+            )
             return
         self.layout, self.scenario, self._saved = (
             layout,
@@ -233,8 +250,11 @@ class Classifier(Sharing):
             require(layout.scenario != "task", "model.outputs is for a shared head: set data.scenario to class")
             self.network.opens_all = True
         self.method.check(layout.scenario, self.network)
-        if lightning_internals.has_trainer(self) and self.trainer.state.fn == "fit":
-            guards.check_bfloat16(self.trainer, self.network)
+        if lightning_internals.has_trainer(self):
+            if self.trainer.state.fn == "fit":
+                guards.check_bfloat16(self.trainer, self.network)
+            if self.trainer.precision == "64-true":
+                self.double()  # Lightning does so only after a checkpoint has been rounded to float32.
 
     def build_network(self, layout: Layout) -> Network:
         [given], arguments = self._backbone, layout.network_arguments()
@@ -261,6 +281,8 @@ class Classifier(Sharing):
             notes.append("A task with one class is always right in task-IL ACC.")
         if self._is_pretrained and not getattr(self._backbone[0], "normalizes_itself", False):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
+        if missed := self.history.never_predicted:
+            notes.append(f"These rare classes are never predicted, which ACC hardly shows: {listed(missed)}.")
         if self.evaluate_every and self.finished and not self.history.during:
             notes.append("model.evaluate_every is more than the run's steps, so nothing was measured inside tasks.")
         return notes
@@ -291,6 +313,8 @@ class Classifier(Sharing):
             (layout.outputs, layout.heads) == (self.layout.outputs, self.layout.heads),
             "this checkpoint's outputs do not follow the benchmark's labels and task labels: train it again",
         )
+        for name, parameter in self.named_parameters() if saved["fixed_parameters"] is not None else ():
+            parameter.requires_grad_(name not in saved["fixed_parameters"])
         if saved["initial_weights"] or not self.replay.from_scratch:
             self._missing_weights = None
         self.method.load_state_dict(saved["method"], saved["method_constants"])

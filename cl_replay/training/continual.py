@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +17,7 @@ from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import GlobalGenerators, derive_seed, generator
-from cl_replay.training import guards
+from cl_replay.training import guards, lightning_internals
 from cl_replay.training.history import Cursor, Row, TrainingClock
 from cl_replay.training.run_state import RunState
 
@@ -75,9 +76,14 @@ class ContinualModule(RunState):
         stream = self.trainer.datamodule  # type: ignore[attr-defined]
         wanted = f"{type(self).__name__} needs datamodule={self.stream_class.__name__}(...)"
         require(isinstance(stream, self.stream_class), f"{wanted}, not {type(stream).__name__}")
+        if stage == "fit" and self.learner.plans and hasattr(self, "stream"):
+            require(
+                stream.fingerprint == self.stream.fingerprint, "this model has begun on other data: build a new one"
+            )
         self.stream = stream
         self.adopt_changed_choices()
-        self.content = self.content or self.read_content()
+        if not (self.content and self.learner.plans):
+            self.content = self.read_content()
         self.learner.expect(len(stream.sizes))
         # Scores and features may differ between devices by rounding, and plans and memories must not.
         self.learner.agree = self._first_ranks
@@ -127,7 +133,7 @@ class ContinualModule(RunState):
         if not self._stage_optimizer.running:
             steps = math.ceil(len(self._batch_sizes) / self.trainer.accumulate_grad_batches)
             groups = self.parameter_groups(self.recipe)
-            self._stage_optimizer.start(self.stage_kind, self.recipe, groups, steps, self.may_fuse())
+            self._stage_optimizer.start(self.stage_kind, self.recipe, groups, self, steps, self.may_fuse())
             self.trainer.strategy.setup_optimizers(self.trainer)
         assert self._callers_rng is not None
         self._callers_rng.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
@@ -263,25 +269,39 @@ class ContinualModule(RunState):
         self._stage_optimizer.finish()
         task, stage = self.cursor.task, self.cursor.stage
         if self.evaluate == "stage":
-            self.history.after_stage.append({"task": task, "stage": stage, "row": self._measure_row()})
+            with self._validating():
+                self.history.after_stage.append({"task": task, "stage": stage, "row": self._measure_row()})
+                self._show_callbacks(self.history.after_stage[-1]["row"])
         self._go_to_stage(stage + 1)
 
     def _close_task(self) -> None:
         task, count = self.cursor.task, len(self.stream.sizes)
         self.on_task_end()
-        self.history.matrix.append(self._measure_row())
-        for name, row in self.other_rows.items():
-            rows = self.history.other_matrices.setdefault(name, [])
-            rows += [_padded([], count) for _ in range(len(rows), task)]
-            rows.append(_padded(row, count))
-        self._log(self.task_values(task))
-        self.cursor = Cursor(task + 1)
+        with self._validating() if self._is_due() else nullcontext():
+            self.history.matrix.append(self._measure_row())
+            for name, row in self.other_rows.items():
+                rows = self.history.other_matrices.setdefault(name, [])
+                rows += [_padded([], count) for _ in range(len(rows), task)]
+                rows.append(_padded(row, count))
+            self._log(self.task_values(task))
+            self.cursor, self._mid_epoch = Cursor(task + 1), False  # A callback may save a checkpoint now.
+
+    def _is_due(self) -> bool:
+        is_last = self.cursor.task + 1 == len(self.stream.sizes)
+        return self.plan.trains and self.evaluate != "never" and (self.evaluate != "end" or is_last)
+
+    def _validating(self) -> AbstractContextManager[None]:
+        return lightning_internals.validating(self.trainer)
+
+    def _show_callbacks(self, row: Row | list[float]) -> None:
+        """After an evaluation inside a task, so that a callback does not read the last task's figure."""
+        values = [math.nan if value is None else value for value in row[: self.cursor.task + 1]]
+        self.trainer.callback_metrics[self.stored_metrics[0].key] = torch.tensor(values).mean()
 
     def _measure_row(self) -> Row:
         count = len(self.stream.sizes)
         self.other_rows = {}
-        is_due = self.plan.trains and (self.evaluate != "end" or self.cursor.task + 1 == count)
-        row = self._measure(min(count, self.cursor.task + 1 + self.measures_ahead)) if is_due else []
+        row = self._measure(min(count, self.cursor.task + 1 + self.measures_ahead)) if self._is_due() else []
         return _padded(row, count)
 
     def _measure(self, count: int) -> list[float]:

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch import Trainer, callbacks
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.utilities.model_helpers import is_overridden
 
 from cl_replay.errors import UsageError, require
 from cl_replay.models.network import Network
@@ -55,6 +56,13 @@ def check_trainer(trainer: Trainer) -> None:
             require(not isinstance(callback, kind), f"{kind.__name__} {reason}")
         if isinstance(callback, callbacks.ModelCheckpoint) and lightning_internals.saves_inside_epochs(callback):
             raise UsageError("a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume")
+        is_own = not type(callback).__module__.startswith("lightning.")
+        for hook in ("on_validation_batch_start", "on_validation_batch_end") if is_own else ():
+            require(
+                not is_overridden(hook, callback, callbacks.Callback)
+                or isinstance(callback, callbacks.ProgressBar),
+                f"{type(callback).__name__}.{hook} would never be called: use on_validation_end",
+            )
     strategy = trainer.strategy
     require(
         isinstance(strategy, SingleDeviceStrategy)

@@ -43,6 +43,8 @@ class History:
     samples_trained: int = 0
     train_seconds: float = 0.0
     test_sizes: list[int] = field(default_factory=list)
+    never_predicted: list[str] = field(default_factory=list)
+    """The rare classes that the latest evaluation never predicted."""
     other_matrices: dict[str, list[Row]] = field(default_factory=dict)
     """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
 

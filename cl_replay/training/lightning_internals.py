@@ -1,12 +1,15 @@
 """All that depends on Lightning's private API. Check this file when the allowed versions of Lightning change."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, ProgressBar
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
@@ -68,6 +71,33 @@ def agree_on_sigterm(trainer: Trainer) -> None:
     """All processes stop before the same step, whichever of them got the signal."""
     connector = trainer._signal_connector = _AgreedSigterm(trainer)
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = connector.stop_if_any_is_asked  # type: ignore[method-assign]
+
+
+@contextmanager
+def validating(trainer: Trainer) -> Iterator[None]:
+    """Lightning's validation hooks around one of our evaluations. What they log goes to the loggers."""
+
+    def call_hooks(name: str) -> None:
+        call._call_callback_hooks(trainer, name)
+        call._call_lightning_module_hook(trainer, name)
+
+    trainer.validating = True
+    results, callbacks = trainer.fit_loop.epoch_loop.val_loop._results, trainer.callbacks  # type: ignore[attr-defined]
+    trainer.callbacks = [each for each in callbacks if not isinstance(each, ProgressBar)]  # type: ignore[attr-defined]
+    try:
+        with torch.no_grad():
+            call_hooks("on_validation_start")
+            call_hooks("on_validation_epoch_start")
+        yield
+        with torch.no_grad():
+            call_hooks("on_validation_epoch_end")
+            logged = results.metrics(on_step=False)
+            trainer.callback_metrics.update(logged["callback"])
+            trainer._logger_connector.log_metrics(logged["log"], step=trainer.global_step)
+            results.clear()
+            call_hooks("on_validation_end")
+    finally:
+        trainer.training, trainer.callbacks = True, callbacks  # type: ignore[attr-defined]
 
 
 def continue_logged_steps(trainer: Trainer, before: Trainer) -> None:

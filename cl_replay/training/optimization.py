@@ -1,10 +1,17 @@
 """A new optimizer and schedule for each stage."""
 
+import copy
+import inspect
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from cl_replay.errors import require
 from cl_replay.replay.recipe import Recipe, step_schedule
 
 
@@ -16,12 +23,21 @@ class StageOptimizer:
 
     def __init__(self) -> None:
         self.running = False
-        self._kept: dict[str, Any] = {}
+        self._kept: dict[str, dict[Any, Any]] = {}
+        """For each kind of stage, each parameter's state by its name. Before format 3, by its number."""
         self._interrupted: dict[str, Any] | None = None
 
-    def start(self, kind: str, recipe: Recipe, groups: list[dict[str, Any]], steps: int, fuse: bool) -> None:
+    def start(
+        self, kind: str, recipe: Recipe, groups: list[dict[str, Any]], module: nn.Module, steps: int, fuse: bool
+    ) -> None:
         self.recipe = recipe
         self._slot = f"{kind} {recipe.optimizer}" if len(groups) == 1 else f"{kind} {recipe.optimizer} grouped"
+        by_name = dict(module.named_parameters())
+        if self._interrupted and "names" in self._interrupted:  # A part may have frozen some inside the stage.
+            for group, own in zip(groups, self._interrupted["names"], strict=True):
+                group["params"] = [by_name[name] for name in own]
+        names = {parameter: name for name, parameter in by_name.items()}
+        self._names = [[names[parameter] for parameter in group["params"]] for group in groups]
         self.optimizer = recipe.build_optimizer(groups, fuse)
         self.scheduler = recipe.build_scheduler(self.optimizer, steps)
         kept = self._kept.pop(self._slot, None)
@@ -29,9 +45,45 @@ class StageOptimizer:
             self.optimizer.load_state_dict(self._interrupted["optimizer"])
             self.scheduler.load_state_dict(self._interrupted["scheduler"])
         elif kept and recipe.keep_optimizer_state:
-            self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": kept})
+            numbers = {name: number for number, name in enumerate(chain(*self._names))}
+            state = {numbers.get(key, key): x for key, x in kept.items() if key in numbers or isinstance(key, int)}
+            fresh = self.optimizer.state_dict()
+            self.optimizer.load_state_dict({**fresh, "state": fresh["state"] | state})
         self._interrupted = None
         self.running = True
+        self._is_fused = bool(self.optimizer.defaults.get("fused"))
+        self._strides: dict[Tensor, tuple[int, ...]] = {}
+
+    def match_layouts(self) -> None:
+        """A fused optimizer pairs numbers by their places in memory, which users' code may have changed."""
+        for group in self.optimizer.param_groups if self._is_fused else ():
+            for parameter in group["params"]:
+                strides = parameter.stride()
+                if parameter.grad is not None and parameter.grad.stride() != strides:
+                    parameter.grad = _laid_out_as(parameter, parameter.grad)
+                if self._strides.get(parameter) != strides:
+                    self._strides[parameter], state = strides, self.optimizer.state.get(parameter, {})
+                    for name, value in state.items():
+                        if isinstance(value, Tensor) and value.ndim > 1:
+                            state[name] = _laid_out_as(parameter, value)
+
+    def stepped(
+        self, parameters: list[nn.Parameter], gradient: list[Tensor], clip: Callable[[Optimizer], None]
+    ) -> list[Tensor]:
+        """What `parameters` would be after a step with this gradient, which a copy of the optimizer takes."""
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        require(
+            closure is None or closure.default is None,
+            f"{self.recipe.optimizer} cannot take a virtual step, since it runs the batch again: use another",
+        )
+        copies: dict[int, Any] = {id(each): each.detach().clone() for each in parameters}
+        trial = copy.deepcopy(self.optimizer, copies)
+        ahead = [copies[id(each)] for each in parameters]
+        for parameter, own in zip(ahead, gradient, strict=True):
+            parameter.grad = _laid_out_as(parameter, own)
+        clip(trial)
+        trial.step()
+        return ahead
 
     def advance_schedule(self, interval: str, loss: Any) -> None:
         if interval == self.recipe.scheduler_interval:
@@ -39,7 +91,8 @@ class StageOptimizer:
 
     def finish(self) -> None:
         if self.recipe.keep_optimizer_state:
-            self._kept[self._slot] = self.optimizer.state_dict()["state"]
+            names = list(chain(*self._names))
+            self._kept[self._slot] = {names[n]: state for n, state in self.optimizer.state_dict()["state"].items()}
         self.running = False
 
     def forget(self) -> None:
@@ -49,7 +102,12 @@ class StageOptimizer:
         current = self._interrupted
         if self.running:
             current = {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler.state_dict()}
+            current["names"] = self._names
         return {"kept": self._kept, "current": current}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._kept, self._interrupted, self.running = dict(state["kept"]), state["current"], False
+
+
+def _laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:
+    return torch.empty_like(parameter, dtype=value.dtype).copy_(value)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from cl_replay.data.regression_stream import RegressionTasks
-from cl_replay.errors import require, require_choice
+from cl_replay.errors import require
 from cl_replay.linear import solver as linear
 from cl_replay.linear.planning import NO_NETWORK
 from cl_replay.replay.buffers import Buffer, TaskBalanced
@@ -57,7 +57,6 @@ class Regressor(ContinualModule):
     ) -> None:
         require(ridge is None or 0 <= ridge < math.inf, f"model.ridge must be 0 or more, not {ridge}")
         require(not ridge or solver == "closed_form", "model.ridge needs the solver closed_form")
-        require_choice("model.solver", solver, ["closed_form", "sgd"])
         if solver == "closed_form":
             require(learning == review == PLAIN_SGD, "the closed form uses no recipe: set model.solver to sgd")
             learning = review = ONE_WHOLE_STEP

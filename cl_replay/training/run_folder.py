@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import uuid
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -60,7 +59,6 @@ class RunFolder(Checkpoint):
             return
         self.path = trainer.strategy.broadcast(self._open(trainer, pl_module) if trainer.is_global_zero else None)
         self.is_open = True
-        self._fit_id = uuid.uuid4().hex[:6]
         if self.config is not None and trainer.is_global_zero:
             write_text(self.file("config.yaml"), self.config)
         self._write_results(trainer, pl_module)
@@ -88,11 +86,7 @@ class RunFolder(Checkpoint):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[checkpoints.CONFIG] = self.config
         checkpoint[checkpoints.FORK_POINT] = self._saving not in (None, LAST)
-        if self._saving == LAST and not pl_module.finished:
-            moment = pl_module.cursor.task + len(pl_module.learner.plans) + len(pl_module.memory.kept)
-            moment += pl_module.memory.slots.seen if pl_module.memory.slots is not None else 0
-            moment += len(pl_module.history.after_stage) + len(pl_module.history.during)  # A readout's state.
-            checkpoint[sidecar.VERSION] = f"{self._fit_id}-{moment}"
+        checkpoint[sidecar.WANTED] = self._saving == LAST and not pl_module.finished
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
         if self._lock is not None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cl_replay.content import UNKNOWN, content_of
 from cl_replay.data.stream import Stream
-from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.errors import UsageError, require
 from cl_replay.files import JsonText
 from cl_replay.metric_table import MATRIX, Metric, stored_metrics
 from cl_replay.replay.buffers import Buffer, Memory
@@ -37,7 +37,7 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
     """What the matrix holds: `accuracy` or `error`."""
     scenario: str | None = None
     needs_float64 = False
-    choices: ClassVar[tuple[str, ...]] = ("replay", "buffer", "seed")
+    choices: ClassVar[tuple[str, ...]] = ("replay", "buffer", "seed", "learning", "review")
     """The attributes that `assemble` reads. They may be set until training starts."""
     evaluate_every: int | None = None
     accept_changed_code = False
@@ -53,10 +53,7 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
         seed: int | None,
     ) -> None:
         super().__init__()
-        require_choice("model.evaluate", evaluate, ["task", "stage", "end", "never"])
-        self.recipes = {"learning": learning, "review": review}
-        for kind, recipe in self.recipes.items():
-            recipe.check(f"model.{kind}")
+        self.learning, self.review = learning, review
         self.evaluate = evaluate
         self.seed = resolve_seed(seed)
         self.replay, self.buffer = replay, buffer
@@ -73,6 +70,9 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
         self._matrix_of = MatrixMaker()
 
     def assemble(self) -> None:
+        self.recipes = {"learning": self.learning, "review": self.review}
+        for kind, recipe in self.recipes.items():
+            recipe.check(f"model.{kind}")
         self.learner = Learner(self.replay, self.buffer, self.seed)
         self._assembled = {name: getattr(self, name) for name in self.choices}
 
@@ -206,6 +206,9 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
         trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
         return describe({"model": self, "data": self.stream, "trainer": trainer})
 
+    def fixed_parameters(self) -> list[str]:
+        return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
+
     def _by_task(self, row: Row | list[float]) -> dict[str, float | None]:
         return {f"{self.measure}/task_{task}": value for task, value in enumerate(row)}
 
@@ -220,6 +223,7 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
             "buffer": describe(self.memory.buffer),
             "fingerprint": self.stream.fingerprint,
             "mid_epoch": self._mid_epoch,
+            "fixed_parameters": self.fixed_parameters(),
             "cursor": asdict(self.cursor),
             "history": self._history_text.of(vars(self.history)),  # torch.save is slow on many small values.
             "memory": self.memory.state_dict(),

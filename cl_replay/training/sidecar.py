@@ -7,8 +7,8 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 CONSTANTS = ("memory", "initial_weights", "method_constants")
-VERSION = "cl_replay_constants_version"
-"""The key under which a checkpoint's writer asks for a sidecar. Its value changes whenever the constants do."""
+WANTED = "cl_replay_sidecar"
+"""The key under which a checkpoint's writer asks for a sidecar."""
 NAME = "sidecar"
 FROZEN_WEIGHTS = "frozen_weights"
 LEAST_BYTES = 2**16

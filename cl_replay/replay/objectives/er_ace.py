@@ -1,31 +1,48 @@
 """ER-ACE, from "New Insights on Reducing Abrupt Representation Change in Online Continual Learning"."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs
+from cl_replay.replay.access import Outputs, Tensors, View
 from cl_replay.replay.objectives.base import Objective, mean_where
+from cl_replay.replay.part import Combination
 
 
 class ERACE(Objective):
-    """New rows compete only among the classes of the batch's new rows, so they do not push old classes down.
+    """New rows compete only among their own classes and unseen ones, so they do not push old classes down.
 
     In a review, and on the first task, it is cross-entropy.
     """
 
     needs_replay = has_cross_entropy = True
 
+    def before_task(self, view: View) -> Tensors:
+        labels = torch.cat([batch.y for batch in view.batches()])
+        view.state["seen"] = torch.cat([view.state.get("seen", labels[:0]), labels]).unique()
+        return {}
+
     def loss(self, batch: Outputs) -> Tensor:
         if batch.task == 0:
             return cross_entropy(batch.logits, batch.y)
         new = ~batch.replayed
-        present = torch.zeros_like(batch.logits[0]).index_add_(0, batch.y, new.to(batch.logits.dtype)) > 0
-        logits = batch.logits.masked_fill(new[:, None] & ~present, -torch.inf)
+        closed = torch.zeros_like(batch.logits[0]).index_add_(0, batch.y, new.to(batch.logits.dtype)) == 0
+        if batch.step and "seen" in batch.step.state:
+            closed &= torch.zeros_like(closed).index_fill_(0, batch.step.state["seen"], True)
+        logits = batch.logits.masked_fill(new[:, None] & closed, -torch.inf)
         entropy = cross_entropy(logits, batch.y, reduction="none")
         terms = 1 + (new.any() & batch.replayed.any())
         return (mean_where(entropy, new) + mean_where(entropy, batch.replayed)) / terms
+
+    def check_network(self, network: Any, others: Combination) -> None:
+        require(
+            network.opens_all or others.is_online or (network.owns[1:].sum(1) > 1).all(),
+            "with ERACE a task of one class has nothing to compete with, and would never be learned: "
+            "set model.outputs to all, or use an online buffer",
+        )
 
     def check(self, scenario: str) -> None:
         require(

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Literal
 
-from cl_replay.errors import require, require_choice
+from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Step
 from cl_replay.replay.part import Combination, Part
 
@@ -26,7 +26,6 @@ class Retrieval(Part):
     def __init__(self, samples: int = 10, steps: int = 1, loss: Literal["mean", "sum"] = "mean") -> None:
         require(samples > 0, f"retrieval.samples must be above 0, not {samples}")
         require(0 < steps <= MOST_STEPS, f"retrieval.steps runs from 1 to {MOST_STEPS:,}, not {steps}")
-        require_choice("retrieval.loss", loss, ["mean", "sum"])
         self.samples, self.steps, self.loss = samples, steps, loss
 
     @abstractmethod

@@ -8,11 +8,12 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Outputs, Step
+from cl_replay.replay.probe import without_dropout
 from cl_replay.replay.retrieval.base import Retrieval
 
 
 class MIR(Retrieval):
-    """Replays the candidates whose loss a plain gradient step on the new rows would raise most.
+    """Replays the candidates whose loss the optimizer's step on the new rows would raise most.
 
     Args:
         samples: The replayed rows of a step.
@@ -32,10 +33,11 @@ class MIR(Retrieval):
         candidates = step.draw_replayable(self.candidates)
         if len(candidates.y) <= self.samples:
             return candidates
-        gradient = step.gradient(step.batch)
-        with torch.no_grad():
-            ahead = [parameter - step.lr * own for parameter, own in zip(step.parameters, gradient, strict=True)]
-            rise = _losses(step.outputs(candidates, ahead)) - _losses(step.outputs(candidates))
+        # Dropout's noise would drown the difference between the two losses.
+        with without_dropout(step.network):
+            ahead = step.stepped(step.gradient(step.batch))
+            with torch.no_grad():
+                rise = _losses(step.outputs(candidates, ahead)) - _losses(step.outputs(candidates))
         return candidates.take(rise.topk(self.samples).indices)
 
 

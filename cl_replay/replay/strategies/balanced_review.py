@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cl_replay.errors import require
 from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.plan import Context, Plan, Strategy
 from cl_replay.replay.similarity import Similarity
@@ -20,7 +19,6 @@ class BalancedReview(Strategy):
     """
 
     def __init__(self, strategy: Strategy = Concurrent()) -> None:
-        require(isinstance(strategy, Strategy), f"replay.strategy must be a Strategy object, not {strategy!r}")
         self.strategy = strategy
         self.learns_in_turn = strategy.learns_in_turn
         self.from_scratch = strategy.from_scratch

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
-from cl_replay.errors import require, require_choice, require_tasks
+from cl_replay.errors import require, require_tasks
 from cl_replay.replay.orders import OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.plan import Context, Plan, Strategy
 from cl_replay.replay.similarity import Similarity
@@ -35,7 +35,6 @@ class Hybrid(Strategy):
         at_tasks: Sequence[int] | None = None,
         reviews: Literal["last", "first", "never"] | None = None,
     ) -> None:
-        require_choice("replay.reviews", reviews or "last", ["last", "first", "never"])
         require(max_reviews is None or max_reviews >= 0, f"max_reviews must be 0 or more, not {max_reviews}")
         require(threshold is None or not math.isnan(threshold), "threshold must be a number, not NaN")
         self.similarity = similarity

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.devices import placed, send
 from cl_replay.errors import require
@@ -58,11 +59,15 @@ def scores(
 @torch.no_grad()
 def count_right(
     network: Network, method: Method, names: list[str], tests: list[Samples], batch_size: int, are_features: bool
-) -> Tensor:
-    """As readouts x 2 x tasks: among the outputs that a sample may use, and among its own task's alone."""
+) -> tuple[Tensor, Tensor]:
+    """As readouts x 2 x tasks: among the outputs that a sample may use, and among its own task's alone.
+
+    Also how often the first readout chose each output.
+    """
     device = network.mean.device
     right = torch.zeros(len(names), 2, len(tests), dtype=torch.long, device=device)
     undefined = torch.zeros(len(names), dtype=torch.bool, device=device)
+    predicted = torch.zeros(network.hidden.shape[1], dtype=torch.long, device=device)
     for task, (x, y) in enumerate(tests):
         closed = torch.stack([network.hidden[task], ~network.owns[task]])[:, None]
         for start in range(0, len(y), batch_size):
@@ -72,6 +77,19 @@ def count_right(
                 # Even an output that a readout rules out beats one that the sample may not use.
                 guesses = torch.where(closed, -torch.inf, own.nan_to_num()).argmax(2)
                 right[number, :, task] += (guesses == labels).sum(1)
+                predicted.index_add_(0, guesses[0], torch.full_like(labels, number == 0))
     for name, is_undefined in zip(names, undefined.tolist(), strict=True):
-        require(not is_undefined, f"the readout {name} gave NaN as a score")
-    return right
+        require(not is_undefined, f"the readout {name} gave NaN as a score: training may have diverged")
+    return right, predicted
+
+
+def rare_and_missed(stream: TaskStream, predicted: Tensor, count: int) -> list[str]:
+    """The classes that are never predicted, and have under half of an even share of their task's test samples."""
+    names = []
+    for task, (_, y) in enumerate(stream.test[:count]):
+        outputs, sizes = stream.layout.outputs[task], y.cpu().bincount(minlength=len(predicted))
+        is_missed = ((predicted == 0) & (sizes > 0) & (2 * len(outputs) * sizes < len(y))).tolist()
+        names += [
+            name for output, name in zip(outputs, stream.layout.names[task], strict=True) if is_missed[output]
+        ]
+    return list(dict.fromkeys(names))

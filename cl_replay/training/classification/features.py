@@ -5,6 +5,7 @@ import sys
 import uuid
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,21 +16,23 @@ from cl_replay.data import storage
 from cl_replay.files import atomic_file
 from cl_replay.models.network import Network
 from cl_replay.replay.probe import evaluating
+from cl_replay.seeding import seeded
+from cl_replay.shared_work import checksum
 
-CACHE_FORMAT = 1
 BATCH = 32
 SHARD = 2048
 """Samples in a file of the cache, so that little is lost to an interruption."""
 
 
 @torch.no_grad()
-def features_of(network: Network, parts: list[Tensor], is_shared: bool, shows_progress: bool) -> list[Tensor]:
-    """A row for each sample of each of `parts`, on the CPU."""
+def features_of(network: Network, parts: list[Tensor], identity: Any, shows_progress: bool) -> list[Tensor]:
+    """A row for each sample of each of `parts`, on the CPU. With the backbone's `identity`, the cache is used."""
     samples = [x for part in parts for x in part]
     keys = [hashlib.blake2b(x.cpu().numpy().tobytes(), digest_size=16).digest() for x in samples]
-    folder = _folder_of(network, parts[0]) if is_shared else None
-    known = _read(folder, set(keys)) if folder else {}
-    missing = list({key: row for row, key in enumerate(keys) if key not in known}.values())
+    by_key = dict(zip(keys, samples, strict=True))
+    folder = None if identity is None else _folder_of(network, parts[0], identity)
+    known = _read(folder, network, by_key) if folder else {}
+    missing = [key for key in by_key if key not in known]
     bar = tqdm(
         desc="Features",
         total=len(missing),
@@ -37,14 +40,13 @@ def features_of(network: Network, parts: list[Tensor], is_shared: bool, shows_pr
         disable=not (shows_progress and missing),
         mininterval=0.2 if sys.stdout.isatty() else 60,
     )
-    with evaluating(network), bar:
+    with bar:
         for start in range(0, len(missing), SHARD):
-            rows, found = missing[start : start + SHARD], []
-            for first in range(0, len(rows), BATCH):
-                x = torch.stack([samples[row].cpu() for row in rows[first : first + BATCH]])
-                found.append(network.features(x.to(network.mean.device)).float().cpu())
-                bar.update(len(x))
-            shard = dict(zip((keys[row] for row in rows), torch.cat(found), strict=True))
+            wanted, found = missing[start : start + SHARD], []
+            for first in range(0, len(wanted), BATCH):
+                found.append(_compute(network, torch.stack([by_key[key].cpu() for key in wanted[first:][:BATCH]])))
+                bar.update(len(found[-1]))
+            shard = dict(zip(wanted, torch.cat(found), strict=True))
             known |= shard
             if folder:
                 _write(folder, shard)
@@ -52,25 +54,50 @@ def features_of(network: Network, parts: list[Tensor], is_shared: bool, shows_pr
     return list(every.split([len(part) for part in parts]))
 
 
-def _folder_of(network: Network, x: Tensor) -> Path:
-    """Named by all that decides a sample's features."""
-    key = hashlib.sha256(repr((CACHE_FORMAT, x.shape[1:], x.dtype, network.backbone, network.mean.dtype)).encode())
-    for tensor in (network.mean, network.std, *network.backbone.state_dict().values()):
-        key.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
-    return storage.cache_folder() / f"features-{key.hexdigest()[:16]}"
+def gives(network: Network, x: Tensor, features: Tensor) -> bool:
+    """Whether the network gives these features now, up to the rounding that a batch's size causes."""
+    now = _compute(network, x)
+    # A GPU may multiply in TF32, which has the precision of float16.
+    rounding = max(torch.finfo(network.mean.dtype).eps, 1e-5 if network.mean.is_cpu else 1e-3)
+    return now.shape == features.shape and bool((now - features.cpu()).norm() <= 10 * rounding * now.norm())
 
 
-def _read(folder: Path, wanted: set[bytes]) -> dict[bytes, Tensor]:
+def is_repeatable(network: Network, x: Tensor) -> bool:
+    """Whether a sample's features depend neither on chance nor on the rest of its batch."""
+    with seeded(0, "repeatable"):
+        return gives(network, x[:1], _compute(network, x)[:1])
+
+
+@torch.no_grad()
+def _compute(network: Network, x: Tensor) -> Tensor:
+    with evaluating(network):
+        features = network.features(x.to(network.mean.device)).cpu()
+    return features.to(torch.promote_types(features.dtype, torch.float32))  # NumPy has no bfloat16.
+
+
+def _folder_of(network: Network, x: Tensor, identity: Any) -> Path:
+    backbone = network.backbone
+    code = [identity, repr(backbone), getattr(backbone, "blueprint", None), torch.__version__]
+    weights = [network.mean, network.std, backbone.state_dict(), list(backbone.buffers())]
+    return storage.cache_folder() / f"features-{checksum([code, weights, x[:0], network.mean.device.type])[:16]}"
+
+
+def _read(folder: Path, network: Network, wanted: dict[bytes, Tensor]) -> dict[bytes, Tensor]:
+    """No name can hold all that a backbone reads, so two samples of each file are computed again."""
     known: dict[bytes, Tensor] = {}
     # The oldest first, so that two runs which both computed a sample agree on it from then on.
     for path in sorted(folder.glob("*.npz"), key=lambda path: (path.stat().st_mtime_ns, path.name)):
         try:
             with np.load(path) as shard:
-                keys = [key.tobytes() for key in shard["keys"]]
-                if not wanted.isdisjoint(keys):
-                    known = dict(zip(keys, torch.from_numpy(shard["features"]), strict=True)) | known
+                rows = {key: row for row, key in enumerate(map(bytes, shard["keys"])) if key in wanted}
+                if not rows:
+                    continue
+                found = dict(zip(rows, torch.from_numpy(shard["features"][list(rows.values())]), strict=True))
         except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             continue  # What a damaged file held is computed again.
+        tried = list(found)[:: len(found) // 2 + 1]
+        if gives(network, *(torch.stack([each[key].cpu() for key in tried]) for each in (wanted, found))):
+            known = found | known
     return known
 
 

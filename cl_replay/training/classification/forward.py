@@ -33,14 +33,22 @@ class Forward:
         self.choices, self.equal_choices = int(choices.max()), bool(choices.min() == choices.max())
         self.hides_none = int(choices.min()) == self.network.hidden.shape[1]
         self.processes = getattr(self.shared_with, "world_size", 1)
+        self.statistics = {
+            f"{path}.{name}": value
+            for path, layer in self.network.backbone.named_modules(prefix="backbone")
+            for name, value in layer.named_buffers(recurse=False)
+        }
 
     def __call__(self, batch: Batch, weights: Tensors | None = None) -> Outputs:
         """`weights` stand in for the network's own of the same names."""
 
-        def with_weights(x: Tensor, **options: Any) -> Any:
-            return functional_call(self.network, weights or {}, (x,), options)
+        def look(x: Tensor, **options: Any) -> Any:
+            statistics = {name: value.clone() for name, value in self.statistics.items()}
+            return functional_call(self.network, statistics | (weights or {}), (x,), options)
 
-        network = (self.compiled or self.network) if weights is None else with_weights
+        # Only a pass that trains the network's own weights moves its statistics.
+        trains = torch.is_grad_enabled() or not (self.statistics and self.network.training)
+        network = (self.compiled or self.network) if weights is None and trains else look
         # One sample has no batch statistics.
         with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * self.processes else nullcontext():
             outputs = self._outputs(network, batch)

@@ -12,14 +12,15 @@ class IdleHeads:
 
     def __init__(self, heads: nn.Module, unused: Tensor) -> None:
         self.rows = unused.nonzero().flatten()
-        self.bias = heads.bias if len(self.rows) and isinstance(heads, nn.Linear) else None
-        self.parameters = [] if self.bias is None else list(heads.parameters())
+        self.parameters = [x for x in heads.parameters() if len(self.rows) and x.shape[:1] == unused.shape]
+        # The bias if there is one, which is quickest to read.
+        self.witness = min((x for x in self.parameters if x.requires_grad), key=Tensor.numel, default=None)
         self.before = self._values()
         self.trained = torch.zeros_like(unused)
 
     def note_gradient(self) -> None:
-        if self.bias is not None and self.bias.grad is not None:
-            self.trained.logical_or_(self.bias.grad)
+        if self.witness is not None and (gradient := self.witness.grad) is not None:
+            self.trained.logical_or_(gradient if gradient.ndim == 1 else gradient.flatten(1).any(1))
 
     def put_back(self) -> None:
         trained = self.trained[self.rows]

@@ -90,6 +90,7 @@ class Method:
     def check(self, scenario: str, network: Network) -> None:
         for part in self.given:
             part.check(scenario)
+            part.check_network(network, self.others)
             require(
                 network.has_features or not part.needs_features,
                 f"{type(part).__name__} needs features: the model's last layer must be an nn.Linear",

@@ -13,7 +13,7 @@ import torch
 from cl_replay import shared_work
 from cl_replay.devices import device_name
 from cl_replay.models.backbones import Imported
-from cl_replay.settings import describe
+from cl_replay.settings import describe, is_built_in
 from cl_replay.training import lightning_internals
 from cl_replay.training.classification.stages import Stages
 from cl_replay.training.continual import Epoch
@@ -77,13 +77,11 @@ class Sharing(Stages):
         """Other people's code may keep state that we cannot see, so it must have no part in a step."""
         if self.shared_stages is None or self.evaluate_every or self.trainer.world_size > 1:
             return False
-        method, buffer = self.method, self.memory.buffer
-        in_steps = [self, self.stream, self._backbone[0], self.recipe, *method.objectives.values()]
-        in_steps += [*method.updates.values(), *([method.retrieval] if method.retrieval else [])]
-        if buffer.is_online:
-            in_steps += [buffer, *method.recorders["on_store"].values()]
+        buffer = self.memory.buffer
+        # A strategy and a buffer that is filled between tasks act only through the plan and the memory.
+        involved = [self, self.stream, self._backbone[0], self.recipe, *self.method.given]
         return (
-            all(type(each).__module__.startswith("cl_replay.") for each in in_steps)
+            all(map(is_built_in, [*involved, buffer] if buffer.is_online else involved))
             and not isinstance(self._backbone[0], Imported)
             and "." not in f"{self.recipe.optimizer}{self.recipe.scheduler}"
             and not any(name.startswith(("model.objective", "model.update")) for name in self.content)
@@ -98,6 +96,8 @@ class Sharing(Stages):
         constants = {name: value for name, value in method.constants().items() if name != "readout_states"}
         return [
             [device_name(self.device), self.trainer.log_every_n_steps, bool(self.trainer.loggers)],  # type: ignore[attr-defined]
+            [torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled()],
+            [self._layout_text, getattr(self.network.backbone, "blueprint", None), self.fixed_parameters()],
             [self.compiles, model, settings["data"], settings["trainer"], self.stream.fingerprint],
             [None if is_plain else describe(parts), describe(self.recipe), self.stage_kind, self.may_fuse()],
             [describe(self.memory.buffer), self.replay.replays] if self._retrieves else None,

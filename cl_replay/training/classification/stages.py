@@ -12,8 +12,10 @@ from torch import Tensor
 
 from cl_replay.errors import require
 from cl_replay.replay import Batch, Outputs, Recipe, View
+from cl_replay.replay.part import Part
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator, seeded
+from cl_replay.training.classification.dropped_writes import StrayWeights
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.idle_heads import IdleHeads
 from cl_replay.training.classification.pool import Pool
@@ -82,12 +84,20 @@ class Stages(Views):
             self.planned_stage,
             self._step_memory(),
             self.epoch_generator,
+            self._stepped,
         )
+        self._stray: StrayWeights | None = None
         self._replays_in_steps = self._retrieves and self.replay.replays
         # Each sample is offered once, in the task's first epoch.
         self._observes = isinstance(self._steps.memory, LiveMemory) and not self._steps.memory.slots.offered
         if self._observes:
             self._labels = self.stream.labels(self.cursor.task).cpu()
+
+    def _stepped(self, parameters: list[torch.nn.Parameter], gradient: list[Tensor]) -> list[Tensor]:
+        def clip(optimizer: torch.optim.Optimizer) -> None:
+            self.clip_gradients(optimizer, self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm)
+
+        return self._stage_optimizer.stepped(parameters, gradient, clip)
 
     def _step_memory(self) -> FixedMemory:
         old = range(len(self.memory.kept))
@@ -116,21 +126,31 @@ class Stages(Views):
         return super().may_fuse() and not (self.method.updates and self.trainer.precision == "16-mixed")
 
     def batch_loss(self, batch: Batch) -> Tensor:
-        return self._steps.batch_loss(batch)
+        loss = self._steps.batch_loss(batch)
+        if self._stray is None:
+            self._stray = StrayWeights(loss, self._stage_optimizer.optimizer, self.method.states.values())
+        return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._steps.change_gradient()
-        self._idle_heads.note_gradient()
+        # The loss scaler skips a step whose gradient has overflowed.
+        self._is_skipped = getattr(self.trainer.precision_plugin, "scaler", None) is not None and not all(
+            each.grad.isfinite().all() for each in self._steps.parameters if each.grad is not None
+        )
+        if not self._is_skipped:
+            self._steps.change_gradient()
+            self._idle_heads.note_gradient()
+            self._stage_optimizer.match_layouts()
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         super().optimizer_step(*args, **kwargs)
-        if self.method.updates:
+        if self.method.updates and not self._is_skipped:
             with self._idle_heads.meanwhile_put_back():
                 self._steps.after_step()
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if self._observes and (batch_idx + 1) % self.method.retrieval.steps == 0:  # type: ignore[union-attr]
             self._observe(batch, self._batches[batch_idx])
+        self._steps.lent.check_unchanged()
         if self.evaluate_every and self.global_step % self.evaluate_every == 0:
             self._evaluate_inside_task()
 
@@ -163,22 +183,24 @@ class Stages(Views):
         during, task = self.history.during, self.cursor.task
         if not self.global_step or (during and during[-1]["step"] == self.global_step):
             return  # A gradient is being accumulated, and the weights have not moved.
-        with self._clock.paused(), self._idle_heads.meanwhile_put_back(), seeded(self.seed, "evaluation", task):
-            row = self._first_readouts_row(task + 1)
-        self.method.fitted = {}
-        if not row:
-            return
-        if any(map(math.isnan, row)):
-            return  # An old task's test set is gone.
-        during.append({"step": self.global_step, "task": task, "row": row})
-        values = {"anytime/acc": statistics.fmean(row)}
-        self._log(values | ({"anytime/acc_old": statistics.fmean(row[:-1])} if task else {}))
+        with self._idle_heads.meanwhile_put_back(), self._validating():
+            with self._clock.paused(), seeded(self.seed, "evaluation", task):
+                row = self._first_readouts_row(task + 1)
+            self.method.fitted = {}
+            if not row or any(map(math.isnan, row)):
+                return  # There are no exemplars yet, or an old task's test set is gone.
+            during.append({"step": self.global_step, "task": task, "row": row})
+            values = {"anytime/acc": statistics.fmean(row)}
+            self._log(values | ({"anytime/acc_old": statistics.fmean(row[:-1])} if task else {}))
+            self._show_callbacks(row)
 
     def on_train_epoch_end(self) -> None:
         self.memory.follow_slots()
         self._idle_heads.put_back()
         self.extra_samples = self._steps.extra_samples
         self.method.check_states()
+        if self._stray:
+            self._stray.check_moved()
         super().on_train_epoch_end()
 
     def tensors_of_each_process(self) -> Iterator[Tensor]:
@@ -192,6 +214,12 @@ class Stages(Views):
         if not self.plan.memory_stages:
             self._reestimate_statistics()  # The weights are final, and the records should be of those.
         slots, task = self.memory.slots, self.cursor.task
+        for part in self.method.given:
+            is_called = any(self.memory.sizes) or type(part).on_store is Part.on_store
+            require(
+                is_called or getattr(part, "needs_replay", False),
+                f"{type(part).__name__}.on_store is for samples that enter the buffer, and the buffer keeps none",
+            )
         if not self.memory.sizes[-1]:
             return
         if slots is None:
@@ -205,6 +233,7 @@ class Stages(Views):
         if self.plan.memory_stages:
             self._reestimate_statistics()
         self.method.end_task()
+        self._check_features()
         self.method.fitted = {}
         if self.plan.trains:
             with self._clock.paused():

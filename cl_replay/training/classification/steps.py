@@ -11,6 +11,7 @@ from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Outputs, Step
 from cl_replay.replay.columns import joined
 from cl_replay.replay.plan import PlannedStage
+from cl_replay.training.classification.dropped_writes import LentColumns
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import RETRIEVAL, Method
 from cl_replay.training.classification.step_memory import FixedMemory
@@ -25,7 +26,9 @@ class Steps:
         stage: PlannedStage,
         memory: FixedMemory,
         generator: Callable[[str], torch.Generator],
+        stepped: Callable[[list[nn.Parameter], list[Tensor]], list[Tensor]],
     ) -> None:
+        self.lent = LentColumns()
         self.method, self.forward, self.parameters, self.memory = method, forward, parameters, memory
         self.extra_samples = 0
         self.replayed: Batch | None = None
@@ -42,11 +45,12 @@ class Steps:
                 state=method.state_of(key, parameters[0].device),
                 generator=rng,
                 memory_size=memory.size,
-                draw=partial(memory.draw, rng=rng),
+                draw=partial(self._draw, memory.draw, rng=rng),
                 outputs=self._outputs,
                 loss=self._loss,
                 gradient=self._gradient,
-                draw_replayable=partial(memory.draw_replayable, rng=rng),
+                draw_replayable=partial(self._draw, memory.draw_replayable, rng=rng),
+                stepped=partial(stepped, parameters),
             )
 
     def begin(self, batch: Batch, lr: float) -> None:
@@ -54,6 +58,7 @@ class Steps:
             step.batch, step.lr = batch, lr
             step.memory_size, step.replayable = self.memory.size, len(self.memory.replayable)
         self.replayed = None
+        self.lent.watch(batch.columns)
 
     def retrieve(self) -> None:
         """What it tries out is not trained on, so that moves neither the count nor BatchNorm's statistics."""
@@ -74,6 +79,7 @@ class Steps:
         if self.replayed is not None:
             assert self.method.retrieval is not None
             whole = joined(batch, self.replayed)
+            self.lent.watch(whole.columns)
             parts = [whole] if self.method.retrieval.loss == "mean" else [batch, self.replayed]
             for step in self.by_part.values():
                 step.batch = whole
@@ -95,6 +101,11 @@ class Steps:
     def after_step(self) -> None:
         for key, update in self.method.updates.items():
             update.after_step(self.by_part[key])
+
+    def _draw(self, draw: Callable[[int, torch.Generator], Batch], count: int, rng: torch.Generator) -> Batch:
+        batch = draw(count, rng)
+        self.lent.watch(batch.columns)
+        return batch
 
     def _outputs(self, batch: Batch, parameters: list[Tensor] | None = None) -> Outputs:
         if torch.is_grad_enabled():

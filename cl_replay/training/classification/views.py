@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ from cl_replay.replay.columns import blank_rows
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator, seeded
 from cl_replay.training.classification import evaluation
-from cl_replay.training.classification.features import features_of
+from cl_replay.training.classification.dropped_writes import LentColumns
+from cl_replay.training.classification.features import features_of, gives, is_repeatable
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.pool import Pool
@@ -87,6 +89,14 @@ class Views(ContinualModule):
     def _view(self, purpose: str, positions: dict[int, Tensor], key: str) -> Iterator[View]:
         task, method = self.cursor.task, self.method
         forward = Forward(self.network, task, method.teacher, method.needs_old_heads)
+        pool, lent = self._pool_of(positions), LentColumns()
+
+        def batches() -> Iterator[Batch]:
+            for batch in pool.in_order(self._batch_size):
+                lent.watch(batch.columns)
+                yield batch
+                lent.check_unchanged()
+
         with torch.no_grad(), evaluating(self.network), seeded(self.seed, f"{purpose} {key} globally", task):
             yield View(
                 self.network,
@@ -94,9 +104,10 @@ class Views(ContinualModule):
                 self.learned_tasks(task if purpose == "before_task" else task + 1),
                 method.state_of(key, self.device),
                 generator(self.seed, f"{purpose} {key}", task),
-                partial(self._pool_of(positions).in_order, self._batch_size),
+                batches,
                 forward,
             )
+        lent.check_unchanged()
 
     def _first_readouts_row(self, count: int) -> list[float]:
         """Empty while that readout has nothing to be fitted to."""
@@ -117,20 +128,30 @@ class Views(ContinualModule):
         ]
         with evaluating(self.network), evaluation.evaluation_weights(self.network, self.method):
             size = max(64, self._batch_size)
-            right = evaluation.count_right(self.network, self.method, readouts, tests, size, bool(known))
-        right = self.trainer.strategy.reduce(right, reduce_op="sum").cpu()
+            counts = evaluation.count_right(self.network, self.method, readouts, tests, size, bool(known))
+        right, predicted = (self.trainer.strategy.reduce(each, reduce_op="sum").cpu() for each in counts)
+        self.history.never_predicted = evaluation.rare_and_missed(self.stream, predicted, count)
         return (right.double() / torch.tensor([len(y) for _, y in self.stream.test[:count]])).tolist()
 
-    def _compute_features(self, is_shared: bool, with_training: bool) -> None:
+    def _compute_features(self, identity: Any, with_training: bool) -> None:
+        if not is_repeatable(self.network, self.stream.train.x[:2]):
+            return
         stream = self.stream = copy.copy(self.stream)  # Other models may use the same stream.
         parts = [stream.train.x if with_training else stream.train.x[:0], *(test.x for test in stream.test)]
         shows_progress = self.trainer.is_global_zero and self.trainer.progress_bar_callback is not None
         # The first process fills the cache, and the others read it.
         for is_first in (True, False):
             if self.trainer.is_global_zero == is_first:
-                train, *stream.test_features = features_of(self.network, parts, is_shared, shows_progress)
+                train, *stream.test_features = features_of(self.network, parts, identity, shows_progress)
             self.trainer.strategy.barrier()
         stream.train_features = train.to(stream.task_ids.device) if with_training else None
+
+    def _check_features(self) -> None:
+        if (known := self.stream.train_features) is not None:
+            require(
+                gives(self.network, self.stream.train.x[-1:], known[-1:]),
+                "the backbone has changed since its features were computed: turn model.freeze_backbone off",
+            )
 
     def _fit_readouts(self, tasks: list[int], readouts: list[str]) -> None:
         slots = self.memory.slots

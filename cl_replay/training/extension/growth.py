@@ -60,8 +60,9 @@ def grown_checkpoint(parent: dict[str, Any], module: Any) -> dict[str, Any]:
     return {checkpoints.KEY: saved | grown, checkpoints.FORK_POINT: True, "state_dict": weights}
 
 
-def _grown_optimizer(state: dict[int, Any], module: Any, kind: str) -> dict[int, Any]:
-    parameters = [p for group in module.parameter_groups(module.recipes[kind]) for p in group["params"]]
+def _grown_optimizer(state: dict[Any, Any], module: Any, kind: str) -> dict[Any, Any]:
+    numbered = [p for group in module.parameter_groups(module.recipes[kind]) for p in group["params"]]
+    parameters = dict(enumerate(numbered)) | dict(module.named_parameters())
 
     def grown(value: Any, like: Tensor) -> Any:
         if not isinstance(value, Tensor) or value.ndim != like.ndim or len(value) in (1, len(like)):
