@@ -1,5 +1,6 @@
 import copy
 import io
+import sys
 
 import pytest
 import torch
@@ -7,13 +8,22 @@ from lightning.pytorch import LightningModule
 from support import fit, same_weights, tiny_stream
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import TensorDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
-from cl_replay import Concurrent, Hybrid, Joint, Plan, ReplayLoop, Sequential, Strategy
+from cl_replay import Concurrent, Finetune, Hybrid, Joint, Plan, ReplayLoop, Sequential, Strategy
 from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.errors import UsageError
 from cl_replay.integrations import StrategyPlugin
-from cl_replay.replay import FeatureDistance, GradientCosine, PerClass, Recipe, ReviewRecipe, TaskBalanced
+from cl_replay.replay import (
+    FeatureDistance,
+    GradientCosine,
+    OnlineReservoir,
+    PerClass,
+    Recipe,
+    ReviewRecipe,
+    TaskBalanced,
+    Uniform,
+)
 from cl_replay.training import OwnModel, RunFolder
 
 avalanche = import_avalanche()
@@ -134,7 +144,7 @@ def test_the_loop_takes_any_sample_type_and_resumes_inside_a_task():
     contents(first, range(2))
     stages = first.stages(sentences(2))
     next(stages), next(stages)
-    torch.save(first.state_dict(), saved := io.BytesIO())
+    torch.save(first.state_dict(stage_done=False), saved := io.BytesIO())
     torch.manual_seed(5)
     second = new()
     second.load_state_dict(torch.load(io.BytesIO(saved.getvalue()), weights_only=True))
@@ -215,3 +225,82 @@ def test_a_users_lightning_module_and_loss(npz, scenario):
 def test_a_model_with_the_wrong_outputs_is_refused(npz):
     with pytest.raises(UsageError, match="has 10 outputs, but this stream needs 6"):
         fit(OwnModel(Mine(10)), tiny_stream(npz))
+
+
+def plugin_on(samples, plugin, host=avalanche.training.Naive, **options):
+    data = avalanche.benchmarks.utils.AvalancheDataset([samples], **options)
+    stream = avalanche.benchmarks.benchmark_from_datasets(train=[data, data]).train_stream
+    model = nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+
+    def criterion(output, y):
+        return (output.flatten() - y).square().mean()
+
+    options = {"train_mb_size": 100, "evaluator": None, "plugins": [plugin]}
+    host(model=model, optimizer=optimizer, criterion=criterion, **options).train(stream)
+
+
+@pytest.mark.parametrize("engine", ["loop", "plugin"])
+@pytest.mark.parametrize(
+    ("values", "buffer", "warns"), [(40, PerClass(), 1), (4, PerClass(), 0), (40, PerClass(1), 0)]
+)
+def test_a_buffer_that_keeps_all_for_want_of_classes_is_remarked(engine, values, buffer, warns, recwarn):
+    samples = [(torch.zeros(3), float(row % values), 0) for row in range(200)]
+    if engine == "loop":
+        list(ReplayLoop(Concurrent(), buffer).stages(samples))
+    else:
+        plugin_on(samples, StrategyPlugin(Concurrent(), buffer))
+    said = {str(each.message) for each in recwarn if "TaskBalanced" in str(each.message)}
+    assert ["200 of this task's 200" in text for text in said] == [True] * warns
+
+
+class Endless(IterableDataset):
+    def __iter__(self):
+        return iter([(torch.zeros(3), 0, 0)] * 4)
+
+
+class Counted(Endless):
+    def __len__(self):
+        return 4
+
+
+def test_an_iterable_dataset_is_refused():
+    for data in (Endless(), Counted()):
+        with pytest.raises(UsageError, match="read it into a list"):
+            next(ReplayLoop(Concurrent()).stages(data))
+    with pytest.raises(UsageError, match="read it into a list"):
+        plugin_on(Counted(), StrategyPlugin(Concurrent()))
+
+
+def test_the_plugin_with_dict_samples():
+    class OnDicts(avalanche.training.Naive):
+        def _unpack_minibatch(self):
+            self.mbatch = [self.mbatch["x"], self.mbatch["y"], self.mbatch["y"]]
+
+    samples = [{"x": torch.zeros(3), "y": row % 2} for row in range(8)]
+    with pytest.raises(UsageError, match="use TaskBalanced"):
+        plugin_on(samples, StrategyPlugin(Concurrent()), OnDicts)
+    plugin = StrategyPlugin(Sequential(), TaskBalanced(4), ReviewRecipe(epochs=1, batch_norm="update"))
+    plugin_on(samples, plugin, OnDicts)
+    assert plugin.memory.sizes == [2, 2]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("engine", [ReplayLoop, StrategyPlugin])
+def test_a_seed_that_hugging_face_may_have_reset_is_remarked(engine, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers.trainer", sys)
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+    engine(Concurrent())
+    torch.manual_seed(42)
+    assert engine(Concurrent(), seed=1).memory.seed == 1
+    with pytest.warns(UserWarning, match="global seed, 42"):
+        engine(Concurrent())
+
+
+def test_arguments_without_effect_are_remarked():
+    with pytest.warns(UserWarning, match="label= has no effect"):
+        ReplayLoop(Concurrent(), TaskBalanced(4), label=len)
+    with pytest.warns(UserWarning, match="retrieval= has no effect"):
+        ReplayLoop(Finetune(), OnlineReservoir(4), retrieval=Uniform())
+    with pytest.raises(UsageError, match="memory_share has no effect"):
+        StrategyPlugin(Concurrent(), memory_share=0.2)

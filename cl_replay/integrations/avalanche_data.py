@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset
 
-from cl_replay.errors import require
+from cl_replay.errors import UsageError, require
+from cl_replay.replay.input_checks import NOT_INDEXED, require_samples
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.online_pass import online_steps
 from cl_replay.replay.recipe import Recipe
@@ -27,6 +28,12 @@ class TaskData:
 
     @classmethod
     def starting_with(cls, experience: Any) -> "TaskData":
+        require_samples(experience.dataset, "an experience")
+        try:
+            with torch.random.fork_rng(devices=[]):  # A transform may draw.
+                experience.dataset.eval()[0]
+        except NotImplementedError as error:  # Avalanche's wrapper hides an IterableDataset's type.
+            raise UsageError(NOT_INDEXED) from error
         origin = origin_of(experience)
         return cls(len((experience if origin is None else origin).dataset), origin)
 
@@ -50,20 +57,24 @@ class TaskData:
 
     def classes(self, first_piece: int = 0) -> list[tuple[int, int]]:
         """Each sample's task label and target."""
-        found = []
-        for piece in self.pieces[first_piece:]:
-            if hasattr(piece, "targets"):
-                heads = getattr(piece, "targets_task_labels", [0] * len(piece))
-                found += list(zip(heads, piece.targets, strict=True))
-            else:
-                samples = map(piece.eval().__getitem__, range(len(piece)))
-                found += [(sample[-1] if len(sample) > 2 else 0, sample[1]) for sample in samples]
-        targets = [torch.as_tensor(target) for _, target in found]
+        remedy = "this buffer balances classes: give the data set `targets`, or use TaskBalanced or Reservoir"
+        try:
+            found = [pair for piece in self.pieces[first_piece:] for pair in _heads_and_targets(piece)]
+            targets = [torch.as_tensor(target) for _, target in found]
+        except (TypeError, KeyError, IndexError, ValueError, RuntimeError) as error:
+            raise UsageError(f"cannot find a sample's class ({error!r}), and {remedy}") from error
         require(
             all(target.numel() == 1 and target % 1 == 0 for target in targets),
             "this buffer balances classes, and the targets are not classes: use TaskBalanced or Reservoir",
         )
         return [(int(head), int(target)) for head, target in found]
+
+
+def _heads_and_targets(piece: Any) -> list[tuple[Any, Any]]:
+    if hasattr(piece, "targets"):
+        return list(zip(getattr(piece, "targets_task_labels", [0] * len(piece)), piece.targets, strict=True))
+    samples = map(piece.eval().__getitem__, range(len(piece)))
+    return [(sample[-1] if len(sample) > 2 else 0, sample[1]) for sample in samples]
 
 
 def origin_of(experience: Any) -> Any:
@@ -87,7 +98,10 @@ class Batches:
     drop_last: bool = False
 
     def __len__(self) -> int:
-        return len(self._draw(torch.Generator()))
+        return len(self.sizes())
+
+    def sizes(self) -> list[int]:
+        return [len(batch) for batch in self._draw(torch.Generator())]
 
     def __iter__(self) -> Iterator[list[int]]:
         return (batch.tolist() for batch in self._draw(self.rng))

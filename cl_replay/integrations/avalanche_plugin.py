@@ -16,13 +16,14 @@ from cl_replay.errors import require
 from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskData, origin_of
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
+from cl_replay.replay.input_checks import run_seed, warn_if_not_classes
 from cl_replay.replay.learner import HoldsLearner, Learner
 from cl_replay.replay.online_pass import check_retrieval
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
 from cl_replay.replay.retrieval import Retrieval, Uniform
-from cl_replay.seeding import generator, resolve_seed
+from cl_replay.seeding import generator
 
 # These count or report the epochs of the experience itself.
 RESTING_IN_EXTRA_STAGES = (
@@ -68,8 +69,9 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         super().__init__()
         review.check("review")
         require(review.backbone_lr is None, "backbone_lr needs a Classifier, whose backbone we know")
-        self.learner = Learner(strategy, buffer, resolve_seed(seed))
-        check_retrieval(retrieval, self.memory.buffer)
+        self.learner = Learner(strategy, buffer, run_seed(seed))
+        check_retrieval(retrieval, self.learner)
+        require(mixing == "share" or memory_share == 0.5, 'memory_share has no effect without mixing="share"')
         require(
             mixing == "union" or not self.memory.buffer.is_online, "an online buffer takes retrieval=, not mixing="
         )
@@ -81,6 +83,7 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         self._initial_weights: dict[str, torch.Tensor] = {}
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
+        require("ffcv_args" not in kwargs, "StrategyPlugin makes its own loaders: leave out ffcv_args")
         for other in host.plugins[: host.plugins.index(self)]:
             name = type(other).__name__
             require(
@@ -150,11 +153,9 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         self.memory.follow_slots()
         if number == len(plan.stages):
             numbers = {} if self.memory.slots is None else self._class_numbers
-            self.learner.store(
-                self._labels(len(self.plans) - 1, numbers),
-                self._probe(host),
-                lambda old: self._labels(old, numbers),
-            )
+            labels = self._labels(len(self.plans) - 1, numbers)
+            self.learner.store(labels, self._probe(host), lambda old: self._labels(old, numbers))
+            warn_if_not_classes(self.memory, labels)
         if number == 0 and plan.from_scratch:
             restart(host.model, self._initial_weights)
             host.optimizer.state.clear()
@@ -243,8 +244,8 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         for _ in range(recipe.epochs):
             losses = []
             # A batch at a time, and no epoch hooks, which would step the user's own scheduler.
-            for batch in loader:
-                norms.train(recipe.batch_norm == "update" and len(batch[0]) > 1)
+            for batch, size in zip(loader, loader.batch_sampler.sizes(), strict=True):
+                norms.train(recipe.batch_norm == "update" and size > 1)
                 host.dataloader = [batch]
                 host.training_epoch(**options)
                 losses.append(host.loss.detach())

@@ -1,6 +1,8 @@
 """Replay inside your own training loop."""
 
 import copy
+import json
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
@@ -14,6 +16,7 @@ from torch.utils.data import DataLoader
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
+from cl_replay.replay.input_checks import require_samples, run_seed, warn_if_not_classes
 from cl_replay.replay.learner import HoldsLearner, Learner
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.online_pass import check_retrieval, online_steps
@@ -21,10 +24,15 @@ from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import generator, resolve_seed
+from cl_replay.seeding import generator
+from cl_replay.settings import describe, differences
 
-FORMAT = 2
+FORMAT = 3
 NO_MODEL = "pass model= and loss= to ReplayLoop"
+REPEATED_STAGE = (
+    "a state from inside a stage trains that stage again: save it with state_dict(stage_done=True) "
+    "once the stage is trained, and with stage_done=False before"
+)
 
 
 class ReplayLoop(HoldsLearner):
@@ -36,7 +44,7 @@ class ReplayLoop(HoldsLearner):
         model: With `loss`, lets a strategy or a buffer measure it. Its last linear layer counts as the head.
             A strategy that trains from scratch resets its weights.
         loss: The mean loss of a batch, as your loader would give it.
-        label: A sample's class, for a buffer that balances classes.
+        label: A sample's class, for a buffer that balances classes. By default `sample[1]`.
         with_task: Give `(sample, task)` pairs, for a model with several heads.
         transform: Augmentation, applied whenever a sample is read. The data set's own would be frozen into
             the stored copies.
@@ -51,14 +59,14 @@ class ReplayLoop(HoldsLearner):
         buffer: Buffer = PerClass(),
         model: nn.Module | None = None,
         loss: Callable[[Any], Tensor] | None = None,
-        label: Callable[[Any], Any] = lambda sample: sample[1],
+        label: Callable[[Any], Any] | None = None,
         with_task: bool = False,
         transform: Callable[[Any], Any] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         seed: int | None = None,
         retrieval: Retrieval | None = None,
     ) -> None:
-        self.learner = Learner(strategy, buffer, resolve_seed(seed))
+        self.learner = Learner(strategy, buffer, run_seed(seed))
         self.follows_global_seed = seed is None
         if strategy.from_scratch:
             require(model is not None, f"{type(strategy).__name__} resets the weights: pass model= to ReplayLoop")
@@ -66,23 +74,29 @@ class ReplayLoop(HoldsLearner):
             require((model is None) == (loss is None), "give ReplayLoop both model and loss, or neither")
         if loss is None:
             self.learner.require_no_network(NO_MODEL)
-        check_retrieval(retrieval, self.memory.buffer)
+        check_retrieval(retrieval, self.learner)
+        if label is not None and not self.memory.buffer.needs_labels:
+            name = type(self.memory.buffer).__name__
+            warnings.warn(f"label= has no effect, since {name} ignores classes: see ClassBalanced", stacklevel=2)
         self.retrieval = retrieval
-        self.model, self.loss, self.label = model, loss, label
+        self.model, self.loss, self.label = model, loss, (lambda sample: sample[1]) if label is None else label
         self.with_task, self.transform, self.collate = with_task, transform, collate
         self.task = 0
         """How many tasks are finished."""
+        self.is_restored = False
+        self.matrices: dict[str, list[list[float | None]]] = {}
+        """The rows of each `Scorecard`, held here so that they are saved with the state."""
+        self.scorecards: list[str] = []
+        """The names of the scorecards that were built since the last restore."""
         self._samples: list[dict[int, Any]] = []
         self._class_numbers: dict[Hashable, int] = {}
         self._stages_done = 0
+        self._in_stage = False
         self._initial_weights: dict[str, Tensor] = {}
 
     def stages(self, dataset: Any) -> Iterator[Stage]:
         """The task is finished when this is exhausted. After a break, the unfinished stage comes again."""
-        require(
-            hasattr(dataset, "__getitem__") and len(dataset),
-            "a task must be a data set with samples and a length, such as a loader's .dataset",
-        )
+        require_samples(dataset, f"task {self.task}")
         # An online buffer remembers its classes' numbers.
         numbers = {} if self.memory.slots is None else self._class_numbers
         labels = self._labels(dataset, self.task, numbers)
@@ -95,33 +109,70 @@ class ReplayLoop(HoldsLearner):
             at_hand = self._at_hand(dataset)
             self.learner.store(labels, self._probe(at_hand), lambda old: self._labels(at_hand[old], old, numbers))
             self._copy_kept(dataset)
+            warn_if_not_classes(self.memory, labels)
         yield from self._stages_up_to(len(plan.all_stages), dataset, labels)
         self.task += 1
         self._stages_done = 0
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self, stage_done: bool | None = None) -> dict[str, Any]:
+        """Inside the loop over `stages`, `stage_done` says whether a resume skips the stage or trains it."""
+        may_repeat = self._in_stage and stage_done is None
+        if may_repeat:
+            warnings.warn(REPEATED_STAGE, stacklevel=2)
         return {
             "format": FORMAT,
+            "method": self._method(),
             "seed": self.memory.seed,
             "memory": self.memory.state_dict(),
             "samples": [dict(samples) for samples in self._samples],
             "plans": [asdict(plan) for plan in self.plans],
             "task": self.task,
-            "stages_done": self._stages_done,
+            "stages_done": self._stages_done + bool(self._in_stage and stage_done),
+            "may_repeat": may_repeat,
+            "matrices": copy.deepcopy(self.matrices),
             "class_numbers": dict(self._class_numbers),
             "initial_weights": dict(self._initial_weights),
         }
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
+        """With `strict=False`, the state may come from a loop with another strategy or buffer."""
+        require("format" in state and "plans" in state, "this is not the state_dict() of a ReplayLoop")
         require(state["format"] <= FORMAT, f"this state has format {state['format']}, from a later cl_replay")
+        require(self.memory.slots is None or "slots" in state["memory"], "this state is not from an online buffer")
         if state["format"] == 1:
             state = {**state, "task": len(state["samples"]), "initial_weights": {}, "class_numbers": {}}
+        if strict:
+            self._check_method(state)
+        if not self.follows_global_seed and self.memory.seed != state["seed"]:
+            warnings.warn(f"the state's seed, {state['seed']}, replaces seed={self.memory.seed}", stacklevel=2)
+        if state.get("may_repeat", len(state["plans"]) > state["task"]):
+            warnings.warn(REPEATED_STAGE, stacklevel=2)
         self.memory.seed, self.follows_global_seed = state["seed"], False
         self.memory.load_state_dict(state["memory"])
         self._samples = [dict(samples) for samples in state["samples"]]
         self.learner.plans = [Plan(**plan) for plan in state["plans"]]
         self.task, self._stages_done = state["task"], state["stages_done"]
         self._initial_weights, self._class_numbers = dict(state["initial_weights"]), dict(state["class_numbers"])
+        self.matrices, self.scorecards = copy.deepcopy(state.get("matrices", self.matrices)), []
+        self.is_restored, self._in_stage = True, False
+
+    def _method(self) -> dict[str, Any]:
+        parts = {"strategy": self.strategy, "buffer": self.memory.buffer, "retrieval": self.retrieval}
+        # Through JSON, which leaves only types that `torch.load` accepts.
+        return json.loads(json.dumps(describe(parts | {"with_task": bool(self.with_task)})))
+
+    def _check_method(self, state: dict[str, Any]) -> None:
+        remedy = "build the loop as it was, or pass strict=False"
+        if "method" in state:
+            for name, (old, new) in differences(state["method"], self._method()).items():
+                raise UsageError(f"this state's {name} is {old}, and the loop's is {new}: {remedy}")
+        # Formats 1 and 2 name no method, and show only these signs of another.
+        elif (
+            ("slots" in state["memory"]) != self.memory.buffer.is_online
+            or sum(map(len, state["samples"])) > getattr(self.memory.buffer, "capacity", torch.inf)
+            or any(plan.get("from_scratch", False) != self.strategy.from_scratch for plan in state["plans"])
+        ):
+            warnings.warn(f"this state is from another strategy or buffer: {remedy}", stacklevel=3)
 
     def _stages_up_to(self, end: int, dataset: Any, labels: Tensor) -> Iterator[Stage]:
         plan = self.plans[self.task]
@@ -137,7 +188,9 @@ class ReplayLoop(HoldsLearner):
             if self.memory.slots is not None and not (stage.is_review or stage.from_memory):
                 found.online_pass = partial(self._online_pass, dataset, labels, stage.tasks, rng)
             if len(found):  # An online buffer may have dropped all that a review was to train on.
+                self._in_stage = True
                 yield found
+                self._in_stage = False
             self._stages_done += 1
 
     def _online_pass(

@@ -1,5 +1,6 @@
 """Which samples make up each step of an online pass, for the engines whose training step is not ours."""
 
+import warnings
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,20 +8,22 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.retrieval import Retrieval
 from cl_replay.seeding import generator
 
 
-def check_retrieval(retrieval: Retrieval | None, buffer: Buffer) -> None:
+def check_retrieval(retrieval: Retrieval | None, learner: Learner) -> None:
     if retrieval is None:
         return
-    require(buffer.is_online, "here a retrieval needs an online buffer, such as OnlineReservoir")
+    require(learner.memory.buffer.is_online, "here a retrieval needs an online buffer, such as OnlineReservoir")
     require(
         not retrieval.needs_network and retrieval.loss == "mean",
         "here the training step is not ours, so the retrieval must be Uniform, with one mean loss",
     )
+    if not (learner.strategy.replays and learner.strategy.learns_in_turn):
+        name = type(learner.strategy).__name__
+        warnings.warn(f"retrieval= has no effect, since {name} adds no memory to new batches", stacklevel=3)
 
 
 def online_steps(

@@ -1,0 +1,50 @@
+"""Checks of the seed and the data that a user's own training code gives to the loop or the plugin."""
+
+import os
+import sys
+import warnings
+from collections.abc import Sized
+from typing import Any
+
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset
+
+from cl_replay.errors import require
+from cl_replay.replay.buffers import Memory, PerClass
+from cl_replay.seeding import resolve_seed
+
+NOT_INDEXED = "a buffer picks samples by position, which an IterableDataset lacks: read it into a list"
+MANY_CLASSES = 10
+
+
+def run_seed(given: int | None) -> int:
+    """The given seed, or else the global one."""
+    seed = resolve_seed(given)
+    # Only `seed_everything` leaves a record of the user's seed, against which the global one can be checked.
+    if given is None and "transformers.trainer" in sys.modules and os.environ.get("PL_GLOBAL_SEED") != str(seed):
+        warnings.warn(
+            f"this run takes the global seed, {seed}, which a Hugging Face Trainer resets when it is built: "
+            "pass seed= here and to TrainingArguments",
+            stacklevel=3,
+        )
+    return seed
+
+
+def require_samples(data: Any, name: str) -> None:
+    require(not isinstance(data, DataLoader), f"{name}: give each loader's .dataset")
+    require(not isinstance(data, IterableDataset), f"{name}: {NOT_INDEXED}")
+    require(
+        hasattr(data, "__getitem__") and isinstance(data, Sized) and len(data),
+        f"{name} must be a data set with samples and a length, such as a list",
+    )
+
+
+def warn_if_not_classes(memory: Memory, labels: Tensor) -> None:
+    """After a task is stored. `PerClass` has no capacity, so whole-number regression targets let it keep all."""
+    classes, kept = len(labels.unique()), memory.sizes[-1]
+    if isinstance(memory.buffer, PerClass) and classes > MANY_CLASSES and kept > len(labels) / 2:
+        warnings.warn(
+            f"the buffer PerClass keeps {kept:,} of this task's {len(labels):,} samples, since it finds "
+            f"{classes:,} classes: if the targets are not classes, use TaskBalanced or Reservoir",
+            stacklevel=2,
+        )
