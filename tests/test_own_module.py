@@ -6,13 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer, TQDMProgressBar
+from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.strategies import SingleDeviceStrategy
 from support import ROOT, cli, fit, on, quiet_trainer, results, same_weights, tiny_stream
 from torch import nn
 from torch.nn.functional import cross_entropy
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ChainDataset, DataLoader, TensorDataset
 
-from cl_replay import Concurrent, Finetune, Joint, ReplayLoop, Scorecard, Sequential
+from cl_replay import Concurrent, Finetune, GDumb, Joint, ReplayLoop, Scorecard, Sequential
 from cl_replay.errors import UsageError
 from cl_replay.experiments.runs import find_runs
 from cl_replay.replay import OnlineReservoir, PerClass, Recipe
@@ -158,6 +161,16 @@ def test_task_labels_and_validation_sets_reach_the_module(strategy):
         ({"replay": Concurrent()}, "must be a loop"),
         ({"test_sets": digit_tasks(3)[1]}, "test_sets must list"),
         ({"is_right": lambda module, batch: module(batch[0]).argmax(1)}, "one bool for each sample"),
+        ({"is_right": lambda module, batch: batch[0].view(-1, 8, 8) > 0, "batch_size": 10}, "reduce it"),
+        ({"is_right": lambda module, batch: None}, "one bool for each sample"),
+        ({"train_sets": [ChainDataset([])] * 2}, "read it into a list"),
+        ({"shuffle": False}, "shuffle=False"),
+        ({"sampler": range(4)}, "sampler is refused"),
+        ({"generator": torch.Generator()}, "pass seed="),
+        ({"collate_fn": list}, "pass collate="),
+        ({"num_worker": 1}, "num_workers"),
+        ({"replay": ReplayLoop(Concurrent(), OnlineReservoir(4), seed=0), "drop_last": True}, "drop_last"),
+        ({"replay": ReplayLoop(GDumb(), model=Digits(), seed=0)}, "another model"),
     ],
 )
 def test_mistakes_are_refused(change, cause):
@@ -208,3 +221,65 @@ def test_own_model_resumes_after_its_batch_norm_was_synchronised(npz):
     run(max_steps=8)
     run(ckpt_path="run/last.ckpt")
     assert results("run")["complete"]
+
+
+class Counting(Callback):
+    steps = 0
+
+    def on_train_batch_end(self, *_):
+        self.steps += 1
+
+
+class KeepsOptimizer(Digits):
+    def __init__(self, momentum=0.0, decay=False):
+        super().__init__()
+        self.kept = torch.optim.SGD(self.parameters(), 0.1, momentum)
+        self.schedulers = [torch.optim.lr_scheduler.StepLR(self.kept, 5)] if decay else []
+
+    def configure_optimizers(self):
+        return [self.kept], self.schedulers
+
+
+def fit_sharing(*callbacks, module=None, **flags):
+    def trainer(stage):
+        return quiet_trainer(*callbacks, max_epochs=1, **flags)
+
+    return fit_tasks(module or Digits(), ReplayLoop(Concurrent()), *digit_tasks(2), trainer)
+
+
+def scaled():
+    return MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=4))
+
+
+@pytest.mark.parametrize(
+    ("name", "run"),
+    [
+        ("EarlyStopping", lambda: fit_sharing(EarlyStopping("loss"))),
+        ("ModelCheckpoint", lambda: fit_sharing(ModelCheckpoint("saved"))),
+        ("Timer", lambda: fit_sharing(Timer("00:01:00:00"))),
+        ("MixedPrecision", lambda: fit_sharing(plugins=[scaled()])),
+        (
+            "MixedPrecision",
+            lambda: fit_sharing(accelerator="auto", strategy=SingleDeviceStrategy(precision_plugin=scaled())),
+        ),
+        ("SGD", lambda: fit_sharing(module=KeepsOptimizer(momentum=0.9))),
+        ("StepLR", lambda: fit_sharing(module=KeepsOptimizer(decay=True))),
+    ],
+)
+def test_an_object_that_carries_state_into_the_next_stage_is_refused(name, run):
+    with pytest.raises(UsageError, match=f"{name} carries state"):
+        run()
+
+
+def test_objects_with_no_state_may_be_shared_and_a_changed_callback_is_remarked(recwarn):
+    fit_sharing(counting := Counting(), TQDMProgressBar(), module=KeepsOptimizer(), enable_progress_bar=True)
+    assert counting.steps == 1 + 2
+    assert [str(each.message).split()[0] for each in recwarn if "carries" in str(each.message)] == ["Counting"]
+
+
+def test_shuffle_may_be_spelled_out():
+    first, second = Digits(), Digits()
+    second.load_state_dict(first.state_dict())
+    for module, options in ((first, {}), (second, {"shuffle": True, "sampler": None})):
+        fit_tasks(module, ReplayLoop(Concurrent()), *digit_tasks(1), two_epochs, batch_size=8, **options)
+    assert same_weights(first, second)

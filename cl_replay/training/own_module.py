@@ -1,11 +1,11 @@
 """Replay for a LightningModule that keeps its own `training_step` and `configure_optimizers`."""
 
 import inspect
+import os
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,15 +16,24 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSamp
 
 from cl_replay.content import content_of
 from cl_replay.devices import device_name
-from cl_replay.errors import require
+from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.replay.input_checks import require_samples
 from cl_replay.replay.loop import ReplayLoop
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.probe import evaluating
 from cl_replay.replay.scorecard import Scorecard
 from cl_replay.training import guards, lightning_internals
+from cl_replay.training.carried_state import RefuseCarriedState
 
-IsRight = Callable[[Any, Any], Tensor]
+IsRight = Callable[[Any, Any], Any]
 DECISIVE_FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
+ONE_BOOL = "is_right must give one bool for each sample"
+REFUSED_OPTIONS = {
+    "sampler": "fit_tasks shuffles each stage itself: loop over ReplayLoop.stages to use your own loader",
+    "batch_sampler": "fit_tasks makes the batches itself: loop over ReplayLoop.stages to use your own loader",
+    "generator": "the loop's seed decides the order: pass seed= to ReplayLoop",
+    "collate_fn": "the loop makes batches too: pass collate= to ReplayLoop",
+}
 _trained: weakref.WeakSet[LightningModule] = weakref.WeakSet()
 
 
@@ -38,7 +47,8 @@ def highest_logit_is_label(module: LightningModule, batch: Any) -> Tensor:
     else:
         x, y = batch
         logits = module(x)
-    is_usual = isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 1 and y.shape == (len(logits),)
+    is_usual = isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 1
+    is_usual = is_usual and isinstance(y, Tensor) and y.shape == (len(logits),)
     require(is_usual, f"forward does not give a logit for each class, or y is not one label a sample: {remedy}")
     require(not logits.isnan().any(), "the module's logits are NaN: training has diverged")
     return logits.argmax(1) == y
@@ -50,7 +60,7 @@ def fit_tasks(
     train_sets: Sequence[Any],
     test_sets: Sequence[Any],
     trainer: Callable[[Stage], Trainer],
-    folder: str | Path | None = None,
+    folder: str | os.PathLike[str] | None = None,
     batch_size: int = 32,
     is_right: IsRight = highest_logit_is_label,
     validation_sets: Sequence[Any] | None = None,
@@ -64,7 +74,8 @@ def fit_tasks(
         replay: The strategy, the buffer and the seed.
         train_sets: A data set for each task.
         test_sets: Likewise.
-        trainer: Makes a new trainer for a stage. Give all the same logger, which gets the matrix and the metrics.
+        trainer: Makes a new trainer for a stage, with new callbacks and plugins. Give all the same logger, which
+            gets the matrix and the metrics.
         folder: Where to write `results.json`.
         batch_size: With an online buffer, of the new samples in a step.
         is_right: Of the module and a test batch, gives a bool for each sample.
@@ -74,13 +85,12 @@ def fit_tasks(
     """
     _check_arguments(module, replay, trainer)
     for name, sets in (("train_sets", train_sets), ("test_sets", test_sets), ("validation_sets", validation_sets)):
-        is_list = isinstance(sets, list | tuple) and len(sets) == len(train_sets) and all(map(len, sets))
-        require(
-            is_list or sets is validation_sets is None, f"{name} must list a data set with samples for each task"
-        )
-        require(
-            not any(isinstance(each, DataLoader) for each in sets or ()), f"{name}: give each loader's .dataset"
-        )
+        is_list = isinstance(sets, list | tuple) and len(sets) == len(train_sets)
+        require(is_list or sets is validation_sets is None, f"{name} must list a data set for each task")
+        for task, each in enumerate(sets or ()):
+            require_samples(each, f"{name}[{task}]")
+    _check_loader_options(loader_options, replay)
+    require(batch_size > 0, f"batch_size must be above 0, not {batch_size}")
     replay.learner.expect(len(train_sets))
     recorded = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **(settings or {})}
     recorded |= {"training_samples": sum(map(len, train_sets)), "test_samples": sum(map(len, test_sets))}
@@ -91,8 +101,8 @@ def fit_tasks(
     guards.silence_stray_warnings()
 
     def loader(data: Any, **options: Any) -> DataLoader:
-        given = {name: value for name, value in loader_options.items() if name != "drop_last"}
-        return DataLoader(data, collate_fn=replay.collate, **given | options)
+        given = {name: value for name, value in loader_options.items() if name not in ("drop_last", "shuffle")}
+        return DataLoader(data, **given | options | {"collate_fn": replay.collate})
 
     def shuffled(stage: Stage) -> DataLoader:
         rows = _NoLoneSample(RandomSampler(stage, generator=stage.generator), batch_size, recorded["drop_last"])
@@ -154,6 +164,24 @@ def _check_arguments(module: LightningModule, replay: ReplayLoop, trainer: Calla
     require(not replay.plans, "this ReplayLoop has been used: make a new one")
     takes_stage = callable(trainer) and inspect.signature(trainer).parameters
     require(takes_stage, "trainer must make a new one for each stage: lambda stage: Trainer(...)")
+    if replay.strategy.from_scratch and replay.model is not None:
+        is_part = not set(replay.model.parameters()).isdisjoint(module.parameters())
+        require(is_part, "the loop would reset another model's weights: give it this module as model=")
+
+
+def _check_loader_options(options: dict[str, Any], replay: ReplayLoop) -> None:
+    for name, value in options.items():
+        require_choice("a DataLoader's option", name, list(inspect.signature(DataLoader).parameters)[1:])
+        require(value is None or name not in REFUSED_OPTIONS, f"{name} is refused; {REFUSED_OPTIONS.get(name)}")
+    require(
+        options.get("shuffle") in (None, True),
+        "shuffle=False would put all replayed samples last: loop over ReplayLoop.stages to use your own loader",
+    )
+    has_online_pass = replay.memory.buffer.is_online and replay.strategy.learns_in_turn
+    require(
+        not (has_online_pass and options.get("drop_last")),
+        "an online buffer is offered every sample after its step: leave out drop_last",
+    )
 
 
 def _checked(trainer: Trainer, before: Trainer | None) -> Trainer:
@@ -163,6 +191,7 @@ def _checked(trainer: Trainer, before: Trainer | None) -> Trainer:
     require(is_limited, "each stage's trainer needs max_epochs or max_steps")
     if before is not None:
         lightning_internals.continue_logged_steps(trainer, before)
+    trainer.callbacks = [RefuseCarriedState(), *trainer.callbacks]  # type: ignore[attr-defined]
     return trainer
 
 
@@ -187,9 +216,22 @@ def _accuracies(
     home, accuracies = module.device, []
     with evaluating(module.to(device)):
         for test in tests:
-            right = torch.hstack([torch.as_tensor(is_right(module, move_data_to_device(b, device))) for b in test])
-            is_bools = right.dtype == torch.bool and right.shape == (len(test.dataset),)  # type: ignore[arg-type]
-            require(is_bools, "is_right must give one bool for each sample")
+            right = torch.cat([_bools(is_right(module, move_data_to_device(batch, device))) for batch in test])
+            require(len(right) == len(test.dataset), ONE_BOOL)  # type: ignore[arg-type]
             accuracies.append(int(right.sum()) / len(right))
     module.to(home)
     return accuracies
+
+
+def _bools(answer: Any) -> Tensor:
+    try:
+        right = torch.atleast_1d(torch.as_tensor(answer))
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise UsageError(ONE_BOOL) from error
+    require(right.dtype == torch.bool, f"{ONE_BOOL}, not {right.dtype}")
+    require(
+        right.ndim == 1,
+        f"{ONE_BOOL}, not the shape {tuple(right.shape)}: reduce it, as with .flatten(1).all(1), "
+        "or give your own measure to a Scorecard",
+    )
+    return right

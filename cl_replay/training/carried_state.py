@@ -1,0 +1,36 @@
+"""Finding objects that bring the state of one `Trainer.fit` into the next."""
+
+import warnings
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch.utils.weak import WeakIdKeyDictionary
+
+from cl_replay.errors import require
+
+_first_seen = WeakIdKeyDictionary()
+
+
+class RefuseCarriedState(Callback):
+    """An object may serve several fits only if it starts each as it started its first."""
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+        for objects, maker in (
+            ([*trainer.callbacks, trainer.precision_plugin], "trainer(stage), with any list or strategy it is in"),  # type: ignore[attr-defined]
+            ([*trainer.optimizers, *schedulers], "configure_optimizers"),
+        ):
+            for each in objects:
+                state, attributes = repr(each.state_dict()), _own_attributes(each)
+                first_state, first_attributes = _first_seen.setdefault(each, (state, attributes))
+                message = f"{type(each).__name__} carries state from an earlier stage: build it inside {maker}"
+                require(state == first_state, message)
+                if attributes != first_attributes:  # These may be a mere record, which is meant to grow.
+                    warnings.warn(f"{message}, unless that is meant", stacklevel=1)
+
+
+def _own_attributes(each: Any) -> str:
+    """The attributes of a user's callback, which may hold state that its `state_dict` leaves out."""
+    if not isinstance(each, Callback) or type(each).__module__.startswith("lightning."):
+        return ""
+    return repr({name: value for name, value in vars(each).items() if not callable(value)})
