@@ -17,6 +17,8 @@ from cl_replay.errors import UsageError
 from cl_replay.integrations import StrategyPlugin
 from cl_replay.linear import Orthonormal, Problem, expected_errors, simulate
 from cl_replay.replay import Everything, GivenDissimilar, Herding, PerClass, ReviewRecipe, TaskBalanced
+from cl_replay.replay.learner import Learner, TaskHooks
+from cl_replay.replay.similarity import Probe
 from cl_replay.training import Regressor
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:No loggers specified")
@@ -163,3 +165,30 @@ def test_a_buffer_that_measures_a_network_is_refused_where_there_is_none():
 @pytest.mark.parametrize(("reviews", "stages"), [("first", [[0], [2, 1]]), ("never", [[2, 1]])])
 def test_a_hybrid_need_not_end_on_the_outlier(engine, reviews, stages, npz):
     assert engine(Hybrid(GivenDissimilar([0]), reviews=reviews), TaskBalanced(8), npz)[2].stages == stages
+
+
+def test_the_sequence_of_a_task_is_the_same_when_it_is_started_again_at_each_stage():
+    class Afresh(Strategy):
+        from_scratch = True
+
+        def plan(self, context):
+            return Plan([[0], [0]], memory_stages=[[0], [0]])
+
+    def start():
+        own, events = Learner(Afresh(), TaskBalanced(2), seed=0), []
+        hooks = TaskHooks(
+            plan=lambda: (own.plan(4, Probe()), events.append("plan")),
+            restart=lambda: events.append("restart"),
+            store=lambda: (own.store(torch.zeros(4), Probe()), events.append("store")),
+            end=lambda: events.append("end"),
+        )
+        return own, hooks, events
+
+    own, hooks, whole = start()
+    for number, _ in own.stages(hooks):
+        whole.append(number)
+    own, hooks, stepwise = start()
+    for done in (None, 1, 2, 3):
+        stepwise.append(next(own.stages(hooks, done))[0])
+    assert next(own.stages(hooks, 4), None) is None
+    assert whole == stepwise == ["plan", "restart", 0, 1, "store", 2, 3, "end"]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,7 +18,7 @@ from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskDa
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.input_checks import run_seed, warn_if_not_classes
-from cl_replay.replay.learner import HoldsLearner, Learner
+from cl_replay.replay.learner import HoldsLearner, Learner, TaskHooks
 from cl_replay.replay.online_pass import check_retrieval
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.probe import LastLayerProbe
@@ -116,28 +117,15 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         self._tasks[len(self.memory.kept) :] = [task := TaskData.starting_with(host.experience)]
         task.add(host.experience)
         self._shuffles: dict[int, torch.Generator] = {}
-        # By now Avalanche has grown the new head, which a gradient needs.
-        plan = self.learner.plan(task.size, self._probe(host))
-        self._main_stage = next(number for number, stage in enumerate(plan.all_stages) if not stage.is_review)
-        require(
-            task.is_complete or self._main_stage < len(plan.stages),
-            f"{type(self.strategy).__name__} trains only once a task is stored: give it whole experiences",
-        )
-        number = 0
-        self._prepare(host, number)
-        while plan.all_stages[number].is_review:
+        for number, stage in self.learner.stages(self._hooks(host)):
+            if not stage.is_review:
+                self._main_stage = number  # Avalanche trains this one, and `_finish_task` goes on from it.
+                return
             self._train_extra(host, number, options)
-            number += 1
-            self._prepare(host, number)
-        self._main_stage = number
 
     def _finish_task(self, host: Any, options: dict[str, Any]) -> None:
-        number = self._main_stage + 1
-        self._prepare(host, number)
-        while number < len(self.plans[-1].all_stages):
+        for number, _ in self.learner.stages(self._hooks(host), done=self._main_stage + 1):
             self._train_extra(host, number, options)
-            number += 1
-            self._prepare(host, number)
 
     def _evaluate_again(self, host: Any, options: dict[str, Any]) -> None:
         """Avalanche takes its evaluation after the last epoch for final, and the weights have moved since."""
@@ -147,19 +135,28 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
                 if position < host.plugins.index(self):
                     other.after_training_exp(host, **options)
 
-    def _prepare(self, host: Any, number: int) -> None:
-        """What is due before the stage of this number."""
-        plan = self.plans[-1]
-        self.memory.follow_slots()
-        if number == len(plan.stages):
-            numbers = {} if self.memory.slots is None else self._class_numbers
-            labels = self._labels(len(self.plans) - 1, numbers)
-            self.learner.store(labels, self._probe(host), lambda old: self._labels(old, numbers))
-            warn_if_not_classes(self.memory, labels)
-        if number == 0 and plan.from_scratch:
-            restart(host.model, self._initial_weights)
-            host.optimizer.state.clear()
-            self._review_state = None
+    def _hooks(self, host: Any) -> TaskHooks:
+        return TaskHooks(partial(self._plan, host), partial(self._restart, host), partial(self._store, host))
+
+    def _plan(self, host: Any) -> None:
+        task = self._tasks[-1]
+        # By now Avalanche has grown the new head, which a gradient needs.
+        plan = self.learner.plan(task.size, self._probe(host))
+        require(
+            task.is_complete or any(not (stage.is_review or stage.from_memory) for stage in plan.all_stages),
+            f"{type(self.strategy).__name__} trains only once a task is stored: give it whole experiences",
+        )
+
+    def _restart(self, host: Any) -> None:
+        restart(host.model, self._initial_weights)
+        host.optimizer.state.clear()
+        self._review_state = None
+
+    def _store(self, host: Any) -> None:
+        numbers = {} if self.memory.slots is None else self._class_numbers
+        labels = self._labels(len(self.plans) - 1, numbers)
+        self.learner.store(labels, self._probe(host), lambda old: self._labels(old, numbers))
+        warn_if_not_classes(self.memory, labels)
 
     def _labels(self, task: int, numbers: dict[tuple[int, int], int]) -> torch.Tensor:
         rows = self.learner.positions(task, len(self._tasks[task])).tolist()
@@ -215,8 +212,6 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         )
 
     def _train_extra(self, host: Any, number: int, options: dict[str, Any]) -> None:
-        if not any(self.learner.count_rows(self.plans[-1].all_stages[number])):
-            return  # An online buffer has dropped all that this review was to train on.
         own = host.optimizer, host.dataloader, host.plugins, host._stop_training
         host._stop_training = False  # Early stopping ends the experience's epochs, not the plan.
         host.dataloader = self._loader(host, number, options)

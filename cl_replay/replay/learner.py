@@ -1,6 +1,8 @@
 """A strategy with its memory and its plans. Every engine holds one, and differs only in how it trains a stage."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,8 +14,21 @@ from cl_replay.replay.plan import Context, Plan, PlannedStage, Strategy, make_pl
 from cl_replay.replay.similarity import Probe
 
 
+@dataclass
+class TaskHooks:
+    """What an engine does around a task's stages, since only it has the data and the network."""
+
+    plan: Callable[[], object]
+    """Calls `Learner.plan`."""
+    restart: Callable[[], object]
+    """Resets the weights, for a plan that starts from scratch."""
+    store: Callable[[], object]
+    """Calls `Learner.store`."""
+    end: Callable[[], object] = lambda: None
+
+
 class Learner:
-    """For each task: `plan`, train the plan's `stages`, `store`, and train its `memory_stages`.
+    """Owns the sequence of a task, which `stages` spells out.
 
     Attributes:
         num_tasks: The length of the stream, where it is known.
@@ -42,6 +57,28 @@ class Learner:
     def has_stored(self) -> bool:
         """Whether the latest plan's task has entered the buffer."""
         return len(self.memory.kept) == len(self.plans)
+
+    def stages(self, hooks: TaskHooks, done: int | None = None) -> Iterator[tuple[int, PlannedStage]]:
+        """Goes through a new task, and yields each stage to train with its number.
+
+        With `done`, goes on with the planned task from the stage of that number. So an engine need not hold this
+        generator, which no checkpoint can store.
+        """
+        if done is None:
+            hooks.plan()
+        plan = self.plans[-1]
+        for number in itertools.count(done or 0):
+            self.memory.follow_slots()
+            if number == len(plan.stages) and not self.has_stored:
+                hooks.store()  # The memory stages follow, less any that the buffer leaves empty.
+            if number >= len(plan.all_stages):
+                break
+            if number == 0 and plan.from_scratch:
+                hooks.restart()
+            stage = plan.all_stages[number]
+            if any(self.count_rows(stage)):  # An online buffer may have dropped all that a review was to train on.
+                yield number, stage
+        hooks.end()
 
     def plan(self, size: int, probe: Probe) -> Plan:
         """For the next task, which has `size` samples. It replaces a plan whose task never entered the buffer."""

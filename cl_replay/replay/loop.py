@@ -17,10 +17,10 @@ from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.input_checks import require_samples, run_seed, warn_if_not_classes
-from cl_replay.replay.learner import HoldsLearner, Learner
+from cl_replay.replay.learner import HoldsLearner, Learner, TaskHooks
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.online_pass import check_retrieval, online_steps
-from cl_replay.replay.plan import Plan, Strategy
+from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
@@ -100,19 +100,20 @@ class ReplayLoop(HoldsLearner):
         # An online buffer remembers its classes' numbers.
         numbers = {} if self.memory.slots is None else self._class_numbers
         labels = self._labels(dataset, self.task, numbers)
-        if len(self.plans) == self.task:
-            self.learner.plan(len(dataset), self._probe(self._at_hand(dataset)))
-        plan = self.plans[self.task]
-        require(plan.sizes[-1] == len(dataset), f"task {self.task} is unfinished, and had {plan.sizes[-1]} samples")
-        yield from self._stages_up_to(len(plan.stages), dataset, labels)
-        if not self.learner.has_stored:
-            at_hand = self._at_hand(dataset)
-            self.learner.store(labels, self._probe(at_hand), lambda old: self._labels(at_hand[old], old, numbers))
-            self._copy_kept(dataset)
-            warn_if_not_classes(self.memory, labels)
-        yield from self._stages_up_to(len(plan.all_stages), dataset, labels)
-        self.task += 1
-        self._stages_done = 0
+        is_planned = len(self.plans) > self.task
+        if is_planned:
+            size = self.plans[-1].sizes[-1]
+            require(size == len(dataset), f"task {self.task} is unfinished, and had {size} samples")
+        hooks = TaskHooks(
+            plan=lambda: self.learner.plan(len(dataset), self._probe(self._at_hand(dataset))),
+            restart=self._restart,
+            store=lambda: self._store(dataset, labels, numbers),
+        )
+        for number, planned in self.learner.stages(hooks, self._stages_done if is_planned else None):
+            self._stages_done, self._in_stage = number, True
+            yield self._stage(number, planned, dataset, labels)
+            self._stages_done, self._in_stage = number + 1, False
+        self.task, self._stages_done = self.task + 1, 0
 
     def state_dict(self, stage_done: bool | None = None) -> dict[str, Any]:
         """Inside the loop over `stages`, `stage_done` says whether a resume skips the stage or trains it."""
@@ -174,24 +175,28 @@ class ReplayLoop(HoldsLearner):
         ):
             warnings.warn(f"this state is from another strategy or buffer: {remedy}", stacklevel=3)
 
-    def _stages_up_to(self, end: int, dataset: Any, labels: Tensor) -> Iterator[Stage]:
-        plan = self.plans[self.task]
-        for stage in plan.all_stages[self._stages_done : end]:
-            if plan.from_scratch and self._stages_done == 0:
-                assert self.model is not None
-                restart(self.model, self._initial_weights)
-            # In the plan's own order, on which a seeded loader's batches depend.
-            named, at_hand = [*plan.stages, *plan.memory_stages][self._stages_done], self._at_hand(dataset)
-            parts = {task: at_hand[task] for task in sorted(named, key=lambda task: task != self.task)}
-            rng = generator(self.memory.seed, "shuffle", self.task, self._stages_done)
-            found = Stage(parts, stage.is_review, self.with_task, self.transform, self.collate, rng)
-            if self.memory.slots is not None and not (stage.is_review or stage.from_memory):
-                found.online_pass = partial(self._online_pass, dataset, labels, stage.tasks, rng)
-            if len(found):  # An online buffer may have dropped all that a review was to train on.
-                self._in_stage = True
-                yield found
-                self._in_stage = False
-            self._stages_done += 1
+    def _restart(self) -> None:
+        assert self.model is not None
+        restart(self.model, self._initial_weights)
+
+    def _store(self, dataset: Any, labels: Tensor, numbers: dict[Hashable, int]) -> None:
+        at_hand = self._at_hand(dataset)
+        self.learner.store(labels, self._probe(at_hand), lambda old: self._labels(at_hand[old], old, numbers))
+        *old, new = (positions.tolist() for positions in self.memory.kept)
+        self._samples = [{i: self._samples[task][i] for i in kept} for task, kept in enumerate(old)]
+        self._samples.append({i: _own_copy(dataset[i]) for i in new})
+        warn_if_not_classes(self.memory, labels)
+
+    def _stage(self, number: int, planned: PlannedStage, dataset: Any, labels: Tensor) -> Stage:
+        plan, at_hand = self.plans[-1], self._at_hand(dataset)
+        # In the plan's own order, on which a seeded loader's batches depend.
+        named = [*plan.stages, *plan.memory_stages][number]
+        parts = {task: at_hand[task] for task in sorted(named, key=lambda task: task != self.task)}
+        rng = generator(self.memory.seed, "shuffle", self.task, number)
+        stage = Stage(parts, planned.is_review, self.with_task, self.transform, self.collate, rng)
+        if self.memory.slots is not None and not (planned.is_review or planned.from_memory):
+            stage.online_pass = partial(self._online_pass, dataset, labels, planned.tasks, rng)
+        return stage
 
     def _online_pass(
         self, dataset: Any, labels: Tensor, tasks: list[int], rng: torch.Generator, batch_size: int
@@ -222,11 +227,6 @@ class ReplayLoop(HoldsLearner):
     def _at_hand(self, dataset: Any) -> list[Any]:
         kept = [list(samples.values()) for samples in self._samples[: len(self.memory.kept)]]
         return kept if len(kept) > self.task else [*kept, dataset]
-
-    def _copy_kept(self, dataset: Any) -> None:
-        *old, new = (positions.tolist() for positions in self.memory.kept)
-        self._samples = [{i: self._samples[task][i] for i in kept} for task, kept in enumerate(old)]
-        self._samples.append({i: _own_copy(dataset[i]) for i in new})
 
     def _labels(self, samples: Any, task: int, numbers: dict[Hashable, int]) -> Tensor:
         """Classes by their `numbers`, which grow. With a head for each task, no two tasks share a class."""
