@@ -16,10 +16,11 @@ class RefuseCarriedState(Callback):
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-        for objects, maker in (
-            ([*trainer.callbacks, trainer.precision_plugin], "trainer(stage), with any list or strategy it is in"),  # type: ignore[attr-defined]
-            ([*trainer.optimizers, *schedulers], "configure_optimizers"),
-        ):
+        built_in: dict[str, list[Any]] = {
+            "trainer(stage), with any list or strategy it is in": [*trainer.callbacks, trainer.precision_plugin],  # type: ignore[attr-defined]
+            "configure_optimizers": [*trainer.optimizers, *schedulers],
+        }
+        for maker, objects in built_in.items():
             for each in objects:
                 state, attributes = repr(each.state_dict()), _own_attributes(each)
                 first_state, first_attributes = _first_seen.setdefault(each, (state, attributes))

@@ -102,7 +102,8 @@ def fit_tasks(
 
     def loader(data: Any, **options: Any) -> DataLoader:
         given = {name: value for name, value in loader_options.items() if name not in ("drop_last", "shuffle")}
-        return DataLoader(data, **given | options | {"collate_fn": replay.collate})
+        given["collate_fn"] = replay.collate
+        return DataLoader(data, **given | options)
 
     def shuffled(stage: Stage) -> DataLoader:
         rows = _NoLoneSample(RandomSampler(stage, generator=stage.generator), batch_size, recorded["drop_last"])
