@@ -25,6 +25,7 @@ from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.seeding import generator
+from cl_replay.type_checks import checked
 
 # These count or report the epochs of the experience itself.
 RESTING_IN_EXTRA_STAGES = (
@@ -57,6 +58,7 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         retrieval: With an online buffer, a `Uniform`. By default a step replays as many samples as are new.
     """
 
+    @checked
     def __init__(
         self,
         strategy: Strategy,

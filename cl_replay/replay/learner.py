@@ -12,6 +12,7 @@ from cl_replay.errors import require
 from cl_replay.replay.buffers import Buffer, Memory
 from cl_replay.replay.plan import Context, Plan, PlannedStage, Strategy, make_plan, without_empty
 from cl_replay.replay.similarity import Probe
+from cl_replay.type_checks import checked
 
 
 @dataclass
@@ -35,9 +36,8 @@ class Learner:
         agree: Turns a decision into the one that all processes of a distributed run follow.
     """
 
+    @checked
     def __init__(self, strategy: Strategy, buffer: Buffer, seed: int) -> None:
-        require(isinstance(strategy, Strategy), f"replay must be a Strategy object, not {strategy!r}")
-        require(isinstance(buffer, Buffer), f"buffer must be a Buffer object, not {buffer!r}")
         self.strategy = strategy
         self.memory = Memory(strategy.buffer_for(buffer), seed)
         self.plans: list[Plan] = []

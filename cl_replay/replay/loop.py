@@ -26,6 +26,7 @@ from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import generator
 from cl_replay.settings import describe, differences
+from cl_replay.type_checks import checked
 
 FORMAT = 3
 NO_MODEL = "pass model= and loss= to ReplayLoop"
@@ -53,6 +54,7 @@ class ReplayLoop(HoldsLearner):
         retrieval: With an online buffer, a `Uniform`. By default a step replays as many samples as are new.
     """
 
+    @checked
     def __init__(
         self,
         strategy: Strategy,

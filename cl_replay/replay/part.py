@@ -1,6 +1,7 @@
 """What objectives, updates and readouts have in common."""
 
 from abc import ABC
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,10 @@ class Combination:
     retrieval: Any = None
     is_online: bool = False
     """Whether the buffer is."""
+    classes: Sequence[int] = ()
+    """How many each task has. Empty until the data has been read."""
+    opens_all: bool = False
+    """Whether a shared head uses all of its outputs from the start. False until then."""
 
 
 class Part(Configurable, ABC):
@@ -35,10 +40,7 @@ class Part(Configurable, ABC):
         """Refuse a scenario in which this part means nothing."""
 
     def check_with(self, others: Combination) -> None:
-        """Refuse other choices beside which this part means nothing."""
-
-    def check_network(self, network: Any, others: Combination) -> None:
-        """Refuse a network, or tasks, with which this part means nothing."""
+        """Refuse other choices beside which this part means nothing. Called again once the data is known."""
 
     def notes(self, others: Combination) -> list[str]:
         """What a reader of the results should be told."""

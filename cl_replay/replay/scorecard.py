@@ -16,6 +16,7 @@ from cl_replay.files import write_json
 from cl_replay.metric_table import MATRIX, stored_metrics
 from cl_replay.replay.loop import ReplayLoop
 from cl_replay.settings import describe
+from cl_replay.type_checks import checked
 
 FORMAT = 1
 NOTE = "From your own training code, so runs are told apart only by the settings that it recorded."
@@ -35,6 +36,7 @@ class Scorecard:
         evaluated_on: What the accuracies are measured on.
     """
 
+    @checked
     def __init__(
         self,
         replay: ReplayLoop,

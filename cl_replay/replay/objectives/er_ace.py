@@ -1,7 +1,5 @@
 """ER-ACE, from "New Insights on Reducing Abrupt Representation Change in Online Continual Learning"."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -37,12 +35,15 @@ class ERACE(Objective):
         terms = 1 + (new.any() & batch.replayed.any())
         return (mean_where(entropy, new) + mean_where(entropy, batch.replayed)) / terms
 
-    def check_network(self, network: Any, others: Combination) -> None:
+    def check_with(self, others: Combination) -> None:
         require(
-            network.opens_all or others.is_online or (network.owns[1:].sum(1) > 1).all(),
-            "with ERACE a task of one class has nothing to compete with, and would never be learned: "
-            "set model.outputs to all, or use an online buffer",
+            others.opens_all or others.is_online or 1 not in others.classes[1:],
+            "ERACE would never learn a task of one class: set model.outputs to all, or use an online buffer",
         )
+
+    def notes(self, others: Combination) -> list[str]:
+        is_lost = others.classes[1:][-1:] == [1] and not others.is_online
+        return ["With ERACE, the last task's one class has no unseen one to be learned against."] * is_lost
 
     def check(self, scenario: str) -> None:
         require(

@@ -88,9 +88,10 @@ class Method:
         self._teacher_weights: Tensors | None = None
 
     def check(self, scenario: str, network: Network) -> None:
+        self.others.classes, self.others.opens_all = network.owns.sum(1).tolist(), network.opens_all
         for part in self.given:
             part.check(scenario)
-            part.check_network(network, self.others)
+            part.check_with(self.others)
             require(
                 network.has_features or not part.needs_features,
                 f"{type(part).__name__} needs features: the model's last layer must be an nn.Linear",
