@@ -219,3 +219,18 @@ def test_in_the_domain_scenario_two_classes_of_one_output_cannot_make_a_task(npz
     capsys.readouterr()
     cli("test", "--ckpt_path=1/last.ckpt")
     assert f"{100 * model.metrics()['acc']:.2f}" in capsys.readouterr().out
+
+
+def test_in_the_domain_scenario_the_matching_of_new_names_is_said(npz):
+    def outputs_and_warnings(*labels, **settings):
+        (stream := extend("0", saved(npz, *labels), **settings)[1]).setup()
+        outputs = dict(zip(stream.layout.names[1], stream.layout.outputs[1], strict=True))
+        return outputs, " ".join(stream.summary.warnings)
+
+    first_run(npz, "domain")
+    outputs, said = outputs_and_warnings(2, 3)
+    assert f"{', '.join(sorted(outputs, key=outputs.get))} take the outputs of ant, bee" in said
+    assert "data.class_order" in said
+    assert outputs_and_warnings(2, 3, class_order=["dog", "cat"]) == ({"dog": 0, "cat": 1}, "")
+    outputs, said = outputs_and_warnings(0, 2)
+    assert outputs == {"ant": 0, "cat": 2} and "cat get outputs of their own" in said

@@ -1,5 +1,6 @@
 """No part of a source is misread, or ignored without a word."""
 
+import itertools
 import random
 import shutil
 import zipfile
@@ -9,9 +10,9 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import cli, refused, results
+from support import cli, fit, refused, results, tiny_model
 from test_own_data import load, saved, write_tree
-from torch.utils.data import ConcatDataset, Subset, TensorDataset
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from cl_replay.data import TaskStream, storage
 from cl_replay.errors import UsageError
@@ -373,3 +374,132 @@ def test_unix_times_in_float32_raise_no_alarm():
     x = np.c_[1.7e9 + np.arange(600), np.random.default_rng(0).normal(size=600)].astype(np.float32)
     stream = saved({"x": x, "y": np.arange(600) % 4})
     assert stream.warnings() == [] and standardised(stream).std(0).tolist() == pytest.approx([1, 1], abs=0.05)
+
+
+def names_by_pixel(source):
+    """For each brightness of a photo, the name of its class."""
+    (stream := TaskStream(source, 1, seed=0)).setup()
+    x, y = (torch.cat(part) for part in zip(stream.train, *stream.test, strict=True))
+    name_of = dict(zip(stream.layout.outputs[0], stream.layout.names[0], strict=True))
+    return sorted({(int(pixel), name_of[label]) for pixel, label in zip(x[:, 0, 0, 0], y.tolist(), strict=True)})
+
+
+def numbered_photos(root, numbers=(1, 2, 10), count=3):
+    for number in numbers:
+        Path(root, str(number)).mkdir(parents=True)
+        for copy in range(count):
+            Image.new("L", (2, 2), number).save(Path(root, str(number), f"{copy}.png"))
+
+
+class Relabelled(torch.utils.data.Dataset):
+    def __init__(self, inner, change):
+        self.inner, self.change = inner, change
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        x, y = self.inner[index]
+        return x, self.change(y)
+
+
+def test_a_datasets_names_follow_its_samples():
+    from torchvision.datasets import ImageFolder
+
+    class Numbered(ImageFolder):
+        def find_classes(self, directory):
+            return ["1", "10", "2"], {"1": 1, "10": 0, "2": 2}
+
+    numbered_photos("set")
+    numbered_photos("fewer", (1, 2))
+    plain, right = ImageFolder("set"), [(1, "1"), (2, "2"), (10, "10")]
+    for source in (
+        Numbered("set"),
+        ConcatDataset([Subset(Numbered("set"), rows) for rows in ([8, 0, 4], [1, 2, 3, 5, 6, 7])]),
+        ImageFolder("set", target_transform=lambda y: 2 - y),
+        Relabelled(Subset(plain, range(8, -1, -1)), lambda y: (y + 1) % 3),
+        {"train": plain, "test": ImageFolder("fewer")},
+    ):
+        assert names_by_pixel(source) == right
+    assert names_by_pixel(Relabelled(plain, lambda y: y % 2)) == [(1, "0"), (2, "0"), (10, "1")]
+
+
+def test_a_test_split_that_is_passed_over_is_remarked():
+    from torchvision.datasets import ImageFolder
+
+    def warnings(source, **settings):
+        (stream := TaskStream(source, **settings)).setup()
+        return stream.warnings()
+
+    trees(train="train", test="test")
+    shutil.copytree("set/train", "photos")
+    np.savetxt("rows.csv", np.c_[np.arange(30) % 4, np.random.default_rng(0).normal(size=(30, 2))], delimiter=",")
+    flagged = TensorDataset(torch.rand(20, 3), torch.arange(20) % 4)
+    flagged.mode = "train"
+    for source, settings, sign in (
+        ("test_layouts.Rows", {"source_args": {"path": "rows.csv", "train": True}}, "train=True"),
+        (Subset(flagged, range(16)), {}, "mode=train"),
+        (ImageFolder("set/train"), {}, "root=train"),
+        ("set/train", {}, "test beside train"),
+    ):
+        assert sign in warnings(source, **settings)[0]
+    assert warnings(ImageFolder("photos")) == warnings("set", splits={"train": "train"}) == []
+
+
+@pytest.mark.parametrize("folder_stays", [False, True])
+def test_a_class_without_test_photos_is_learned(folder_stays):
+    trees(train="train", test="test")
+    shutil.rmtree("set/test/bee")
+    if folder_stays:
+        Path("set/test/bee").mkdir()
+    stream = load("set", class_order=CLASSES)
+    assert (stream.sizes, [len(test.y) for test in stream.test]) == ([12, 12], [5, 10])
+    assert "bee" in stream.warnings()[0]
+
+
+def test_a_class_of_one_sample_is_learned_and_a_task_without_tests_is_null():
+    arrays = clean_arrays()
+    lone = {"x": arrays["x_train"][5:], "y": arrays["y_train"][5:]}
+    settings = {"class_order": CLASSES, "classes_per_task": [1, 3], "scenario": "class"}
+    stream = saved(lone, **settings, validation=0.2, corruptions={0: "rotation"})
+    assert (stream.sizes, [len(test.y) for test in stream.test]) == ([1, 12], [0, 3])
+    model = fit(tiny_model(), stream)
+    assert model.history.matrix[1][0] is None is model.metrics()["acc"] and model.history.matrix[1][1] is not None
+    assert "Task 0" in stream.warnings()[1]
+
+
+def test_only_one_hot_rows_are_told_to_save_the_argmax():
+    x, one_hot = np.zeros((4, 2)), np.eye(4)
+    for y, is_told in ((one_hot, True), (one_hot + one_hot[::-1], False), (one_hot * 0.6 + 0.1, False)):
+        with pytest.raises(UsageError) as refusal:
+            saved({"x": x, "y": y})
+        assert ("argmax" in str(refusal.value), "ReplayLoop" in str(refusal.value)) == (is_told, not is_told)
+
+
+class Yielded(IterableDataset):
+    """It fills one tensor again and again."""
+
+    def __init__(self, x, y, noise=0.0):
+        self.x, self.y, self.noise = x, y, noise
+
+    def __iter__(self):
+        row = torch.zeros(5)
+        for x, y in zip(self.x, self.y, strict=False):
+            yield row.copy_(torch.tensor(x)).add_(self.noise * torch.rand(5)), y
+
+
+def test_an_iterable_dataset(monkeypatch):
+    x, y, *_ = clean_arrays(shape=(5,)).values()
+    (stream := TaskStream(Yielded(x, y), seed=0)).setup()
+    assert (stream.fingerprint, stream.warnings()) == (saved({"x": x, "y": y}).fingerprint, [])
+    (stream := TaskStream(Yielded(x, y, noise=1))).setup()
+    assert "Each pass" in stream.warnings()[0]
+    monkeypatch.setattr(storage, "memory_budget", lambda: 0)
+    monkeypatch.setattr("cl_replay.data.datasets.LEAST_ROOM", 10**5)
+    for source, message in (
+        (Yielded(itertools.cycle(x), itertools.cycle(y)), "endless"),
+        (Subset(Yielded(x, y), [0]), "cannot pick"),
+        (torch.utils.data.Dataset(), "not a Dataset"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            TaskStream(source).setup()

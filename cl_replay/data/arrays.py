@@ -11,6 +11,7 @@ from cl_replay.data import storage
 from cl_replay.data.axes import TOKENS, channels_first, find_axes
 from cl_replay.errors import require
 
+SEVERAL_LABELS = "For several labels a sample, use ReplayLoop with your own loss"
 FEWEST_STEPS = 1000
 """A channel stays in float64 if float32 would have fewer steps than this between its least and greatest value."""
 
@@ -45,7 +46,10 @@ def as_samples(
 
 
 def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
-    hint = "; of one-hot rows, save the argmax" if y.ndim == 2 and len(y) == count else ""
+    hint = ""
+    if y.ndim > 1 and len(y) == count:
+        is_one_hot = y.ndim == 2 and y.dtype.kind in "buif" and ((y == 1).any(1) & ((y != 0).sum(1) == 1)).all()
+        hint = "; of one-hot rows, save the argmax" if is_one_hot else f". {SEVERAL_LABELS}"
     require(
         y.shape in ((count,), (count, 1)), f"{where} needs {count} labels, one a sample, not shape {y.shape}{hint}"
     )

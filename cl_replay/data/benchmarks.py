@@ -11,13 +11,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from cl_replay.data import storage
 from cl_replay.data.sources import Source
 from cl_replay.data.tasks import Samples, Task
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import UsageError
 from cl_replay.settings import import_object
 
 AVALANCHE_HOME = "~/.avalanche"
@@ -58,18 +57,11 @@ def built(benchmark: Any, arguments: dict[str, Any]) -> Any:
 
 def split_by_class(source: Source, groups: Sequence[Sequence[int]]) -> list[Task]:
     """One task for each group of class positions."""
-
-    def labels_only(y: Tensor) -> TensorDataset:
-        dataset = TensorDataset(torch.arange(len(y)), y)
-        dataset.targets = y.tolist()  # type: ignore[attr-defined]
-        return dataset
-
-    tested = set(source.y_test.tolist())
-    untested = [source.names[label] for group in groups for label in group if label not in tested]
-    require(not untested, f"the test set has no sample of the classes {untested[:5]}: see data.class_order")
+    labels = TensorDataset(torch.arange(len(source.y_train)), source.y_train)
+    labels.targets = source.y_train.tolist()  # type: ignore[attr-defined]
     benchmark = import_avalanche().benchmarks.nc_benchmark(
-        labels_only(source.y_train),
-        labels_only(source.y_test),
+        labels,
+        labels,  # Avalanche fails on a test set that lacks a class.
         n_experiences=len(groups),
         task_labels=True,
         fixed_class_order=[label for group in groups for label in group],
@@ -78,14 +70,11 @@ def split_by_class(source: Source, groups: Sequence[Sequence[int]]) -> list[Task
     )
     local = torch.tensor(benchmark.class_mapping)
 
-    def take(x: Tensor, y: Tensor, assigned: list[int]) -> Samples:
-        rows = torch.tensor(sorted(assigned))
-        return Samples(storage.select(x, rows), local[y[rows]])
-
+    train, test = Samples(source.x_train, local[source.y_train]), Samples(source.x_test, local[source.y_test])
     return [
         Task(
-            take(source.x_train, source.y_train, benchmark.train_exps_patterns_assignment[task]),
-            take(source.x_test, source.y_test, benchmark.test_exps_patterns_assignment[task]),
+            train.take(torch.tensor(sorted(benchmark.train_exps_patterns_assignment[task]))),
+            test.take(torch.isin(source.y_test, torch.tensor(group))),
             [source.classes[label] for label in group],
             [source.names[label] for label in group],
         )

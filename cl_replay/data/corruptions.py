@@ -57,8 +57,10 @@ def corrupt(
     samples: Samples, chain: Sequence[Corruption], seed: int, num_classes: int, shared: Path | None = None
 ) -> Samples:
     """Runs that name the same `shared` folder do the work once."""
+    if not chain or not len(samples.y):
+        return samples
     rows, labels = storage.chunk_rows(samples.x.shape), []
-    corrupt_chunk = partial(_shared_chunk, shared) if shared and chain else _corrupt_chunk
+    corrupt_chunk = partial(_shared_chunk, shared) if shared else _corrupt_chunk
 
     def change(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         x, y = corrupt_chunk(x, y, chain, seed, num_classes)

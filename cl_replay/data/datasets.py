@@ -1,21 +1,28 @@
 """Any PyTorch `Dataset` as a source. It is read once, so its per-sample code stays out of the training loop."""
 
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from cl_replay.data import storage
+from cl_replay.data.arrays import SEVERAL_LABELS
+from cl_replay.data.dataset_names import are_numbered_alike, class_names
 from cl_replay.data.numpy_files import PARTS
 from cl_replay.data.pictures import as_pixels, is_grey, upright_size
-from cl_replay.data.reading import Raw, Reading, Split, choose_splits, listed
+from cl_replay.data.reading import Raw, Reading, Split, choose_splits, listed, role_of, splits_beside
 from cl_replay.errors import UsageError, require
 from cl_replay.seeding import seeded
 from cl_replay.settings import import_object
+
+LEAST_ROOM = 2**30
+"""The bytes that an iterable data set may always fill."""
+SAMPLE_OVERHEAD = 1024
 
 
 def read_datasets(source: Any, reading: Reading) -> Raw:
@@ -32,17 +39,65 @@ def read_datasets(source: Any, reading: Reading) -> Raw:
         if is_grey_set and (reading.like is None or reading.like.shape[0] == 1):
             raw.splits = [split._replace(x=split.x[:, :1]) for split in raw.splits]
         raw.axes = "NCHW"
-    names = [_class_names(reader.dataset, reader.fields[1]) for reader in readers]
-    require(
-        None in names or names[0] == names[-1],
-        "the two splits number their classes differently: their lists of classes differ",
-    )
-    raw.class_names = None if names[0] is None else np.array(names[0])
+    _name_classes(raw, readers)
+    if len(readers) == 1 and not reading.splits:
+        arguments = _arguments(source, reading) if isinstance(source, str) else {}
+        if signs := _signs_of_splits(readers[0].dataset, arguments):
+            raw.warnings.append(
+                f"The data set seems to have splits of its own ({listed(signs, 3)}), but is tested on a part of "
+                "this one. Give its test split too, by data.splits or as a dict of data sets."
+            )
+    raw.warnings += [
+        f"Each pass over {reader.name} differs, and only the first is kept." for reader in readers if reader.varies
+    ]
     return raw
+
+
+def _name_classes(raw: Raw, readers: list["_Reader"]) -> None:
+    if any(split.y.dtype.kind not in "iuf" or split.y.size != len(split.y) for split in raw.splits):
+        return
+    names = [
+        class_names(reader.dataset, reader.fields[1], dict(enumerate(split.y.ravel().tolist())))
+        for reader, split in zip(readers, raw.splits, strict=True)
+    ]
+    raw.class_names, test = names[0], raw.splits[-1]
+    if not are_numbered_alike(names[0], names[-1]):
+        # As two ImageFolders do, if a class has no test photos.
+        label_of = {name: label for label, name in names[0].items()}
+        labels = [label_of.get(names[-1].get(label, "")) for label in test.y.ravel().tolist()]
+        require(
+            None not in labels and len(label_of) == len(names[0]),
+            "the two splits number their classes differently, and their names do not match either",
+        )
+        raw.splits[-1] = test._replace(y=np.array(labels))
+        raw.notes.append("The two splits number their classes differently, so they are matched by name.")
+
+
+def _arguments(path: str, reading: Reading) -> dict[str, Any]:
+    parameters = inspect.signature(import_object("data.source", path)).parameters
+    return {name: each.default for name, each in parameters.items()} | (reading.source_args or {})
+
+
+def _signs_of_splits(dataset: Any, arguments: dict[str, Any]) -> list[str]:
+    """The arguments and attributes that choose one split of several, also within wrappers."""
+    signs = []
+    for key, value in (getattr(dataset, "__dict__", {}) | arguments).items():
+        name = key.lstrip("_")
+        if isinstance(value, Dataset) or name == "datasets":
+            parts = value if isinstance(value, list) else [value]
+            signs += [sign for part in parts for sign in _signs_of_splits(part, {})]
+        elif isinstance(value, bool):
+            signs += [f"{name}={value}"] if role_of(name) else []
+        elif isinstance(value, str | Path) and splits_beside(Path(value)):
+            signs.append(f"{name}={Path(value).name}")
+        elif (isinstance(value, str) and value.isalpha() and role_of(value)) or (name == "split" and value):
+            signs.append(f"{name}={value}")
+    return list(dict.fromkeys(signs))
 
 
 def _by_split(source: Any, reading: Reading) -> tuple[list[tuple[str, Any]], list[str]]:
     stated = {role: (reading.splits or {})[role] for role in ("train", "test") if role in (reading.splits or {})}
+    require(isinstance(source, str) or not reading.source_args, "data.source_args is for an import path")
     if isinstance(source, str):
         create, shared = import_object("data.source", source), reading.source_args or {}
         require(callable(create), f"data.source: {source} is not a class or a function")
@@ -80,59 +135,72 @@ class _Reader:
         require(not hasattr(dataset, "train_stream"), "the source is a benchmark: pass it as benchmark=")
         is_arrays = isinstance(dataset, tuple) and all(hasattr(part, "shape") for part in dataset)
         require(not is_arrays, f"{name} is a tuple of arrays: wrap them in a TensorDataset")
-        by_index = hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
-        require(hasattr(dataset, "__getitem__" if by_index else "__iter__"), f"{name} is not a Dataset")
+        is_splits = isinstance(dataset, Mapping) and 0 not in dataset
+        require(not is_splits, f"{name} is a dict of data sets: name its keys in data.splits")
         self.name, self.dataset, self.side = name, dataset, reading.image_size
         self.size = (self.side, self.side) if self.side else None
         if reading.like and len(reading.like.shape) == 3:
             self.size = reading.like.shape[2], reading.like.shape[1]
-        self.samples = dataset if by_index else list(dataset)
-        require(len(self.samples), f"{name} has no samples")
-        first = self.samples[0]
-        self.fields = reading.fields or _find_fields(name, first)
-        self.has_pictures, self.all_grey = isinstance(self._pair(first)[0], Image.Image), True
+        self.fields: Sequence[int | str] = reading.fields or ()
+        self.has_pictures, self.all_grey, self.varies = False, True, False
+        if _has_rows(dataset):
+            self._count, self._row = len(dataset), lambda row: self._pair(dataset[row])
+        else:
+            pairs = self._one_pass()
+            self._count, self._row = len(pairs), pairs.__getitem__
+        require(self._count, f"{name} has no samples")
+        self._row(0)
         require(
             self.has_pictures or self.side is None or reading.like,
             f"data.image_size is for pictures, and {name} gives arrays",
         )
 
     def read(self) -> Split:
-        first, labels = self._input(0), []
+        first, labels = self._row(0)[0].copy(), []
         require(
-            all(np.array_equal(first, self._input(0), equal_nan=True) for _ in range(8)),
+            all(np.array_equal(first, self._row(0)[0], equal_nan=True) for _ in range(8)),
             f"{self.name} changes its samples at random, and would be read only once: "
             "take the random transforms out, and use data.augment",
         )
-        x = storage.allocate([len(self.samples), *first.shape], first.dtype)
-        for row, (own, label) in enumerate(self._pairs()):
+        x = storage.allocate([self._count, *first.shape], first.dtype)
+        for row in range(self._count):
+            own, label = self._row(row)
             if own.shape != first.shape:
                 remedy = "set data.image_size" if self.has_pictures else "resize them in the data set"
                 raise UsageError(f"{self.name} has samples of shapes {first.shape} and {own.shape}: {remedy}")
             if not np.can_cast(own.dtype, x.dtype):
                 x = x.astype(np.promote_types(own.dtype, x.dtype))
             x[row] = own
-            labels.append(label.tolist() if hasattr(label, "tolist") else label)
+            labels.append(label)
         kinds = {(np.shape(label), isinstance(label, str | bytes)) for label in labels}
-        require(len(kinds) == 1, f"{self.name} must give each sample one label, a whole number or a string")
+        require(len(kinds) == 1, f"{self.name} must give each sample one whole number or string. {SEVERAL_LABELS}")
         return Split(self.name, x, np.array(labels), f"the inputs of {self.name}", f"the labels of {self.name}")
 
-    def _pairs(self) -> Iterator[tuple[np.ndarray, Any]]:
-        for row in range(len(self.samples)):
-            x, label = self._pair(self.samples[row])
-            yield self._as_array(x), label
+    def _one_pass(self) -> list[tuple[np.ndarray, Any]]:
+        is_iterable = getattr(type(self.dataset), "__iter__", None) not in (None, Iterable.__iter__)
+        require(is_iterable, f"{self.name} is not a Dataset: it needs __len__ and __getitem__, or __iter__")
+        pairs, room = [], max(storage.memory_budget(), LEAST_ROOM)
+        for sample in self.dataset:
+            x, label = self._pair(sample)
+            pairs.append((x.copy(), label))  # The data set may fill the same array again.
+            room -= x.nbytes + SAMPLE_OVERHEAD
+            require(room > 0, f"{self.name} is endless or too large to hold: end it, or raise CL_REPLAY_MEMORY_MB")
+        with seeded(1, "data set"):
+            again = zip(pairs[:8], map(self._pair, self.dataset), strict=False)
+            self.varies = any(not np.array_equal(x, own, equal_nan=True) for (x, _), (own, _) in again)
+        return pairs
 
-    def _input(self, row: int) -> np.ndarray:
-        return self._as_array(self._pair(self.samples[row])[0])
-
-    def _pair(self, sample: Any) -> tuple[Any, Any]:
+    def _pair(self, sample: Any) -> tuple[np.ndarray, Any]:
+        self.fields = self.fields or _find_fields(self.name, sample)
         try:
-            return sample[self.fields[0]], sample[self.fields[1]]
+            x, label = sample[self.fields[0]], sample[self.fields[1]]
         except (KeyError, IndexError, TypeError) as error:
             raise UsageError(f"data.fields: a sample of {self.name} has no {listed(self.fields)}") from error
+        return self._as_array(x), label.tolist() if hasattr(label, "tolist") else label
 
     def _as_array(self, x: Any) -> np.ndarray:
         if isinstance(x, Image.Image):
-            self.all_grey = self.all_grey and is_grey(x)
+            self.has_pictures, self.all_grey = True, self.all_grey and is_grey(x)
             size = self.size or upright_size(x)
             pixels = as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", size)
             return np.atleast_3d(pixels).transpose(2, 0, 1)
@@ -147,22 +215,12 @@ class _Reader:
         return array
 
 
-def _class_names(dataset: Any, field: int | str) -> list[str] | None:
-    """As torchvision and Hugging Face give them, also through PyTorch's wrappers."""
+def _has_rows(dataset: Any) -> bool:
+    """Whether its samples can be taken by number. Every `Dataset` inherits a `__getitem__` that only raises."""
     if isinstance(dataset, Subset):
-        return _class_names(dataset.dataset, field)
-    if isinstance(dataset, ConcatDataset):
-        first, *others = (_class_names(part, field) for part in dataset.datasets)
-        agree = all(None in (first, other) or first == other for other in others)
-        require(agree, "the parts of a ConcatDataset list different classes, so one label would stand for several")
-        return first if None not in others else None
-    features = getattr(dataset, "features", None)
-    label = features.get(field) if isinstance(features, Mapping) else None
-    names = getattr(label, "names", None) or getattr(dataset, "classes", None)
-    # With a target transform, a label is no longer a position among them.
-    if isinstance(names, list | tuple | np.ndarray) and not getattr(dataset, "target_transform", None):
-        return [str(name) for name in names]
-    return None
+        require(not isinstance(dataset.dataset, IterableDataset), "a Subset cannot pick from an IterableDataset")
+    has_item = getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
+    return has_item and hasattr(dataset, "__len__") and not isinstance(dataset, IterableDataset)
 
 
 def _find_fields(name: str, sample: Any) -> Sequence[int | str]:

@@ -1,5 +1,6 @@
 """Data for a model that has been trained already: read to fit it, with its classes matched to the known ones."""
 
+import re
 from dataclasses import replace
 
 from torch import Tensor
@@ -66,8 +67,13 @@ class Delivery(TaskStream):
                     shared and len(task.names) == count,
                     f"in the domain scenario the classes {listed(task.names)} must be known, or {count} new ones",
                 )
-                rows.append(list(range(count)))
-                continue
+                self._say_matching(task.names, by_name)
+                by_name |= {name: output for output, name in enumerate(task.names)}
+            elif scenario == "domain" and (new := [name for name in task.names if name not in by_name]):
+                self.summary.warnings.append(
+                    f"The new classes {listed(new)} get outputs of their own, beside {listed(by_name)}. "
+                    "If one is a known class under another name, rename it."
+                )
             by_name = {} if scenario == "task" else by_name
             for name in task.names:
                 if name not in by_name:
@@ -86,6 +92,16 @@ class Delivery(TaskStream):
         )
         return rows
 
+    def _say_matching(self, names: list[str], by_name: dict[str, int]) -> None:
+        first_names = {output: name for name, output in reversed(by_name.items())}
+        old = [first_names[output] for output in range(len(names))]
+        matching = f"The new classes {listed(names, 20)} take the outputs of {listed(old, 20)}, in this order."
+        if self.class_order:
+            self.summary.notes.append(matching)
+        else:
+            remedy = "relabel them" if self.benchmark is not None else "list them in data.class_order"
+            self.summary.warnings.append(f"{matching} That order is arbitrary: to choose another, {remedy}.")
+
     def _require_matchable(self, names: list[str], known: dict[str, int]) -> None:
         spellings = {_letters(name): name for name in known}
         for name in names:
@@ -103,4 +119,7 @@ class Delivery(TaskStream):
 
 
 def _letters(name: str) -> str:
-    return name.casefold().strip().replace("_", " ").replace("-", " ") if not name.lstrip("-").isdecimal() else name
+    """The same for names that differ only in case, spaces or hyphens, or in how they write a number."""
+    if re.fullmatch(r"-?\d+(\.0*)?", name.strip()):
+        return str(int(name.partition(".")[0]))
+    return name.casefold().strip().replace("_", " ").replace("-", " ")

@@ -38,8 +38,10 @@ class FolderLayout:
             place for each in (*folders, *homes) for place in (each.resolve(), *each.resolve().parents)
         }
         self.splits = {
-            self._name(folder / "*" / inner if inner else folder): self._list_split(folder, inner)
-            for folder, inner in places
+            self._name(folder / "*" / inner if inner else folder): self._list_split(
+                folder, inner, is_test=number > 0
+            )
+            for number, (folder, inner) in enumerate(places)
         }
         self._note_rest(root, folders)
         if self._other_files:
@@ -97,20 +99,20 @@ class FolderLayout:
         )
         return [root]
 
-    def _list_split(self, folder: Path, inner: str) -> Labelled:
+    def _list_split(self, folder: Path, inner: str, is_test: bool) -> Labelled:
         if _is_annotated(folder):
             return self._list_annotated(folder)
         require(_folders(folder), f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
         images = []
         for path in _visible(folder):
             if path.is_dir():
-                require((path / inner).is_dir(), f"the class folder {path} has no folder {inner}")
-                own = self._images(path / inner, path / inner)
-                require(own, f"the class folder {path} holds no images")
+                own = self._images(path / inner, path / inner) if (path / inner).is_dir() else []
+                require(own or is_test, f"the class folder {path / inner} holds no images")
                 images += [(image, path.name) for image in own]
             else:
                 require(not _is_image(path), f"{path} has no class: move it into a class's folder")
                 self._other_files.append(path)
+        require(images, f"{folder / '*' / inner} holds no images")
         deeper = [image.parent.name for image, name in images if image.parent != folder / name / inner]
         if deeper:
             names = listed(dict.fromkeys(deeper), 4)

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from cl_replay.data import storage
+from cl_replay.data.arrays import as_names
 from cl_replay.data.reading import ROLES, USE_A_DATASET, Raw, Split, listed, role_of
 from cl_replay.errors import UsageError, require
 from cl_replay.limits import check_samples
@@ -74,7 +75,7 @@ def read_npz_source(path: Path, stated: dict[str, Any] | None) -> Raw:
     raw = Raw([Split(f"{x}, {y}", file.read(x), file.read(y), x, y) for x, y in pairs])
     unused = [name for name in file.members if not any(name in pair for pair in pairs)]
     for name in (name for wanted in CLASS_NAMES for name in unused if name.lower() == wanted):
-        raw.class_names = file.read(name)
+        raw.class_names = dict(enumerate(as_names(file.read(name))))
         unused.remove(name)
         break
     if len(pairs) == 1 and not stated:

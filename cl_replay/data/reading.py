@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,11 +59,13 @@ class Raw:
     """The training split, and then the test split if there is one."""
 
     splits: list[Split]
-    class_names: np.ndarray | None = None
+    class_names: dict[int, str] = field(default_factory=dict)
+    """By label."""
     axes: str | None = None
     """Where the reader knows them."""
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def role_of(name: str) -> str | None:
@@ -71,6 +74,14 @@ def role_of(name: str) -> str | None:
     words = [word.removesuffix("set").removesuffix("data") for word in words]
     roles = [role for role, spellings in ROLES.items() if any(word in spellings for word in words)]
     return roles[0] if len(roles) == 1 else None
+
+
+def splits_beside(path: Path) -> list[str]:
+    """For the file or folder of a training split, the test and validation splits that lie next to it."""
+    if role_of(path.name) != "train" or not path.exists():
+        return []
+    names = (other.name for other in path.absolute().parent.iterdir() if other.suffix == path.suffix)
+    return sorted(name for name in names if role_of(name) in ("test", "validation"))
 
 
 def choose_splits(where: str, names: Sequence[str]) -> list[str]:

@@ -19,7 +19,7 @@ from cl_replay.data.axes import axes_like
 from cl_replay.data.datasets import read_datasets
 from cl_replay.data.image_folder import read_image_folder
 from cl_replay.data.numpy_files import read_npz_source
-from cl_replay.data.reading import USE_A_DATASET, Raw, Reading, Split, listed
+from cl_replay.data.reading import USE_A_DATASET, Raw, Reading, Split, listed, splits_beside
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, require
@@ -85,7 +85,13 @@ def _read(source: Any, reading: Reading) -> Raw:
         require(value is None, f"data.{setting} has no meaning for the source {source}")
     if name:
         return _digits() if name == "digits" else _torchvision(TORCHVISION[name])
-    return read_image_folder(path, reading) if path.is_dir() else read_npz_source(path, reading.splits)
+    raw = read_image_folder(path, reading) if path.is_dir() else read_npz_source(path, reading.splits)
+    if len(raw.splits) == 1 and not reading.splits and (others := splits_beside(path)):
+        raw.warnings.append(
+            f"{listed(others)} beside {path.name} is not read, and the test set is a part of {path.name}. "
+            "To test on it, give one source that holds both."
+        )
+    return raw
 
 
 def _is_import_path(source: str) -> bool:
@@ -134,18 +140,19 @@ def _from_raw(source: str, raw: Raw, reading: Reading) -> Source:
         "If it is unlabelled, name another with data.splits",
     )
     require("" not in classes, f"{source}: some samples have an empty label")
-    names = _class_names(unique, raw)
+    names = _class_names(classes, raw)
     if classes[0] == -1 and 0 in classes:
         raw.notes.append("The label -1 counts as a class, unless data.class_order leaves it out.")
     labels = [torch.from_numpy(np.searchsorted(unique, y)) for y in ys]
     split_names = [train.name, test.name]
     if len(xs) == 1:
         split_names[1] = "every fifth sample of each class"
-        rows = _own_split(source, labels[0], names)
+        rows = _own_split(labels[0])
         xs, labels = [storage.select(xs[0], part) for part in rows], [labels[0][part] for part in rows]
     if copies := _count_copies(*xs):
         raw.notes.append(f"{copies:,} of the {len(xs[1]):,} test samples equal a training sample.")
     summary = Summary.of(split_names, [len(y) for y in labels], names, axes, raw.left_out, raw.notes)
+    summary.warnings += raw.warnings
     return Source(xs[0], labels[0], xs[1], labels[1], classes, names, summary)
 
 
@@ -154,27 +161,27 @@ def _count_copies(train: Tensor, test: Tensor) -> int:
     return sum(tested.pop(hash(row.tobytes()), 0) for row in train.numpy())
 
 
-def _class_names(labels: np.ndarray, raw: Raw) -> list[str]:
-    if raw.class_names is not None and labels.dtype.kind == "i":
-        given = as_names(raw.class_names)
-        if labels[0] >= 0 and labels[-1] < len(given):
-            if labels[0] > 0:
+def _class_names(labels: list[Label], raw: Raw) -> list[str]:
+    given: dict[Any, str] = raw.class_names
+    if given and isinstance(labels[0], int):
+        from_zero = given.keys() == set(range(len(given)))
+        if given.keys() >= set(labels):
+            if from_zero and labels[0] > 0:
                 raw.notes.append(
                     f"Class names count from the label 0, so the label {labels[0]} is {given[labels[0]]}."
                 )
-            return [given[label] for label in labels]
-        if len(given) == len(labels):
-            return given
+            return as_names(np.array([given[label] for label in labels]))
+        if from_zero and len(given) == len(labels):
+            return as_names(np.array([given[number] for number in range(len(given))]))
         raw.left_out.append(f"{len(given)} class names, which do not fit the labels {listed(labels)}")
-    return [str(label) for label in labels.tolist()]
+    return [str(label) for label in labels]
 
 
-def _own_split(source: str, y: Tensor, names: list[str]) -> tuple[Tensor, Tensor]:
-    """Every fifth sample of a class is for testing, or the last of a smaller class. No seed changes this."""
+def _own_split(y: Tensor) -> tuple[Tensor, Tensor]:
+    """Every fifth sample of a class is for testing, or the last of 2 to 4. No seed changes this."""
     test = torch.zeros(len(y), dtype=torch.bool)
-    for name, rows in zip(names, y.argsort(stable=True).split(y.bincount().tolist()), strict=True):
-        require(len(rows) > 1, f"{source}: class {name} has one sample, too few to train and test on")
-        test[rows[min(4, len(rows) - 1) :: 5]] = True
+    for rows in y.argsort(stable=True).split(y.bincount().tolist()):
+        test[rows[min(4, len(rows) - 1) :: 5]] = len(rows) > 1
     return (~test).nonzero().flatten(), test.nonzero().flatten()
 
 
@@ -202,4 +209,4 @@ def _torchvision(name: str) -> Raw:
         ) from error
     finally:
         socket.setdefaulttimeout(patience)
-    return Raw(splits, np.array(dataset.classes))
+    return Raw(splits, dict(enumerate(dataset.classes)))

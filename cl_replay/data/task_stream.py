@@ -26,7 +26,7 @@ from cl_replay.data.scales import Scale
 from cl_replay.data.sources import Source, known_name, load_source
 from cl_replay.data.standardization import check_standardization, standardization
 from cl_replay.data.stream import fingerprint
-from cl_replay.data.tasks import Samples, Task, hold_out
+from cl_replay.data.tasks import Samples, Task, hold_out, untested
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import object_name
@@ -192,6 +192,7 @@ class TaskStream(SampleStream):
         first = tasks[0].train.x
         require(not self.augment or first.ndim == 4, "data.augment needs images")
         scale = Scale.of([task.train.x for task in tasks])
+        self.summary.warnings += untested(tasks, self.first_task)
         self.summary.describe_stream(tasks, scale, self.axes)
         if self.axes != TOKENS and not self.validation:
             self.summary.warnings += scale.check("the test set", [task.test.x for task in tasks])

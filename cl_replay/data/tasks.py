@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
+from cl_replay.data.reading import listed
 from cl_replay.data.sources import Label
 from cl_replay.errors import require
 
@@ -33,12 +34,28 @@ class Task:
     """A benchmark's task label. Tasks that have the same one share a head."""
 
 
+def untested(tasks: list[Task], first: int) -> list[str]:
+    """Warnings of the classes and tasks that have no test sample. The tasks count from `first`."""
+    empty = [number for number, task in enumerate(tasks, first) if not len(task.test.y)]
+    require(len(empty) < len(tasks), "no class has a test sample: add samples, or set data.validation")
+    names = {}
+    for task in tasks:
+        tested = set(task.test.y.tolist())
+        names |= {name: None for label, name in enumerate(task.names) if label not in tested}
+    warnings = [f"No test sample is of the classes {listed(names)}: they are learned, but no accuracy covers them."]
+    if empty:
+        warnings.append(
+            f"Task {listed(empty)} has no test sample, so its accuracy and every mean over it are null, "
+            "and from there on nothing is measured inside tasks."
+        )
+    return warnings if names else []
+
+
 def hold_out(task: Task, fraction: float, rng: torch.Generator) -> Task:
-    """Replace the test set by `fraction` of each class of the training set, at least one sample of each."""
+    """Replace the test set by `fraction` of each class of the training set: at least one, and never all."""
     held = torch.zeros(len(task.train.y), dtype=torch.bool)
-    for label, name in enumerate(task.names):
+    for label in range(len(task.classes)):
         rows = (task.train.y == label).nonzero().flatten()
-        require(len(rows) > 1, f"data.validation: class {name} has one sample, so none can be held out")
         count = min(max(1, round(fraction * len(rows))), len(rows) - 1)
         held[rows[torch.randperm(len(rows), generator=rng)[:count]]] = True
     return replace(task, train=task.train.take(~held), test=task.train.take(held))
