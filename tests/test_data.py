@@ -8,11 +8,12 @@ from support import TinyNet, fit, on, tiny_model, tiny_stream
 from torch.utils.data import TensorDataset
 
 from cl_replay import Concurrent
-from cl_replay.data import TaskStream
+from cl_replay.data import RegressionStream, TaskStream
 from cl_replay.data.augment import crop_and_flip
 from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP
+from cl_replay.training import RunFolder
 
 
 def ready(stream):
@@ -186,8 +187,46 @@ def test_cifar_files_through_torchvision(source, tmp_path, monkeypatch):
         ({"class_order": [0, 1, 1]}, "twice"),
         ({"validation": 5}, "data.validation"),
         ({"pad_to": 4}, "data.pad_to"),
+        ({"augment": torch.nn.Identity()}, "data.augment"),
+        ({"blurry": 0.001, "scenario": "class"}, "moves no sample"),
     ],
 )
 def test_mistakes_are_named(npz, settings, message):
     with pytest.raises(UsageError, match=message):
         tiny_stream(npz, **settings).setup()
+
+
+def test_arguments_for_an_object_that_is_made_already_are_refused():
+    for settings in (
+        {"source": [(np.ones(2), 0)], "source_args": {"a": 1}},
+        {"benchmark": 1, "benchmark_args": {"a": 1}},
+    ):
+        with pytest.raises(UsageError, match="_args"):
+            TaskStream(**settings).setup()
+
+
+def test_a_setting_that_is_set_late_has_its_effect_or_is_refused(npz):
+    stream = tiny_stream(npz)
+    stream.corruptions = {1: "rotation"}
+    assert ready(stream).fingerprint == ready(tiny_stream(npz, corruptions={1: "rotation"})).fingerprint
+    (identified := tiny_stream(npz)).content_id()
+    for own, name, value in (
+        (stream, "num_tasks", 2),
+        (stream, "augment", torch.nn.Identity()),
+        (identified, "source", "digits"),
+        (RegressionStream(), "noise", 1.0),
+    ):
+        with pytest.raises(UsageError, match=f"data.{name}"):
+            setattr(own, name, value)
+
+
+def test_the_same_bytes_in_another_shape_or_under_other_names_are_other_data():
+    x, y = np.random.default_rng(0).integers(256, size=(20, 6, 8), dtype=np.uint8), np.arange(20) % 2
+    np.savez("data.npz", x=x, y=y, classes=["cat", "dog"])
+    model = fit(tiny_model(backbone=MLP([4])), first := tiny_stream("data.npz", num_tasks=1), RunFolder("run"))
+    for change, named in (({"x": x.reshape(20, 8, 6)}, "shape"), ({"classes": ["dog", "cat"]}, "class names")):
+        np.savez("data.npz", **{"x": x, "y": y, "classes": ["cat", "dog"]} | change)
+        stream = ready(tiny_stream("data.npz", num_tasks=1))
+        assert stream.fingerprint == model.stream.fingerprint and stream.source_form != first.source_form
+        with pytest.raises(UsageError, match=f"in its {named}"):
+            fit(tiny_model(backbone=MLP([4])), stream, ckpt_path="run/last.ckpt")

@@ -2,6 +2,7 @@
 
 import csv
 import shutil
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -234,3 +235,42 @@ def test_in_the_domain_scenario_the_matching_of_new_names_is_said(npz):
     assert outputs_and_warnings(2, 3, class_order=["dog", "cat"]) == ({"dog": 0, "cat": 1}, "")
     outputs, said = outputs_and_warnings(0, 2)
     assert outputs == {"ant": 0, "cat": 2} and "cat get outputs of their own" in said
+
+
+def test_anytime_metrics_cover_the_inherited_tasks_too_or_are_null(npz):
+    before = first_run(npz, evaluate_every=4).history.during
+    model = fit(*extend("0", saved(npz, 2, 3)))
+    during = model.history.during
+    assert [each["row"] for each in during if each["task"] == 0] == [each["row"] for each in before] != []
+    assert [each["step"] for each in during] == list(range(4 - 4 * len(before), model.global_step + 1, 4))
+    assert model.stream.warnings() == []
+    Path("ant-bee.npz").unlink()
+    model = fit(*extend("0", saved(npz, 2, 3)))
+    assert model.metrics()["acc_anytime"] is None and "Anytime" in model.stream.warnings()[1]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_what_is_not_inherited_is_said_or_refused(npz):
+    arrays = dict(np.load(saved(npz, 0, 1)))
+    np.savez("old.npz", **{name: x[:7] if name.endswith("test") else x for name, x in arrays.items()})
+    fit(tiny_model(), TaskStream("old.npz", 1, scenario="domain", standardize="none"), RunFolder("0"))
+    model = fit(*extend("0", saved(npz, 1, 0), validation=0.2, standardize="none"))
+    untested, fwt, mixed = model.stream.warnings()[-3:]
+    assert "bee" in untested and "FWT" in fwt and "validation" in mixed and model.metrics()["fwt"] is None
+    with pytest.raises(UsageError, match=r"unset data\.mean"):
+        extend("0", saved(npz, 1, 0), mean=0.5, std=0.2)[1].setup()
+
+
+def test_an_old_test_set_with_other_labels_is_not_the_same(npz):
+    def unmeasured():
+        (stream := extend("0", saved(npz, 2, 3))[1]).setup()
+        return stream.unmeasured
+
+    first_run(npz)
+    arrays, memory = dict(np.load("ant-bee.npz")), torch.load("0/memory.pt")
+    np.savez("ant-bee.npz", **arrays | {"y_test": arrays["y_test"][::-1]})
+    assert unmeasured() == [0]
+    np.savez("ant-bee.npz", **arrays)
+    memory["deliveries"][0]["tests"] = [f"{zlib.crc32(arrays['x_test'].transpose(0, 3, 1, 2).tobytes()):08x}"]
+    torch.save(memory | {"format": 1}, "0/memory.pt")
+    assert unmeasured() == []

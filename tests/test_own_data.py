@@ -241,3 +241,10 @@ def test_faults_in_a_folder_are_named(pictures, damage, message):
     with pytest.raises(UsageError, match=message):
         load("tree")
     assert not list(storage.cache_folder().glob("*.npy*"))
+
+
+def test_decoded_images_are_known_by_their_content(pictures):
+    write_tree("tree", pictures, "_train")
+    shutil.copytree("tree", "copy")
+    assert load("tree").fingerprint == load("copy").fingerprint
+    assert len(list(storage.cache_folder().glob("*.npy"))) == 1

@@ -20,4 +20,6 @@ def blurred(train: Samples, sizes: list[int], share: float, seed: int) -> tuple[
         arrival[leaving] = (task + 1 + torch.arange(len(leaving)) % (count - 1)) % count
         arrivals.append(arrival)
     every = torch.cat(arrivals)
+    moved = every != torch.repeat_interleave(torch.tensor(sizes))
+    require(moved.any(), f"data.blurry {share:g} moves no sample of tasks this small: raise it")
     return train.take(every.argsort(stable=True)), every.bincount().tolist()

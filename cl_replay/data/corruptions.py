@@ -4,8 +4,8 @@ import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import partial
-from importlib.metadata import version
+from functools import cache, partial
+from importlib.metadata import distributions
 from pathlib import Path
 
 import numpy as np
@@ -74,14 +74,18 @@ def corrupt(
 def _shared_chunk(
     folder: Path, x: torch.Tensor, y: torch.Tensor, chain: Sequence[Corruption], seed: int, num_classes: int
 ) -> Samples:
-    versions = [version(name) for name in ("imagecorruptions-imaug", "numpy", "pillow", "scikit-image", "scipy")]
-    file = shared_work.file_for(folder, [versions, x, y, [asdict(each) for each in chain], seed, num_classes])
+    file = shared_work.file_for(folder, [_installed(), x, y, [asdict(each) for each in chain], seed, num_classes])
     if found := shared_work.read(file):
         return Samples(**found)
     changed = _corrupt_chunk(x, y, chain, seed, num_classes)
     # Copies, since a view would be saved with the whole task.
     shared_work.write(file, {"x": changed.x.clone(), "y": changed.y.clone()})
     return changed
+
+
+@cache
+def _installed() -> list[str]:
+    return sorted(f"{each.name} {each.version}" for each in distributions())
 
 
 def _corrupt_chunk(

@@ -25,7 +25,7 @@ def class_names(dataset: Any, field: int | str, labels: dict[int, int], may_diff
     names = _stated_names(dataset, field)
     if not names:
         wrapped = [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, Dataset)]
-        is_wrapper = len(wrapped) == 1 and _length(wrapped[0]) == _length(dataset) > 0
+        is_wrapper = len(wrapped) == 1 and wrapped[0] is not dataset and _length(wrapped[0]) == _length(dataset) > 0
         return class_names(wrapped[0], field, labels, may_differ=True) if is_wrapper else {}
     targets = getattr(dataset, "targets", ())
     if not 0 < _length(targets) == _length(dataset) or not _are_numbers(targets):

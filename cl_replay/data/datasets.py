@@ -85,12 +85,14 @@ def _signs_of_splits(dataset: Any, arguments: dict[str, Any]) -> list[str]:
         name = key.lstrip("_")
         if isinstance(value, Dataset) or name == "datasets":
             parts = value if isinstance(value, list) else [value]
-            signs += [sign for part in parts for sign in _signs_of_splits(part, {})]
+            signs += [sign for part in parts if part is not dataset for sign in _signs_of_splits(part, {})]
         elif isinstance(value, bool):
             signs += [f"{name}={value}"] if role_of(name) else []
         elif isinstance(value, str | Path) and splits_beside(Path(value)):
             signs.append(f"{name}={Path(value).name}")
-        elif (isinstance(value, str) and value.isalpha() and role_of(value)) or (name == "split" and value):
+        elif (isinstance(value, str) and value.isalpha() and role_of(value)) or (
+            name == "split" and value is not None
+        ):
             signs.append(f"{name}={value}")
     return list(dict.fromkeys(signs))
 

@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import PIL
 from filelock import FileLock
 from numpy.lib import format as npy
 
+from cl_replay import shared_work
 from cl_replay.data import storage
 from cl_replay.data.folder_layout import SUFFIXES, FolderLayout, files_below
 from cl_replay.data.pictures import as_pixels, is_grey, opened, upright_size
@@ -20,7 +22,6 @@ from cl_replay.files import atomic_file, write_text
 from cl_replay.limits import check_samples
 
 LONGEST_SIDE = 224
-CACHE_FORMAT = 2
 ENOUGH_LEVELS = 64
 """16-bit images are cut to their upper 8 bits only if a typical one then still spans this many levels."""
 
@@ -64,12 +65,12 @@ def read_unlabelled(path: Path, form: Form) -> tuple[np.ndarray, list[str], list
 
 
 def _decoded(paths: list[Path], reading: Reading) -> tuple[np.ndarray, list[str]]:
-    key = hashlib.sha256(repr((CACHE_FORMAT, reading.image_size, reading.like)).encode())
+    files = []
     for path in paths:
-        status = path.stat()
-        # The change time too, since a copy or an archive can set the modification time back.
-        key.update(repr((path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    cached = storage.cache_folder() / f"images-{key.hexdigest()[:16]}.npy"
+        with opened(path):
+            files.append(hashlib.sha256(path.read_bytes()).hexdigest())
+    key = [PIL.__version__, repr((reading.image_size, reading.like)), files]
+    cached = shared_work.file_for(storage.cache_folder(), key).with_suffix(".npy")
     with FileLock(cached.with_suffix(".lock")):
         try:
             return _read_cache(cached)

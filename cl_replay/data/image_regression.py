@@ -5,7 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cl_replay.content import content_of
 from cl_replay.data.regression_file import StoredTasks
+from cl_replay.data.setting_types import SourceSetting
 from cl_replay.data.sources import Source, known_name, load_source
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples
@@ -35,7 +37,7 @@ class ImageRegression(StoredTasks):
 
     def __init__(
         self,
-        source: str = "digits",
+        source: SourceSetting = "digits",
         num_tasks: int = 5,
         samples: int = 100,
         random_features: int | None = 500,
@@ -58,11 +60,23 @@ class ImageRegression(StoredTasks):
 
     def content_id(self) -> str:
         if not hasattr(self, "_content"):
-            self._content = "" if known_name(self.source) else load_source(self.source).fingerprint
+            self._identify(None if known_name(str(self.source)) else load_source(self.source))
         return self._content
+
+    def _identify(self, source: Source | None) -> None:
+        """A named source is always the same, and need not be downloaded to know that."""
+        own = source if not known_name(str(self.source)) else None
+        backbone = content_of(self.backbone, "data.backbone").values()
+        self._content = own.fingerprint if own else ""
+        self.source_form = " ".join([own.form if own else "", *backbone]).strip()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"form or backbone": self.source_form}
 
     def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
         source = load_source(self.source)
+        self._identify(source)
+        self._warnings = source.summary.warnings
         classes, count = len(source.classes), self.num_tasks * self.samples
         require(0 <= self.flipped <= classes, f"data.flipped runs from 0 to {classes}, not {self.flipped}")
         x, labels = self._images(source, count)

@@ -1,5 +1,6 @@
 """What a user can state about a source, and what each kind of reader makes of one."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -78,9 +79,9 @@ def role_of(name: str) -> str | None:
 
 def splits_beside(path: Path) -> list[str]:
     """For the file or folder of a training split, the test and validation splits that lie next to it."""
-    if role_of(path.name) != "train" or not path.exists():
+    if role_of(path.name) != "train" or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on long text)
         return []
-    names = (other.name for other in path.absolute().parent.iterdir() if other.suffix == path.suffix)
+    names = (other.name for other in path.absolute().parent.glob("*") if other.suffix == path.suffix)
     return sorted(name for name in names if role_of(name) in ("test", "validation"))
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from cl_replay.data.numpy_files import Npz
 from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.data.scales import Scale
+from cl_replay.data.setting_types import PathSetting
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import require
@@ -29,6 +30,10 @@ class StoredTasks(RegressionTasks):
         require(0 <= validation < 1, f"data.validation must be from 0 to below 1, not {validation}")
         super().__init__(seed)
         self.validation = validation
+        self._warnings: list[str] = []
+
+    def warnings(self) -> list[str]:
+        return list(self._warnings)
 
     @abstractmethod
     def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
@@ -61,6 +66,7 @@ class StoredTasks(RegressionTasks):
             "replayed_samples": "stored",
             "evaluated_on": "validation" if self.validation else "test",
             "source_fingerprint": self.content_id(),
+            "source_form": self.source_form,
         }
 
 
@@ -73,13 +79,9 @@ class RegressionFile(StoredTasks):
         seed: For that share. By default the run's seed.
     """
 
-    def __init__(self, source: str, validation: float = 0.0, seed: int | None = None) -> None:
+    def __init__(self, source: PathSetting, validation: float = 0.0, seed: int | None = None) -> None:
         super().__init__(validation, seed)
         self.source = source
-        self._warnings: list[str] = []
-
-    def warnings(self) -> list[str]:
-        return list(self._warnings)
 
     def content_id(self) -> str:
         self.setup()
@@ -97,10 +99,9 @@ class RegressionFile(StoredTasks):
         if self.validation:
             train, test = map(list, zip(*map(self._held_out, range(len(train)), train), strict=True))
         else:
-            self._warnings = _compare_scales("x_test", [x for x, _ in train], [x for x, _ in test])
-            self._warnings += _compare_scales(
-                "y_test", [y[:, None] for _, y in train], [y[:, None] for _, y in test]
-            )
+            for name, part in (("x_test", 0), ("y_test", 1)):
+                trained, tested = ([own[part].reshape(len(own.y), -1) for own in split] for split in (train, test))
+                self._warnings += Scale.of(trained).check(f"the array {name}", tested)
         self.fingerprint = fingerprint(part for own in (*train, *test) for part in own)
         return train, test
 
@@ -110,10 +111,6 @@ class RegressionFile(StoredTasks):
         require(0 < count < len(order), f"data.validation cannot divide the {len(order)} samples of task {task}")
         kept, held = order[count:], order[:count]
         return Samples(own.x[kept], own.y[kept]), Samples(own.x[held], own.y[held])
-
-
-def _compare_scales(name: str, train: list[Tensor], test: list[Tensor]) -> list[str]:
-    return Scale.of(train).check(f"the array {name}", test)
 
 
 def _tasks_of(file: Npz, split: str) -> list[Samples]:

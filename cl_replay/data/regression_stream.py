@@ -48,6 +48,8 @@ class RegressionStream(RegressionTasks):
         seed: For the samples. By default the run's seed.
     """
 
+    read_in_training = ("seed",)
+
     def __init__(
         self,
         num_tasks: int = 5,

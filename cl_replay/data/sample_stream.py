@@ -1,5 +1,8 @@
 """A classification stream once it is set up: its samples, and the way to them."""
 
+import json
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,6 +25,10 @@ class SampleStream(Stream):
     test_features: list[Tensor] | None = None
     """A frozen backbone's, in the copy of the stream that its module holds."""
     _device = torch.device("cpu")
+
+    def state_dict(self) -> dict[str, Any]:
+        layout = self.layout
+        return {"shape": layout.shape, "dtype": layout.dtype, "class names": json.dumps(layout.names)}
 
     def summary_text(self) -> str:
         return self.summary.text(self.layout.scenario, self.facts()["evaluated_on"])

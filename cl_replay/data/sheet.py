@@ -20,7 +20,7 @@ def draw_sheet(stream: TaskStream, path: Path, columns: int = 10) -> None:
         task.train = task.train.take(by_class[torch.linspace(0, len(by_class) - 1, columns).long()])
         task.test = task.test.take(torch.arange(0))
         rows.append((f"task {number}", task.train.x))
-        if chain := stream.corruptions.get(number):
+        if chain := stream.chains.get(number):
             steps = [f"{step.name}:{step.strength:g}" for step in chain]
             rows.append(("\n".join([f"task {number} with", *steps]), stream.corrupted(task, number).train.x))
     figure = Figure(figsize=(0.8 * columns + 1.8, 0.85 * len(rows)), layout="constrained")

@@ -49,6 +49,15 @@ class Source:
         """Of the whole source, so no seed affects it."""
         return fingerprint([self.x_train, self.y_train, self.x_test, self.y_test], str(self.classes))
 
+    @property
+    def form(self) -> str:
+        return form_of(self.x_train, self.names)
+
+
+def form_of(x: Tensor, names: list) -> str:
+    """A checksum of what a fingerprint of the samples `x` leaves out."""
+    return fingerprint([], repr((list(x.shape[1:]), str(x.dtype), names)))
+
 
 def known_name(source: str) -> str | None:
     """`CIFAR-100` and `FashionMNIST` are names too. To mean a folder called `mnist`, write `./mnist`."""

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from cl_replay.content import content_of
+from cl_replay.errors import require
 from cl_replay.seeding import resolve_seed
 from cl_replay.settings import Configurable
 
@@ -20,12 +21,34 @@ class Stream(Configurable, LightningDataModule, ABC):
     sample_bytes: int
     """The size of one sample's inputs."""
     fingerprint: str
+    """A checksum of the samples' bytes. Stored runs hold it, so it must never be computed in another way."""
+    source_form = ""
+    """A checksum of what `content_id` leaves out, such as shapes and class names. Known once that is."""
+    read_in_training: tuple[str, ...] = ()
+    """The settings that may still change after the data has been read."""
     content_follows_seed = False
     """Whether `content_id` differs between seeds."""
 
     def __init__(self, seed: int | None) -> None:
         super().__init__()
         self.seed = resolve_seed(seed)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        is_built = "_changed" in vars(self)
+        if is_built and self._has_read() and name not in self.read_in_training:
+            require(name not in self.arguments(), f"data.{name} was set after the data was read: make a new stream")
+        super().__setattr__(name, value)
+
+    def _has_read(self) -> bool:
+        return hasattr(self, "fingerprint")
+
+    def state_dict(self) -> dict[str, Any]:
+        """What `fingerprint` leaves out. Lightning keeps it in checkpoints, and older ones lack it."""
+        return {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        changed = [name for name, now in self.state_dict().items() if state_dict.get(name, now) != now]
+        require(not changed, f"the data differs from the checkpoint's in its {' and '.join(changed)}")
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "seed": self.seed}

@@ -2,15 +2,14 @@
 
 import itertools
 import os
-from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
 
 from cl_replay.data import benchmarks, domains, storage
 from cl_replay.data.augment import pad
@@ -23,18 +22,14 @@ from cl_replay.data.layout import Layout, assign_outputs, shared_heads
 from cl_replay.data.reading import Reading
 from cl_replay.data.sample_stream import SampleStream
 from cl_replay.data.scales import Scale
-from cl_replay.data.sources import Source, known_name, load_source
+from cl_replay.data.setting_types import SourceSetting
+from cl_replay.data.sources import Source, form_of, known_name, load_source
 from cl_replay.data.standardization import check_standardization, standardization
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples, Task, hold_out, untested
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import object_name
-
-if TYPE_CHECKING:
-    SourceSetting = str | os.PathLike | Dataset | Mapping[str, Dataset]
-else:
-    SourceSetting = str  # Given any other type, LightningCLI would read the named file as a config.
 
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
 
@@ -73,7 +68,10 @@ class TaskStream(SampleStream):
 
     first_task = 0
     """How many tasks come before those of `source`, in an extension."""
+    read_in_training = ("augment",)
     _shared: Path | None = None
+    _source: Source | None = None
+    _source_fingerprint = ""
 
     def __init__(
         self,
@@ -102,69 +100,87 @@ class TaskStream(SampleStream):
         blurry: float = 0.0,
     ) -> None:
         super().__init__(seed)
-        check_counts(num_tasks, classes_per_task, kind)
-        require(image_size is None or image_size > 0, f"data.image_size must be above 0, not {image_size}")
-        require(0 <= validation < 1, f"data.validation is a share from 0 to below 1, not {validation}")
+        self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
+        self.num_tasks, self.kind, self.scenario = num_tasks, kind, scenario
+        self.classes_per_task, self.class_order = classes_per_task, class_order
+        self.benchmark, self.benchmark_args = benchmark, benchmark_args or {}
+        self.validation, self.augment, self.image_size, self.pad_to = validation, augment, image_size, pad_to
+        self.corruptions, self.corrupt_test, self.blurry = corruptions or {}, corrupt_test, blurry
+        self.splits, self.source_args, self.fields = splits, source_args, fields
+        self.standardize, self.mean, self.std = standardize, mean, std
+        self.axes = axes and axes.upper()
+        self._check_settings()
+        # Once DDP has started, importing it fails in all but the first process.
+        benchmarks.import_avalanche()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "augment":
+            is_flag = isinstance(value, int | np.bool_) and value in (0, 1)
+            require(is_flag, f"data.augment is true, to crop and flip, or false; not this {type(value).__name__}")
+        super().__setattr__(name, value)
+
+    def _check_settings(self) -> None:
+        """Again before the data is read, since they may have been set as attributes."""
+        kind, side = self.kind, self.image_size
+        check_counts(self.num_tasks, self.classes_per_task, kind)
+        check_standardization(self.standardize, self.mean, self.std)
+        require(side is None or side > 0, f"data.image_size must be above 0, not {side}")
+        for name, share in (("validation", self.validation), ("blurry", self.blurry)):
+            require(0 <= share < 1, f"data.{name} is a share from 0 to below 1, not {share}")
         require_choice("data.kind", kind, ["split", *DOMAINS])
         require(
-            kind == "split" or scenario != "class",
-            f"a {kind} stream adds no classes: set another scenario",
+            kind == "split" or self.scenario != "class", f"a {kind} stream adds no classes: set another scenario"
         )
-        if scenario is not None:
-            require_choice("data.scenario", scenario, ["task", "class", "domain"])
+        if self.scenario is not None:
+            require_choice("data.scenario", self.scenario, ["task", "class", "domain"])
+        if self.axes is not None:
+            require_choice("data.axes", self.axes, AXES)
+        if self.benchmark is not None:
+            splits_classes = self.num_tasks or self.classes_per_task or self.class_order
+            require(
+                self.source == "digits" and kind == "split" and not splits_classes,
+                "data.benchmark defines the tasks: "
+                "unset data.source, num_tasks, kind, classes_per_task, class_order",
+            )
+            require(
+                not (self.splits or self.source_args or self.fields or side) and self.axes in (None, TOKENS),
+                "data.benchmark gives its own samples: unset data.splits, source_args, fields, image_size and axes",
+            )
         require(
-            benchmark is None
-            or (source == "digits" and kind == "split" and not (num_tasks or classes_per_task or class_order)),
-            "data.benchmark defines the tasks: unset data.source, num_tasks, kind, classes_per_task, class_order",
+            isinstance(self.benchmark, str) or not self.benchmark_args,
+            "data.benchmark_args needs data.benchmark, as the path of a function",
         )
-        require(
-            benchmark is None or not (splits or source_args or fields or image_size or axes not in (None, TOKENS)),
-            "data.benchmark gives its own samples: unset data.splits, source_args, fields, image_size and axes",
-        )
-        require(benchmark is not None or not benchmark_args, "data.benchmark_args needs data.benchmark")
-        if axes is not None:
-            require_choice("data.axes", axes.upper(), AXES)
-        self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
-        self.splits, self.source_args, self.fields = splits, source_args, fields
-        self.standardize, self.mean, self.std, self.blurry = standardize, mean, std, blurry
-        check_standardization(standardize, mean, std)
-        require(0 <= blurry < 1, f"data.blurry is a share from 0 to below 1, not {blurry}")
-        self.axes = axes and axes.upper()
-        self.num_tasks = num_tasks
-        self.kind = kind
-        self.classes_per_task = classes_per_task
-        self.class_order = class_order
-        self.scenario = scenario
-        self.benchmark = benchmark
-        self.content_follows_seed = benchmark is not None
-        self.benchmark_args = benchmark_args or {}
-        self.validation = validation
-        self.augment = augment
-        self.image_size = image_size
-        self._reading()  # Refuses bad settings now.
-        self.pad_to = pad_to
-        self.corrupt_test = corrupt_test
-        self.corruptions = {
+        self._reading()
+        self.chains = {
             int(task): [
                 Corruption.parse(text, f"data.corruptions.{task}")
                 for text in ([chain] if isinstance(chain, str) else chain)
             ]
-            for task, chain in (corruptions or {}).items()
+            for task, chain in (self.corruptions or {}).items()
         }
-        self._source: Source | None = None
-        self._source_fingerprint = ""
-        # Once DDP has started, importing it fails in all but the first process.
-        benchmarks.import_avalanche()
+
+    def _has_read(self) -> bool:
+        return super()._has_read() or self._source is not None
+
+    @property
+    def content_follows_seed(self) -> bool:  # type: ignore[override]
+        return self.benchmark is not None
 
     def arguments(self) -> dict[str, Any]:
-        source = self.source if isinstance(self.source, str) else object_name(self.source)
+        source = os.fspath(self.source) if isinstance(self.source, str | os.PathLike) else object_name(self.source)
         return {**super().arguments(), "source": source}
 
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
-        if self.benchmark is None and self._source is None and not hasattr(self, "layout"):
-            with self._own_share_of_memory():
-                self._source = load_source(self.source, self._reading())
+        if self.benchmark is None and not self._has_read():
+            self._source = self._load()
+
+    def _load(self) -> Source:
+        self._check_settings()
+        with self._own_share_of_memory():
+            source = load_source(self.source, self._reading())
+        self._source_fingerprint, self.source_form = source.fingerprint, source.form
+        return source
 
     def content_id(self) -> str:
         if self.benchmark is not None:
@@ -174,7 +190,7 @@ class TaskStream(SampleStream):
         if isinstance(self.source, str) and known_name(self.source):
             return ""
         self.prepare_data()
-        return self._source.fingerprint if self._source else self._source_fingerprint
+        return self._source_fingerprint
 
     def share_work(self, folder: Path) -> None:
         self._shared = folder  # Private, or it would count in the run's identity.
@@ -183,6 +199,7 @@ class TaskStream(SampleStream):
         if not hasattr(self, "layout"):
             with self._own_share_of_memory():
                 self._lay_out()
+        require(not self.augment or len(self.layout.shape) == 3, "data.augment needs images")
 
     def _own_share_of_memory(self) -> AbstractContextManager[None]:
         return storage.shared_by(self.trainer.num_devices if self.trainer else 1)
@@ -190,7 +207,6 @@ class TaskStream(SampleStream):
     def _lay_out(self) -> None:
         tasks, scenario = self.clean_tasks()
         first = tasks[0].train.x
-        require(not self.augment or first.ndim == 4, "data.augment needs images")
         scale = Scale.of([task.train.x for task in tasks])
         self.summary.warnings += untested(tasks, self.first_task)
         self.summary.describe_stream(tasks, scale, self.axes)
@@ -234,22 +250,25 @@ class TaskStream(SampleStream):
             "class_names": self.layout.names,
             "sample_shape": self.layout.shape,
             "source_fingerprint": self._source_fingerprint,
+            "source_form": self.source_form,
             "data_summary": asdict(self.summary),
         }
 
     def clean_tasks(self) -> tuple[list[Task], str]:
         """The tasks before any corruption, and their scenario."""
         if self.benchmark is None:
-            source, self._source = self._source or load_source(self.source, self._reading()), None
-            self.summary, self._source_fingerprint = source.summary, source.fingerprint
+            source, self._source = self._source or self._load(), None
+            self.summary = source.summary
             groups = class_groups(source, self.class_order, self.classes_per_task, self._task_count(), self.seed)
             tasks = benchmarks.split_by_class(source, groups)
             scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
         else:
+            self._check_settings()
             with seeded(self.seed, "benchmark"):
                 tasks, scenario, self.summary = read_benchmark(
                     benchmarks.built(self.benchmark, self.benchmark_args), self.scenario
                 )
+            self.source_form = form_of(tasks[0].train.x, [(task.head, task.names) for task in tasks])
         if self.validation:
             rngs = (generator(self.seed, "validation", self.first_task + number) for number in range(len(tasks)))
             tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
@@ -259,13 +278,11 @@ class TaskStream(SampleStream):
         if self.kind in DOMAINS:
             # After the validation split, so that no task trains on what another holds out.
             tasks = DOMAINS[self.kind](tasks[0], self.num_tasks or DEFAULT_TASKS, self.seed)
-        require_tasks("data.corruptions", self.corruptions, len(tasks))
+        require_tasks("data.corruptions", self.chains, len(tasks))
         return tasks, scenario
 
     def corrupted(self, task: Task, number: int) -> Task:
-        chain = self.corruptions.get(number)
-        if not chain:
-            return task
+        chain = self.chains.get(number, [])
         seed = derive_seed(self.seed, "corruption", number)
         on_test = [step for step in chain if self.corrupt_test and step.name != "label_noise"]
         train = corrupt(task.train, chain, seed, len(task.classes), self._shared)

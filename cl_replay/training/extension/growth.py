@@ -78,6 +78,8 @@ def _longer_history(history: dict[str, Any], test_sizes: list[int]) -> dict[str,
         return row + [None] * (len(test_sizes) - len(row))
 
     known = history.get("test_sizes", [])
+    # Without every test set nothing more is measured inside tasks, and the old measurements alone would mislead.
+    during = history.get("during", []) if all(test_sizes) else []
     return history | {
         "matrix": list(map(longer, history["matrix"])),
         "other_matrices": {
@@ -86,5 +88,5 @@ def _longer_history(history: dict[str, Any], test_sizes: list[int]) -> dict[str,
         "after_stage": [each | {"row": longer(each["row"])} for each in history["after_stage"]],
         "test_sizes": known + test_sizes[len(known) :],
         "untrained": [],  # The untrained network never saw the new tasks.
-        "during": [],  # Steps count anew.
+        "during": [each | {"step": each["step"] - during[-1]["step"]} for each in during],  # Steps count anew.
     }

@@ -17,7 +17,8 @@ from cl_replay.settings import describe
 from cl_replay.training import checkpoints
 
 FILE = "memory.pt"
-FORMAT = 1
+FORMAT = 2
+"""In format 1, the checksum of a test set left out its labels."""
 
 
 @dataclass
@@ -47,7 +48,7 @@ class Keepsake:
         delivery = {
             "settings": settings,
             "test_split": stream.summary.splits["test"]["name"],
-            "tests": [fingerprint([test.x]) for test in stream.test[stream.first_task :]],
+            "tests": [fingerprint(test) for test in stream.test[stream.first_task :]],
         }
         x, y = (part[rows].cpu() for part in stream.train)
         deliveries = [delivery]

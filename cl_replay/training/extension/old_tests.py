@@ -29,7 +29,8 @@ def find_tests(deliveries: list[dict[str, Any]], layout: Layout) -> list[Samples
         for read in (_from_whole_source, _from_test_split):
             with suppress(UsageError, OSError):
                 for number, test in enumerate(read(delivery, layout, first) if None in found else ()):
-                    if number < len(checksums) and fingerprint([test.x]) == checksums[number]:
+                    # A checksum from format 1 of the stored memory is of the inputs alone.
+                    if checksums[number] in (fingerprint(test), fingerprint([test.x])):
                         found[number] = test
         tests += found
     return tests

@@ -4,6 +4,7 @@ import inspect
 import itertools
 import json
 import os
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +16,14 @@ from cl_replay.data import storage
 from cl_replay.data.delivery import Delivery
 from cl_replay.data.layout import Layout
 from cl_replay.data.reading import listed
+from cl_replay.data.setting_types import PathSetting, SourceSetting
 from cl_replay.data.stream import fingerprint
-from cl_replay.data.task_stream import SourceSetting, TaskStream
+from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_TASKS
 from cl_replay.replay.buffers import Everything, Memory
-from cl_replay.settings import rebuild
+from cl_replay.settings import describe, rebuild
 from cl_replay.training import checkpoints
 from cl_replay.training.extension import keepsake
 from cl_replay.training.extension.old_tests import find_tests
@@ -59,7 +61,7 @@ class ExtendedStream(Delivery):
         source: The new data, by default one task.
     """
 
-    def __init__(self, run: str, source: SourceSetting | None = None, **settings: Any) -> None:
+    def __init__(self, run: PathSetting, source: SourceSetting | None = None, **settings: Any) -> None:
         require(source is not None or settings.get("benchmark"), "an extension needs new data: set data.source")
         super().__init__("digits" if source is None else source, **settings)
         self.run = os.fspath(run)
@@ -77,13 +79,21 @@ class ExtendedStream(Delivery):
         return self.fingerprint
 
     def setup(self, stage: str | None = None) -> None:
-        if hasattr(self, "layout"):
-            return
-        self._read_parent()
-        kept = self._read_kept()
+        if not hasattr(self, "layout"):
+            self._read_parent()
+            self._join(self._read_kept())
+        super().setup()
+
+    def _join(self, kept: keepsake.Keepsake) -> None:
+        for name in ("standardize", "mean", "std"):
+            require(
+                describe(getattr(self, name)) in (None, kept.deliveries[0]["settings"].get(name)),
+                f"an extension keeps its run's standardisation: unset data.{name}",
+            )
         super().setup()
         require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
         self._warn_of_leaks(kept)
+        self._inherit_warnings()
         tests = find_tests(kept.deliveries, self.known)
         self.unmeasured = [task for task, test in enumerate(tests) if test is None]
         nothing = Samples(*(part[:0] for part in self.test[0]))
@@ -91,11 +101,7 @@ class ExtendedStream(Delivery):
         held = [*map(len, kept.positions), *self.sizes]
         self.train = Samples(storage.collect([kept.x, self.train.x], sum(held)), torch.cat([kept.y, self.train.y]))
         self.starts, self.task_ids = [0, *itertools.accumulate(held)], torch.repeat_interleave(torch.tensor(held))
-        self.sizes, self._positions, self.earlier = (
-            [*kept.sizes, *self.sizes],
-            kept.positions,
-            kept,
-        )
+        self.sizes, self.earlier = [*kept.sizes, *self.sizes], kept
         # The old test sets are not in it, so a run resumes whether or not they are still there.
         self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
         self._source_fingerprint = fingerprint([], kept.source_fingerprint + self._source_fingerprint)
@@ -107,20 +113,46 @@ class ExtendedStream(Delivery):
     def rows(self, task: int, positions: Tensor) -> Tensor:
         if task >= self.first_task:
             return super().rows(task, positions)
-        return self.starts[task] + torch.searchsorted(self._positions[task], positions.contiguous())
+        return self.starts[task] + torch.searchsorted(self.earlier.positions[task], positions.contiguous())
 
     def labels(self, task: int) -> Tensor:
         own = super().labels(task)
         if task >= self.first_task:
             return own
-        return own.new_full((self.sizes[task],), -1).index_copy(0, self._positions[task].to(own.device), own)
+        return own.new_full((self.sizes[task],), -1).index_copy(0, self.earlier.positions[task].to(own.device), own)
 
     def warnings(self) -> list[str]:
-        missing = (
-            f"The test data of task {listed(self.unmeasured)} is gone or has changed, "
-            "so that accuracy, and every mean over it, is null."
-        )
-        return [*super().warnings(), missing] if self.unmeasured else super().warnings()
+        """Also of all that a metric is made of, and that the earlier tasks cannot give."""
+        known, saved, warnings = self.known, self.parent[checkpoints.KEY], super().warnings()
+        model, during = saved["settings"]["model"]["init_args"], json.loads(saved["history"]).get("during")
+        if self.unmeasured:
+            warnings.append(
+                f"The test data of task {listed(self.unmeasured)} is gone or has changed, "
+                "so that accuracy, and every mean over it, is null."
+            )
+        if known.scenario == "domain":
+            warnings.append("FWT is null, since the untrained network was never measured on the new tasks.")
+        if model.get("evaluate_every") and not all(len(test.y) for test in self.test):
+            warnings.append("Anytime ACC and the stability gap are null, since they need every task's test data.")
+        elif model.get("evaluate_every") and (not during or during[0]["task"]):
+            first = during[0]["task"] if during else self.first_task
+            warnings.append(f"Anytime ACC and the stability gap leave out the tasks before task {first}.")
+        if any(
+            bool(each["settings"].get("validation")) != bool(self.validation) for each in self.earlier.deliveries
+        ):
+            warnings.append("Some tasks are measured on validation samples and others on test samples.")
+        has_grown = max(map(max, self.layout.outputs)) > max(map(max, known.outputs))
+        if has_grown and (known.is_blurry or model.get("outputs") == "all"):
+            warnings.append("All outputs are open, but the earlier rows were measured before the new ones existed.")
+        if known.is_blurry:
+            warnings.append("The earlier tasks are blurry, and the new ones are not.")
+        return warnings
+
+    def _inherit_warnings(self) -> None:
+        """Those of the earlier tasks' data, such as of a class without test samples, still hold."""
+        with suppress(OSError, ValueError, KeyError):
+            earlier = json.loads((self._folder / "results.json").read_bytes())["data_summary"]["warnings"]
+            self.summary.warnings += [f"Before task {self.first_task}: {warning}" for warning in earlier]
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "inherited_tasks": self.first_task}
