@@ -495,7 +495,7 @@ def test_an_iterable_dataset(monkeypatch):
     (stream := TaskStream(Yielded(x, y, noise=1))).setup()
     assert "Each pass" in stream.warnings()[0]
     monkeypatch.setattr(storage, "memory_budget", lambda: 0)
-    monkeypatch.setattr("cl_replay.data.datasets.LEAST_ROOM", 10**5)
+    monkeypatch.setattr("cl_replay.data.readers.datasets.LEAST_ROOM", 10**5)
     for source, message in (
         (Yielded(itertools.cycle(x), itertools.cycle(y)), "endless"),
         (Subset(Yielded(x, y), [0]), "cannot pick"),

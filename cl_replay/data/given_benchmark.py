@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from cl_replay.data import storage
-from cl_replay.data.reading import listed
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.summary import Summary
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import UsageError, require

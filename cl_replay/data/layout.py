@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from cl_replay.data.axes import TOKENS
-from cl_replay.data.reading import Form
+from cl_replay.data.readers.axes import TOKENS
+from cl_replay.data.readers.reading import Form
 from cl_replay.data.scales import Scale
 from cl_replay.data.sources import Label
 from cl_replay.data.tasks import Task

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.data.numpy_files import Npz
+from cl_replay.data.readers.numpy_files import Npz
 from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.data.scales import Scale
 from cl_replay.data.setting_types import PathSetting

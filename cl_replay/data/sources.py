@@ -14,12 +14,12 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.data.arrays import as_labels, as_names, as_samples
-from cl_replay.data.axes import axes_like
-from cl_replay.data.datasets import read_datasets
-from cl_replay.data.image_folder import read_image_folder
-from cl_replay.data.numpy_files import read_npz_source
-from cl_replay.data.reading import USE_A_DATASET, Raw, Reading, Split, listed, splits_beside
+from cl_replay.data.readers.arrays import as_labels, as_names, as_samples
+from cl_replay.data.readers.axes import axes_like
+from cl_replay.data.readers.datasets import read_datasets
+from cl_replay.data.readers.image_folder import read_image_folder
+from cl_replay.data.readers.numpy_files import read_npz_source
+from cl_replay.data.readers.reading import USE_A_DATASET, Raw, Reading, Split, listed, splits_beside
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, require

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from cl_replay.data.reading import listed
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.scales import Scale
 
 AXIS_NAMES = {1: "features", 2: "channels x steps", 3: "channels x height x width"}

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from cl_replay.data import benchmarks, domains, storage
 from cl_replay.data.augment import pad
-from cl_replay.data.axes import AXES, TOKENS
 from cl_replay.data.blurry import blurred
 from cl_replay.data.class_groups import DEFAULT_TASKS, check_counts, class_groups
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.given_benchmark import read_benchmark
 from cl_replay.data.layout import Layout, assign_outputs, shared_heads
-from cl_replay.data.reading import Reading
+from cl_replay.data.readers.axes import AXES, TOKENS
+from cl_replay.data.readers.reading import Reading
 from cl_replay.data.sample_stream import SampleStream
 from cl_replay.data.scales import Scale
 from cl_replay.data.setting_types import SourceSetting

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.data.reading import listed
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.sources import Label
 from cl_replay.errors import require
 

@@ -16,7 +16,7 @@ from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError, require
 from cl_replay.files import JsonText, write_text
 from cl_replay.training import checkpoints, sidecar
-from cl_replay.training.extension import keepsake
+from cl_replay.training.extension import stored_memory
 from cl_replay.training.results import collect_results
 
 LAST = "last.ckpt"
@@ -152,7 +152,7 @@ class RunFolder(Checkpoint):
         module: Any = trainer.lightning_module
         is_final = name == LAST and module.finished and trainer.is_global_zero
         if is_final and self.keep_samples and isinstance(module.stream, TaskStream):
-            keepsake.Keepsake.of(module.stream, module.memory.kept).write(self.file(keepsake.FILE))
+            stored_memory.StoredMemory.of(module.stream, module.memory.kept).write(self.file(stored_memory.FILE))
         self._saving = name
         trainer.save_checkpoint(self.file(name), weights_only=False)
         self._saving = None

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.data.arrays import as_samples
 from cl_replay.data.augment import pad
-from cl_replay.data.axes import TOKENS, axes_like
-from cl_replay.data.folder_layout import SUFFIXES
-from cl_replay.data.image_folder import read_unlabelled
-from cl_replay.data.numpy_files import Npz, read_npy
-from cl_replay.data.reading import listed
+from cl_replay.data.readers.arrays import as_samples
+from cl_replay.data.readers.axes import TOKENS, axes_like
+from cl_replay.data.readers.folder_layout import SUFFIXES
+from cl_replay.data.readers.image_folder import read_unlabelled
+from cl_replay.data.readers.numpy_files import Npz, read_npy
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require, require_tasks
 from cl_replay.settings import describe

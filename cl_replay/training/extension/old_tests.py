@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from cl_replay.data.augment import pad
-from cl_replay.data.delivery import Delivery
+from cl_replay.data.increment import Increment
 from cl_replay.data.layout import Layout
-from cl_replay.data.reading import Reading
+from cl_replay.data.readers.reading import Reading
 from cl_replay.data.sources import load_split
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.task_stream import TaskStream
@@ -20,15 +20,15 @@ from cl_replay.errors import UsageError
 from cl_replay.settings import rebuild
 
 
-def find_tests(deliveries: list[dict[str, Any]], layout: Layout) -> list[Samples | None]:
+def find_tests(increments: list[dict[str, Any]], layout: Layout) -> list[Samples | None]:
     """For each task its test set, if exactly that one can still be read."""
     tests: list[Samples | None] = []
-    for delivery in deliveries:
-        first, checksums = len(tests), delivery["tests"]
+    for increment in increments:
+        first, checksums = len(tests), increment["tests"]
         found: list[Samples | None] = [None] * len(checksums)
         for read in (_from_whole_source, _from_test_split):
             with suppress(UsageError, OSError):
-                for number, test in enumerate(read(delivery, layout, first) if None in found else ()):
+                for number, test in enumerate(read(increment, layout, first) if None in found else ()):
                     # A checksum from format 1 of the stored memory is of the inputs alone.
                     if checksums[number] in (fingerprint(test), fingerprint([test.x])):
                         found[number] = test
@@ -36,19 +36,19 @@ def find_tests(deliveries: list[dict[str, Any]], layout: Layout) -> list[Samples
     return tests
 
 
-def _from_whole_source(delivery: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
-    stream = (Delivery if first else TaskStream)(**rebuild(delivery["settings"], "data"))
-    if isinstance(stream, Delivery):
+def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
+    stream = (Increment if first else TaskStream)(**rebuild(increment["settings"], "data"))
+    if isinstance(stream, Increment):
         stream.known, stream.first_task = layout, first
-    for number, task in enumerate(stream.clean_tasks()[0][: len(delivery["tests"])]):
+    for number, task in enumerate(stream.clean_tasks()[0][: len(increment["tests"])]):
         x, y = stream.corrupted(task, number).test
         is_same = task.classes == layout.classes[first + number]
         yield Samples(x, torch.tensor(layout.outputs[first + number])[y]) if is_same else Samples(x[:0], y[:0])
 
 
-def _from_test_split(delivery: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
+def _from_test_split(increment: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
     """For when the training folder or arrays have been deleted."""
-    settings, name = delivery["settings"], delivery["test_split"]
+    settings, name = increment["settings"], increment["test_split"]
     source = settings.get("source")
     if not isinstance(source, str) or not Path(source).exists():
         return
@@ -56,7 +56,7 @@ def _from_test_split(delivery: dict[str, Any], layout: Layout, first: int) -> It
     x, labels = load_split(
         source, replace(reading, splits={"train": name if Path(source).is_dir() else name.split(", ")})
     )
-    for task in range(first, first + len(delivery["tests"])):
+    for task in range(first, first + len(increment["tests"])):
         output_of = {
             str(label): unit for label, unit in zip(layout.classes[task], layout.outputs[task], strict=True)
         }

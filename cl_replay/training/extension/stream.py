@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.data.delivery import Delivery
+from cl_replay.data.increment import Increment
 from cl_replay.data.layout import Layout
-from cl_replay.data.reading import listed
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.setting_types import PathSetting, SourceSetting
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.task_stream import TaskStream
@@ -25,7 +25,7 @@ from cl_replay.limits import MAX_TASKS
 from cl_replay.replay.buffers import Everything, Memory
 from cl_replay.settings import describe, rebuild
 from cl_replay.training import checkpoints
-from cl_replay.training.extension import keepsake
+from cl_replay.training.extension import stored_memory
 from cl_replay.training.extension.old_tests import find_tests
 
 INHERITED = ("validation", "augment", "image_size", "pad_to", "corrupt_test", "seed", "axes", "fields")
@@ -53,7 +53,7 @@ def inherited_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {name: settings[name] for name in INHERITED if name in settings}
 
 
-class ExtendedStream(Delivery):
+class ExtendedStream(Increment):
     """What `cl-replay fit --extend` trains on. It takes the settings of `TaskStream` too, for the new data.
 
     Args:
@@ -84,17 +84,17 @@ class ExtendedStream(Delivery):
             self._join(self._read_kept())
         super().setup()
 
-    def _join(self, kept: keepsake.Keepsake) -> None:
+    def _join(self, kept: stored_memory.StoredMemory) -> None:
         for name in ("standardize", "mean", "std"):
             require(
-                describe(getattr(self, name)) in (None, kept.deliveries[0]["settings"].get(name)),
+                describe(getattr(self, name)) in (None, kept.increments[0]["settings"].get(name)),
                 f"an extension keeps its run's standardisation: unset data.{name}",
             )
         super().setup()
         require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
         self._warn_of_leaks(kept)
         self._inherit_warnings()
-        tests = find_tests(kept.deliveries, self.known)
+        tests = find_tests(kept.increments, self.known)
         self.unmeasured = [task for task, test in enumerate(tests) if test is None]
         nothing = Samples(*(part[:0] for part in self.test[0]))
         self.test = [*(test or nothing for test in tests), *self.test]
@@ -138,7 +138,7 @@ class ExtendedStream(Delivery):
             first = during[0]["task"] if during else self.first_task
             warnings.append(f"Anytime ACC and the stability gap leave out the tasks before task {first}.")
         if any(
-            bool(each["settings"].get("validation")) != bool(self.validation) for each in self.earlier.deliveries
+            bool(each["settings"].get("validation")) != bool(self.validation) for each in self.earlier.increments
         ):
             warnings.append("Some tasks are measured on validation samples and others on test samples.")
         has_grown = max(map(max, self.layout.outputs)) > max(map(max, known.outputs))
@@ -157,12 +157,12 @@ class ExtendedStream(Delivery):
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "inherited_tasks": self.first_task}
 
-    def _warn_of_leaks(self, kept: keepsake.Keepsake) -> None:
+    def _warn_of_leaks(self, kept: stored_memory.StoredMemory) -> None:
         for parts, before, message in (
             ([self.train.x], kept.tested, "new training samples are test samples of earlier tasks"),
             ([test.x for test in self.test], kept.trained, "new test samples were trained on in earlier tasks"),
         ):
-            if count := int(torch.isin(keepsake.hashes(parts), before).sum()):
+            if count := int(torch.isin(stored_memory.hashes(parts), before).sum()):
                 self.summary.warnings.append(f"{count:,} {message}, which makes the accuracy too high.")
 
     def _read_parent(self) -> None:
@@ -174,10 +174,10 @@ class ExtendedStream(Delivery):
             self.known = Layout(**json.loads(self.parent[checkpoints.KEY]["layout"]))
             self.first_task = len(self.known.outputs)
 
-    def _read_kept(self) -> keepsake.Keepsake:
-        saved, path = self.parent[checkpoints.KEY], self._folder / keepsake.FILE
+    def _read_kept(self) -> stored_memory.StoredMemory:
+        saved, path = self.parent[checkpoints.KEY], self._folder / stored_memory.FILE
         if path.exists():
-            kept = keepsake.Keepsake.read(path)
+            kept = stored_memory.StoredMemory.read(path)
             require(kept.run_fingerprint == saved["fingerprint"], f"{path} is from another run")
             return kept
         try:
@@ -186,11 +186,11 @@ class ExtendedStream(Delivery):
             require(stream.fingerprint == saved["fingerprint"], "its content has changed")
         except UsageError as error:
             raise UsageError(
-                f"{self._folder} holds no {keepsake.FILE}, so its own data is needed: {error}"
+                f"{self._folder} holds no {stored_memory.FILE}, so its own data is needed: {error}"
             ) from error
         memory = Memory(Everything(), 0)
         memory.load_state_dict(saved["memory"])
-        return keepsake.Keepsake.of(stream, memory.kept)
+        return stored_memory.StoredMemory.of(stream, memory.kept)
 
     def _joined_layout(self) -> Layout:
         known, new = self.known, self.layout

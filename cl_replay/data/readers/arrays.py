@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.data.axes import TOKENS, channels_first, find_axes
+from cl_replay.data.readers.axes import TOKENS, channels_first, find_axes
 from cl_replay.errors import require
 
 SEVERAL_LABELS = "For several labels a sample, use ReplayLoop with your own loss"

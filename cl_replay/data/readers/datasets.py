@@ -11,11 +11,11 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from cl_replay.data import storage
-from cl_replay.data.arrays import SEVERAL_LABELS
-from cl_replay.data.dataset_names import are_numbered_alike, class_names
-from cl_replay.data.numpy_files import PARTS
-from cl_replay.data.pictures import as_pixels, is_grey, upright_size
-from cl_replay.data.reading import Raw, Reading, Split, choose_splits, listed, role_of, splits_beside
+from cl_replay.data.readers.arrays import SEVERAL_LABELS
+from cl_replay.data.readers.dataset_names import are_numbered_alike, class_names
+from cl_replay.data.readers.numpy_files import PARTS
+from cl_replay.data.readers.pictures import as_pixels, is_grey, upright_size
+from cl_replay.data.readers.reading import Raw, Reading, Split, choose_splits, listed, role_of, splits_beside
 from cl_replay.errors import UsageError, require
 from cl_replay.seeding import seeded
 from cl_replay.settings import import_object

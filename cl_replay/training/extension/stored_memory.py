@@ -17,12 +17,13 @@ from cl_replay.settings import describe
 from cl_replay.training import checkpoints
 
 FILE = "memory.pt"
+INCREMENTS_KEY = "deliveries"
 FORMAT = 2
 """In format 1, the checksum of a test set left out its labels."""
 
 
 @dataclass
-class Keepsake:
+class StoredMemory:
     run_fingerprint: str
     source_fingerprint: str
     sizes: list[int]
@@ -31,43 +32,45 @@ class Keepsake:
     """Of each task's kept samples, in rising order."""
     x: Tensor
     y: Tensor
-    deliveries: list[dict[str, Any]]
+    increments: list[dict[str, Any]]
     """For each source: its data `settings`, the name of its `test_split`, and a checksum of each task's `tests`."""
     trained: Tensor
     tested: Tensor
     """A hash of each sample that was ever in a training set, and in a test set."""
 
     @classmethod
-    def of(cls, stream: TaskStream, kept: list[Tensor]) -> "Keepsake":
+    def of(cls, stream: TaskStream, kept: list[Tensor]) -> "StoredMemory":
         positions = [each.unique() for each in kept]
         rows = torch.cat([stream.rows(task, own) for task, own in enumerate(positions)]).to(stream.task_ids.device)
         settings = {name: value for name, value in describe(stream)["init_args"].items() if name != "run"}
         source = settings.get("source")
         if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
             settings["source"] = str(Path(source).expanduser().absolute())
-        delivery = {
+        increment = {
             "settings": settings,
             "test_split": stream.summary.splits["test"]["name"],
             "tests": [fingerprint(test) for test in stream.test[stream.first_task :]],
         }
         x, y = (part[rows].cpu() for part in stream.train)
-        deliveries = [delivery]
+        increments = [increment]
         earlier = getattr(stream, "earlier", None)
         trained, tested = hashes([stream.train.x]), hashes([test.x for test in stream.test])
         if earlier:
-            deliveries = [*earlier.deliveries, *deliveries]
+            increments = [*earlier.increments, *increments]
             trained, tested = torch.cat([earlier.trained, trained]), torch.cat([earlier.tested, tested])
         fingerprints = stream.fingerprint, stream.facts()["source_fingerprint"]
-        return cls(*fingerprints, stream.sizes, positions, x, y, deliveries, trained.unique(), tested.unique())
+        return cls(*fingerprints, stream.sizes, positions, x, y, increments, trained.unique(), tested.unique())
 
     def write(self, path: Path) -> None:
-        checkpoints.save_file({"format": FORMAT, **vars(self)}, path)
+        content = {"format": FORMAT, **vars(self)}
+        content[INCREMENTS_KEY] = content.pop("increments")
+        checkpoints.save_file(content, path)
 
     @classmethod
-    def read(cls, path: Path) -> "Keepsake":
+    def read(cls, path: Path) -> "StoredMemory":
         content = checkpoints.load_file(path)
         require(content.pop("format") <= FORMAT, f"{path} is from a later cl_replay")
-        return cls(**content)
+        return cls(increments=content.pop(INCREMENTS_KEY), **content)
 
 
 def hashes(parts: list[Tensor]) -> Tensor:

@@ -14,9 +14,9 @@ from numpy.lib import format as npy
 
 from cl_replay import shared_work
 from cl_replay.data import storage
-from cl_replay.data.folder_layout import SUFFIXES, FolderLayout, files_below
-from cl_replay.data.pictures import as_pixels, is_grey, opened, upright_size
-from cl_replay.data.reading import Form, Raw, Reading, Split, listed
+from cl_replay.data.readers.folder_layout import SUFFIXES, FolderLayout, files_below
+from cl_replay.data.readers.pictures import as_pixels, is_grey, opened, upright_size
+from cl_replay.data.readers.reading import Form, Raw, Reading, Split, listed
 from cl_replay.errors import require
 from cl_replay.files import atomic_file, write_text
 from cl_replay.limits import check_samples
@@ -26,7 +26,7 @@ ENOUGH_LEVELS = 64
 """16-bit images are cut to their upper 8 bits only if a typical one then still spans this many levels."""
 
 
-class Glance(NamedTuple):
+class ImageInfo(NamedTuple):
     size: tuple[int, int]
     """When upright."""
     is_grey: bool
@@ -98,26 +98,26 @@ def _write_cache(cached: Path, paths: list[Path], reading: Reading) -> None:
 
 def _canvas(paths: list[Path], reading: Reading) -> tuple[str, tuple[int, int], list[str]]:
     """The mode and size that all images are brought to, and what that changes."""
-    glances, side = [_glance(path) for path in paths], reading.image_size
+    infos, side = [_inspect(path) for path in paths], reading.image_size
     if reading.like is None:
-        [(commonest, _)] = Counter(glance.size for glance in glances).most_common(1)
+        [(commonest, _)] = Counter(info.size for info in infos).most_common(1)
         shrink = min(1, LONGEST_SIDE / max(commonest))
         width, height = (side, side) if side else (max(1, round(length * shrink)) for length in commonest)
-        mode = _mode(paths, glances)
+        mode = _mode(paths, infos)
     else:
         shape = reading.like.shape
         require(len(shape) == 3 and shape[0] in (1, 3), f"the model takes samples of shape {shape}, not pictures")
         _, height, width = shape
-        all_deep = all(each.is_grey and each.levels is not None for each in glances)
+        all_deep = all(each.is_grey and each.levels is not None for each in infos)
         keeps_bits = (
-            all_deep and shape[0] == 1 and (reading.like.dtype != "torch.uint8" or _mode(paths, glances) == "I;16")
+            all_deep and shape[0] == 1 and (reading.like.dtype != "torch.uint8" or _mode(paths, infos) == "I;16")
         )
         mode = "I;16" if keeps_bits else "L" if shape[0] == 1 else "RGB"
     counts = {
-        f"are scaled and cropped to {width} x {height}": sum(each.size != (width, height) for each in glances),
-        "are made grey": sum(not each.is_grey and mode == "L" for each in glances),
-        "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in glances),
-        "have several frames, of which the first is read": sum(each.has_frames for each in glances),
+        f"are scaled and cropped to {width} x {height}": sum(each.size != (width, height) for each in infos),
+        "are made grey": sum(not each.is_grey and mode == "L" for each in infos),
+        "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in infos),
+        "have several frames, of which the first is read": sum(each.has_frames for each in infos),
     }
     return mode, (width, height), [f"{count:,} images {what}." for what, count in counts.items() if count]
 
@@ -130,9 +130,9 @@ def _dtype(mode: str) -> np.dtype:
     return np.dtype("<u2" if mode == "I;16" else "u1")
 
 
-def _mode(paths: list[Path], glances: list[Glance]) -> str:
-    deep = {path: each.levels for path, each in zip(paths, glances, strict=True) if each.levels is not None}
-    all_grey = all(each.is_grey for each in glances)
+def _mode(paths: list[Path], infos: list[ImageInfo]) -> str:
+    deep = {path: each.levels for path, each in zip(paths, infos, strict=True) if each.levels is not None}
+    all_grey = all(each.is_grey for each in infos)
     if not deep or np.median(list(deep.values())) >= ENOUGH_LEVELS:
         return "L" if all_grey else "RGB"
     require(
@@ -143,7 +143,7 @@ def _mode(paths: list[Path], glances: list[Glance]) -> str:
     return "I;16"
 
 
-def _glance(path: Path) -> Glance:
+def _inspect(path: Path) -> ImageInfo:
     with opened(path) as image:
         # Pillow opens 16-bit colour as 8-bit, and says so only in how it means to decode the file.
         decoding = str(getattr(image, "tile", ""))
@@ -155,4 +155,4 @@ def _glance(path: Path) -> Glance:
             low, high = np.percentile(pixels[..., :3] if pixels.ndim == 3 else pixels, [5, 95])
             levels = (high - low) / (256 if pixels.itemsize == 2 else 1)
         grey = is_grey(image) and (not is_deep or image.mode.startswith("I"))
-        return Glance(size, grey, levels, has_frames)
+        return ImageInfo(size, grey, levels, has_frames)

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from cl_replay.data.reading import ROLES, USE_A_DATASET, choose_splits, listed, role_of
+from cl_replay.data.readers.reading import ROLES, USE_A_DATASET, choose_splits, listed, role_of
 from cl_replay.errors import require
 
 # The last few may not open. An error is better than leaving a user's photos out in silence.

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from cl_replay.data.axes import TOKENS
 from cl_replay.data.layout import Layout
-from cl_replay.data.reading import Reading, listed
+from cl_replay.data.readers.axes import TOKENS
+from cl_replay.data.readers.reading import Reading, listed
 from cl_replay.data.scales import Scale
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Task
 from cl_replay.errors import require
 
 
-class Delivery(TaskStream):
+class Increment(TaskStream):
     """Set `known`, and `first_task` to the number of its tasks, before `setup`."""
 
     known: Layout

@@ -1,0 +1,1 @@
+"""Reading folders, arrays and PyTorch data sets, as people have saved them."""
