@@ -35,6 +35,8 @@ def _variations(task: Task, count: int, change: Callable[[Tensor, int], Tensor])
     check_samples(f"{count} tasks", [count * len(task.train.y), *task.train.x.shape[1:]])
 
     def vary(samples: Samples, number: int) -> Samples:
-        return Samples(storage.transform(samples.x, lambda x: change(x, number)), samples.y)
+        return Samples(
+            storage.collect((change(x, number) for x in storage.chunks(samples.x)), len(samples.x)), samples.y
+        )
 
     return [task, *(replace(task, train=vary(task.train, n), test=vary(task.test, n)) for n in range(1, count))]

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from cl_replay.data import storage
-from cl_replay.data.readers.reading import listed
+from cl_replay.data.readers.reading import Raw, listed
 from cl_replay.data.summary import Summary
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import UsageError, require
@@ -47,7 +47,9 @@ def read_benchmark(benchmark: Any, scenario: str | None) -> tuple[list[Task], st
     )
     others = [f"the stream {name}" for name in getattr(benchmark, "streams", {}) if name not in ("train", "test")]
     sizes = [sum(len(each.heads) for each in stream) for stream in (trains, tests)]
-    summary = Summary.of(["train_stream", "test_stream"], sizes, list(map(str, labels)), None, others, [])
+    summary = Summary.of(
+        ["train_stream", "test_stream"], sizes, list(map(str, labels)), None, Raw([], left_out=others)
+    )
     if any(each.is_random for each in (*trains, *tests)):
         summary.warnings.append("The benchmark's eval transform is random, and each sample keeps one draw of it.")
     if scenario == "class" and len(trains) > 1 and all(train.pairs() == pairs for train in trains):

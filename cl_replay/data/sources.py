@@ -160,8 +160,7 @@ def _from_raw(source: str, raw: Raw, reading: Reading) -> Source:
         xs, labels = [storage.select(xs[0], part) for part in rows], [labels[0][part] for part in rows]
     if copies := _count_copies(*xs):
         raw.notes.append(f"{copies:,} of the {len(xs[1]):,} test samples equal a training sample.")
-    summary = Summary.of(split_names, [len(y) for y in labels], names, axes, raw.left_out, raw.notes)
-    summary.warnings += raw.warnings
+    summary = Summary.of(split_names, [len(y) for y in labels], names, axes, raw)
     return Source(xs[0], labels[0], xs[1], labels[1], classes, names, summary)
 
 

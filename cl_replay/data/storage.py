@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -105,10 +105,6 @@ def collect(parts: Iterable[Tensor], count: int) -> Tensor:
         start += len(part)
     assert start == count
     return whole
-
-
-def transform(x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    return collect(map(change, chunks(x)), len(x))
 
 
 def select(x: Tensor, rows: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from cl_replay.data.readers.reading import listed
+from cl_replay.data.readers.reading import Raw, listed
 from cl_replay.data.scales import Scale
 
 AXIS_NAMES = {1: "features", 2: "channels x steps", 3: "channels x height x width"}
@@ -26,20 +26,10 @@ class Summary:
     """How many `tasks`, `classes`, and `train` and `test` samples the stream has."""
 
     @classmethod
-    def of(
-        cls,
-        names: list[str],
-        sizes: list[int],
-        classes: list[str],
-        axes: str | None,
-        left_out: list[str],
-        notes: list[str],
-    ) -> "Summary":
-        splits = {
-            role: {"name": name, "samples": size}
-            for role, name, size in zip(("train", "test"), names, sizes, strict=True)
-        }
-        return cls(splits, len(classes), classes[:10], axes, left_out, notes)
+    def of(cls, names: list[str], sizes: list[int], classes: list[str], axes: str | None, raw: Raw) -> "Summary":
+        roles = zip(("train", "test"), names, sizes, strict=True)
+        splits = {role: {"name": name, "samples": size} for role, name, size in roles}
+        return cls(splits, len(classes), classes[:10], axes, raw.left_out, raw.notes, raw.warnings)
 
     def describe_stream(self, tasks: list[Any], scale: Scale, axes: str | None) -> None:
         first = tasks[0].train.x

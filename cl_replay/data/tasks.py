@@ -38,7 +38,7 @@ def untested(tasks: list[Task], first: int) -> list[str]:
     """Warnings of the classes and tasks that have no test sample. The tasks count from `first`."""
     empty = [number for number, task in enumerate(tasks, first) if not len(task.test.y)]
     require(len(empty) < len(tasks), "no class has a test sample: add samples, or set data.validation")
-    names = {}
+    names: dict[str, None] = {}
     for task in tasks:
         tested = set(task.test.y.tolist())
         names |= {name: None for label, name in enumerate(task.names) if label not in tested}

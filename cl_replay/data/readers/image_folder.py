@@ -53,7 +53,7 @@ def read_unlabelled(path: Path, form: Form) -> tuple[np.ndarray, list[str], list
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
     require(images, f"{path} holds no images")
     mode, size, notes = _canvas(images, Reading(like=form))
-    pixels = storage.allocate(_shape(len(images), mode, size), _dtype(mode))
+    pixels = storage.allocate(*_array_form(len(images), mode, size))
     for row, file in enumerate(images):
         with opened(file) as image:
             pixels[row] = as_pixels(image, mode, size)
@@ -85,7 +85,7 @@ def _read_cache(cached: Path) -> tuple[np.ndarray, list[str]]:
 
 def _write_cache(cached: Path, paths: list[Path], reading: Reading) -> None:
     mode, size, notes = _canvas(paths, reading)
-    shape, dtype = _shape(len(paths), mode, size), _dtype(mode)
+    shape, dtype = _array_form(len(paths), mode, size)
     check_samples("data.image_size", shape)
     storage.cache_folder(math.prod(shape) * dtype.itemsize)
     with atomic_file(cached) as file:
@@ -122,12 +122,9 @@ def _canvas(paths: list[Path], reading: Reading) -> tuple[str, tuple[int, int], 
     return mode, (width, height), [f"{count:,} images {what}." for what, count in counts.items() if count]
 
 
-def _shape(count: int, mode: str, size: tuple[int, int]) -> tuple[int, ...]:
-    return (count, size[1], size[0], 3) if mode == "RGB" else (count, size[1], size[0])
-
-
-def _dtype(mode: str) -> np.dtype:
-    return np.dtype("<u2" if mode == "I;16" else "u1")
+def _array_form(count: int, mode: str, size: tuple[int, int]) -> tuple[tuple[int, ...], np.dtype]:
+    shape = (count, size[1], size[0], 3) if mode == "RGB" else (count, size[1], size[0])
+    return shape, np.dtype("<u2" if mode == "I;16" else "u1")
 
 
 def _mode(paths: list[Path], infos: list[ImageInfo]) -> str:
