@@ -8,24 +8,25 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import PIL
 from filelock import FileLock
 from numpy.lib import format as npy
 
+from cl_replay import shared_work
 from cl_replay.data import storage
-from cl_replay.data.folder_layout import SUFFIXES, FolderLayout, files_below
-from cl_replay.data.pictures import as_pixels, is_grey, opened, upright_size
-from cl_replay.data.reading import Form, Raw, Reading, Split, listed
+from cl_replay.data.readers.folder_layout import SUFFIXES, FolderLayout, files_below
+from cl_replay.data.readers.pictures import as_pixels, is_grey, opened, upright_size
+from cl_replay.data.readers.reading import Form, Raw, Reading, Split, listed
 from cl_replay.errors import require
 from cl_replay.files import atomic_file, write_text
 from cl_replay.limits import check_samples
 
 LONGEST_SIDE = 224
-CACHE_FORMAT = 2
 ENOUGH_LEVELS = 64
 """16-bit images are cut to their upper 8 bits only if a typical one then still spans this many levels."""
 
 
-class Glance(NamedTuple):
+class ImageInfo(NamedTuple):
     size: tuple[int, int]
     """When upright."""
     is_grey: bool
@@ -52,7 +53,7 @@ def read_unlabelled(path: Path, form: Form) -> tuple[np.ndarray, list[str], list
     images = [file for file in files if file.suffix.lower() in SUFFIXES]
     require(images, f"{path} holds no images")
     mode, size, notes = _canvas(images, Reading(like=form))
-    pixels = storage.allocate(_shape(len(images), mode, size), _dtype(mode))
+    pixels = storage.allocate(*_array_form(len(images), mode, size))
     for row, file in enumerate(images):
         with opened(file) as image:
             pixels[row] = as_pixels(image, mode, size)
@@ -64,12 +65,12 @@ def read_unlabelled(path: Path, form: Form) -> tuple[np.ndarray, list[str], list
 
 
 def _decoded(paths: list[Path], reading: Reading) -> tuple[np.ndarray, list[str]]:
-    key = hashlib.sha256(repr((CACHE_FORMAT, reading.image_size, reading.like)).encode())
+    files = []
     for path in paths:
-        status = path.stat()
-        # The change time too, since a copy or an archive can set the modification time back.
-        key.update(repr((path.absolute(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
-    cached = storage.cache_folder() / f"images-{key.hexdigest()[:16]}.npy"
+        with opened(path):
+            files.append(hashlib.sha256(path.read_bytes()).hexdigest())
+    key = [PIL.__version__, repr((reading.image_size, reading.like)), files]
+    cached = shared_work.file_for(storage.cache_folder(), key).with_suffix(".npy")
     with FileLock(cached.with_suffix(".lock")):
         try:
             return _read_cache(cached)
@@ -84,7 +85,7 @@ def _read_cache(cached: Path) -> tuple[np.ndarray, list[str]]:
 
 def _write_cache(cached: Path, paths: list[Path], reading: Reading) -> None:
     mode, size, notes = _canvas(paths, reading)
-    shape, dtype = _shape(len(paths), mode, size), _dtype(mode)
+    shape, dtype = _array_form(len(paths), mode, size)
     check_samples("data.image_size", shape)
     storage.cache_folder(math.prod(shape) * dtype.itemsize)
     with atomic_file(cached) as file:
@@ -97,41 +98,38 @@ def _write_cache(cached: Path, paths: list[Path], reading: Reading) -> None:
 
 def _canvas(paths: list[Path], reading: Reading) -> tuple[str, tuple[int, int], list[str]]:
     """The mode and size that all images are brought to, and what that changes."""
-    glances, side = [_glance(path) for path in paths], reading.image_size
+    infos, side = [_inspect(path) for path in paths], reading.image_size
     if reading.like is None:
-        [(commonest, _)] = Counter(glance.size for glance in glances).most_common(1)
+        [(commonest, _)] = Counter(info.size for info in infos).most_common(1)
         shrink = min(1, LONGEST_SIDE / max(commonest))
         width, height = (side, side) if side else (max(1, round(length * shrink)) for length in commonest)
-        mode = _mode(paths, glances)
+        mode = _mode(paths, infos)
     else:
         shape = reading.like.shape
         require(len(shape) == 3 and shape[0] in (1, 3), f"the model takes samples of shape {shape}, not pictures")
         _, height, width = shape
-        all_deep = all(each.is_grey and each.levels is not None for each in glances)
+        all_deep = all(each.is_grey and each.levels is not None for each in infos)
         keeps_bits = (
-            all_deep and shape[0] == 1 and (reading.like.dtype != "torch.uint8" or _mode(paths, glances) == "I;16")
+            all_deep and shape[0] == 1 and (reading.like.dtype != "torch.uint8" or _mode(paths, infos) == "I;16")
         )
         mode = "I;16" if keeps_bits else "L" if shape[0] == 1 else "RGB"
     counts = {
-        f"are scaled and cropped to {width} x {height}": sum(each.size != (width, height) for each in glances),
-        "are made grey": sum(not each.is_grey and mode == "L" for each in glances),
-        "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in glances),
-        "have several frames, of which the first is read": sum(each.has_frames for each in glances),
+        f"are scaled and cropped to {width} x {height}": sum(each.size != (width, height) for each in infos),
+        "are made grey": sum(not each.is_grey and mode == "L" for each in infos),
+        "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in infos),
+        "have several frames, of which the first is read": sum(each.has_frames for each in infos),
     }
     return mode, (width, height), [f"{count:,} images {what}." for what, count in counts.items() if count]
 
 
-def _shape(count: int, mode: str, size: tuple[int, int]) -> tuple[int, ...]:
-    return (count, size[1], size[0], 3) if mode == "RGB" else (count, size[1], size[0])
+def _array_form(count: int, mode: str, size: tuple[int, int]) -> tuple[tuple[int, ...], np.dtype]:
+    shape = (count, size[1], size[0], 3) if mode == "RGB" else (count, size[1], size[0])
+    return shape, np.dtype("<u2" if mode == "I;16" else "u1")
 
 
-def _dtype(mode: str) -> np.dtype:
-    return np.dtype("<u2" if mode == "I;16" else "u1")
-
-
-def _mode(paths: list[Path], glances: list[Glance]) -> str:
-    deep = {path: each.levels for path, each in zip(paths, glances, strict=True) if each.levels is not None}
-    all_grey = all(each.is_grey for each in glances)
+def _mode(paths: list[Path], infos: list[ImageInfo]) -> str:
+    deep = {path: each.levels for path, each in zip(paths, infos, strict=True) if each.levels is not None}
+    all_grey = all(each.is_grey for each in infos)
     if not deep or np.median(list(deep.values())) >= ENOUGH_LEVELS:
         return "L" if all_grey else "RGB"
     require(
@@ -142,7 +140,7 @@ def _mode(paths: list[Path], glances: list[Glance]) -> str:
     return "I;16"
 
 
-def _glance(path: Path) -> Glance:
+def _inspect(path: Path) -> ImageInfo:
     with opened(path) as image:
         # Pillow opens 16-bit colour as 8-bit, and says so only in how it means to decode the file.
         decoding = str(getattr(image, "tile", ""))
@@ -154,4 +152,4 @@ def _glance(path: Path) -> Glance:
             low, high = np.percentile(pixels[..., :3] if pixels.ndim == 3 else pixels, [5, 95])
             levels = (high - low) / (256 if pixels.itemsize == 2 else 1)
         grey = is_grey(image) and (not is_deep or image.mode.startswith("I"))
-        return Glance(size, grey, levels, has_frames)
+        return ImageInfo(size, grey, levels, has_frames)
