@@ -4,13 +4,15 @@ import inspect
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import cache, wraps
-from typing import Any, TypeVar, cast, get_type_hints
+from functools import cache, partial, wraps
+from typing import Any, TypeVar, cast, get_args, get_type_hints
 
 from cl_replay.errors import UsageError
 
 F = TypeVar("F", bound=Callable[..., Any])
-_hints = cache(get_type_hints)
+UNCHECKED = "unchecked"
+"""Marks an `Annotated` type that is for the command line alone."""
+_hints = cache(partial(get_type_hints, include_extras=True))
 
 
 def checked(function: F) -> F:
@@ -30,7 +32,8 @@ def checked(function: F) -> F:
 def check_argument(owner: Any, name: str, value: Any) -> None:
     """`owner` is a function or a dataclass. A tuple or an array may stand for a list, and a path for text."""
     annotation = _hints(owner).get(name, Any)
-    if _fits(value, annotation):
+    is_unchecked = any(UNCHECKED in get_args(each) for each in (annotation, *get_args(annotation)))
+    if is_unchecked or _fits(value, annotation):
         return
     plain = _plain(value)
     if not (_fits(plain, annotation) or (isinstance(plain, list) and _fits(tuple(plain), annotation))):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from cl_replay.data.layout import Layout
-from cl_replay.data.reading import listed
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import avoid_channels_last
 from cl_replay.errors import require, require_choice, require_tasks
@@ -281,6 +281,9 @@ class Classifier(Sharing):
             notes.append("A task with one class is always right in task-IL ACC.")
         if self._is_pretrained and not getattr(self._backbone[0], "normalizes_itself", False):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
+        is_scaled = self.stream.mean is not None or self.stream.standardize in ("all", "first_task")
+        if is_scaled and getattr(self._backbone[0], "normalizes_itself", False):
+            notes.append("data.standardize, mean and std have no effect: this backbone normalises its own input.")
         if missed := self.history.never_predicted:
             notes.append(f"These rare classes are never predicted, which ACC hardly shows: {listed(missed)}.")
         if self.evaluate_every and self.finished and not self.history.during:
