@@ -1,206 +1,161 @@
-"""Digests of what settings name but do not spell out: code from outside the package, objects and files.
+"""Digests of what settings name but do not spell out: code from outside the package, objects and files."""
 
-A digest ignores comments, layout and docstrings. It follows the functions, classes and constants in use.
-"""
-
-import ast
 import dataclasses
 import functools
 import hashlib
 import inspect
 import sys
-import textwrap
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from importlib.metadata import packages_distributions, version
+from logging import Logger
 from pathlib import Path, PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from cl_replay.errors import UsageError
 from cl_replay.settings import Configurable, import_object
+from cl_replay.source_files import LIBRARIES, files_named, installed_package, source_text, with_imports
 
-LIBRARIES = {
-    *("cl_replay", "torch", "torchvision", "torchmetrics", "lightning", "avalanche", "numpy", "scipy", "sklearn"),
-    *sys.stdlib_module_names,
-}
-"""Known by name and version, so that an upgrade does not make every finished run a new one."""
-IMPORT_PATHS = (".path", ".optimizer", ".scheduler")
-UNKNOWN = "unknown"
-"""In place of the digest of an object that shows nothing of itself."""
+IMPORT_PATHS = (".path", ".optimizer", ".scheduler", ".class_path", "data.source", "data.benchmark")
+WEIGHTS = (".weights", "backbone.name")  # These may name a folder, or a file with no suffix.
+CODE, FILES = "code-", "files-"  # These begin the digests that earlier releases made otherwise, or not at all.
+UNKNOWN = "unknown"  # In place of the digest of an object that shows nothing of itself.
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath)
 
 
 def content_of(value: Any, field: str) -> dict[str, str]:
     """A digest for each setting below `field` that needs one, by its dotted name."""
-    if isinstance(value, Configurable):
-        own = {name: item for name, item in value.changed_attributes().items() if name not in value.arguments()}
-        found = {field: digest([type(value), own])} if own or _is_outside(type(value)) else {}
-        return found | content_of(value.arguments(), field)
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        found = {field: digest(type(value))} if _is_outside(type(value)) else {}
-        return found | content_of(
-            {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}, field
-        )
-    if isinstance(value, Mapping | list | tuple):
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-        return {name: own for key, item in items for name, own in content_of(item, f"{field}.{key}").items()}
-    if isinstance(value, str | PurePath):
-        return _content_named(str(value), field)
-    if isinstance(value, type):
-        return {field: digest(value)} if _is_outside(value) else {}
-    is_described = isinstance(value, _PLAIN) or hasattr(value, "tolist")
-    return {} if is_described else {field: digest(value)}
+    return {name: _file_digest(x) if isinstance(x, Path) else digest(x) for name, x in _named(value, field)}
+
+
+def files_of(value: Any, field: str) -> set[Path]:
+    """The files and folders that `content_of` reads, apart from installed ones."""
+    return {file for _, x in _named(value, field) for file in ([x] if isinstance(x, Path) else _Walk(x).files)}
 
 
 def digest(value: Any) -> str:
-    parts = list(_Walk().parts(value))
-    if UNKNOWN in parts:
-        return UNKNOWN
-    return hashlib.sha256("\n".join(parts).encode(errors="backslashreplace")).hexdigest()[:10]
+    walk = _Walk(value)
+    text = repr([walk.lines, sorted(map(source_text, walk.files)), sorted(map(_package_digest, walk.packages))])
+    return CODE + hashlib.sha256(text.encode()).hexdigest()[:10] if walk.is_known else UNKNOWN
 
 
-def _content_named(text: str, field: str) -> dict[str, str]:
-    if "." not in text:
-        return {}
-    with suppress(OSError, ValueError), Path(text).expanduser().open("rb") as file:
-        return {field: hashlib.file_digest(file, "sha256").hexdigest()[:10]}
-    if field.endswith(IMPORT_PATHS):
-        with suppress(UsageError):  # Whatever builds it will say so.
-            if _is_outside(named := import_object(field, text)):
-                return {field: digest(named)}
-    return {}
+def _named(value: Any, field: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Configurable):
+        own = {name: item for name, item in value.changed_attributes().items() if name not in value.arguments()}
+        yield from [(field, [type(value), own])] if own else _named(type(value), field)
+        yield from _named(value.arguments(), field)
+    elif isinstance(value, type):
+        yield from [(field, value)] if _is_outside(value) else []
+    elif dataclasses.is_dataclass(value):
+        yield from _named(type(value), field)
+        yield from _named({each.name: getattr(value, each.name) for each in dataclasses.fields(value)}, field)
+    elif isinstance(value, Mapping | list | tuple):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _named(item, field if key == "init_args" else f"{field}.{key}")
+    elif isinstance(value, str | PurePath):
+        with suppress(OSError, RuntimeError, UsageError):  # Whatever builds it will say so.
+            text, path = str(value), Path(value).expanduser()
+            if ("." in text and path.is_file()) or (text and field.endswith(WEIGHTS) and path.exists()):
+                yield field, path
+            elif field.endswith(IMPORT_PATHS) and {".", ":"} & set(text):
+                yield from [(field, code)] if _is_outside(code := import_object(field, text)) else []
+    elif not (isinstance(value, _PLAIN) or hasattr(value, "tolist")):
+        yield field, value
 
 
-def _is_outside(named: Any) -> bool:
-    module = named.__name__ if isinstance(named, ModuleType) else getattr(named, "__module__", None) or "builtins"
-    return module.partition(".")[0] not in LIBRARIES
+def _home(code: Any) -> str:
+    return code.__name__ if isinstance(code, ModuleType) else getattr(code, "__module__", None) or "builtins"
+
+
+def _is_outside(code: Any) -> bool:
+    return _home(code).partition(".")[0] not in LIBRARIES
+
+
+def _file_digest(path: Path, pattern: str = "*") -> str:
+    checksum = hashlib.sha256()
+    for each in filter(Path.is_file, sorted(path.glob(pattern)) or [path]):
+        with each.open("rb") as file:
+            hashlib.file_digest(file, lambda: checksum)
+    return ("" if path.is_file() and "." in str(path) else FILES) + checksum.hexdigest()[:10]
+
+
+def _package_digest(path: Path) -> str:
+    return repr([*map(version, packages_distributions().get(path.stem, [])), _file_digest(path, "**/*.py")])
 
 
 class _Walk:
-    """Turns an object, and all that it depends on, into lines of text."""
+    """The values that an object holds, and the source files and installed packages of its code."""
 
-    def __init__(self) -> None:
-        self.seen: dict[int, Any] = {}
+    def __init__(self, value: Any) -> None:
+        self.lines, self.files, self.packages, self.is_known = list[str](), set[Path](), set[Path](), True
+        self._seen: dict[int, tuple[int, Any]] = {}  # Each object is held, so that its id is not used again.
+        self._add(value)
+        self.files = with_imports(self.files)
 
-    def parts(self, value: Any) -> Iterator[str]:
-        if isinstance(value, _PLAIN):
-            yield repr(value)
-        elif isinstance(value, list | tuple):
-            for item in value:
-                yield from self.parts(item)
-        elif isinstance(value, set | frozenset):
-            yield from sorted(map(digest, value))
-        elif id(value) not in self.seen:
-            self.seen[id(value)] = value  # Held, so that its id is not used again.
-            yield from self._object(value)
-
-    def _object(self, value: Any) -> Iterator[str]:
-        if isinstance(value, Mapping):
-            yield from self.parts(list(value.items()))
-        elif isinstance(value, functools.partial):
-            yield from self.parts([value.func, value.args, sorted(value.keywords.items())])
-        elif inspect.ismethod(value):
-            yield from self.parts([value.__func__, value.__self__])
-        elif isinstance(value, property | functools.cached_property | staticmethod | classmethod):
-            yield from self.parts([getattr(value, name, None) for name in ("fget", "func", "__func__")])
-        elif isinstance(value, type | ModuleType) or inspect.isroutine(value):
-            yield from self._code(value)
-        elif hasattr(value, "tolist"):
-            yield repr(value.tolist())
-        elif hasattr(value, "named_modules"):
-            yield from self._module(value)
-        elif hasattr(value, "__dict__"):
-            yield from self.parts([type(value), _public(vars(value))])
-        else:
-            yield UNKNOWN if " at 0x" in repr(value) else repr(value)
-
-    def _code(self, value: Any) -> Iterator[str]:
-        yield getattr(value, "__qualname__", None) or getattr(value, "__name__", "")
-        value = inspect.unwrap(value) if hasattr(value, "__wrapped__") else value
-        if not _is_outside(value):
+    def _add(self, value: Any) -> None:
+        if isinstance(value, _PLAIN) or id(value) in self._seen:
+            self.lines.append(f"object {self._seen[id(value)][0]}" if id(value) in self._seen else repr(value))
             return
-        if isinstance(value, type):
-            members = {name: member for name, member in vars(value).items() if _is_written(name, member)}
-            yield from self.parts([value.__bases__, members])
-        elif isinstance(value, FunctionType):
-            yield from self._function(value)
+        if not isinstance(value, tuple):  # Whether equal tuples are one object is up to Python.
+            self._seen[id(value)] = len(self._seen), value
+        for part in self._parts(value):
+            self._add(part)
+        self.lines.append("end")
 
-    def _function(self, function: FunctionType) -> Iterator[str]:
-        yield _source(function)
-        yield from self.parts([function.__defaults__, function.__kwdefaults__])
-        for cell in function.__closure__ or ():
-            # A list that a function holds may be a log, which grows with each call.
-            with suppress(ValueError):
-                if not isinstance(cell.cell_contents, list | dict | set):
-                    yield from self.parts(cell.cell_contents)
-        names = sorted(_names(function.__code__))
-        for name in names:
-            used = function.__globals__.get(name)
-            if isinstance(used, list | dict | set):
-                yield _assignment(function.__module__, name)
-            elif isinstance(used, ModuleType) and _is_outside(used) and "site-packages" not in str(used):
-                yield from self.parts([vars(used)[other] for other in names if other in vars(used)])
-            elif _is_followed(used, function):
-                yield from self.parts(used)
+    def _parts(self, value: Any) -> Any:
+        if isinstance(value, Mapping | list | tuple):
+            return value.items() if isinstance(value, Mapping) else value
+        if isinstance(value, set | frozenset):
+            return sorted(map(digest, value))
+        if isinstance(value, CodeType):
+            return value.co_code, value.co_names, value.co_consts
+        if inspect.ismethod(value) or isinstance(value, functools.partial | property | functools.cached_property):
+            return [getattr(value, x, None) for x in ("__func__", "__self__", "func", "args", "keywords", "fget")]
+        if isinstance(value, type | ModuleType) or inspect.isroutine(value):
+            return self._code(value)
+        if hasattr(value, "tolist"):
+            return [repr(value.tolist())]
+        if hasattr(value, "named_modules"):
+            # Weights and statistics change in training. A loss has neither, and its tensors are settings.
+            own = {name: x for name, x in vars(value).items() if name != "training" and "hook" not in name}
+            is_loss = next(value.parameters(), None) is None
+            return type(value), [x for x in own.items() if is_loss or isinstance(x[1], _PLAIN)], own.get("_modules")
+        if hasattr(value, "__dict__") and not isinstance(value, Logger):
+            return type(value), sorted(x for x in vars(value).items() if x[0][0] != "_" or _is_outside(type(value)))
+        self.is_known &= " at 0x" not in repr(value)
+        return [repr(value).partition(" at 0x")[0]]
 
-    def _module(self, module: Any) -> Iterator[str]:
-        """Weights are left out, since they change in training. A loss has none, and its buffers are settings."""
-        yield from self.parts([type(layer) for layer in module.modules()])
-        if next(module.parameters(), None) is None:
-            for layer in module.modules():
-                settings = {name: x for name, x in _public(vars(layer)).items() if name != "training"}
-                yield from self.parts([settings, dict(layer.named_buffers(recurse=False))])
-
-
-def _is_written(name: str, member: Any) -> bool:
-    """As opposed to what Python adds to a class."""
-    return inspect.isroutine(member) or not (
-        name.startswith("__") or name == "_abc_impl" or inspect.ismemberdescriptor(member)
-    )
-
-
-def _is_followed(used: Any, function: FunctionType) -> bool:
-    """Constants, and code other than that of another installed package."""
-    if not (isinstance(used, type) or inspect.isroutine(used)):
-        return (
-            isinstance(used, (*_PLAIN, tuple, functools.partial))
-            or hasattr(used, "tolist")
-            or hasattr(used, "named_modules")
-        )
-    home = getattr(used, "__module__", None) or ""
-    is_installed = "site-packages" in str(sys.modules.get(home))
-    return not is_installed or home.partition(".")[0] == function.__module__.partition(".")[0]
-
-
-def _public(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in sorted(attributes.items()) if not name.startswith("_")}
+    def _code(self, code: Any) -> Iterator[Any]:
+        home, was_known = _home(code), self.is_known
+        yield getattr(code, "__qualname__", home), getattr(code, "__dict__", {}).get("__wrapped__")
+        if not _is_outside(code):
+            return
+        scope = getattr(code, "__globals__", None) or getattr(sys.modules.get(home), "__dict__", {})
+        file = Path(scope.get("__file__") or "")
+        if home != "__main__" and (package := installed_package(file)):
+            self.packages.add(package)
+            return
+        self.files |= {file, *files_named(home, file)}
+        if isinstance(code, type):
+            yield code.__bases__
+            yield [x for x in vars(code).items() if inspect.isroutine(x[1]) or not x[0].startswith(("__", "_abc"))]
+        elif inspect.isfunction(code):
+            names = sorted(_names(code.__code__))
+            for x in (scope[name] for name in names if name in scope):
+                # A module's globals are in its file, but a script or a notebook sets its own as it runs.
+                if isinstance(x, _PLAIN) or home == "__main__" or not file.is_file():
+                    yield [getattr(x, name, None) for name in names] if isinstance(x, Namespace) else x
+            if not file.is_file():
+                self.files.update(*(files_named(name, file / "notebook") for name in names))
+            yield code.__code__ if not file.is_file() or code.__name__ == "<lambda>" else None
+        self.is_known = was_known  # A lock or a handle beside the code hides nothing of the code.
+        yield getattr(code, "__defaults__", None), getattr(code, "__kwdefaults__", None)
+        for cell in getattr(code, "__closure__", None) or ():
+            with suppress(ValueError):  # The cell is empty.
+                yield cell.cell_contents
 
 
 def _names(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
-
-
-def _source(function: FunctionType) -> str:
-    # A lambda's source is the whole statement around it.
-    if function.__name__ != "<lambda>":
-        with suppress(OSError, SyntaxError, TypeError):
-            [definition] = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-            if isinstance(definition, ast.FunctionDef) and definition.name == function.__code__.co_name:
-                definition.body = definition.body[ast.get_docstring(definition) is not None :] or [ast.Pass()]
-                return ast.unparse(definition)
-    return _bytecode(function.__code__)
-
-
-def _bytecode(code: CodeType) -> str:
-    constants = [_bytecode(each) if isinstance(each, CodeType) else digest(each) for each in code.co_consts]
-    return repr((code.co_code, code.co_names, constants))
-
-
-def _assignment(module: str, name: str) -> str:
-    """As it is written, since a list may have grown by now."""
-    try:
-        statements = ast.parse(inspect.getsource(sys.modules[module])).body
-    except (OSError, TypeError, KeyError, SyntaxError):
-        return name
-    assignments = [each for each in statements if isinstance(each, ast.Assign | ast.AnnAssign)]
-    return "\n".join(text for text in map(ast.unparse, assignments) if text.replace(":", " ").split()[0] == name)

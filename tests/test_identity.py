@@ -1,6 +1,8 @@
 """Unlike runs never count as one, like runs never count as several, and a run claims only what it did."""
 
 import importlib
+import json
+import runpy
 import shutil
 import sys
 from functools import partial
@@ -10,14 +12,16 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import cli, fit, refused, results, same_weights, tiny_model, tiny_stream
+from support import ROOT, cli, fit, refused, results, same_weights, tiny_model, tiny_stream
 from test_sweep import listed, table
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from cl_replay import Concurrent, Finetune, Hybrid, Joint, Sequential
-from cl_replay.content import UNKNOWN, digest
+from cl_replay.cli import job
+from cl_replay.content import UNKNOWN, content_of, digest
 from cl_replay.errors import UsageError
+from cl_replay.experiments import identity, workers
 from cl_replay.experiments.workers import Worker
 from cl_replay.replay import Distillation, OwnLoss
 from cl_replay.training import RunFolder
@@ -78,7 +82,7 @@ def change_data(path):
 
 def test_a_sweep_follows_the_content_of_its_data_and_code(study, write_mine, capsys):
     cli("sweep", study)
-    write_mine(f"# A comment.\n{MINE}\nclass Another(Mine):\n    pass\n")
+    write_mine(f"# A comment.\n{MINE.replace(' = ', '=')}\n\n")
     assert states(capsys, study, "--data.source", shutil.copy("data.npz", "copy.npz")) == ["finished"] * 2
     for old, new in (("[1]", "[2]"), ("[-KEEP[0] :]", "[: KEEP[0]]"), ("context.old", "context.old[1:]")):
         write_mine(MINE.replace(old, new))
@@ -91,18 +95,176 @@ def test_a_sweep_follows_the_content_of_its_data_and_code(study, write_mine, cap
 
 
 def test_a_run_from_before_content_was_recorded_counts_while_its_data_is_the_same(study, capsys):
+    Path(study).write_text(Path(study).read_text().replace("set: {", "set: {model.backbone: MLP, "))
     cli("sweep", study, "--seeds=0")
-    manifest = yaml.safe_load(Path("runs/study/sweep.json").read_text())
-    for run in manifest["runs"]:
-        folder = Path("runs/study", run["folder"]).rename(f"runs/study/old-seed0-{run['settings']}")
-        lines = (folder / "results.json").read_text().splitlines()
-        kept = [line for line in lines if not line.startswith((' "content"', ' "source_fingerprint"'))]
-        (folder / "results.json").write_text("\n".join(kept))
+    for folder in list(Path("runs/study").glob("*-seed0-*")):
+        key = identity._released_key(yaml.safe_load((folder / "config.yaml").read_text()), 0)
+        kept = {name: x for name, x in results(folder).items() if name not in ("content", "source_fingerprint")}
+        (folder / "results.json").write_text(json.dumps(kept))
+        folder.rename(f"runs/study/old-seed0-{key}")
+    assert states(capsys, study) == ["finished", "new"]
     cli("sweep", study)
     out = capsys.readouterr().out
-    assert "2 of 4 runs to do" in out and "mine, seed 1: Only some seeds record" in out
+    assert "3 of 4 runs to do" in out and "plain, seed 1: Only some seeds record" in out
     change_data("data.npz")
     assert states(capsys, study) == ["new", "new"]
+
+
+def test_a_released_run_counts_only_with_the_flags_that_it_was_trained_with(capsys):
+    release = ROOT / "tests" / "release" / "f2d4316"
+    shutil.copytree(release / "sweep", "sweep")
+    [config] = Path("sweep").glob("concurrent-seed0-*/config.yaml")
+    config.write_text(config.read_text().replace("devices: 1", "devices: 2"))
+    command = [release / "sweep.yaml", "--output=sweep", "--seeds=0"]
+    assert states(capsys, *command) == ["new", "finished"]
+    assert states(capsys, *command, "--trainer.devices=2") == ["finished", "new"]
+
+
+def test_all_that_changes_a_result_makes_a_new_run(config, write_mine, capsys):
+    variants = {
+        "plain": {},
+        "two devices": {"trainer.devices": 2},
+        "synchronised": {"trainer.devices": 2, "trainer.sync_batchnorm": True},
+        "compiled": {"compile": True},
+        "deterministic": {"trainer.deterministic": True},
+        "plugin": {"trainer.plugins": {"class_path": "mine.Rounding"}},
+        "callback": {"trainer.callbacks": [{"class_path": "mine.Spy"}]},
+        "stream": {"data": "mine.Tasks"},
+        "optimizer": {"model.learning.optimizer": "mine.Steps"},
+        "null": {"model.learning.optimizer_args": {"foreach": None}},
+    }
+    code = "from lightning.pytorch import Callback, plugins\nfrom torch.optim import SGD\n"
+    code += "from cl_replay.data import TaskStream\nclass Tasks(TaskStream): ...\nclass Steps(SGD): ...\n"
+    code += "class Rounding(plugins.Precision): ...\nclass Spy(Callback): ...\n"
+    spec = {"base": config, "set": {"model.backbone": "MLP"}, "seeds": 1, "variants": variants}
+    Path("study.yaml").write_text(yaml.safe_dump(spec, sort_keys=False))
+    write_mine(code)
+    before = listed(capsys, "study.yaml")  # Variants that came to the same run would be refused.
+    write_mine(f"{code}WEIGHT = 2")
+    after = listed(capsys, "study.yaml", "--trainer.max_steps=5", "--trainer.accelerator=auto")
+    changed = [name for name, old, new in zip(variants, before, after, strict=True) if old != new]
+    assert changed == ["plugin", "callback", "stream", "optimizer"]
+
+
+@pytest.mark.parametrize("edit", [lambda: Path("mine.py").write_text(f"{MINE}KEEP = [2]"), Path("data.npz").unlink])
+def test_a_run_does_not_start_once_its_code_or_data_has_changed(config, npz, write_mine, monkeypatch, edit):
+    def start(command, **options):
+        edit()
+        job.start_or_resume(*command[len(workers.JOB) :])
+
+    monkeypatch.setattr(workers.subprocess, "Popen", start)
+    monkeypatch.setattr("cl_replay.cli.sweep.local_workers", lambda jobs: [Worker({}, forks=False)])
+    Path("study.yaml").write_text("base: tiny.yaml\nseeds: 1\nvariants: {a: {model.replay: mine.Mine}}")
+    with pytest.raises(SystemExit, match="has changed since the sweep began"):
+        cli("sweep", "study.yaml", "--data.source", shutil.copy(npz, "data.npz"))
+    assert not list(Path("runs").rglob("results.json"))
+
+
+@pytest.fixture
+def digest_after(monkeypatch, tmp_path):
+    """Writes files, and gives the digest of what a path names as a new process would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def find(files, value, path="kit.part.loss"):
+        for name, text in files.items():
+            Path(name).parent.mkdir(parents=True, exist_ok=True)
+            Path(name).write_text(text.replace("VALUE", value))
+        importlib.invalidate_caches()
+        found = content_of({"path": path}, "model")["model.path"]
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("kit", "helper")]:
+            del sys.modules[name]
+        return found
+
+    return find
+
+
+@pytest.mark.parametrize(
+    ("top", "inside", "file"),
+    [
+        ("from helper import CONFIG", "pass", "helper.py"),
+        ("", "import helper as other", "helper.py"),
+        ("", "import helper.deep.values", "helper/deep/values.py"),
+        ("from helper import *", "pass", "helper/__init__.py"),
+        ("", "from . import values", "kit/values.py"),
+        ("", "from .deep.values import CONFIG", "kit/deep/values.py"),
+        ("from . import between", "pass", "helper.py"),
+        ("", "pass", "kit/__init__.py"),
+        ("import importlib", "importlib.import_module('helper')", "helper.py"),
+        ("import importlib", "importlib.import_module('.values', __package__)", "kit/values.py"),
+    ],
+)
+def test_an_edit_is_seen_in_every_file_that_is_imported(digest_after, top, inside, file):
+    files = {"kit/part.py": f"{top}\ndef loss():\n    {inside}", "kit/between.py": "import helper"}
+    files[file] = "CONFIG = VALUE"
+    first = digest_after(files, "1")
+    assert (
+        first == digest_after(files | {"kit/unused.py": "A = 1"}, "(1)  # A comment.") != digest_after(files, "2")
+    )
+
+
+@pytest.mark.parametrize("file", ["kit/values.py", "kit-1.dist-info/METADATA"])
+def test_an_installed_package_counts_by_its_version_and_its_files(digest_after, monkeypatch, file):
+    Path("site-packages").mkdir()
+    monkeypatch.syspath_prepend(Path("site-packages").absolute())
+    monkeypatch.setattr("cl_replay.content.packages_distributions", lambda: {"kit": ["kit"]})  # It is slow.
+    files = {"kit/part.py": "def loss(): ...", "kit-1.dist-info/METADATA": "Version: 1", file: "Version: VALUE"}
+    files = {f"site-packages/{name}": text for name, text in files.items()}
+    assert digest_after(files, "1") == digest_after(files, "1") != digest_after(files, "2")
+
+
+@pytest.mark.parametrize("has_file", [True, False])
+@pytest.mark.parametrize(
+    ("top", "weight"),
+    [
+        ("", "VALUE"),
+        ("CONFIG = {'w': given}", "CONFIG['w']"),
+        ("args = argparse.Namespace(w=given, seed=seed)", "args.w"),
+        ("def weight(): return given", "weight()"),
+        ("log, lock = logging.getLogger('a'), threading.Lock()", "log and lock and given"),
+    ],
+)
+def test_a_script_or_a_notebook_counts_with_the_globals_that_it_reads(has_file, top, weight):
+    def after(given, seed):
+        text = f"import argparse, logging, threading\n{top}\nclass Mine:\n    def loss(self): return {weight}"
+        Path("script.py").write_text(text := text.replace("VALUE", str(given)))
+        scope = {"__name__": "__main__", "given": given, "seed": seed}
+        if has_file:
+            scope = runpy.run_path("script.py", scope, "__main__")
+        else:
+            exec(text, scope)
+        return digest(scope["Mine"])
+
+    assert after(1, 0) == after(1, 5) != after(2, 0)
+
+
+def test_weights_count_in_a_folder_and_in_a_file_with_no_suffix():
+    Path("net").mkdir()
+    found = []
+    for text in ("a", "b"):
+        Path("net/weights").write_text(text)
+        found += content_of({"backbone": {"name": "net", "weights": "net/weights"}}, "model").values()
+    assert len(found) == 4 and not set(found[:2]) & set(found[2:])
+
+
+def test_a_released_checkpoint_goes_on_with_a_warning_for_code_and_still_compares_files(config, write_mine, capsys):
+    torch.save(nn.Flatten().state_dict(), "weights.pt")
+    backbone = "{class_path: Imported, init_args: {path: torch.nn.Flatten, weights: weights.pt}}"
+    flags = ["--model.replay=mine.Mine", f"--model.backbone={backbone}", "--trainer.max_steps=6"]
+    cli("fit", "--config", config, *flags, "--run_dir=run")
+    checkpoint = torch.load("run/last.ckpt")
+    checkpoint["cl_replay"]["content"]["model.replay"] = "0123456789"
+    torch.save(checkpoint, "run/last.ckpt")
+    resume, weights = (
+        ["fit", "--ckpt_path=run/last.ckpt", "--trainer.max_steps=-1"],
+        Path("weights.pt").read_bytes(),
+    )
+    torch.save({}, "weights.pt")
+    assert "of model.backbone.weights differ" in refused(capsys, *resume)
+    Path("weights.pt").write_bytes(weights)
+    with pytest.warns(UserWarning, match="model.replay cannot be compared"):
+        cli(*resume)
+    assert results("run")["complete"] and not results("run")["forks"]
 
 
 @pytest.mark.parametrize(
@@ -133,6 +295,22 @@ def test_a_variants_config_beats_set_and_the_dry_run_shows_what_differs(capsys):
 
 def weighted(weight):
     return lambda logits, y: weight * cross_entropy(logits, y)
+
+
+class Private:
+    def __init__(self, weight):
+        self._weight = weight
+
+
+def closed_over(value):
+    return lambda: value
+
+
+@pytest.mark.parametrize(
+    "make", [Private, lambda x: closed_over({"w": [x]}), lambda x: nn.Sequential(nn.Linear(2, 2), nn.Dropout(x))]
+)
+def test_the_values_that_an_object_holds_count(make):
+    assert digest(make(0.1)) == digest(make(0.1)) != digest(make(0.2))
 
 
 @pytest.mark.parametrize(

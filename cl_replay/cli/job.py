@@ -20,6 +20,8 @@ from typing import Any
 from filelock import FileLock
 
 from cl_replay.cli.main import main
+from cl_replay.errors import UsageError
+from cl_replay.experiments.identity import require_unchanged
 from cl_replay.experiments.runs import LOG, state_of
 
 # Nothing here may start CUDA or a pool of threads, since neither survives a fork.
@@ -33,6 +35,10 @@ def start_or_resume(config: str, *flags: str) -> None:
         state = state_of(folder)
         resume = [f"--ckpt_path={folder / 'last.ckpt'}"] if state == "unfinished" else []
         if state != "finished":
+            try:
+                require_unchanged(json.loads(Path(config).with_suffix(".stamps").read_bytes()))
+            except UsageError as error:
+                sys.exit(f"error: {error}")
             main(["fit", f"--config={config}", f"--run_dir={folder}", *resume, *flags])
 
 

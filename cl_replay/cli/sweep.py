@@ -9,11 +9,10 @@ from typing import Any
 import yaml
 
 from cl_replay.cli.arguments import configs_first
-from cl_replay.content import content_of
 from cl_replay.errors import require
 from cl_replay.experiments import slurm
 from cl_replay.experiments.grid import Point
-from cl_replay.experiments.identity import DECISIVE_FLAGS, Resolved
+from cl_replay.experiments.identity import Resolved, decisive, require_unchanged
 from cl_replay.experiments.launch import run_locally
 from cl_replay.experiments.naming import distinguishing, flatten
 from cl_replay.experiments.runs import SELECTION, SELECTION_FORMAT, TUNING, find_runs
@@ -25,7 +24,6 @@ from cl_replay.files import write_json
 from cl_replay.presets import preset_names
 from cl_replay.reporting.layout import Style
 from cl_replay.reporting.tables import as_terminal
-from cl_replay.settings import import_object
 
 announce = partial(print, flush=True)
 
@@ -76,6 +74,7 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
                     announce("A further job will choose, and submit the chosen runs.")
                     return
                 run_locally(due, workers, announce, not args.no_sharing)
+            require_unchanged({name: stamp for run in tuning for name, stamp in run.stamps.items()})
             choices = choose(spec, tuning)
             runs = spec.chosen_runs(root, _resolve, flags, _chosen(choices))
         _record(spec, root, runs, choices)
@@ -118,8 +117,7 @@ def _differences(runs: list[Run]) -> list[str]:
     """For each run, the settings that are not the same in all."""
     flats = []
     for run in runs:
-        trainer = {flag: run.config["trainer"][flag] for flag in DECISIVE_FLAGS}
-        parts = {"model": run.config["model"], "data": run.config["data"], "trainer": trainer}
+        parts = decisive(run.config) | {"model": run.config["model"], "data": run.config["data"]}
         flats.append({key: value for name, part in parts.items() for key, value in flatten(part, name).items()})
     return [" ".join(f"{key}={value}" for key, value in own.items()) for own in distinguishing(flats)]
 
@@ -134,14 +132,13 @@ def _resolve(arguments: list[str]) -> Resolved:
         require(not cli.config[own], f"a sweep sets {own} itself")
     require("id" not in cli.config["wandb_args"], "with wandb_args.id, all runs would write into one W&B run")
     require(not cli.config["trainer.fast_dev_run"], "fast_dev_run saves no results: try it with cl-replay fit")
-    config, content = yaml.safe_load(cli.config_text()), cli.build("model").read_content()
-    callbacks = config["trainer"]["callbacks"] or []
-    for number, callback in enumerate(callbacks if isinstance(callbacks, list) else [callbacks]):
-        content |= content_of(import_object("trainer.callbacks", callback["class_path"]), f"callbacks.{number}")
+    config = yaml.safe_load(cli.config_text())
 
     def build_stream(seed: int) -> Any:
         seed_everything(seed, verbose=False)
         return cli.build("data")
 
-    build_stream(0)  # Only to refuse bad settings before any run starts.
-    return Resolved(config, content, build_stream)
+    # Both are built only to refuse bad settings before any run starts.
+    cli.build("model")
+    build_stream(0)
+    return Resolved.of(config, build_stream)

@@ -2,36 +2,79 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from cl_replay.errors import UsageError
+from cl_replay.content import CODE, FILES, content_of, files_of
+from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import MANIFEST, read_results
 from cl_replay.settings import without_added_defaults
+from cl_replay.source_files import source_text
 
 # The trainer flags that change a result. Where and how verbosely a run trains does not make it another run.
-DECISIVE_FLAGS = (
+RELEASED_FLAGS = (
     "precision",
     "accumulate_grad_batches",
     "gradient_clip_val",
     "gradient_clip_algorithm",
     "callbacks",
 )
+DECISIVE_FLAGS = (
+    *RELEASED_FLAGS,
+    "plugins",
+    "devices",
+    "num_nodes",
+    "sync_batchnorm",
+    "deterministic",
+    "benchmark",
+)
+Config = dict[str, Any]
+Stamps = dict[str, str]
 
 
 @dataclass
 class Resolved:
     """A variant whose arguments have been checked."""
 
-    config: dict[str, Any]
-    content: dict[str, str]
-    """Digests of the code and files that the model and the callbacks name."""
+    config: Config
     build_stream: Callable[[int], Any]
     """For a seed."""
+    content: dict[str, str]
+    """Digests of the code and files that the settings name."""
+    stamps: Stamps
+    """Of those files and the data's, to tell whether they change while the sweep runs."""
+
+    @classmethod
+    def of(cls, config: Config, build_stream: Callable[[int], Any]) -> "Resolved":
+        source = _source_path(config)
+        parts = decisive(_without_source(config) if source else config)
+        if run := config["data"]["init_args"].get("run"):
+            parts["extended"] = Path(run, "results.json")
+        files = {file for name, part in parts.items() for file in files_of(part, name)} | {source or Path()}
+        content = {key: x for name, part in parts.items() for key, x in content_of(part, name).items()}
+        return cls(config, build_stream, content, _stamps(file.absolute() for file in files if file.is_file()))
+
+
+def decisive(config: Config) -> Config:
+    """The settings that decide a run's result, but for its seed."""
+    trainer = {flag: config["trainer"][flag] for flag in DECISIVE_FLAGS}
+    # How many devices there are counts, and which they are does not. A strategy counts if it has arguments.
+    devices, strategy = str(trainer["devices"]), config["trainer"]["strategy"]
+    trainer["devices"] = str(len(devices.strip("[],").split(","))) if {"[", ","} & set(devices) else devices
+    trainer["strategy"] = None if isinstance(strategy, str) else strategy
+    parts = {part: without_added_defaults(config[part], part) for part in ("model", "data")}
+    return {**parts, "trainer": trainer, "compile": bool(config.get("compile"))}
+
+
+def require_unchanged(stamps: Stamps) -> None:
+    """A run's folder is named after its files as they were when the sweep began."""
+    for name, now in _stamps(map(Path, stamps)).items():
+        require(now == stamps[name], f"{name} has changed since the sweep began: run the sweep again")
 
 
 class Folders:
@@ -43,18 +86,18 @@ class Folders:
         self._known: dict[Any, str] = {}
 
     def find(self, variant: Resolved, seed: int, label: str) -> tuple[Path, str]:
-        """The folder, and the key of the settings alone."""
-        config = {**variant.config, "seed_everything": seed}
-        key = by_settings = _key(config)
+        """The folder, and the key of all but the data's content."""
+        config = variant.config
+        key = without_data = _key([seed, _exact(config), variant.content])
         try:
             data = self._data_content(variant, seed)
         except UsageError:
-            # The run itself will say why its data cannot be read. One that has finished stays so.
-            key = self._listed_key(by_settings) or key
+            # The run itself will say why its data cannot be read. If that is gone, a finished run stays so.
+            folder = None if _source_path(config) else self._listed(without_data, variant, seed)
         else:
-            if (data or variant.content) and not self._is_unrecorded_match(by_settings, variant, seed):
-                key = _key(_without_path(config) if data else config, [data, variant.content])
-        return self._by_key.setdefault(key, self.root / f"{label}-seed{seed}-{key}"), by_settings
+            key = _key([seed, _exact(_without_source(config) if data else config), variant.content, data])
+            folder = self._by_key.get(key) or self._from_a_release(variant, seed, data)
+        return folder or self._by_key.setdefault(key, self.root / f"{label}-seed{seed}-{key}"), without_data
 
     def _data_content(self, variant: Resolved, seed: int) -> str:
         data = repr(variant.config["data"])
@@ -64,51 +107,84 @@ class Folders:
         stream = variant.build_stream(seed)
         return self._known.setdefault((data, seed) if stream.content_follows_seed else data, stream.content_id())
 
-    def _is_unrecorded_match(self, key: str, variant: Resolved, seed: int) -> bool:
-        """Whether a run from before content was recorded has these settings, and was trained on this data."""
-        try:
-            results = read_results(self._by_key[key] / "results.json")
-        except (KeyError, UsageError):
-            return False
-        # Such a run records content too once it has been resumed.
-        if any(variant.content.get(name, digest) != digest for name, digest in results.get("content", {}).items()):
-            return False
-        entry = "fingerprint", repr(variant.config["data"]), seed
-        if entry not in self._known:
+    def _listed(self, key: str, variant: Resolved, seed: int) -> Path | None:
+        manifest = self.root / MANIFEST
+        for run in json.loads(manifest.read_bytes())["runs"] if manifest.exists() else []:
+            folder, listed = self.root / run["folder"], run.get("settings")
+            if listed == key or (listed == _released_key(variant.config, seed) and _agrees(folder, variant)):
+                return folder
+        return None
+
+    def _from_a_release(self, variant: Resolved, seed: int, data: str) -> Path | None:
+        """Earlier releases' keys left things out, so such a folder is checked against what it records."""
+        config = _without_source(variant.config) if data else variant.config
+        files = {name: x for name, x in variant.content.items() if name.startswith("model") and FILES not in x}
+        folder = self._by_key.get(_released_key(config, seed, [data, files] if data or files else None))
+        if folder is None and (folder := self._by_key.get(_released_key(variant.config, seed))):
+            # The first release's key is of the settings alone.
             stream = variant.build_stream(seed)
             stream.setup("fit")
-            self._known[entry] = stream.fingerprint
-        return results.get("data_fingerprint") == self._known[entry]
-
-    def _listed_key(self, by_settings: str) -> str | None:
-        if not (self.root / MANIFEST).exists():
-            return None
-        listed = json.loads((self.root / MANIFEST).read_bytes())["runs"]
-        return next(
-            (run["folder"].rpartition("-")[2] for run in listed if run.get("settings") == by_settings), None
-        )
+            folder = folder if _recorded(folder).get("data_fingerprint") == stream.fingerprint else None
+        return folder if folder and _agrees(folder, variant) else None
 
 
-def _without_path(config: dict[str, Any]) -> dict[str, Any]:
+def _agrees(folder: Path, variant: Resolved) -> bool:
+    """Whether an earlier release's run has the variant's settings and files. Its digests of code prove nothing."""
+    recorded, file = _recorded(folder).get("content", {}), folder / "config.yaml"
+    config = yaml.safe_load(file.read_bytes()) if file.exists() else variant.config
+    return (
+        not any(digest.startswith(CODE) for digest in variant.content.values())
+        and all(variant.content.get(name, digest) == digest for name, digest in recorded.items())
+        and _exact(_without_source(config)) == _exact(_without_source(variant.config))
+    )
+
+
+def _recorded(folder: Path) -> dict[str, Any]:
+    with suppress(UsageError):
+        return read_results(folder / "results.json")
+    return {}
+
+
+def _source_path(config: Config) -> Path | None:
+    """The parser has made the name of an existing file or folder absolute."""
+    path = Path(str(config["data"]["init_args"].get("source")))
+    return path if path.is_absolute() and path.exists() else None
+
+
+def _without_source(config: Config) -> Config:
     """The data's content stands for it."""
     settings = {name: value for name, value in config["data"]["init_args"].items() if name != "source"}
     return {**config, "data": {**config["data"], "init_args": settings}}
 
 
-def _key(config: dict[str, Any], content: Any = None) -> str:
-    decisive = [
-        config["seed_everything"],
-        without_added_defaults(config["model"], "model"),
-        without_added_defaults(config["data"], "data"),
-        [config["trainer"][flag] for flag in DECISIVE_FLAGS],
-    ]
-    if content:
-        decisive.append(content)
-    return hashlib.sha256(yaml.safe_dump(_without_unset(decisive)).encode()).hexdigest()[:10]
+def _stamps(files: Iterable[Path]) -> Stamps:
+    stamps = {}
+    for file in files:
+        stat = (file.stat().st_size, int(file.stat().st_mtime)) if file.exists() else ()
+        stamps[str(file)] = _key(source_text(file) if file.suffix == ".py" else list(stat))
+    return stamps
 
 
-def _without_unset(value: Any) -> Any:
-    """So that a setting which a later release adds, unset by default, does not make every run a new one."""
+def _exact(config: Config) -> Config:
+    return _without_unset(decisive(config))
+
+
+def _released_key(config: Config, seed: int, content: Any = None) -> str:
+    parts, flags = decisive(config), [config["trainer"][flag] for flag in RELEASED_FLAGS]
+    return _key(_without_unset([seed, parts["model"], parts["data"], flags, *[content] * bool(content)], True))
+
+
+def _key(value: Any) -> str:
+    return hashlib.sha256(yaml.safe_dump(value).encode()).hexdigest()[:10]
+
+
+def _without_unset(value: Any, everywhere: bool = False, name: Any = "") -> Any:
+    """So that a setting which a later release adds, unset by default, does not make every run a new one.
+
+    Only a class's or a recipe's settings are left out. In free-form arguments, None is a value like any other.
+    """
     if isinstance(value, dict):
-        return {key: _without_unset(item) for key, item in value.items() if item is not None}
-    return [_without_unset(item) for item in value] if isinstance(value, list) else value
+        drops = everywhere or name == "init_args" or "optimizer_args" in value
+        kept = {key: item for key, item in value.items() if not (drops and item is None)}
+        return {key: _without_unset(item, everywhere, key) for key, item in kept.items()}
+    return [_without_unset(item, everywhere) for item in value] if isinstance(value, list) else value

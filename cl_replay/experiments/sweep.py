@@ -10,7 +10,7 @@ from typing import Any
 
 from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.experiments.grid import Grid, Point, list_hint
-from cl_replay.experiments.identity import Folders, Resolved
+from cl_replay.experiments.identity import Folders, Resolved, Stamps
 from cl_replay.experiments.runs import LOG, MANIFEST, MANIFEST_FORMAT, TUNING, state_of
 from cl_replay.files import read_yaml, write_json
 from cl_replay.metric_table import METRICS
@@ -37,6 +37,7 @@ class Run:
     config: dict[str, Any]
     folder: Path
     settings_key: str
+    stamps: Stamps
 
     @property
     def name(self) -> str:
@@ -174,7 +175,8 @@ class Sweep:
             for (condition, variant), found in resolved.items():
                 label = re.sub(r"[^\w.]+", "-", f"{condition} {variant}").strip("-.")[:60] or "run"
                 folder, key = folders.find(found, seed, label)
-                runs.append(Run(condition, variant, seed, {**found.config, "seed_everything": seed}, folder, key))
+                config = {**found.config, "seed_everything": seed}
+                runs.append(Run(condition, variant, seed, config, folder, key, found.stamps))
         return runs
 
     def write_manifest(self, root: Path, runs: list[Run]) -> None:

@@ -1,8 +1,9 @@
 """Whether a run may go on from a checkpoint, or be tested with it."""
 
+import warnings
 from typing import Any
 
-from cl_replay.content import UNKNOWN
+from cl_replay.content import CODE, FILES, IMPORT_PATHS, UNKNOWN
 from cl_replay.errors import require
 from cl_replay.replay.learner import Learner
 from cl_replay.settings import describe, differences, without_added_defaults
@@ -39,15 +40,24 @@ def check_for_training(
     edited = {
         name: (before.get(name), now)
         for name, now in content.items()
-        if saved["format"] > 1 and before.get(name) != now and UNKNOWN not in (before.get(name), now)
+        if before.get(name) != now
+        and UNKNOWN not in (before.get(name), now)
+        and not name.startswith(tuple(allowed))
     }
-    edited = {name: pair for name, pair in edited.items() if not name.startswith(tuple(allowed))}
+    unknown = [name for name, pair in edited.items() if saved["format"] == 1 or _is_of_another_kind(name, *pair)]
+    edited = {name: pair for name, pair in edited.items() if name not in unknown}
     refused = [name for name in edited if not (any_code or (is_fork and name.startswith(FORK_MAY_CHANGE)))]
     require(
         not refused,
         f"the code, file or attributes of {', '.join(refused)} differ from the checkpoint's: restore them, or "
         "go on with --accept_changed_code true (model.accept_changed_code = True), which the results then record",
     )
+    if unknown:
+        warnings.warn(
+            f"the code or files of {', '.join(unknown)} cannot be compared with those of this checkpoint, which is "
+            "from an earlier release: going on as if they were the same",
+            stacklevel=2,
+        )
     return allowed | edited
 
 
@@ -67,6 +77,13 @@ def check_fork(saved: dict[str, Any], learner: Learner) -> None:
         kept_by in (None, describe(learner.memory.buffer)),
         f"{name} needs another memory than the one that the parent run kept: start a new run",
     )
+
+
+def _is_of_another_kind(name: str, before: str | None, now: str) -> bool:
+    """Whether an earlier release made this digest in another way, or made none."""
+    if before is None:
+        return now.startswith(FILES) or name.endswith(IMPORT_PATHS) or not name.startswith("model")
+    return now.startswith((CODE, FILES)) and not before.startswith((CODE, FILES))
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Changes:

@@ -1,0 +1,64 @@
+"""The source files that users' code may run, found without running any."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+LIBRARIES = {
+    *("cl_replay", "torch", "torchvision", "torchmetrics", "lightning", "avalanche", "numpy", "scipy", "sklearn"),
+    *sys.stdlib_module_names,
+}
+"""Known by name alone, so that an upgrade does not make every finished run a new one."""
+
+
+def with_imports(files: set[Path]) -> set[Path]:
+    """These files and all that they import, even inside a function, apart from installed ones."""
+    found, waiting = set(), list(files)
+    while waiting:
+        if (file := waiting.pop().resolve()) not in found and file.suffix == ".py" and not installed_package(file):
+            found.add(file)
+            waiting += [each for name in _imported_by(_tree(file)) for each in files_named(name, file)]
+    return found
+
+
+def files_named(name: str, importer: Path) -> Iterator[Path]:
+    """What `import name` could run: the module and the packages above it. Leading dots make it relative."""
+    parts, dots = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
+    folders = list(importer.parents[max(dots - 1, 0) :][:1]) if dots or parts[0] not in LIBRARIES else []
+    with suppress(ValueError):  # Raised for a module that has no spec.
+        if folders and not dots and (spec := find_spec(parts[0])):
+            folders += [Path(each).parent for each in spec.submodule_search_locations or [spec.origin or ""]]
+    for path in ["__init__"] * dots + ["/".join(parts[: count + 1]) for count in range(len(parts))]:
+        for folder in folders if path else ():
+            yield from (*folder.glob(f"{path}.py"), *folder.glob(f"{path}/__init__.py"))
+
+
+def installed_package(file: Path) -> Path | None:
+    return next((x for x in (file, *file.parents) if x.parent.name in ("site-packages", "dist-packages")), None)
+
+
+def source_text(file: Path) -> str:
+    """Without comments and layout."""
+    return ast.unparse(_tree(file))
+
+
+def _tree(file: Path) -> ast.AST:
+    try:
+        return ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError):
+        return ast.Pass()  # Python could not run it either.
+
+
+def _imported_by(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Import(names):
+                yield from (each.name for each in names)
+            case ast.ImportFrom(module, names, level):
+                yield from ("." * (level or 0) + ".".join(filter(None, [module, each.name])) for each in names)
+            case ast.Call(function, [ast.Constant(str(name)), *_]):
+                if ast.unparse(function).endswith(("import_module", "__import__")):
+                    yield name
