@@ -1,6 +1,8 @@
 """Grids, and choosing among their points without a look at the test set."""
 
 import json
+import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +11,12 @@ import yaml
 from support import cli, refused, results
 from test_sweep import listed
 
+from cl_replay.errors import UsageError
 from cl_replay.experiments.grid import Grid
 from cl_replay.experiments.runs import find_runs
+from cl_replay.experiments.sweep import Sweep
 from cl_replay.experiments.workers import Worker
+from cl_replay.files import write_text
 
 
 @pytest.fixture
@@ -96,6 +101,62 @@ def test_a_variants_own_settings_beat_the_common_grid(config, capsys):
     assert names == ["a-lr-0.1", "a-lr-0.2", "b", "c-lr-0.4-epochs-1", "c-lr-0.4-epochs-3"]
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.learning: {lr: 0.5}",
+        "model: {learning: {lr: 0.5}}",
+        "model.init_args.learning.lr: 0.5",
+        "model: {init_args: {learning: {lr: 0.5}}}",
+        """model.learning: '{"lr": 0.5}'""",
+    ],
+)
+def test_a_setting_and_a_grid_meet_however_the_setting_is_spelt(setting):
+    def sweep(text):
+        return Sweep(write(f"grid: {{model.learning.lr: [0.1, 0.2], model.learning.epochs: [1]}}\n{text}"))
+
+    assert sweep(f"variants: {{a: {{{setting}}}}}").grids["a"].values == {"model.learning.epochs": [1]}
+    with pytest.raises(UsageError, match=r"the condition c and the grid of a set model\.learning\.lr"):
+        sweep(f"variants: {{a: }}\nconditions: {{c: {{{setting}}}}}")
+    [(flag, value)] = yaml.safe_load(setting).items()
+    for flags in ([f"--{flag}", str(value)], [f"--{flag}={value}"]):
+        with pytest.raises(UsageError, match="the command and the grid"):
+            sweep("variants: {a: }").runs(Path(), None, flags)
+
+
+def test_a_variants_grid_beats_its_settings_and_the_common_grid_in_any_spelling(config, capsys):
+    own = "model.learning.lr: 0.5, model: {learning: {lr: 0.6}}, grid: {model.learning.lr: [0.1, 0.2]}"
+    text = f"variants: {{a: {{{own}}}, b: {{grid: {{model.init_args.learning: [{{lr: 0.3}}]}}}}}}"
+    cli("sweep", write(f"grid: {{model.learning.lr: [0.8, 0.9]}}\n{text}"), "--dry_run", "--seeds=0")
+    assert re.findall(r" model.learning.lr=(\S+)", capsys.readouterr().out) == ["0.1", "0.2", "0.3"]
+
+
+@pytest.mark.parametrize(
+    ("log", "is_chosen"),
+    [
+        ("error: the readout Head gave NaN as a score, so training has diverged\nwandb: Find logs here", True),
+        ("error: cannot write runs/diverged/last.ckpt: No space left on device", False),
+    ],
+)
+def test_only_divergence_puts_a_point_out_and_a_report_says_when_a_choice_is_old(
+    config, trained, monkeypatch, capsys, log, is_chosen
+):
+    def train(worker, run, *flags, train=Worker.train):
+        if run.config["model"]["init_args"]["learning"]["lr"] < 1:
+            return train(worker, run, *flags)
+        write_text(run.folder / "output.log", log)
+        return 2
+
+    monkeypatch.setattr(Worker, "train", train)
+    text = "select: {seeds: 1}\nvariants: {a: {model.replay: Finetune, grid: {model.learning.lr: [0.1]}}}"
+    cli("sweep", write(text), "--seeds=0")
+    with nullcontext() if is_chosen else pytest.raises(SystemExit):
+        cli("sweep", write(text.replace("0.1", "9, 0.1")), "--seeds=0")
+    found = find_runs([Path("runs/study")])
+    assert found.choices[0]["chosen"] == int(is_chosen)
+    assert ("earlier choice" in str(found.problems)) != is_chosen
+
+
 def test_edges():
     grid = Grid({"a": [0.3, 0.1, 0.2], "b": [0, 1, 2], "c": [True, False], "d": [5], "e": [None, 1, 2]})
     assert grid.edges({"a": 0.2, "b": 0, "c": True, "d": 5, "e": None}) == {}
@@ -124,6 +185,7 @@ def test_edges():
             "both the condition b and the grid",
         ),
         ("select: true", "needs a grid"),
+        ("grid: {model.learning.lr: [0.1], model.learning: [{lr: 0.2, epochs: 1}]}", "model.learning.lr twice"),
         (f"grid: {{a: {list(range(40))}, b: {list(range(40))}}}", "the limit is 1,000"),
     ],
 )

@@ -114,6 +114,14 @@ def test_shipped_sweeps_resolve(name, capsys):
     assert len(set(listed(capsys, name, "--seeds", 0))) == points * len(spec.conditions)
 
 
+def test_empty_keys_are_left_out_and_a_dry_run_shows_no_unset_setting(config, capsys):
+    empty = "baseline:\nformat:\nset:\ngrid:\nconditions:\nslurm:\n"
+    Path("a.yaml").write_text(f"base: tiny.yaml\nseeds: 1\n{empty}variants: {{a: , b: {{model.init: xavier}}}}")
+    cli("sweep", "a.yaml", "--dry_run")
+    out = capsys.readouterr().out
+    assert "model.init=xavier" in out and "None" not in out
+
+
 def test_a_sweep_stays_out_of_a_single_runs_folder(sweep, config, capsys):
     cli("fit", "--config", config, "--run_dir=runs/study")
     assert "holds a single run" in refused(capsys, "sweep", sweep)

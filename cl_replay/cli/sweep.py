@@ -15,7 +15,7 @@ from cl_replay.experiments.grid import Point
 from cl_replay.experiments.identity import Resolved, decisive, require_unchanged
 from cl_replay.experiments.launch import run_locally
 from cl_replay.experiments.naming import distinguishing, flatten
-from cl_replay.experiments.runs import SELECTION, SELECTION_FORMAT, TUNING, find_runs
+from cl_replay.experiments.runs import SELECTION, SELECTION_FORMAT, TUNING, find_runs, supersede_selection
 from cl_replay.experiments.selection import choose
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import SWEEPS, Run, Sweep
@@ -66,6 +66,7 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
     try:
         if tuning:
             spec.write_manifest(root / TUNING, tuning)
+            supersede_selection(root)
             if (due := _due(tuning)) and not args.tuning_is_over:
                 announce(f"{len(due)} of {len(tuning)} tuning runs to do, in {root / TUNING}")
                 if args.slurm:
@@ -114,12 +115,15 @@ def _list(runs: list[Run], prefix: str = "") -> None:
 
 
 def _differences(runs: list[Run]) -> list[str]:
-    """For each run, the settings that are not the same in all."""
+    """For each run, the settings that it has set and that are not the same in all."""
     flats = []
     for run in runs:
         parts = decisive(run.config) | {"model": run.config["model"], "data": run.config["data"]}
         flats.append({key: value for name, part in parts.items() for key, value in flatten(part, name).items()})
-    return [" ".join(f"{key}={value}" for key, value in own.items()) for own in distinguishing(flats)]
+    return [
+        " ".join(f"{key}={value}" for key, value in own.items() if value is not None)
+        for own in distinguishing(flats)
+    ]
 
 
 def _resolve(arguments: list[str]) -> Resolved:

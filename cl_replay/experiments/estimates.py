@@ -10,6 +10,8 @@ from scipy.special import nctdtr, stdtr, stdtrit
 
 LEVEL, POWER = 0.05, 0.8
 MOST_SEEDS = 100_000
+ROUNDING = 1e-6
+"""Values that differ by less than this share of their size are equal. They may have been counted in float32."""
 
 
 @dataclass
@@ -23,12 +25,15 @@ class Estimate:
     high: float
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Estimate":
+    def of(cls, values: Sequence[float], scale: float = 0.0) -> "Estimate":
+        """For differences, `scale` is the size of what was subtracted, whose rounding they inherit."""
         count = len(values)
         mean = float(np.mean(values)) if count else math.nan
         if count < 2:
             return cls(count, mean, math.nan, math.nan, math.nan)
         deviation = float(np.std(values, ddof=1))
+        noise = ROUNDING * max(scale, abs(mean))
+        mean, deviation = (0.0 if abs(x) < noise else x for x in (mean, deviation))
         margin = float(stdtrit(count - 1, 0.975)) * deviation / math.sqrt(count)
         return cls(count, mean, deviation, mean - margin, mean + margin)
 

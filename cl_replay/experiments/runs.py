@@ -1,6 +1,7 @@
 """Finding runs on disk, and telling which variant each belongs to."""
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.naming import distinguishing, flatten_results, with_added_settings
+from cl_replay.files import write_json
 
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1
@@ -61,12 +63,20 @@ def find_runs(paths: Sequence[Path]) -> Found:
     sweeps = list(dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob(MANIFEST))))
     shown = [sweep for sweep in sweeps if not (sweep.name == TUNING and sweep.parent in sweeps)]
     for sweep in shown:
-        _add_sweep(found, sweep, sweep.name if len(shown) > 1 else "")
+        is_unique = [each.name for each in shown].count(sweep.name) == 1
+        name = sweep.name if is_unique else sweep.relative_to(os.path.commonpath(shown)).as_posix()
+        _add_sweep(found, sweep, name if len(shown) > 1 else "")
     below = dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob("results.json")))
     loose = {f: results for f in below if f.parent not in sweeps and (results := _try(f, found.problems))}
     found.records += _name_by_settings(loose)
     require(found.records, f"found no runs in {', '.join(map(str, paths))}. {' '.join(found.problems)}".strip())
     return found
+
+
+def supersede_selection(sweep: Path) -> None:
+    """Until the tuning runs have finished, a report shows the earlier choice, and must say so."""
+    if (file := sweep / SELECTION).exists():
+        write_json(file, _read(file, SELECTION_FORMAT, {"choices"}) | {"superseded": True})
 
 
 def _add_sweep(found: Found, sweep: Path, prefix: str) -> None:
@@ -81,8 +91,10 @@ def _add_sweep(found: Found, sweep: Path, prefix: str) -> None:
             Record(condition(run), run["variant"], run["seed"], folder, _try(folder, found.problems))
         )
     if (sweep / SELECTION).exists():
-        choices = _read(sweep / SELECTION, SELECTION_FORMAT, {"choices"})["choices"]
-        found.choices += [choice | {"condition": condition(choice)} for choice in choices]
+        selection = _read(sweep / SELECTION, SELECTION_FORMAT, {"choices"})
+        found.choices += [choice | {"condition": condition(choice)} for choice in selection["choices"]]
+        if selection.get("superseded"):
+            found.problems.append(f"{sweep.name} is being tuned anew, and these runs are of its earlier choice.")
 
 
 def _read(path: Path, version: int, keys: set[str]) -> dict[str, Any]:

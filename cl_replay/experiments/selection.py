@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from cl_replay.errors import require
-from cl_replay.experiments.estimates import Estimate
+from cl_replay.experiments.estimates import ROUNDING, Estimate
 from cl_replay.experiments.grid import Grid
 from cl_replay.experiments.runs import read_results
 from cl_replay.experiments.statistics import value
@@ -45,14 +45,16 @@ def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> d
     measure = next(iter(results.values()))[0]["measure"]
     metric = metric_named(key, measure)
     estimates = {number: Estimate.of([value(each, metric) for each in own]) for number, own in results.items()}
-    is_measured = not any(math.isnan(each.mean) for each in estimates.values())
-    require(is_measured, f"select.metric: the runs of {variant} do not measure {metric.key}")
-    best = max(estimates, key=lambda number: metric.sign * estimates[number].mean)
+    # A score that is NaN or infinite has diverged too, if other points have a number for it.
+    estimates = {number: each for number, each in estimates.items() if math.isfinite(each.mean)}
+    require(estimates, f"select.metric: the runs of {variant} do not measure {metric.key}")
+    top = max(metric.sign * each.mean for each in estimates.values())
+    best = next(n for n, each in estimates.items() if math.isclose(metric.sign * each.mean, top, rel_tol=ROUNDING))
     tried = []
     for number, point in enumerate(points):
-        scores = [value(each, metric) for each in results[number]] if number in results else None
+        scores = [value(each, metric) for each in results[number]] if number in estimates else None
         tried.append({"settings": point, "label": grid.label(point), "scores": scores})
     seeds = [run.seed for run in runs[0]]
     found = {"measure": measure, "metric": metric.key, "seeds": seeds, "chosen": best}
-    is_tie = len(estimates) > 1 and len({each.mean for each in estimates.values()}) == 1
+    is_tie = len(estimates) > 1 and not Estimate.of([each.mean for each in estimates.values()]).deviation
     return found | {"edges": {} if is_tie else grid.edges(points[best]), "is_tie": is_tie, "tried": tried}

@@ -49,16 +49,19 @@ class Run:
 
     @property
     def diverged(self) -> bool:
-        return self.state != "finished" and self._last_line().startswith("error: training diverged")
+        """Whether NaN or infinity ended the run. The engine then says "diverged", wherever it first saw them."""
+        errors = [line for line in self._log() if line.startswith("error: ")]  # A logger may print after them.
+        return self.state != "finished" and any(
+            "diverged" in re.split(r"[\s,:;()]+|\.\B", line) for line in errors[-1:]
+        )
 
     def last_words(self, code: int) -> str:
-        words = self._last_line() if code >= 0 else ""
+        words = "".join(self._log()[-1:]).strip() if code >= 0 else ""
         return f"{words or 'killed'} (exit {code}; see {self.folder / LOG})"
 
-    def _last_line(self) -> str:
+    def _log(self) -> list[str]:
         log = self.folder / LOG
-        lines = log.read_text("utf-8", errors="replace").strip().splitlines() if log.exists() else []
-        return lines[-1].strip() if lines else ""
+        return log.read_text("utf-8", errors="replace").strip().splitlines() if log.exists() else []
 
 
 @dataclass
@@ -76,6 +79,7 @@ class Sweep:
         spec = self._mapping("the file", read_yaml(self.path, names_under=("variants", "conditions", "baseline")))
         for key in spec:
             require_choice(str(self.path), key, KEYS)
+        spec = {key: value for key, value in spec.items() if value is not None or key == "select"}
         require(
             spec.get("format", FORMAT) == FORMAT, f"{self.path}: this cl_replay reads sweeps of format {FORMAT}"
         )
@@ -101,7 +105,10 @@ class Sweep:
 
     def runs(self, root: Path, resolve: Resolver, flags: list[str]) -> list[Run]:
         """Each point of a grid is a variant of its own, but with `select` those variants are left out."""
-        self._require_outside_grids([flag.removeprefix("--").partition("=")[0] for flag in flags], "the command")
+        for word, following in zip(flags, [*flags[1:], ""], strict=False):
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--"):
+                self._require_outside_grids({flag[2:]: value if equals else following}, "the command")
         fixed = [name for name, grid in self.grids.items() if not (self.select and grid.values)]
         runs = self._runs(root, resolve, flags, self._groups(fixed), self.seeds)
         self._require_distinct(runs)
@@ -137,7 +144,7 @@ class Sweep:
     ) -> list[Run]:
         """Two variants may have come to the same point, and then have the same folders."""
         groups = {
-            (condition, name): own | chosen.get((condition, name), {})
+            (condition, name): _at(own, chosen.get((condition, name), {}))
             for condition in self.conditions
             for name, own in self.variants.items()
         }
@@ -145,7 +152,7 @@ class Sweep:
 
     def _points(self, variants: Iterable[str]) -> dict[str, dict[str, Any]]:
         return {
-            self.grids[name].name(name, point): self.variants[name] | point
+            self.grids[name].name(name, point): _at(self.variants[name], point)
             for name in variants
             for point in self.grids[name].points()
         }
@@ -207,9 +214,9 @@ class Sweep:
             problem = f"the conditions {first} and {condition} come to the same runs: change or drop one"
             require(first == condition, problem)
 
-    def _require_outside_grids(self, flags: Iterable[str], who: str) -> None:
+    def _require_outside_grids(self, settings: Point, who: str) -> None:
         for variant, grid in self.grids.items():
-            both = sorted(grid.values.keys() & flags)
+            both = grid.shared_with(settings)
             require(not both, f"both {who} and the grid of {variant} set {', '.join(both)}: keep one")
 
     def _require_test_set(self, runs: list[Run]) -> None:
@@ -217,9 +224,20 @@ class Sweep:
 
     def _grid(self, name: str, common: Any, own: dict[str, Any]) -> Grid:
         """A variant's own settings beat the file's grid, and its own grid beats both."""
-        values = {flag: each for flag, each in self._mapping("grid", common).items() if flag not in own}
-        grid = Grid(values | self._mapping(f"variants.{name}.grid", own.pop("grid", None)))
-        grid.check(f"{self.path}: the grid of {name}")
+        where = f"{self.path}: the grid of {name}"
+        shared = Grid(self._mapping("grid", common))
+        private = Grid(self._mapping(f"variants.{name}.grid", own.pop("grid", None)))
+        shared.check(where)
+        private.check(where)
+        # A flag that both grids have keeps its place in the points' names.
+        kept = shared.without(own, *private.layers())
+        both = kept.shared_with(own)
+        require(not both, f"{where} sets {', '.join(both)} along with other settings, and so does {name}: keep one")
+        order = [
+            flag for flag in shared.values if flag in kept.values or (flag in private.values and flag not in own)
+        ]
+        grid = Grid({flag: shared.values[flag] for flag in order} | private.values)
+        grid.check(where)
         return grid
 
     def _select(self, given: Any) -> Select:
@@ -270,6 +288,12 @@ class Sweep:
         require(all(type(s) is int and 0 <= s < 2**32 for s in seeds), f"seeds run from 0 to 2^32 - 1: {seeds}")
         require(len(set(seeds)) == len(seeds), f"a seed is named twice: {seeds}")
         return seeds
+
+
+def _at(own: dict[str, Any], point: Point) -> dict[str, Any]:
+    """A variant's settings and then the point's, which so win. A class stays in front of its arguments."""
+    leading = {flag for flag in point if any(other.startswith(f"{flag}.") for other in own)}
+    return {flag: value for flag, value in own.items() if flag not in point or flag in leading} | point
 
 
 def _require_many_runs_possible(config: dict[str, Any], seeds: int) -> None:
