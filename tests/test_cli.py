@@ -209,6 +209,29 @@ def test_null_unsets_a_nested_setting_and_text_stays_text(capsys, flags, expecte
     assert {name: recipe[name] for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "named"),
+    [
+        ("trainer:", "trainer"),
+        ("seed_everything:", "seed_everything"),
+        ("model: {learning: }", "model.learning"),
+        ("model: {review: {lr: }}", "model.review.lr"),
+        ("model: {replay: {class_path: Hybrid, init_args: }}", "init_args"),
+        ("model: {readout: [{class_path: Head}], buffer: {init_args: {samples: }}}", "model.buffer.samples"),
+        ("data: {corrupt_test: }", "data.corrupt_test"),
+    ],
+)
+def test_an_empty_key_is_named(config, capsys, text, named):
+    Path("empty.yaml").write_text(text)
+    assert f"{named} is empty" in refused(capsys, "fit", "--config", config, "--config=empty.yaml")
+
+
+def test_another_class_keeps_the_earlier_ones_arguments_of_the_same_name(capsys):
+    flags = ["--model.backbone=MLP", "--model.backbone.dropout=0.3", "--model.backbone.hidden=[7]"]
+    backbone = printed_config(capsys, *flags, "--model.backbone=support.TinyNet")["model"]["init_args"]["backbone"]
+    assert backbone["init_args"] == {"dropout": 0.3, "batch_norm": True}
+
+
 def test_null_unsets_an_argument_of_a_class(capsys):
     config = printed_config(capsys, "--config", "cifar100-task-il", "--model.buffer.per_class", "null")
     assert config["model"]["init_args"]["buffer"]["init_args"] == {"capacity": 750, "per_class": None}

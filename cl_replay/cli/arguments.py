@@ -31,6 +31,7 @@ CLASS_SETTINGS = (
     "truths",
     "class_path",
 )
+IS_EMPTY = "is empty or null, which it cannot be: give it a value, or leave it out"
 
 
 def _letters(name: str) -> str:
@@ -122,6 +123,7 @@ def _with_nulls(value: str) -> str:
 
 
 def _spell(key: str, value: Any) -> Any:
+    require(value is not None or key not in ("class_path", "init_args"), f"{key} {IS_EMPTY}")
     if isinstance(value, dict):
         # Free-form arguments are the user's own.
         return (
@@ -156,6 +158,8 @@ def _spell(key: str, value: Any) -> Any:
 def _config_text(path: Path) -> str:
     config = read_yaml(path)
     require(isinstance(config, dict), f"{path} must hold `key: value` pairs")
+    for part in ("model", "data", "trainer"):
+        require(config.get(part, {}) is not None, f"{path}: {part} {IS_EMPTY}")
     data = config.get("data")
     data = data.get("init_args", data) if isinstance(data, dict) else None
     source = data.get("source") if isinstance(data, dict) else None

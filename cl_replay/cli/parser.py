@@ -1,19 +1,23 @@
 """LightningCLI, with presets, and with flags that beat configs in any order."""
 
+import inspect
 import logging
 import sys
 import warnings
+from dataclasses import is_dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, get_args
 
 from jsonargparse import ActionYesNo, Namespace
+from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
-from cl_replay.cli.arguments import PARSER_MODE, plain_message, settle
+from cl_replay.cli.arguments import IS_EMPTY, PARSER_MODE, plain_message, settle
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
 from cl_replay.presets import preset_names
+from cl_replay.settings import import_object
 from cl_replay.training.continual import ContinualModule
 
 CONFIG_FORMAT = 1
@@ -27,6 +31,22 @@ TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", 
 class Parser(LightningArgumentParser):
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise UsageError(plain_message(message)) from ex
+
+
+def _require_values(settings: Any, field: str, owner: Any = None) -> None:
+    """jsonargparse lets null through for a setting of any type. `owner` is the class that takes these settings."""
+    for each in settings if isinstance(settings, list) else ():
+        _require_values(each, field)
+    if isinstance(settings, Namespace) and "class_path" in settings:
+        _require_values(settings.get("init_args"), field, import_object(field, settings["class_path"]))
+    elif isinstance(settings, Namespace):
+        parameters = inspect.signature(owner).parameters if owner else {}
+        for name, value in vars(settings).items():
+            kind = parameters[name].annotation if name in parameters else Any
+            is_open = kind in (Any, object, inspect.Parameter.empty) or isinstance(kind, str)
+            takes_null = is_open or parameters[name].default is None or type(None) in get_args(kind)
+            require(value is not None or takes_null, f"{field}.{name} {IS_EMPTY}")
+            _require_values(value, f"{field}.{name}", next(filter(is_dataclass, (kind, *get_args(kind))), None))
 
 
 class StreamCLI(LightningCLI):
@@ -109,6 +129,10 @@ class StreamCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args([*DEFAULT_CLASSES, *settle(args, self.in_order, self.command == "fit")])
+        for name in ("format", "seed_everything", "keep_samples", "wandb_args", "trainer"):
+            require(self.config[name] is not None, f"{name} {IS_EMPTY}")
+        for name, owner in (("model", None), ("data", None), ("trainer", Trainer)):
+            _require_values(self.config[name], name, owner)
         found = self.config["format"]
         require(found <= CONFIG_FORMAT, f"this config has format {found}, from a later cl_replay")
         require(self.config["seed_everything"] is not False, "seed_everything cannot be off: give a number")
