@@ -1,5 +1,6 @@
 """The manual's tables are what the committed per-seed files give."""
 
+import re
 import runpy
 import sys
 from itertools import product
@@ -47,6 +48,10 @@ COLUMNS = {
 }
 
 
+def tables_of(text):
+    return re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE)
+
+
 def script(monkeypatch, name, *arguments):
     monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
     runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__")
@@ -56,8 +61,9 @@ def script(monkeypatch, name, *arguments):
 def test_the_tables_are_the_reports(sweep, capsys):
     columns = ["--columns", *COLUMNS[sweep].split()] if sweep in COLUMNS else []
     cli("report", RESULTS / sweep, "--format=markdown", *columns)
-    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith("|")]
-    assert len(rows) > 3 and [row for row in rows if row not in PAGE] == []
+    tables = tables_of(capsys.readouterr().out)
+    # Whole tables, in their order, so that no row or table passes in the place of another.
+    assert tables and [table for table in tables_of(PAGE) if table in tables] == tables
 
 
 @pytest.mark.parametrize("sweep", [*SWEEPS, "linear-mnist", "online-mnist", "online-cifar100"])

@@ -11,7 +11,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
-from statsmodels.stats.power import TTestPower
 from support import cli, refused
 
 from cl_replay.experiments.estimates import holm, seeds_needed
@@ -162,11 +161,67 @@ def test_holm_on_any_values(values):
     assert holm(values) == pytest.approx(multipletests(values, method="holm")[1])
 
 
-@given(st.floats(0.02, 30))
+def power(effect, count):
+    """The chance that a shifted normal exceeds the critical value times the sample's deviation."""
+    deviations = np.sqrt(stats.chi2.ppf((np.arange(2000) + 0.5) / 2000, count - 1) / (count - 1))
+    bounds, shift = stats.t.ppf(0.975, count - 1) * deviations, effect * np.sqrt(count)
+    return np.mean(stats.norm.sf(bounds - shift) + stats.norm.cdf(-bounds - shift))
+
+
+@pytest.mark.parametrize("effect", [0.05, 0.3, 1, 2, 3, 3.5, 5, 8, 11, 12, 30])
 def test_the_seeds_needed_are_the_fewest_that_reach_the_power(effect):
     count = seeds_needed(effect * 3, 3)
-    assert count == 2 or TTestPower().power(effect, count - 1, 0.05) < 0.8 or effect > 4
-    assert not TTestPower().power(effect, count, 0.05) < 0.8
+    assert power(effect, count) >= 0.8
+    assert count == 2 or power(effect, count - 1) < 0.8
+
+
+@pytest.mark.parametrize("base", [[0.80, 0.90], [0.56, 0.70], [0.56, 0.70, 0.79], np.float32([0.56, 0.7]).tolist()])
+def test_equal_differences_have_no_spread_whatever_the_rounding(capsys, base):
+    write_sweep({"base": base, "other": [round(x + 0.01, 2) for x in base], "same": [x + 0.1 - 0.1 for x in base]})
+    found = figures(capsys)
+    for row in (found[variant, metric] for variant in ("other", "same") for metric in ("acc", "bwt")):
+        assert (row["p"], row["p_holm"], row["difference_deviation"]) == ("", "", "0.0")
+        assert row["difference_low"] == row["difference_high"]
+    out = report(capsys, "--detect=1", "--columns", "delta_acc", "needed_acc", "--format=markdown")
+    assert "| other | +1.00 [+1.00, +1.00] | - |" in out and "| same | +0.00 [+0.00, +0.00] | - |" in out
+    assert "other: Every seed differs from base by the same ACC" in out
+
+
+def test_sweeps_of_one_name_stay_apart(capsys):
+    write_sweep({"base": BASE})
+    for folder in ("a", "b"):
+        shutil.copytree("sweep", f"runs/{folder}/study")
+    rows = csv.DictReader(report(capsys, "--format=csv", folder="runs").splitlines())
+    assert {row["condition"] for row in rows} == {"a/study", "b/study"}
+
+
+def test_latex_holds_nothing_that_pdflatex_lacks(capsys):
+    write_sweep({"base": BASE, "λ≤2 Ω naïve 猫": OTHER})
+    latex = report(capsys, "--format=latex")
+    assert r"$\lambda$$\leq$2 $\Omega$ na\"{i}ve {[U+732B]} &" in latex and latex.isascii()
+
+
+def test_runs_from_before_a_correction_are_named(capsys):
+    def built_in(name, **arguments):
+        return {"class_path": f"cl_replay.{name}", "init_args": arguments}
+
+    mir, update = built_in("MIR"), built_in("AGEM")
+    touched = {
+        "ace": {"objective": [built_in("Distillation"), built_in("ERACE")]},
+        "mir": {"retrieval": mir, "backbone": built_in("MLP", dropout=0.1)},
+        "pretrained": {"backbone": built_in("Pretrained")},
+        "half": {"update": update},
+    }
+    others = {"base": {"update": update}, "no dropout": {"retrieval": mir, "backbone": built_in("MLP", dropout=0)}}
+
+    def change(variant, seed, results):
+        model, precision = (touched | others)[variant], "bf16-mixed" if variant == "base" else "16-mixed"
+        results["settings"] = {"model": built_in("Classifier", **model), "trainer": {"precision": precision}}
+        results |= {"revision": 1} if seed else {}
+
+    write_sweep(dict.fromkeys(touched | others, BASE[:2]), change)
+    noted = re.findall(r"Note: (.*): From before a correction", report(capsys))
+    assert noted == [f"{name}, seed 0" for name in touched]
 
 
 def test_seeds_needed_in_the_table(capsys):

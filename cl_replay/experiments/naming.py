@@ -57,6 +57,7 @@ def flatten_results(results: dict[str, Any]) -> Flat:
     for part in ("model", "data", "trainer"):
         flat |= flatten(settings[part], part)
     flat |= {name: value for name, value in ADDED_SETTINGS.items() if name not in flat}
+    flat["processes"] = results.get("processes", 1)
     flat |= {f"{name} content": digest for name, digest in results.get("content", {}).items()}
     for number, parent in enumerate(results.get("before_forks", [])):
         flat |= flatten(parent["model"], f"parent{number}")

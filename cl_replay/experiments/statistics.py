@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cl_replay.errors import require_choice
+from cl_replay.experiments.corrections import corrected_since
 from cl_replay.experiments.estimates import Estimate, holm
 from cl_replay.experiments.naming import flatten
 from cl_replay.experiments.runs import Found, Record
@@ -167,8 +168,13 @@ def _other_content(results: Results, earlier: dict[int, Results]) -> str | None:
 
 
 def _doubts(results: Results, earlier: dict[int, Results]) -> list[str]:
-    """What cannot be compared between this run and the earlier seeds."""
+    """What has been corrected since this run, and what cannot be compared between it and the earlier seeds."""
     doubts, others = [], list(earlier.values())
+    if corrected := corrected_since(results):
+        doubts.append(
+            f"From before a correction to {' and '.join(corrected)}, so it must be repeated: delete the folders "
+            "of these runs and of any that tuned them, and train again."
+        )
     if any(("content" in results) != ("content" in other) for other in others):
         doubts.append(
             "Only some seeds record their data's and their code's content, so a change would go unnoticed."
@@ -200,7 +206,15 @@ def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: l
         notes.append(f"{variant.name}: Its data differs from that of {base.name}, so the difference includes that.")
     if len(pairs) < 2 and variant.runs and base.runs:
         notes.append(f"{variant.name}: An interval needs two or more seeds in common with {base.name}.")
-    return {metric.key: Estimate.of([value(a, metric) - value(b, metric) for a, b in pairs]) for metric in metrics}
+    # Every metric inherits the rounding of the matrix's cells, however small it is itself.
+    scale = max((abs(x or 0) for pair in pairs for run in pair for x in run["matrix"][-1]), default=0)
+    differences = {m.key: Estimate.of([value(a, m) - value(b, m) for a, b in pairs], scale) for m in metrics}
+    if (first := differences[metrics[0].key]).deviation == 0 != first.mean:
+        notes.append(
+            f"{variant.name}: Every seed differs from {base.name} by the same {metrics[0].label}, so there is no "
+            "spread to test against, and the interval means nothing: add seeds."
+        )
+    return differences
 
 
 def _seeds(seeds: list[int]) -> str:

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from dataclasses import astuple
 
 from cl_replay.experiments.estimates import Estimate
@@ -11,6 +12,11 @@ from cl_replay.experiments.statistics import Report
 from cl_replay.reporting.layout import Style, Table, caption, cells, choice_tables, result_tables
 
 __all__ = ["as_csv", "as_latex", "as_markdown", "as_terminal", "caption", "cells", "spreadsheet_text"]
+CAPITALS = ("Gamma", "Delta", "Theta", "Lambda", "Xi", "Pi", "Sigma", "Upsilon", "Phi", "Psi", "Omega")
+GREEK = [*map(str.lower, CAPITALS), "alpha", "beta", "epsilon", "zeta", "eta", "iota", "kappa", "mu", "nu", "rho"]
+GREEK += ["tau", "chi"]
+SIGNS = {"±": "pm", "\xd7": "times", "·": "cdot", "≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∞": "infty"}
+SIGNS |= {"→": "to", "←": "gets", "↑": "uparrow", "↓": "downarrow", "\xb5": "mu", "\u2113": "ell", "†": "dagger"}
 LATEX = {
     **{character: f"\\{character}" for character in "&%$#_{}"},
     **{character: f"{{{character}}}" for character in "[]*"},  # They would be arguments of a row's `\\`.
@@ -20,9 +26,15 @@ LATEX = {
     "<": r"\textless{}",
     ">": r"\textgreater{}",
     "|": r"\textbar{}",
-    "±": r"$\pm$",
-    "Δ": r"$\Delta$",
+    "\N{MINUS SIGN}": "$-$",
+    **{unicodedata.lookup(f"GREEK SMALL LETTER {x.replace('mbda', 'mda')}"): f"$\\{x}$" for x in GREEK},
+    **{unicodedata.lookup(f"GREEK CAPITAL LETTER {x.replace('mbda', 'mda')}"): f"$\\{x}$" for x in CAPITALS},
+    **{sign: f"$\\{name}$" for sign, name in SIGNS.items()},
 }
+PLAIN_LATEX = "ßæÆœŒøØłŁ¡¿£§©°²³\N{EN DASH}\N{EM DASH}“”\u2018\u2019…"  # pdflatex sets these with no package.
+ACCENTS = dict(
+    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+)
 
 
 def as_terminal(report: Report, style: Style = Style()) -> str:
@@ -93,7 +105,17 @@ def _latex_table(table: Table, label: str | None) -> list[str]:
 
 
 def _latex(words: str) -> str:
-    return "".join(LATEX.get(character, character) for character in _printable(words))
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", _printable(words))))
+
+
+def _latex_character(character: str) -> str:
+    """One that pdflatex lacks is given by its code, so that the paper still compiles and no two names merge."""
+    if character in LATEX or character in PLAIN_LATEX or character.isascii():
+        return LATEX.get(character, character)
+    letter, accent = (parts := unicodedata.normalize("NFD", character))[0], parts[1:]
+    if letter.isascii() and accent in ACCENTS:
+        return f"\\{ACCENTS[accent]}{{{letter}}}"
+    return f"{{[U+{ord(character):04X}]}}"
 
 
 def spreadsheet_text(words: str) -> str:
