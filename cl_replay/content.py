@@ -1,6 +1,7 @@
 """Digests of what settings name but do not spell out: code from outside the package, objects and files."""
 
 import dataclasses
+import dis
 import functools
 import hashlib
 import inspect
@@ -142,13 +143,13 @@ class _Walk:
             yield code.__bases__
             yield [x for x in vars(code).items() if inspect.isroutine(x[1]) or not x[0].startswith(("__", "_abc"))]
         elif inspect.isfunction(code):
-            names = sorted(_names(code.__code__))
-            for x in (scope[name] for name in names if name in scope):
+            for x in (scope[name] for name in _names(code.__code__, "LOAD_GLOBAL") if name in scope):
                 # A module's globals are in its file, but a script or a notebook sets its own as it runs.
                 if isinstance(x, _PLAIN) or home == "__main__" or not file.is_file():
-                    yield [getattr(x, name, None) for name in names] if isinstance(x, Namespace) else x
-            if not file.is_file():
-                self.files.update(*(files_named(name, file / "notebook") for name in names))
+                    read = _names(code.__code__, "LOAD_ATTR")  # A script's other flags may hold its seed.
+                    yield [getattr(x, name, None) for name in read] if isinstance(x, Namespace) else x
+            for name in () if file.is_file() else _names(code.__code__, "IMPORT_NAME"):
+                self.files.update(files_named(name, file))
             yield code.__code__ if not file.is_file() or code.__name__ == "<lambda>" else None
         self.is_known = was_known  # A lock or a handle beside the code hides nothing of the code.
         yield getattr(code, "__defaults__", None), getattr(code, "__kwdefaults__", None)
@@ -157,5 +158,6 @@ class _Walk:
                 yield cell.cell_contents
 
 
-def _names(code: CodeType) -> set[str]:
-    return set(code.co_names).union(*(_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def _names(code: CodeType, operation: str) -> list[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == operation}
+    return sorted(own.union(*(_names(inner, operation) for inner in code.co_consts if isinstance(inner, CodeType))))

@@ -27,9 +27,11 @@ def with_imports(files: set[Path]) -> set[Path]:
 def files_named(name: str, importer: Path) -> Iterator[Path]:
     """What `import name` could run: the module and the packages above it. Leading dots make it relative."""
     parts, dots = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
-    folders = list(importer.parents[max(dots - 1, 0) :][:1]) if dots or parts[0] not in LIBRARIES else []
+    folders = list(importer.parents[max(dots - 1, 0) :][:1])
+    if not dots and parts[0] in LIBRARIES:
+        return
     with suppress(ValueError):  # Raised for a module that has no spec.
-        if folders and not dots and (spec := find_spec(parts[0])):
+        if not dots and parts[0] and (spec := find_spec(parts[0])):
             folders += [Path(each).parent for each in spec.submodule_search_locations or [spec.origin or ""]]
     for path in ["__init__"] * dots + ["/".join(parts[: count + 1]) for count in range(len(parts))]:
         for folder in folders if path else ():

@@ -217,7 +217,7 @@ def test_an_installed_package_counts_by_its_version_and_its_files(digest_after, 
 @pytest.mark.parametrize(
     ("top", "weight"),
     [
-        ("", "VALUE"),
+        ("", "VALUE * self.seed"),
         ("CONFIG = {'w': given}", "CONFIG['w']"),
         ("args = argparse.Namespace(w=given, seed=seed)", "args.w"),
         ("def weight(): return given", "weight()"),
@@ -236,6 +236,14 @@ def test_a_script_or_a_notebook_counts_with_the_globals_that_it_reads(has_file, 
         return digest(scope["Mine"])
 
     assert after(1, 0) == after(1, 5) != after(2, 0)
+
+
+def test_a_notebook_counts_with_the_files_that_it_imports(write_mine):
+    scope = {"__name__": "__main__"}
+    exec("def loss():\n    from mine import KEEP", scope)
+    before = digest(scope["loss"])
+    write_mine(MINE.replace("[1]", "[2]"))
+    assert digest(scope["loss"]) != before
 
 
 def test_weights_count_in_a_folder_and_in_a_file_with_no_suffix():

@@ -160,7 +160,7 @@ def _without_source(config: Config) -> Config:
 def _stamps(files: Iterable[Path]) -> Stamps:
     stamps = {}
     for file in files:
-        stat = (file.stat().st_size, int(file.stat().st_mtime)) if file.exists() else ()
+        stat = (file.stat().st_size, file.stat().st_mtime_ns) if file.exists() else ()
         stamps[str(file)] = _key(source_text(file) if file.suffix == ".py" else list(stat))
     return stamps
 
