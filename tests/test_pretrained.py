@@ -97,7 +97,7 @@ def test_the_backbone_has_its_own_learning_rate(npz):
     ] * 2
 
 
-def test_images_are_scaled_cropped_and_normalised_as_pillow_would():
+def test_version_1_scales_crops_and_normalises_as_pillow_would():
     pixels = np.random.default_rng(0).random((10, 20)).astype(np.float32)
     for size in (5, 24):
         scaled = np.asarray(Image.fromarray(pixels).resize((2 * size, size), Image.Resampling.BICUBIC))
@@ -140,7 +140,7 @@ def test_real_weights_give_timms_own_features():
     import timm
 
     theirs = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
-    settings = {**timm.data.resolve_model_data_config(theirs), "crop_pct": 1.0}
+    settings = timm.data.resolve_model_data_config(theirs)
     pixels = np.random.default_rng(0).integers(60, 200, (32, 32, 3), dtype=np.uint8)
     expected = theirs(timm.data.create_transform(**settings)(Image.fromarray(pixels))[None])
     ours = Pretrained().build([3, 32, 32]).eval()(torch.from_numpy(pixels).permute(2, 0, 1)[None] / 255)

@@ -51,7 +51,7 @@ class Pretrained(Backbone):
         # DDP waits for a gradient for every parameter that asks for one, such as DINOv2's mask token.
         for name in blueprint.get("unused", []):
             module.get_parameter(name).requires_grad_(False)
-        module.blueprint = json.dumps(blueprint)  # type: ignore[assignment]
+        module.blueprint = self._blueprint or json.dumps(blueprint)  # type: ignore[assignment]
         return module.train()  # As any other new module is.
 
     def build_for_checkpoint(self, shape: Sequence[int], blueprint: str | None = None) -> nn.Module:
@@ -103,7 +103,8 @@ def _locate(name: str) -> tuple[str, str]:
     if name.lower().startswith(from_timm.SOURCES):
         return "timm", name
     if (config := Path(name, "config.json").expanduser()).is_file():
-        is_timms = "architecture" in json.loads(config.read_bytes())
+        saved = json.loads(config.read_bytes())
+        is_timms = "architecture" in saved and saved.get("model_type") in (None, "timm_wrapper")
         return ("timm", f"local-dir:{config.parent}") if is_timms else ("transformers", str(config.parent))
     if "/" not in name:
         require(

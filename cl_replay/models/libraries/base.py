@@ -43,7 +43,7 @@ def run(name: str, network: nn.Module, x: Tensor) -> Tensor:
     except Exception as error:  # A network of fixed size may assert, raise or just fail.
         raise Unsupported(
             f"{name} cannot take images of {x.shape[2]} x {x.shape[3]} pixels ({one_line(error)}): "
-            "set model.backbone.size to the network's own, or to null"
+            "if its size is fixed, set model.backbone.size to null"
         ) from error
 
 

@@ -10,7 +10,6 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from cl_replay.errors import require
 from cl_replay.models.libraries.base import Loaded, Unsupported, import_library, run, unused_parameters
 from cl_replay.models.preprocessing import Transform
 
@@ -82,9 +81,10 @@ def read_config(name: str) -> Any:
 def load(name: str, size: int | None, shape: Sequence[int]) -> Loaded:
     config = read_config(name)
     family = f"{name} ({config.model_type})"
-    is_visual = any(hasattr(config, key) for key in ("num_channels", "image_size", "vision_config"))
-    require(is_visual, f"{family} is not an image model")
-    transform = _transform(name, size)
+    try:
+        transform = _transform(name, size)
+    except OSError as error:
+        raise Unsupported(f"{family} is not an image model, or lacks its preprocessor_config.json") from error
     noise = np.random.default_rng(0).integers(0, 256, (*shape[1:], 3), np.uint8)
     x = transform(Image.fromarray(noise))[None]
     for way in (_own_classifier, _own_pooling, _family_classifier):
