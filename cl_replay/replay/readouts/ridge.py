@@ -1,11 +1,18 @@
 """Ridge regression from sums, as in "RanPAC: Random Projections and Pre-trained Models for Continual Learning"."""
 
+import math
+from typing import Any, Literal
+
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require
+from cl_replay.errors import require, require_choice
 from cl_replay.replay.access import Tensors, View
-from cl_replay.replay.readouts.sums import FromSums, add, new_samples
+from cl_replay.replay.readouts.balanced_sums import Balancer, balanced
+from cl_replay.replay.readouts.sums import FromSums, add, new_counts, new_samples
+
+UNEVEN = 3
+"""The ratio of the largest class to the smallest from which the results get a note."""
 
 
 class Ridge(FromSums):
@@ -14,25 +21,45 @@ class Ridge(FromSums):
     Args:
         strength: Of the penalty. By default the best by generalised cross-validation on the training samples.
         random_features: Fit to this many ReLU units with fixed random weights, in place of the features.
+        class_weight: With `balanced`, each class weighs the same, however few its samples. By default each sample.
     """
 
-    def __init__(self, strength: float | None = None, random_features: int = 0) -> None:
-        require(strength is None or strength > 0, f"readout.strength must be above 0, not {strength}")
+    def __init__(
+        self,
+        strength: float | None = None,
+        random_features: int = 0,
+        class_weight: Literal["balanced"] | None = None,
+    ) -> None:
+        require(
+            strength is None or 0 < strength < math.inf,
+            f"readout.strength must be finite and above 0, not {strength}",
+        )
         require(0 <= random_features <= 20_000, f"random_features runs from 0 to 20,000, not {random_features}")
-        self.strength, self.random_features = strength, random_features
+        if class_weight is not None:
+            require_choice("readout.class_weight", class_weight, ["balanced"])
+        self.strength, self.random_features, self.class_weight = strength, random_features, class_weight
+
+    def arguments(self) -> dict[str, Any]:
+        # A checkpoint keeps its fit only for a readout with the same arguments, and older ones lack this one.
+        return {name: x for name, x in super().arguments().items() if name != "class_weight" or x is not None}
 
     def before_task(self, view: View) -> Tensors:
+        balancer = None
         for features, members in new_samples(view):
             if self.random_features and "projection" not in view.state:
                 random = torch.randn(features.shape[1], self.random_features, generator=view.generator)
                 view.state["projection"] = random.to(features.device) / features.shape[1] ** 0.5
             x = _expanded(features, view.state)
+            balancer = balancer or Balancer(
+                view.state, new_counts(view, members), x.shape[1], bool(self.class_weight)
+            )
+            balancer.add(x, members)
             for name, value in (("xx", x.T @ x), ("xy", x.T @ members), ("x", x.sum(0)), ("y", members.sum(0))):
                 add(view.state, name, value)
         return {}
 
     def fit(self, view: View) -> Tensors:
-        sums, count = view.state, view.state["y"].sum()
+        sums, count = balanced(view.state) if self.class_weight else view.state, view.state["y"].sum()
         mean, shares = sums["x"] / count, sums["y"] / count
         spectrum, axes = torch.linalg.eigh(sums["xx"] - count * mean.outer(mean))
         spectrum, targets = spectrum.clamp_min(0), axes.T @ (sums["xy"] - count * mean.outer(shares))
@@ -40,7 +67,17 @@ class Ridge(FromSums):
         weights = axes @ (targets / (spectrum + strength)[:, None])
         fitted = {"weights": weights.float(), "mean": mean.float(), "shares": shares.float()}
         fitted["strength"] = torch.tensor(strength, dtype=torch.float64)
-        return fitted | ({"projection": sums["projection"]} if self.random_features else {})
+        return fitted | ({"projection": view.state["projection"]} if self.random_features else {})
+
+    def notes_on_fit(self, fitted: Tensors) -> list[str]:
+        shares = fitted["shares"][fitted["shares"] > 0]
+        ratio = round(float(shares.max() / shares.min()), 1)
+        if ratio < UNEVEN:
+            return []
+        return [
+            f"Ridge's largest class has {ratio:g} times the training samples of its smallest, so small classes may "
+            "seldom be predicted. With model.readout.class_weight balanced, all classes weigh the same."
+        ]
 
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
         return (_expanded(features.float(), fitted) - fitted["mean"]) @ fitted["weights"] + fitted["shares"]

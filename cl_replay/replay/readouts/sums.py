@@ -36,6 +36,12 @@ def new_samples(view: View) -> Iterator[tuple[Tensor, Tensor]]:
         yield features, members
 
 
+def new_counts(view: View, members: Tensor) -> Tensor:
+    """How many samples the new task has of each class, in the form of a row of `members`."""
+    labels = torch.cat([batch.y[~batch.replayed] for batch in view.batches()])
+    return labels.cpu().bincount(minlength=members.shape[1]).to(members)
+
+
 def add(state: Tensors, name: str, value: Tensor) -> None:
     """The last axis may have grown, when a run is extended with new classes."""
     before = state.get(name, torch.zeros_like(value))
