@@ -96,7 +96,9 @@ class Method:
             )
 
     def notes(self) -> list[str]:
-        return [note for part in self.given for note in part.notes(self.others)]
+        notes = [note for part in self.given for note in part.notes(self.others)]
+        fits = [(readout, self.fitted[key]) for key, readout in self.readouts.items() if key in self.fitted]
+        return notes + [note for readout, fitted in fits for note in readout.notes_on_fit(fitted)]
 
     def state_of(self, key: str, device: torch.device) -> Tensors:
         state = self.states[key]
