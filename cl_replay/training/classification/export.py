@@ -4,6 +4,7 @@ import copy
 import importlib.util
 import io
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -29,14 +30,14 @@ class Standalone(nn.Module):
         super().__init__()
         name = model.readout_names[0]
         with evaluation.evaluation_weights(model.network, model.method):
-            self.network = copy.deepcopy(model.network).eval().requires_grad_(False)
+            self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
         self.network.to(memory_format=torch.contiguous_format)  # torch.export.save warns of any other layout.
         self.readout, self.shape = model.method.readouts[name], model.layout.shape
         self.fitted = nn.Module()
         for key, value in model.method.fitted.get(name, {}).items():
-            self.fitted.register_buffer(key.replace(".", " "), value)
+            self.fitted.register_buffer(key.replace(".", " "), value.cpu())
         self.keys = list(model.method.fitted.get(name, {}))
-        self.register_buffer("outputs", (~model.network.hidden[task]).nonzero().flatten())
+        self.register_buffer("outputs", (~self.network.hidden[task]).nonzero().flatten())
 
     def forward(self, x: Tensor) -> Tensor:
         if list(x.shape[1:]) != self.shape:
@@ -48,12 +49,16 @@ class Standalone(nn.Module):
 
 
 def export(model: Classifier, path: str | Path, task: int | None = None) -> dict[str, Any]:
-    """Write a `.pt2` or an `.onnx` file. Returns the `shape` and `dtype` of a sample, and the `classes`."""
+    """Write a `.pt2` or an `.onnx` file, for the CPU.
+
+    Returns the `shape` and `dtype` of a sample, the `classes`, and the `files` that were written.
+    """
     path, layout = Path(path).expanduser(), model.layout
     require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
     task = settle_task(model, task)
     dtype, shape = getattr(torch, layout.dtype.removeprefix("torch.")), layout.unpadded_shape or layout.shape
-    model(torch.zeros(2, *layout.shape, dtype=dtype), task)  # Refuses a readout that is not fitted.
+    example = torch.zeros(2, *layout.shape, dtype=dtype, device=model.network.mean.device)
+    model(example, task)  # Refuses a readout that is not fitted.
     names = class_names(model, task)
     try:
         program = torch.export.export(
@@ -63,23 +68,34 @@ def export(model: Classifier, path: str | Path, task: int | None = None) -> dict
         )
     except Exception as error:
         raise UsageError(f"torch cannot export this model: {str(error)[:300]}") from error
-    content = _as_onnx(program, names) if path.suffix == ".onnx" else _as_program(program, names)
-    with atomic_file(path) as file:
-        file.write(content)
-    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), "classes": names}
+    _forget_source_lines(program)
+    files = _save_onnx(program, names, path) if path.suffix == ".onnx" else _save_program(program, names, path)
+    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), "classes": names, "files": files}
 
 
-def _as_program(program: torch.export.ExportedProgram, names: list[str]) -> bytes:
+def _forget_source_lines(program: torch.export.ExportedProgram) -> None:
+    """Both formats would store each operation's stack trace, with the paths of this machine."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)
+
+
+def _save_program(program: torch.export.ExportedProgram, names: list[str], path: Path) -> list[Path]:
     content = io.BytesIO()
     torch.export.save(program, content, extra_files={CLASSES: json.dumps(names)})
-    return content.getvalue()
+    with atomic_file(path) as file:
+        file.write(content.getbuffer())
+    return [path]
 
 
-def _as_onnx(program: torch.export.ExportedProgram, names: list[str]) -> bytes:
+def _save_onnx(program: torch.export.ExportedProgram, names: list[str], path: Path) -> list[Path]:
     require(
         importlib.util.find_spec("onnxscript"),
         "ONNX needs onnxscript: pip install '.[onnx]' in a clone of cl_replay",
     )
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
     try:
         converted = torch.onnx.export(program, input_names=["samples"], output_names=["scores"], verbose=False)
     except torch.onnx.OnnxExporterError as error:
@@ -87,5 +103,11 @@ def _as_onnx(program: torch.export.ExportedProgram, names: list[str]) -> bytes:
             f"torch cannot convert this model to ONNX: {str(error.__cause__ or error)[:300]}"
         ) from error
     assert converted is not None
+    ClearMetadataAndDocStringPass()(converted.model)  # The conversion traces again.
     converted.model.metadata_props[CLASSES] = json.dumps(names)
-    return converted.model_proto.SerializeToString()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # An ONNX file cannot hold 2 GB, so torch puts large weights in a second file, which the first one names.
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        converted.save(Path(folder, path.name))
+        data_first = sorted(Path(folder).iterdir(), reverse=True)
+        return sorted(file.replace(path.with_name(file.name)) for file in data_first)
