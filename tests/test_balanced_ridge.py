@@ -85,6 +85,20 @@ def test_a_plain_run_keeps_enough_to_be_balanced_later(counts):
     assert_is_scikit_learns(model, 2)
 
 
+def test_the_chosen_strength_is_the_best_by_weighted_cross_validation_times_the_largest_weight():
+    model = start(Ridge(class_weight="balanced"), [60, 60, 6]).eval()
+    x, y = (np.load("0.npz")[key] for key in ("x_train", "y_train"))
+    x, weights = model.network.features(torch.from_numpy(x)).double().numpy(), np.where(y == 2, 7, 0.7)
+    x, targets = (np.sqrt(weights)[:, None] * (a - weights @ a / len(y)) for a in (x, np.eye(3)[y]))
+
+    def error(strength):
+        hat = x @ np.linalg.solve(x.T @ x + strength * np.eye(12), x.T)
+        return np.square(targets - hat @ targets).sum() / (len(y) - 1 - hat.trace()) ** 2
+
+    best = float(model.method.fitted["Ridge"]["strength"]) / 7
+    assert error(best) < min(error(best * 10**step) for step in (-1, -0.25, 0.25, 1))
+
+
 def test_few_samples_get_a_note_or_get_predicted():
     found = {}
     for weight in (None, "balanced"):

@@ -19,7 +19,8 @@ class Ridge(FromSums):
     """Least squares onto one-hot classes, with an intercept.
 
     Args:
-        strength: Of the penalty. By default the best by generalised cross-validation on the training samples.
+        strength: Of the penalty. By default the best by generalised cross-validation on the training samples,
+            times the weight of the heaviest one.
         random_features: Fit to this many ReLU units with fixed random weights, in place of the features.
         class_weight: With `balanced`, each class weighs the same, however few its samples. By default each sample.
     """
@@ -63,7 +64,9 @@ class Ridge(FromSums):
         mean, shares = sums["x"] / count, sums["y"] / count
         spectrum, axes = torch.linalg.eigh(sums["xx"] - count * mean.outer(mean))
         spectrum, targets = spectrum.clamp_min(0), axes.T @ (sums["xy"] - count * mean.outer(shares))
-        strength = self.strength or _best_strength(spectrum, targets, count, shares)
+        # Cross-validation from sums takes a heavy sample for many, and so would overfit the small classes.
+        heaviest = float((sums["y"] / view.state["y"].clamp_min(1)).max())
+        strength = self.strength or heaviest * _best_strength(spectrum, targets, count, shares)
         weights = axes @ (targets / (spectrum + strength)[:, None])
         fitted = {"weights": weights.float(), "mean": mean.float(), "shares": shares.float()}
         fitted["strength"] = torch.tensor(strength, dtype=torch.float64)
