@@ -247,6 +247,14 @@ def test_every_name_that_timm_takes(monkeypatch):
         assert torch.equal(built[1].conv1[0].weight, weights["conv1.0.weight"]), name
     with pytest.raises(UsageError, match="torchvision/resnet18, or timm/resnet18"):
         Pretrained("resnet18").build([3, 8, 8])
+    with pytest.raises(UsageError, match="no file at gone"):
+        Pretrained("./gone").build([3, 8, 8])
+
+
+def test_a_size_that_timm_cannot_fit_the_weights_to_is_refused():
+    save_timm("test_vit")
+    with pytest.raises(UsageError, match=r"net (for 8|cannot take images of 8) .*backbone\.size to null"):
+        Pretrained("net", 8).build([3, 8, 8])
 
 
 class LowRank(nn.Module):

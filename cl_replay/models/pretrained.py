@@ -46,8 +46,7 @@ class Pretrained(Backbone):
         except UsageError:
             raise
         except Exception as error:  # Each library has its own for a failed download.
-            sized = f" at size {self.size}" if self.size else ""
-            raise MissingWeights(f"cannot load the backbone {self.name}{sized}: {one_line(error)}") from error
+            raise MissingWeights(f"cannot load the backbone {self.name}: {one_line(error)}") from error
         # DDP waits for a gradient for every parameter that asks for one, such as DINOv2's mask token.
         for name in blueprint.get("unused", []):
             module.get_parameter(name).requires_grad_(False)
@@ -106,6 +105,8 @@ def _locate(name: str) -> tuple[str, str]:
         saved = json.loads(config.read_bytes())
         is_timms = "architecture" in saved and saved.get("model_type") in (None, "timm_wrapper")
         return ("timm", f"local-dir:{config.parent}") if is_timms else ("transformers", str(config.parent))
+    if name.startswith((".", "/", "~")):
+        raise MissingWeights(f"cannot load the backbone {name}: there is no file at {config}")
     if "/" not in name:
         require(
             not from_torchvision.has_model(name),

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from cl_replay.errors import require
-from cl_replay.models.libraries.base import Loaded, import_library
+from cl_replay.models.libraries.base import Loaded, Unsupported, import_library, one_line
 
 SOURCES = ("hf-hub:", "hf_hub:", "local-dir:")
 
@@ -18,15 +18,23 @@ def load(name: str, size: int | None, shape: Sequence[int]) -> Loaded:
     architecture, config, arguments = _describe(name)
     channels, *sides = config.get("input_size", (3, 224, 224))
     sides = [round(side * size / min(sides)) for side in sides] if size else sides
-    sized = {"img_size": sides[0] if sides[0] == sides[1] else sides} if config.get("fixed_input_size") else {}
-    network = timm.create_model(name, pretrained=True, num_classes=0, **(sized if size else {}))
+    is_resized = size and config.get("fixed_input_size")
+    sized = {"img_size": sides[0] if sides[0] == sides[1] else sides} if is_resized else {}
+    try:
+        network = timm.create_model(name, pretrained=True, num_classes=0, **sized)
+    except (RuntimeError, AssertionError) as error:
+        if not sized:
+            raise
+        raise Unsupported(
+            f"timm cannot build {name} for {size} pixels ({one_line(error)[:100]}): set model.backbone.size to null"
+        ) from error
     data_config = timm.data.resolve_model_data_config(network)
     if size:
         data_config["input_size"] = (channels, *sides)
     transform = timm.data.create_transform(**data_config)
     # The architecture's defaults are those of its default weights, and these two decide its layers.
     overlay = {key: config[key] for key in ("input_size", "fixed_input_size") if key in config}
-    arguments = arguments | (sized if size else {}) | {"pretrained_cfg_overlay": overlay}
+    arguments = arguments | sized | {"pretrained_cfg_overlay": overlay}
     return Loaded(
         network,
         lambda image: transform(image.convert("L") if data_config["input_size"][0] == 1 else image),
