@@ -14,6 +14,8 @@ from typing import Any, Self
 from cl_replay.errors import UsageError, require
 from cl_replay.type_checks import check_argument, checked
 
+REVISION = 1
+"""Raised whenever a correction changes a built-in part's numbers, so that reports can name older runs."""
 # Settings that came after the first release, each with the value that means what that release did. A run that
 # lacks one and a run that has this value are the same run. A class is given by its name, and has no arguments.
 ADDED_SETTINGS: dict[str, Any] = {

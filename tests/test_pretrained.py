@@ -76,12 +76,13 @@ def test_a_frozen_backbone_sees_each_sample_once_over_all_runs(npz, monkeypatch)
         fit(model, tiny_stream(npz, seed=seed, **stream))
         return model, sum(Counted.rows) - 2  # Two for finding the number of features.
 
+    checks = 3 + 3  # That features repeat, and that they hold after each task. A cached file costs two more.
     (first, count), (second, again), (_, other_seed) = run(), run(), run(seed=1)
-    assert (count, again, other_seed) == (120 + 42, 0, 0) and same_weights(first, second)
+    assert (count, again, other_seed) == (120 + 42 + checks, checks + 2, checks + 2) and same_weights(first, second)
     assert run(augment=True)[1] > 200
     [shard] = Path(".data/cache").glob("features-*/*.npz")
     shard.write_bytes(shard.read_bytes()[:900])
-    assert run()[1] == 120 + 42
+    assert run()[1] == 120 + 42 + checks
 
     monkeypatch.setattr(Classifier, "_compute_features", lambda *_, **__: None)
     torch.testing.assert_close(run()[0].state_dict(), first.state_dict())

@@ -13,6 +13,8 @@ from support import ROOT, cli, results
 
 from cl_replay.training import Classifier
 
+pytestmark = pytest.mark.filterwarnings("ignore:a state from inside a stage", "ignore:.*from an earlier release")
+
 RELEASES = FIRST, SECOND = [ROOT / "tests" / "release" / commit for commit in ("f2d4316", "eca6877")]
 EXPECTED = {release: json.loads((release / "expected.json").read_text()) for release in RELEASES}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
@@ -24,10 +26,10 @@ def each_of(kind, releases=RELEASES):
 
 
 def assert_holds(now, then, where="results"):
-    """Fields may have been added since."""
+    """Fields may have been added since, and the digests of code are made in another way."""
     if isinstance(then, dict):
-        for key, value in then.items():
-            assert_holds(now[key], value, f"{where}.{key}")
+        for key in then.keys() - {"content"}:
+            assert_holds(now[key], then[key], f"{where}.{key}")
     elif isinstance(then, list):
         assert len(now) == len(then), where
         for index, pair in enumerate(zip(now, then, strict=True)):

@@ -10,14 +10,29 @@ def _uses(flat: Flat, name: str, *settings: str) -> bool:
     return any(name in str(flat.get(setting)).split(" + ") for setting in settings)
 
 
-def _may_drop_out(flat: Flat) -> bool:
-    return bool(flat.get("model.backbone.dropout")) or flat.get("model.backbone") not in (None, "MLP", "ResNet18")
+def _takes_plain_steps(flat: Flat) -> bool:
+    """With plain SGD at one rate, and surely no dropout."""
+    extras = ("momentum", "weight_decay", "backbone_lr", "optimizer_args")
+    settings = [
+        *(f"model.learning.{name}" for name in extras),
+        "model.backbone.dropout",
+        "trainer.gradient_clip_val",
+    ]
+    return (
+        str(flat.get("model.learning.optimizer")).upper() == "SGD"
+        and flat.get("model.backbone") in ("MLP", "ResNet18")
+        and not any(x not in (None, 0, {}, "{}") for name, x in flat.items() if name.startswith(tuple(settings)))
+    )
+
+
+def _opens_all(flat: Flat) -> bool:
+    return flat.get("model.outputs") == "all" or bool(flat.get("data.blurry") or flat.get("data.benchmark"))
 
 
 # The `revision` in results.json that brought a correction, what was corrected, and whether a run used that.
 CORRECTIONS: tuple[tuple[int, str, Callable[[Flat], bool]], ...] = (
-    (1, "ERACE", lambda flat: _uses(flat, "ERACE", "model.objective")),
-    (1, "MIR with dropout", lambda flat: _uses(flat, "MIR", "model.retrieval") and _may_drop_out(flat)),
+    (1, "ERACE", lambda flat: _uses(flat, "ERACE", "model.objective") and _opens_all(flat)),
+    (1, "MIR", lambda flat: _uses(flat, "MIR", "model.retrieval") and not _takes_plain_steps(flat)),
     (1, "Pretrained", lambda flat: _uses(flat, "Pretrained", "model.backbone", "data.backbone")),
     (
         1,

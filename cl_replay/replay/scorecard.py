@@ -15,7 +15,7 @@ from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.files import write_json
 from cl_replay.metric_table import MATRIX, stored_metrics
 from cl_replay.replay.loop import ReplayLoop
-from cl_replay.settings import describe
+from cl_replay.settings import REVISION, describe
 from cl_replay.type_checks import checked
 
 FORMAT = 1
@@ -116,6 +116,7 @@ class Scorecard:
         require(method.keys().isdisjoint(self.settings), f"settings must not be named {', '.join(method)}")
         return {
             "format": FORMAT,
+            "revision": REVISION,
             "complete": len(self.matrix) == self.num_tasks,
             "measure": "accuracy",
             "seed": seed,

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from cl_replay.content import content_of
 from cl_replay.errors import require
 from cl_replay.metric_table import MATRIX
 from cl_replay.replay.initial_weights import restart
@@ -83,7 +84,7 @@ class ContinualModule(RunState):
         self.stream = stream
         self.adopt_changed_choices()
         if not (self.content and self.learner.plans):
-            self.content = self.read_content()
+            self.content = self.read_content() | content_of(type(stream), "data")
         self.learner.expect(len(stream.sizes))
         # Scores and features may differ between devices by rounding, and plans and memories must not.
         self.learner.agree = self._first_ranks

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.settings import REVISION
+
 Row = list[float | None]
 
 
@@ -31,6 +33,7 @@ class Cursor:
 class History:
     """Plain data, which goes into checkpoints and `results.json`."""
 
+    revision: int = REVISION
     matrix: list[Row] = field(default_factory=list)
     untrained: list[float] = field(default_factory=list)
     plans: list[dict[str, Any]] = field(default_factory=list)

@@ -10,15 +10,12 @@ from cl_replay.metric_table import MATRIX, Metric, format_value
 from cl_replay.training.continual import ContinualModule
 
 FORMAT = 1
-REVISION = 1
-"""Raised whenever a correction changes a built-in method's numbers, so that reports can name older runs."""
 
 
 def collect_results(module: ContinualModule) -> dict[str, Any]:
     history = {name: value for name, value in vars(module.history).items() if name != "other_matrices"}
     results = {
         "format": FORMAT,
-        "revision": REVISION,
         "complete": module.finished,
         "measure": module.measure,
         "seed": module.seed,

@@ -237,7 +237,9 @@ class RunState(lightning_internals.QuickModule, Configurable, ABC):
             checkpoints.attach_sidecar(checkpoint, self.trainer.ckpt_path)
         saved = checkpoint[checkpoints.KEY] = checkpoints.upgrade(checkpoint)
         self.cursor = Cursor(**saved["cursor"])
-        self.history = History(**{"test_sizes": self.history.test_sizes, **json.loads(saved["history"])})
+        self.history = History(
+            **{"revision": 0, "test_sizes": self.history.test_sizes, **json.loads(saved["history"])}
+        )
         self.learner.plans = [Plan.from_record(record) for record in self.history.plans]
         self._initial_weights = saved["initial_weights"] or self._initial_weights
         self.memory.load_state_dict(saved["memory"])

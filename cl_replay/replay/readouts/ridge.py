@@ -6,7 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require, require_choice
+from cl_replay.errors import require
 from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.readouts.balanced_sums import Balancer, balanced
 from cl_replay.replay.readouts.sums import FromSums, add, new_counts, new_samples
@@ -36,8 +36,6 @@ class Ridge(FromSums):
             f"readout.strength must be finite and above 0, not {strength}",
         )
         require(0 <= random_features <= 20_000, f"random_features runs from 0 to 20,000, not {random_features}")
-        if class_weight is not None:
-            require_choice("readout.class_weight", class_weight, ["balanced"])
         self.strength, self.random_features, self.class_weight = strength, random_features, class_weight
 
     def arguments(self) -> dict[str, Any]:
