@@ -12,18 +12,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from cl_replay.errors import UsageError, require
+from cl_replay.setting_table import ADDED_DEFAULTS
 from cl_replay.type_checks import check_argument, checked
 
 REVISION = 1
 """Raised whenever a correction changes a built-in part's numbers, so that reports can name older runs."""
-# Settings that came after the first release, each with the value that means what that release did. A run that
-# lacks one and a run that has this value are the same run. A class is given by its name, and has no arguments.
-ADDED_SETTINGS: dict[str, Any] = {
-    "model.update": None,
-    "model.readout": "Head",
-    "model.outputs": "seen",
-    "data.blurry": 0.0,
-}
 
 
 class _MarksBuilt(ABCMeta):
@@ -171,7 +164,7 @@ def without_added_defaults(value: Any, field: str = "") -> Any:
     kept = {}
     for key, item in value.items():
         name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
-        if name not in ADDED_SETTINGS or ADDED_SETTINGS[name] != _built_in_name(item):
+        if name not in ADDED_DEFAULTS or ADDED_DEFAULTS[name] != _built_in_name(item):
             kept[key] = without_added_defaults(item, name)
     return kept
 

@@ -15,22 +15,9 @@ from cl_replay import linear, models, replay
 from cl_replay.errors import require
 from cl_replay.files import read_yaml
 from cl_replay.presets import find_config
+from cl_replay.setting_table import CLASS, WORD, names
 
-CLASS_SETTINGS = (
-    "replay",
-    "versus",
-    "similarity",
-    "order",
-    "buffer",
-    "backbone",
-    "objective",
-    "strategy",
-    "update",
-    "readout",
-    "retrieval",
-    "truths",
-    "class_path",
-)
+CLASS_SETTINGS = (*names(CLASS), "class_path")
 IS_EMPTY = "is empty or null, which it cannot be: give it a value, or leave it out"
 
 
@@ -138,19 +125,7 @@ def _spell(key: str, value: Any) -> Any:
         return value
     if setting in CLASS_SETTINGS and re.fullmatch(r"\[[^{}]*\]|[\w.+ -]+(,[\w.+ -]+)+", value):
         return f"[{', '.join(_spell(key, name.strip()) for name in value.strip('[]').split(','))}]"
-    if setting in (
-        "scenario",
-        "kind",
-        "init",
-        "outputs",
-        "standardize",
-        "mixing",
-        "evaluate",
-        "solver",
-        "batch_norm",
-        "scheduler_interval",
-        "stem",
-    ):
+    if setting in names(WORD):
         return value.lower()
     return CLASSES.get(_letters(value), value) if setting in CLASS_SETTINGS else value
 
@@ -180,8 +155,8 @@ def _default_config(flags: list[str]) -> list[str]:
     if "--ckpt_path" in words[:-1]:
         path = words[words.index("--ckpt_path") + 1]
         return [checkpoints.config_of(checkpoints.read_checkpoint(path))]
-    names = {word.replace(".init_args", "") for word in words}
-    return [] if names & {"--data", "--data.source", "--data.benchmark"} else [_config_text(find_config("demo"))]
+    given = {word.replace(".init_args", "") for word in words}
+    return [] if given & {"--data", "--data.source", "--data.benchmark"} else [_config_text(find_config("demo"))]
 
 
 def plain_message(message: str) -> str:

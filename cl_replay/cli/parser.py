@@ -17,12 +17,11 @@ from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
 from cl_replay.presets import preset_names
+from cl_replay.setting_table import UNSAVED, names
 from cl_replay.settings import import_object
 from cl_replay.training.continual import ContinualModule
 
 CONFIG_FORMAT = 1
-# These say which run to carry on. A saved config leaves them out, so that it starts a new run.
-NOT_SAVED = ("ckpt_path", "run_dir", "extend", "accept_changed_code", "config", "shared_stages")
 # As flags, not parser defaults: those would hand the classifier's default recipes on to any other class.
 DEFAULT_CLASSES = ("--model=cl_replay.training.Classifier", "--data=cl_replay.data.TaskStream")
 TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", "enable_model_summary": False}
@@ -160,7 +159,7 @@ class StreamCLI(LightningCLI):
 
     def config_text(self) -> str:
         config = self.config.clone()
-        for key in (*NOT_SAVED, *self.extra):
+        for key in (*names(UNSAVED), *self.extra):
             config.pop(key, None)
         # A fork or a repeat of this run must not write into its W&B run.
         config["wandb_args"] = {key: value for key, value in config["wandb_args"].items() if key != "id"}

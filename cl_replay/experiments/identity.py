@@ -13,26 +13,10 @@ import yaml
 from cl_replay.content import CODE, FILES, content_of, files_of
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import MANIFEST, read_results
+from cl_replay.setting_table import DECISIVE, names
 from cl_replay.settings import without_added_defaults
 from cl_replay.source_files import source_text
 
-# The trainer flags that change a result. Where and how verbosely a run trains does not make it another run.
-RELEASED_FLAGS = (
-    "precision",
-    "accumulate_grad_batches",
-    "gradient_clip_val",
-    "gradient_clip_algorithm",
-    "callbacks",
-)
-DECISIVE_FLAGS = (
-    *RELEASED_FLAGS,
-    "plugins",
-    "devices",
-    "num_nodes",
-    "sync_batchnorm",
-    "deterministic",
-    "benchmark",
-)
 Config = dict[str, Any]
 Stamps = dict[str, str]
 
@@ -62,7 +46,7 @@ class Resolved:
 
 def decisive(config: Config) -> Config:
     """The settings that decide a run's result, but for its seed."""
-    trainer = {flag: config["trainer"][flag] for flag in DECISIVE_FLAGS}
+    trainer = {flag: config["trainer"][flag] for flag in names(DECISIVE)}
     # How many devices there are counts, and which they are does not. A strategy counts if it has arguments.
     devices, strategy = str(trainer["devices"]), config["trainer"]["strategy"]
     trainer["devices"] = str(len(devices.strip("[],").split(","))) if {"[", ","} & set(devices) else devices
@@ -170,7 +154,7 @@ def _exact(config: Config) -> Config:
 
 
 def _released_key(config: Config, seed: int, content: Any = None) -> str:
-    parts, flags = decisive(config), [config["trainer"][flag] for flag in RELEASED_FLAGS]
+    parts, flags = decisive(config), [config["trainer"][flag] for flag in names(DECISIVE)[:5]]
     return _key(_without_unset([seed, parts["model"], parts["data"], flags, *[content] * bool(content)], True))
 
 

@@ -14,9 +14,7 @@ from pathlib import Path
 
 from cl_replay.experiments.sweep import Run
 from cl_replay.experiments.workers import Worker
-
-# Runs that differ only in these settings may begin alike. Each stage decides for itself whether it is the same.
-METHOD = ("replay", "buffer", "objective", "update", "readout", "review", "evaluate", "reestimate_batch_norm")
+from cl_replay.setting_table import INDIRECT, names
 
 
 class Queue:
@@ -86,6 +84,6 @@ def run_locally(runs: list[Run], workers: list[Worker], announce: Callable[[str]
 
 
 def _family(run: Run) -> Path:
-    model = {name: value for name, value in run.config["model"]["init_args"].items() if name not in METHOD}
+    model = {name: value for name, value in run.config["model"]["init_args"].items() if name not in names(INDIRECT)}
     common = json.dumps([model, run.config["data"], run.config["trainer"]["precision"]], default=str)
     return run.folder.parent / ".shared" / f"{run.seed}-{zlib.crc32(common.encode()):08x}"

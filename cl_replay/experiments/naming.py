@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cl_replay.settings import ADDED_SETTINGS
+from cl_replay.setting_table import ADDED_DEFAULTS
 
 Flat = dict[str, Any]
 
@@ -56,7 +56,7 @@ def flatten_results(results: dict[str, Any]) -> Flat:
     flat: Flat = {"forks": [fork["at_task"] for fork in results.get("forks", [])]}
     for part in ("model", "data", "trainer"):
         flat |= flatten(settings[part], part)
-    flat |= {name: value for name, value in ADDED_SETTINGS.items() if name not in flat}
+    flat |= {name: value for name, value in ADDED_DEFAULTS.items() if name not in flat}
     flat["processes"] = results.get("processes", 1)
     flat |= {f"{name} content": digest for name, digest in results.get("content", {}).items()}
     for number, parent in enumerate(results.get("before_forks", [])):

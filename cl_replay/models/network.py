@@ -112,6 +112,21 @@ class Network(nn.Module):
         """Replace BatchNorm's statistics by their average over `batches`."""
         update_bn(map(self.normalize, batches), self.backbone)
 
+    def frozen_parameters(self) -> list[str]:
+        return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
+
+    def record(self) -> dict[str, Any]:
+        """What a checkpoint needs besides the weights."""
+        return {
+            "blueprint": getattr(self.backbone, "blueprint", None),
+            "frozen_parameters": self.frozen_parameters(),
+        }
+
+    def load_record(self, record: dict[str, Any]) -> None:
+        if "frozen_parameters" in record:  # Before format 3, the network was taken as it is built.
+            for name, parameter in self.named_parameters():
+                parameter.requires_grad_(name not in record["frozen_parameters"])
+
     def example(self) -> Tensor:
         """Two raw samples."""
         return torch.zeros(2, *self.sample_shape, device=self.mean.device)

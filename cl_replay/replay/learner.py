@@ -107,6 +107,12 @@ class Learner:
                 f"none of task {len(self.plans) - 1}: make it larger",
             )
 
+    def learned_tasks(self, count: int) -> list[int]:
+        """The tasks that the plans of the first `count` tasks have trained."""
+        return sorted(
+            {task for plan in self.plans[:count] for task in itertools.chain(*plan.stages, *plan.memory_stages)}
+        )
+
     def positions(self, task: int, size: int) -> Tensor:
         """The samples at hand of a task that has `size`: its kept ones once it has entered the buffer."""
         return self.memory.kept[task] if task < len(self.memory.kept) else torch.arange(size)

@@ -58,7 +58,7 @@ class WandbLog(Logger):
             self.run.define_metric("train/*", step_metric=STEP)
             self.run.define_metric("anytime/*", step_metric=STEP)
             self.run.define_metric("task")
-            further = [f"{module.prefix_of(name)}*" for name in module.readout_names[1:]]
+            further = [f"{module.run_metrics.prefix_of(name)}*" for name in module.readout_names[1:]]
             for name in (*module.metrics(), f"{module.measure}/*", *further):
                 self.run.define_metric(name, step_metric="task")
         # After a kill these may never have been sent, and a fork has not sent them at all.

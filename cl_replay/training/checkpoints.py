@@ -80,7 +80,7 @@ def upgrade(checkpoint: dict[str, Any]) -> dict[str, Any]:
     saved = checkpoint[KEY]
     if "content" not in saved:  # Format 1, unless it has been through here.
         saved = _from_format_1(saved)
-    return {"fixed_parameters": None} | saved  # Before format 3, the network was taken as it is built.
+    return saved
 
 
 def save_file(content: dict[str, Any], path: Path) -> None:

@@ -2,6 +2,9 @@
 
 import copy
 import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -16,34 +19,34 @@ from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
 from cl_replay.models.initialization import initialize
 from cl_replay.models.network import Network
-from cl_replay.replay import (
-    Buffer,
-    Combination,
-    CrossEntropy,
-    Head,
-    Objective,
-    PerClass,
-    Readout,
-    Recipe,
-    Retrieval,
-    ReviewRecipe,
-    Uniform,
-    Update,
-)
+from cl_replay.replay.access import Batch
+from cl_replay.replay.buffers import Buffer, PerClass
+from cl_replay.replay.initial_weights import inherit
+from cl_replay.replay.objectives import CrossEntropy, Objective
+from cl_replay.replay.part import Combination
 from cl_replay.replay.plan import Strategy
+from cl_replay.replay.readouts import Head, Readout
+from cl_replay.replay.recipe import Recipe, ReviewRecipe
+from cl_replay.replay.retrieval import Retrieval, Uniform
+from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
+from cl_replay.replay.updates import Update
 from cl_replay.seeding import seeded
 from cl_replay.settings import describe
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
-from cl_replay.training.classification import evaluation
+from cl_replay.training.classification import evaluation, features
+from cl_replay.training.classification.between_stages import BetweenStages
 from cl_replay.training.classification.method import Method
-from cl_replay.training.classification.sharing import Sharing
-from cl_replay.training.classification.stages import NO_GRADIENT
-from cl_replay.training.extension.growth import grown_checkpoint
-from cl_replay.training.run_state import Evaluate
+from cl_replay.training.classification.probe import ClassifierProbe
+from cl_replay.training.classification.sample_store import SampleStore
+from cl_replay.training.classification.stage_cache import StageCache, may_share
+from cl_replay.training.classification.stage_run import StageRun
+from cl_replay.training.continual import ContinualModule, Evaluate
+
+NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to FeatureDistance"
 
 
-class Classifier(Sharing):
+class Classifier(ContinualModule):
     """A backbone with heads, trained on a `TaskStream`.
 
     Args:
@@ -67,16 +70,15 @@ class Classifier(Sharing):
 
     stream_class = TaskStream
     measure = "accuracy"
-    choices = (
-        *Sharing.choices,
-        "objective",
-        "update",
-        "readout",
-        "retrieval",
-        "freeze_backbone",
-        "reestimate_batch_norm",
-    )
+    compiles = False
+    """Whether training steps run the network through `torch.compile`. Evaluation and probes never do."""
+    shared_stages: Path | None = None
+    """Set it only for a trainer whose callbacks and plugins leave training alone, and which has no limit."""
+    stream: TaskStream
     layout: Layout
+    network: Network
+    method: Method
+    _run: StageRun
 
     def __init__(
         self,
@@ -103,22 +105,22 @@ class Classifier(Sharing):
         super().__init__(replay, buffer, learning, review, evaluate, seed)
         self._backbone = [backbone]  # In a list, or a module would count among the weights twice.
         self._missing_weights: MissingWeights | None = None
-        if init is not None:
-            is_trained = freeze_backbone or getattr(backbone, "is_pretrained", False)
-            require(not is_trained, "model.init would replace the backbone's pretrained or frozen weights")
+        self._blueprint: dict[str, Any] | None = None
+        require(
+            init is None or not (freeze_backbone or self._is_pretrained),
+            "model.init would replace the backbone's pretrained or frozen weights",
+        )
         if evaluate_every is not None:
             require(evaluate_every > 0, f"model.evaluate_every must be above 0, not {evaluate_every}")
             require(evaluate in ("task", "stage"), "model.evaluate_every needs model.evaluate task or stage")
 
     def assemble(self) -> None:
         super().assemble()
-        learning, retrieval = self.recipes["learning"], self.retrieval
-        is_online = self.memory.buffer.is_online
+        retrieval, is_online = self.retrieval, self.memory.buffer.is_online
         if retrieval is None and is_online:
-            retrieval = Uniform(learning.batch_size)
-        others = Combination(
-            self.replay, self.freeze_backbone, self.reestimate_batch_norm, learning, retrieval, is_online
-        )
+            retrieval = Uniform(self.learning.batch_size)
+        flags = self.freeze_backbone, self.reestimate_batch_norm
+        others = Combination(self.replay, *flags, self.learning, retrieval, is_online)
         self.method = Method(self.objectives(), self.update, self.readout, others)
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
@@ -151,18 +153,166 @@ class Classifier(Sharing):
     def readout_names(self) -> list[str]:
         return list(self.method.readouts)
 
+    # The objects that do the work.
+
+    @property
+    def samples(self) -> SampleStore:
+        task, size = self.cursor.task, self.learning.batch_size
+        return SampleStore(self.stream, self.learner, self.method, task, self.device, size)
+
+    @property
+    def between_stages(self) -> BetweenStages:
+        return BetweenStages(self.network, self.samples, self.seed)
+
+    def probe(self) -> Probe:
+        return ClassifierProbe(self.network, self.samples.plain_batches, self.samples.tasks)
+
+    def cached_stage(self) -> StageCache | None:
+        return StageCache(self, self.shared_stages) if self.shared_stages and may_share(self) else None
+
+    # A task.
+
+    def on_task_start(self) -> None:
+        self.network.reveal(self.cursor.task)
+        if self.freeze_backbone and None in self.replay.similarities():
+            require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
+        self.between_stages.before_task()
+
+    def on_task_stored(self) -> None:
+        self.method.fitted = {}
+        self.method.stored_columns.keep(self.memory.kept)
+        if self.reestimate_batch_norm and not self.plan.memory_stages:
+            self.between_stages.reestimate_statistics()  # The weights are final, and the records are of those.
+        self.between_stages.on_store()
+
+    def on_task_end(self) -> None:
+        if self.reestimate_batch_norm and self.plan.memory_stages:
+            self.between_stages.reestimate_statistics()
+        self.method.end_task()
+        features.check_features(self.stream, self.network)
+        if self.plan.trains:
+            with self.clock.paused():
+                self.between_stages.fit_readouts(self.samples.tasks, self.readout_names)
+
+    # An epoch.
+
+    @property
+    def retrieves(self) -> bool:
+        """Whether this stage's batches are of new rows alone, to which each step adds its replayed ones."""
+        return self.method.retrieval is not None and self.learner.count_rows(self.planned_stage)[0] > 0
+
+    def epoch_batches(self) -> list[Tensor]:
+        if not (self.retrieves and self.method.retrieval):
+            return super().epoch_batches()
+        batches = self.recipe.batches(self.plan.sizes[-1], 0, self.epoch_generator("shuffle"))
+        return [batch for batch in batches for _ in range(self.method.retrieval.steps)]
+
+    def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
+        pool = self.samples.pool([self.cursor.task] if self.retrieves else self.planned_stage.tasks)
+        yield from pool.batches(batches, self.epoch_generator("augment"))
+
+    def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
+        if recipe.backbone_lr is None:
+            return super().parameter_groups(recipe)
+        backbone = [parameter for parameter in self.network.backbone.parameters() if parameter.requires_grad]
+        heads = list(self.network.heads.parameters())
+        require(backbone and heads, "backbone_lr needs our heads on a backbone that is trained: unset it")
+        return [{"params": heads}, {"params": backbone, "lr": recipe.backbone_lr}]
+
+    def may_fuse(self) -> bool:
+        # A fused optimizer would leave the gradient that an update sees scaled up.
+        return super().may_fuse() and not (self.method.updates and self.trainer.precision == "16-mixed")
+
+    def on_train_epoch_start(self) -> None:
+        super().on_train_epoch_start()
+        self.train()
+        if self.freeze_backbone:
+            self.network.backbone.eval()
+        if self.recipe.batch_norm == "frozen":
+            self.network.batch_norms().eval()
+        self.method.fitted = {}
+        self.method.appoint_teacher(self.network, self.learned_tasks(self.cursor.task))
+        self._run = StageRun(self)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        self._run.retrieve(batch)
+
+    def batch_loss(self, batch: Batch) -> Tensor:
+        return self._run.loss(batch)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._run.change_gradient()
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        self._run.after_step()
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        self._run.observe(batch, batch_idx)
+        if self.evaluate_every and self.global_step % self.evaluate_every == 0:
+            self._evaluate_inside_task()
+
+    def on_train_epoch_end(self) -> None:
+        self._run.close()
+        super().on_train_epoch_end()
+
+    def tensors_of_each_process(self) -> Iterator[Tensor]:
+        yield from super().tensors_of_each_process()
+        for key in self.method.keys_in_steps:
+            yield from self.method.states[key].values()
+
+    # Evaluation.
+
     def measure_tasks(self, count: int) -> list[float]:
         if not self.learner.plans:
             return self._first_readouts_row(count)
-        accuracies = self._accuracies(count, self.readout_names)
         self.other_rows = {}
-        for name, (own, task_il) in zip(self.readout_names, accuracies, strict=True):
-            self.other_rows[self.prefix_of(name) + MATRIX] = own
-            if self.scenario == "class":
-                self.other_rows[self.prefix_of(name) + TASK_IL_MATRIX] = task_il
+        for name, rows in zip(self.readout_names, self._accuracies(count, self.readout_names), strict=True):
+            matrices = (MATRIX, TASK_IL_MATRIX) if self.scenario == "class" else (MATRIX,)
+            self.other_rows |= {
+                self.run_metrics.prefix_of(name) + x: row for x, row in zip(matrices, rows, strict=False)
+            }
         return self.other_rows.pop(MATRIX)
 
+    def _first_readouts_row(self, count: int) -> list[float]:
+        """Empty while that readout has nothing to be fitted to."""
+        name, slots = self.readout_names[0], self.memory.slots
+        has_samples = self.learner.plans and (slots is None or len(slots))
+        if evaluation.needs_fitting(self.method.readouts[name]) and not has_samples:
+            return []
+        return self._accuracies(count, [name])[0][0]
+
+    def _accuracies(self, count: int, readouts: list[str]) -> list[list[list[float]]]:
+        self.between_stages.fit_readouts([task for task in self.samples.tasks if task < count], readouts)
+        size = max(64, self.learning.batch_size)
+        evaluator = evaluation.Evaluator(self.network, self.method, self.stream, self.trainer, size)
+        accuracies, self.history.never_predicted = evaluator.measure(count, readouts)
+        return accuracies
+
+    def _evaluate_inside_task(self) -> None:
+        during, task = self.history.during, self.cursor.task
+        if not self.global_step or (during and during[-1]["step"] == self.global_step):
+            return  # A gradient is being accumulated, and the weights have not moved.
+        with self._run.idle_heads.restored(), lightning_internals.validating(self.trainer):
+            with self.clock.paused(), seeded(self.seed, "evaluation", task):
+                row = self._first_readouts_row(task + 1)
+            self.method.fitted = {}
+            if not row or any(map(math.isnan, row)):
+                return  # There are no exemplars yet, or an old task's test set is gone.
+            during.append({"step": self.global_step, "task": task, "row": row})
+            means = {"anytime/acc": row, "anytime/acc_old": row[:-1]}
+            self.log_values({name: math.fsum(own) / len(own) for name, own in means.items() if own})
+            self.trainer.callback_metrics.update(self.run_metrics.headline(row))
+
     # Building.
+
+    @property
+    def given_backbone(self) -> Backbone | nn.Module:
+        return self._backbone[0]
+
+    @property
+    def _is_pretrained(self) -> bool:
+        return getattr(self.given_backbone, "is_pretrained", False)
 
     def setup(self, stage: str) -> None:
         if stage == "predict":
@@ -171,35 +321,39 @@ class Classifier(Sharing):
         self.stream = self.adapt_stream(self.stream)
         self.history.test_sizes = [len(test.y) for test in self.stream.test]
         self.stream.to(self.trainer.strategy.root_device)
-        if (parent := getattr(self.stream, "parent", None)) and not self.learner.plans:
-            self._inherit(parent, stage)
-            return
+        parent = None if self.learner.plans else getattr(self.stream, "parent", None)
         try:
-            self._build(self.stream.layout)
+            self._build(self.stream.layout, parent and parent[checkpoints.KEY])
         except MissingWeights as error:
+            if parent:
+                raise
             self._missing_weights = error  # Lightning has not yet said whether there is a checkpoint.
+        if parent and stage == "fit":
+            self._inherit(parent)
 
-    def _inherit(self, parent: dict[str, Any], stage: str) -> None:
-        saved = parent[checkpoints.KEY]
-        self._build(self.stream.layout, saved)
-        if stage == "fit":
-            comparison.check_for_inference(saved, {"model": describe(self)})  # Before any weights are joined.
-            checkpoint = grown_checkpoint(parent, self)
-            self.on_load_checkpoint(checkpoint)
-            comparison.check_fork(saved, self.learner)
-            self.load_state_dict(checkpoint["state_dict"])
+    def _inherit(self, parent: dict[str, Any]) -> None:
+        """Forks from the run that the stream extends, and lets each owner grow to the new tasks and outputs."""
+        saved, test_sizes = copy.deepcopy(parent[checkpoints.KEY]), self.history.test_sizes
+        comparison.check_for_inference(saved, {"model": describe(self)})
+        require(
+            saved["initial_weights"] or not self.replay.from_scratch,
+            f"{type(self.replay).__name__} needs the initial weights, which the parent run did not keep",
+        )
+        saved["settings"]["data"] = self.settings()["data"]
+        saved |= {"fingerprint": self.stream.fingerprint, "layout": self._layout_text}
+        self.on_load_checkpoint({checkpoints.KEY: saved, checkpoints.FORK_POINT: True})
+        comparison.check_fork(saved, self.learner)
+        inherit(self, parent["state_dict"])
+        self.history.grow(test_sizes)
+        self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.hidden.shape[1])
+        self.stage_optimizer.grow(self, lambda kind: self.parameter_groups(self.recipes[kind]))
 
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        if self._knows_features and not self.finished:
-            self._compute_features(self._backbone_identity(), with_training=True)
+    def adapt_stream(self, stream: TaskStream) -> TaskStream:
+        return stream
 
     def configure_model(self) -> None:
         super().configure_model()
         avoid_channels_last(self, self.trainer.strategy.root_device)
-
-    def adapt_stream(self, stream: TaskStream) -> TaskStream:
-        return stream
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         # The first hook after a checkpoint would have been loaded, and before the run gets a folder.
@@ -207,26 +361,22 @@ class Classifier(Sharing):
             raise self._missing_weights
         return super().configure_optimizers()
 
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        if not self.finished:
+            self._compute_features()
+
     def on_test_start(self) -> None:
         self.network.reveal(self.cursor.task - 1)  # Not the classes of an unfinished task.
-        if self._knows_features:
-            self._compute_features(self._backbone_identity(), with_training=False)
+        self._compute_features()
 
-    @property
-    def _knows_features(self) -> bool:
-        """Whether they can be computed in advance. Another class of network may not put its heads on them."""
-        return self.freeze_backbone and not self.stream.augment and type(self.network) is Network
-
-    def _backbone_identity(self) -> Any:
-        """Its settings and its code, if it is pretrained. Other weights do not come again."""
-        if not self._is_pretrained:
-            return None
-        code = {name: digest for name, digest in self.content.items() if name.startswith("model.backbone")}
-        return [describe(self._backbone[0]), code, self.content.get("model")]
-
-    @property
-    def _is_pretrained(self) -> bool:
-        return getattr(self._backbone[0], "is_pretrained", False)
+    def _compute_features(self) -> None:
+        # Another class of network may not put its heads on its features.
+        if self.freeze_backbone and not self.stream.augment and type(self.network) is Network:
+            code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]
+            # Only a pretrained backbone's weights come again, so only its features are cached.
+            identity = [describe(self.given_backbone), code] if self._is_pretrained else None
+            self.stream = features.with_features(self.stream, self.network, identity, self.trainer)
 
     def _build(self, layout: Layout, saved: dict[str, Any] | None = None) -> None:
         """`saved` is our part of a checkpoint whose weights are about to be loaded."""
@@ -236,12 +386,9 @@ class Classifier(Sharing):
                 "this model's outputs stand for other tasks or classes than this stream's: give it its own stream",
             )
             return
-        self.layout, self.scenario, self._saved = (
-            layout,
-            layout.scenario,
-            saved and {"blueprint": saved.get("blueprint")},
-        )
+        self.layout, self.scenario = layout, layout.scenario
         self._layout_text = json.dumps(vars(layout))  # torch.save is slow on many small values.
+        self._blueprint = saved and {"blueprint": saved.get("blueprint")}
         with seeded(self.seed, "weights"):
             self.network = self.build_network(layout)
             if self.init:
@@ -257,15 +404,12 @@ class Classifier(Sharing):
                 self.double()  # Lightning does so only after a checkpoint has been rounded to float32.
 
     def build_network(self, layout: Layout) -> Network:
-        [given], arguments = self._backbone, layout.network_arguments()
+        given, arguments = self.given_backbone, layout.network_arguments()
         if isinstance(given, nn.Module):
             backbone = copy.deepcopy(given)  # So that one module can start several runs from the same weights.
         else:
-            backbone = (
-                given.build_for_checkpoint(layout.shape, **self._saved)
-                if self._saved
-                else given.build(layout.shape)
-            )
+            saved = self._blueprint
+            backbone = given.build_for_checkpoint(layout.shape, **saved) if saved else given.build(layout.shape)
             if given.normalizes_itself:
                 arguments |= {"mean": [0.0], "std": [layout.brightest_pixel()]}
         network = Network(backbone, **arguments)
@@ -279,10 +423,10 @@ class Classifier(Sharing):
         notes = [*super().notes(), *self.method.notes()]
         if self.scenario == "class" and min(map(len, self.layout.outputs)) == 1:
             notes.append("A task with one class is always right in task-IL ACC.")
-        if self._is_pretrained and not getattr(self._backbone[0], "normalizes_itself", False):
+        if self._is_pretrained and not getattr(self.given_backbone, "normalizes_itself", False):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
         is_scaled = self.stream.mean is not None or self.stream.standardize in ("all", "first_task")
-        if is_scaled and getattr(self._backbone[0], "normalizes_itself", False):
+        if is_scaled and getattr(self.given_backbone, "normalizes_itself", False):
             notes.append("data.standardize, mean and std have no effect: this backbone normalises its own input.")
         if missed := self.history.never_predicted:
             notes.append(f"These rare classes are never predicted, which ACC hardly shows: {listed(missed)}.")
@@ -291,17 +435,13 @@ class Classifier(Sharing):
         return notes
 
     def memory_bytes(self) -> int:
-        return (
-            super().memory_bytes()
-            + self.method.stored_columns.nbytes
-            + sum(x.nbytes for x in self.method.slot_columns.values())
-        )
+        return super().memory_bytes() + self.method.column_bytes
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.KEY] |= {
             "layout": self._layout_text,
-            "blueprint": getattr(self.network.backbone, "blueprint", None),
+            **self.network.record(),
             "frozen": ["network.backbone."] if self.freeze_backbone else [],
             "method": self.method.state_dict(),
             "method_constants": self.method.constants(),
@@ -316,8 +456,7 @@ class Classifier(Sharing):
             (layout.outputs, layout.heads) == (self.layout.outputs, self.layout.heads),
             "this checkpoint's outputs do not follow the benchmark's labels and task labels: train it again",
         )
-        for name, parameter in self.named_parameters() if saved["fixed_parameters"] is not None else ():
-            parameter.requires_grad_(name not in saved["fixed_parameters"])
+        self.network.load_record(saved)
         if saved["initial_weights"] or not self.replay.from_scratch:
             self._missing_weights = None
         self.method.load_state_dict(saved["method"], saved["method_constants"])

@@ -6,11 +6,10 @@ from typing import Any
 from cl_replay.content import CODE, FILES, IMPORT_PATHS, UNKNOWN
 from cl_replay.errors import require
 from cl_replay.replay.learner import Learner
+from cl_replay.setting_table import FORKS, PREDICTS, flags
 from cl_replay.settings import describe, differences, without_added_defaults
 
 Changes = dict[str, tuple[Any, Any]]
-FORK_MAY_CHANGE = ("model.replay", "model.learning", "model.review", "model.reestimate_batch_norm")
-DECIDE_PREDICTIONS = ("data", "model.backbone", "model.model", "model.update")
 
 
 def check_data(saved: dict[str, Any], settings: dict[str, Any], fingerprint: str) -> None:
@@ -23,7 +22,7 @@ def check_for_inference(saved: dict[str, Any], settings: dict[str, Any]) -> None
     """`settings` may hold just the model or the data."""
     changed = _changed_settings({part: saved["settings"][part] for part in settings}, settings)
     changed.pop("model.backbone.weights", None)  # The checkpoint's replace them.
-    _refuse({name: pair for name, pair in changed.items() if name.startswith(DECIDE_PREDICTIONS)})
+    _refuse({name: pair for name, pair in changed.items() if name.startswith(("data", *flags(PREDICTS)))})
 
 
 def check_for_training(
@@ -34,7 +33,7 @@ def check_for_training(
     before = saved["content"]
     if "model.backbone.weights" in before.keys() & content.keys():
         changed.pop("model.backbone.weights", None)  # Its digest vouches for it, so the file may move.
-    allowed = {name: pair for name, pair in changed.items() if is_fork and name.startswith(FORK_MAY_CHANGE)}
+    allowed = {name: pair for name, pair in changed.items() if is_fork and name.startswith(flags(FORKS))}
     _refuse({name: pair for name, pair in changed.items() if name not in allowed})
     # A file that is gone has no digest now, and is not needed.
     edited = {
@@ -46,7 +45,7 @@ def check_for_training(
     }
     unknown = [name for name, pair in edited.items() if saved["format"] == 1 or _is_of_another_kind(name, *pair)]
     edited = {name: pair for name, pair in edited.items() if name not in unknown}
-    refused = [name for name in edited if not (any_code or (is_fork and name.startswith(FORK_MAY_CHANGE)))]
+    refused = [name for name in edited if not (any_code or (is_fork and name.startswith(flags(FORKS))))]
     require(
         not refused,
         f"the code, file or attributes of {', '.join(refused)} differ from the checkpoint's: restore them, or "

@@ -70,7 +70,10 @@ class ExpectColumns(Callback):
         self.log_file = log
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        prefixes, tasks = map(pl_module.prefix_of, pl_module.readout_names), range(len(pl_module.stream.sizes))
+        prefixes, tasks = (
+            map(pl_module.run_metrics.prefix_of, pl_module.readout_names),
+            range(len(pl_module.stream.sizes)),
+        )
         self.log_file.expected = [
             f"{prefix}{pl_module.measure}/task_{task}" for prefix in prefixes for task in tasks
         ]

@@ -1,14 +1,12 @@
 """Where a run stands, and what it has found so far."""
 
+import itertools
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
 
 from cl_replay.settings import REVISION
 
@@ -51,18 +49,28 @@ class History:
     other_matrices: dict[str, list[Row]] = field(default_factory=dict)
     """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
 
+    @staticmethod
+    def padded(row: Row | list[float], count: int) -> Row:
+        """With None for NaN, and for the tasks that were not measured."""
+        return [*(None if x is None or math.isnan(x) else x for x in row), *[None] * (count - len(row))]
 
-class MatrixMaker:
-    """Rows as a tensor, with NaN for None. Each is converted once, which keeps a long stream's metrics cheap."""
+    def add_rows(self, row: Row, others: dict[str, list[float]]) -> None:
+        for name, other in others.items():
+            rows = self.other_matrices.setdefault(name, [])
+            rows += [self.padded([], len(row)) for _ in range(len(rows), len(self.matrix))]
+            rows.append(self.padded(other, len(row)))
+        self.matrix.append(row)
 
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[Row, np.ndarray]] = {}
-
-    def __call__(self, rows: list[Row]) -> Tensor:
-        for row in rows:
-            if id(row) not in self._known or self._known[id(row)][0] != row:
-                self._known[id(row)] = list(row), np.array(row, dtype=float)
-        return torch.from_numpy(np.stack([self._known[id(row)][1] for row in rows] or [np.array([np.nan])]))
+    def grow(self, test_sizes: list[int]) -> None:
+        """To the tasks of an extension, which have test sets of these sizes."""
+        stages = [each["row"] for each in self.after_stage]
+        for row in itertools.chain(self.matrix, stages, *self.other_matrices.values()):
+            row += [None] * (len(test_sizes) - len(row))
+        self.test_sizes = self.test_sizes + test_sizes[len(self.test_sizes) :]
+        self.untrained = []  # The untrained network never saw the new tasks.
+        # Without every test set nothing more is measured inside tasks, and the old measurements would mislead.
+        during = self.during if all(test_sizes) else []
+        self.during = [each | {"step": each["step"] - during[-1]["step"]} for each in during]  # Steps count anew.
 
 
 class TrainingClock:

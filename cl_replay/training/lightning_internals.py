@@ -14,14 +14,7 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-
-class QuickModule(LightningModule):
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Lightning sets this some forty times a step, and nn.Module's checks would show in a small network's speed.
-        if name == "_current_fx_name":
-            self.__dict__[name] = value
-        else:
-            super().__setattr__(name, value)
+SET_IN_EVERY_HOOK = "_current_fx_name"
 
 
 def has_trainer(module: LightningModule) -> bool:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from cl_replay.errors import require
+from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.recipe import Recipe, step_schedule
 
 
@@ -97,6 +98,16 @@ class StageOptimizer:
 
     def forget(self) -> None:
         self._kept = {}
+
+    def grow(self, module: nn.Module, groups: Callable[[str], list[dict[str, Any]]]) -> None:
+        """A parameter's new rows start with no momentum. `groups` gives those of a kind of stage."""
+        for slot, kept in self._kept.items():
+            numbered = [each for group in groups(slot.split()[0]) for each in group["params"]]
+            parameters = dict(enumerate(numbered)) | dict(module.named_parameters())
+            for key, state in kept.items():
+                for name, value in state.items():
+                    if isinstance(value, Tensor) and value.ndim == parameters[key].ndim > 0 and len(value) > 1:
+                        state[name] = grown(value, [len(parameters[key]), *value.shape[1:]])
 
     def state_dict(self) -> dict[str, Any]:
         current = self._interrupted

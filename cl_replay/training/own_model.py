@@ -75,7 +75,7 @@ class OwnModel(Classifier):
 
     def build_network(self, layout: Layout) -> Network:
         kind = LabelledModel if layout.from_benchmark else WholeModel
-        return kind(self._backbone[0], **layout.network_arguments())
+        return kind(self.given_backbone, **layout.network_arguments())
 
     def notes(self) -> list[str]:
         notes = [*super().notes(), *filter(None, [self._ignored])]
@@ -87,9 +87,9 @@ class OwnModel(Classifier):
 
     def probe(self) -> Probe:
         def batches(task: int, size: int) -> Iterator[tuple[Batch, int]]:
-            return ((batch, len(batch.y)) for batch in self._pool([task], with_columns=False).in_order(size))
+            return ((batch, len(batch.y)) for batch in self.samples.pool([task], False).in_order(size))
 
         def loss(batch: Batch) -> Tensor:
             return cross_entropy(self.network(batch.x, batch.task), batch.y)
 
-        return LastLayerProbe(self.network, batches, loss, self.tasks_at_hand, self._batch_size)
+        return LastLayerProbe(self.network, batches, loss, self.samples.tasks, self.learning.batch_size)

@@ -40,7 +40,7 @@ class StreamProgress(ProgressBar):
         if self._announced != cursor.task:
             self._announced = cursor.task
             print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
-        if getattr(pl_module, "took_stage", False):
+        if pl_module.took_stage:
             print(
                 f"  task {cursor.task}, stage {cursor.stage + 1}: taken from a run that trained the same",
                 flush=True,

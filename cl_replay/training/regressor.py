@@ -17,8 +17,7 @@ from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
-from cl_replay.training.continual import ContinualModule
-from cl_replay.training.run_state import Evaluate
+from cl_replay.training.continual import ContinualModule, Evaluate
 
 # Weight decay would pull the weights away from the closest interpolant.
 PLAIN_SGD = Recipe(epochs=50, batch_size=16, lr=0.5, momentum=0.0, weight_decay=0.0, decay_at=())

@@ -36,13 +36,13 @@ def collect_results(module: ContinualModule) -> dict[str, Any]:
     }
     if len(module.readout_names) > 1:
         matrices = {name: module.matrices(name) for name in module.readout_names}
-        results["readouts"] = {name: module.metrics_of(own, name) | own for name, own in matrices.items()}
+        results["readouts"] = {name: module.run_metrics.of(own, name) | own for name, own in matrices.items()}
     return results
 
 
 def format_results(module: ContinualModule) -> str:
     count, several = len(module.stream.sizes), len(module.readout_names) > 1
-    shown = [metric for metric in module.stored_metrics if metric.is_shown_in(module.scenario)]
+    shown = [metric for metric in module.run_metrics.stored if metric.is_shown_in(module.scenario)]
     lines = []
     for readout in module.readout_names:
         matrices = module.matrices(readout)
@@ -54,7 +54,7 @@ def format_results(module: ContinualModule) -> str:
         lines.append(" " * 14 + "".join(f"{task:>{width}}" for task in range(count)))
         for task, row in enumerate(rows):
             lines.append(f"after task {task:<3}" + "".join(f"{cell:>{width}}" for cell in row))
-        values = module.metrics_of(matrices, readout)
+        values = module.run_metrics.of(matrices, readout)
         lines.append(
             "   ".join(f"{_label(m, module)} {format_value(values.get(m.key), module.measure)}" for m in shown)
         )
@@ -66,7 +66,9 @@ def format_results(module: ContinualModule) -> str:
 def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
     """A row for each metric and task, and a column for each readout."""
     labels = {
-        m.key: _label(m, module) for m in module.stored_metrics if m.of_last_row and m.is_shown_in(module.scenario)
+        m.key: _label(m, module)
+        for m in module.run_metrics.stored
+        if m.of_last_row and m.is_shown_in(module.scenario)
     }
     labels |= {f"{module.measure}/task_{task}": f"task {task}" for task in range(module.cursor.task)}
     readouts = module.readout_names
@@ -75,7 +77,10 @@ def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
     if len(readouts) > 1:
         lines.append(" " * 16 + "".join(f"{readout:>{width}}" for readout in readouts))
     for key, label in labels.items():
-        cells = [format_value(values.get(module.prefix_of(readout) + key), module.measure) for readout in readouts]
+        cells = [
+            format_value(values.get(module.run_metrics.prefix_of(readout) + key), module.measure)
+            for readout in readouts
+        ]
         lines.append(f"{label:<16}" + "".join(f"{cell:>{width}}" for cell in cells))
     if not module.finished:
         lines.append(f"Unfinished: {module.cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")

@@ -2,15 +2,19 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
+from torchmetrics import Metric
 
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.data.tasks import Samples
 from cl_replay.devices import placed, send
 from cl_replay.errors import require
 from cl_replay.models.network import Network
+from cl_replay.replay.probe import evaluating
 from cl_replay.replay.readouts import Readout
 from cl_replay.training.classification.method import Method
 
@@ -56,31 +60,61 @@ def scores(
     return found
 
 
-@torch.no_grad()
-def count_right(
-    network: Network, method: Method, names: list[str], tests: list[Samples], batch_size: int, are_features: bool
-) -> tuple[Tensor, Tensor]:
-    """As readouts x 2 x tasks: among the outputs that a sample may use, and among its own task's alone.
+class TaskAccuracy(Metric):
+    """Of one readout on each task: among the outputs that a sample may use, and among its own task's alone."""
 
-    Also how often the first readout chose each output.
-    """
-    device = network.mean.device
-    right = torch.zeros(len(names), 2, len(tests), dtype=torch.long, device=device)
-    undefined = torch.zeros(len(names), dtype=torch.bool, device=device)
-    predicted = torch.zeros(network.hidden.shape[1], dtype=torch.long, device=device)
-    for task, (x, y) in enumerate(tests):
-        closed = torch.stack([network.hidden[task], ~network.owns[task]])[:, None]
-        for start in range(0, len(y), batch_size):
-            inputs, labels = (send(part[start : start + batch_size], device) for part in (x, y))
-            for number, own in enumerate(scores(network, method, inputs, names, are_features)):
-                undefined[number] |= (own.isnan() & ~closed[0]).any()
-                # Even an output that a readout rules out beats one that the sample may not use.
-                guesses = torch.where(closed, -torch.inf, own.nan_to_num()).argmax(2)
-                right[number, :, task] += (guesses == labels).sum(1)
-                predicted.index_add_(0, guesses[0], torch.full_like(labels, number == 0))
-    for name, is_undefined in zip(names, undefined.tolist(), strict=True):
-        require(not is_undefined, f"the readout {name} gave NaN as a score: training may have diverged")
-    return right, predicted
+    right: Tensor
+    predicted: Tensor
+    undefined: Tensor
+
+    def __init__(self, tasks: int, outputs: int, **options: Any) -> None:
+        super().__init__(**options)
+        for name, shape in (("right", (2, tasks)), ("predicted", (outputs,)), ("undefined", ())):
+            self.add_state(name, torch.zeros(shape, dtype=torch.long), dist_reduce_fx="sum")
+
+    def update(self, scores: Tensor, labels: Tensor, task: int, closed: Tensor) -> None:
+        self.undefined += (scores.isnan() & ~closed[0]).sum()
+        # Even an output that a readout rules out beats one that the sample may not use.
+        guesses = torch.where(closed, -torch.inf, scores.nan_to_num()).argmax(2)
+        self.right[:, task] += (guesses == labels).sum(1)
+        self.predicted.index_add_(0, guesses[0], torch.ones_like(labels))
+
+    def compute(self) -> list[Tensor]:
+        return [state.cpu() for state in (self.right, self.predicted, self.undefined)]
+
+
+@dataclass
+class Evaluator:
+    """One pass over the test data, which the processes divide among them."""
+
+    network: Network
+    method: Method
+    stream: TaskStream
+    trainer: Trainer
+    batch_size: int
+
+    @torch.no_grad()
+    def measure(self, count: int, readouts: list[str]) -> tuple[list[list[list[float]]], list[str]]:
+        """`TaskAccuracy` on the first `count` tasks by each readout, and the first one's `rare_and_missed`."""
+        network, tests, features = self.network, self.stream.test[:count], self.stream.test_features
+        device, processes = network.mean.device, self.trainer.world_size
+        mine = slice(self.trainer.global_rank, None, processes)
+        shape = count, network.hidden.shape[1]
+        metrics = [TaskAccuracy(*shape, sync_on_compute=processes > 1).to(device) for _ in readouts]
+        with evaluating(network), evaluation_weights(network, self.method):
+            for task, (x, y) in enumerate(tests):
+                closed = torch.stack([network.hidden[task], ~network.owns[task]])[:, None]
+                x, y = (features[task] if features else x)[mine], y[mine]
+                for start in range(0, len(y), self.batch_size):
+                    inputs, labels = (send(part[start : start + self.batch_size], device) for part in (x, y))
+                    found = scores(network, self.method, inputs, readouts, bool(features))
+                    for metric, own in zip(metrics, found, strict=True):
+                        metric.update(own, labels, task, closed)
+        right, predicted, undefined = zip(*(metric.compute() for metric in metrics), strict=True)
+        for name, is_undefined in zip(readouts, undefined, strict=True):
+            require(not is_undefined, f"the readout {name} gave NaN as a score: training may have diverged")
+        accuracies = torch.stack(right).view(-1, 2, count).double() / torch.tensor([len(y) for _, y in tests])
+        return accuracies.tolist(), rare_and_missed(self.stream, predicted[0].view(-1), count)
 
 
 def rare_and_missed(stream: TaskStream, predicted: Tensor, count: int) -> list[str]:

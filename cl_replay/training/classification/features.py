@@ -1,5 +1,6 @@
 """A frozen backbone's features, computed once. A pretrained one's are kept on disk, by each sample's content."""
 
+import copy
 import hashlib
 import sys
 import uuid
@@ -9,10 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch import Trainer
 from torch import Tensor
 from tqdm import tqdm
 
 from cl_replay.data import storage
+from cl_replay.data.task_stream import TaskStream
+from cl_replay.errors import require
 from cl_replay.files import atomic_file
 from cl_replay.models.network import Network
 from cl_replay.replay.probe import evaluating
@@ -22,6 +26,29 @@ from cl_replay.shared_work import checksum
 BATCH = 32
 SHARD = 2048
 """Samples in a file of the cache, so that little is lost to an interruption."""
+
+
+def with_features(stream: TaskStream, network: Network, identity: Any, trainer: Trainer) -> TaskStream:
+    """A copy of the stream, which other models may use too, with the features that `trainer` needs."""
+    if not is_repeatable(network, stream.train.x[:2]):
+        return stream
+    stream, trains = copy.copy(stream), trainer.state.fn == "fit"
+    parts = [stream.train.x if trains else stream.train.x[:0], *(test.x for test in stream.test)]
+    shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
+    # The first process fills the cache, and the others read it.
+    for is_first in (True, False):
+        if trainer.is_global_zero == is_first:
+            train, *stream.test_features = features_of(network, parts, identity, shows_progress)
+        trainer.strategy.barrier()
+    stream.train_features = train.to(stream.task_ids.device) if trains else None
+    return stream
+
+
+def check_features(stream: TaskStream, network: Network) -> None:
+    require(
+        stream.train_features is None or gives(network, stream.train.x[-1:], stream.train_features[-1:]),
+        "the backbone has changed since its features were computed: turn model.freeze_backbone off",
+    )
 
 
 @torch.no_grad()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,21 +13,24 @@ from torch.func import functional_call
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Batch, Outputs, Tensors
 from cl_replay.replay.probe import evaluating
-from cl_replay.replay.teacher import Teacher
+from cl_replay.training.classification.method import Method
 
 
-@dataclass
 class Forward:
-    network: Network
-    task: int
-    teacher: Teacher | None
-    needs_old_heads: bool
-    shared_with: Strategy | None = None
-    """The processes that divide each batch among them."""
-    compiled: Callable[..., Any] | None = None
-    """In place of the network's own `forward`."""
+    """`shared_with` are the processes that divide each batch among them."""
 
-    def __post_init__(self) -> None:
+    def __init__(
+        self,
+        network: Network,
+        task: int,
+        method: Method,
+        shared_with: Strategy | None = None,
+        compiles: bool = False,
+    ) -> None:
+        self.network, self.task, self.shared_with = network, task, shared_with
+        self.teacher, self.needs_old_heads = method.teacher, method.needs_old_heads
+        # torch.compile finds the graphs of earlier epochs.
+        self.run = torch.compile(network.forward) if compiles else network
         choices = (~self.network.hidden[: self.task + 1]).sum(1)
         self.choices, self.equal_choices = int(choices.max()), bool(choices.min() == choices.max())
         self.hides_none = int(choices.min()) == self.network.hidden.shape[1]
@@ -48,7 +50,7 @@ class Forward:
 
         # Only a pass that trains the network's own weights moves its statistics.
         trains = torch.is_grad_enabled() or not (self.statistics and self.network.training)
-        network = (self.compiled or self.network) if weights is None and trains else look
+        network = self.run if weights is None and trains else look
         # One sample has no batch statistics.
         with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * self.processes else nullcontext():
             outputs = self._outputs(network, batch)

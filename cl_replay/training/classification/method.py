@@ -12,8 +12,9 @@ from torch import Tensor
 from cl_replay.devices import placed
 from cl_replay.errors import require
 from cl_replay.models.network import Network
-from cl_replay.replay.access import Outputs, Step, Tensors, View
+from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.columns import Columns
+from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
 from cl_replay.replay.objectives.shorthands import serve_shorthands
 from cl_replay.replay.part import Combination, Part
@@ -39,21 +40,14 @@ class Method:
         readout: Readout | Sequence[Readout],
         others: Combination,
     ) -> None:
-        objectives = _listed("objective", objective, Objective)  # type: ignore[type-abstract]
-        updates = _listed("update", update, Update) if update else []
-        readouts = _listed("readout", readout, Readout)  # type: ignore[type-abstract]
+        objectives, updates, readouts = _listed(objective), _listed(update or []), _listed(readout)
+        require(objectives and readouts, "model.objective and model.readout must each hold one or more")
         # A part that is both an objective and an update is one part with one state, wherever it is given.
         both = [each for each in objectives if isinstance(each, Update)]
         objectives += [u for u in updates if isinstance(u, Objective) and describe(u) not in map(describe, both)]
         updates = [each for each in updates if not isinstance(each, Objective)]
         self.retrieval: Retrieval | None = others.retrieval
-        self.given: list[Part] = [*objectives, *updates, *readouts]
-        if self.retrieval is not None:
-            require(
-                isinstance(self.retrieval, Retrieval),
-                f"model.retrieval must be a Retrieval, not {self.retrieval!r}",
-            )
-            self.given.append(self.retrieval)
+        self.given: list[Part] = [*objectives, *updates, *readouts, *filter(None, [self.retrieval])]
         _check_updates(updates)
         self.others = others
         _check_objectives(objectives, others)
@@ -68,11 +62,12 @@ class Method:
         self.updates |= {f"update {number}": each for number, each in enumerate(updates)}
         self.readouts = dict(zip(distinct_names(readouts), readouts, strict=True))
         self.needs_old_heads = any(each.needs_old_heads for each in self.objectives.values())
-        self._terms = [
+        self.terms = [
             (key, each.penalty if isinstance(each, Penalty) else each.loss) for key, each in self.objectives.items()
         ]
         parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
         parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
+        self.keys_in_steps = [key for key in parts if key not in self.readouts]
         self.recorders = {
             hook: {key: part for key, part in parts.items() if getattr(type(part), hook) is not getattr(Part, hook)}
             for hook in ("before_task", "on_store")
@@ -140,14 +135,12 @@ class Method:
                 found[name] = rows.detach()
         return found
 
-    def loss(self, batch: Outputs, steps: dict[str, Step]) -> Tensor:
-        total = None
-        for key, term in self._terms:
-            batch.step = steps[key]
-            total = term(batch) if total is None else total + term(batch)
-        require(isinstance(total, Tensor) and total.numel() == 1, "an objective must give one number for a batch")
-        assert isinstance(total, Tensor)
-        return total.squeeze() if total.ndim else total
+    def idle_outputs(self, network: Network, stage: list[int]) -> Tensor:
+        """The outputs that neither a task of the stage nor distillation trains."""
+        idle = network.unused_outputs(stage)
+        if self.teacher and self.needs_old_heads:
+            idle[self.teacher.outputs[self.teacher.outputs >= 0]] = False
+        return idle
 
     def evaluation_weights(self, device: torch.device) -> Tensors:
         weights: Tensors = {}
@@ -158,7 +151,7 @@ class Method:
         return weights
 
     def end_task(self) -> None:
-        self.task_columns = Columns()
+        self.task_columns, self.fitted = Columns(), {}
         self.teacher = self._teacher_weights = None
 
     def check_states(self) -> None:
@@ -167,6 +160,30 @@ class Method:
                 require(
                     isinstance(value, Tensor), f"{key} keeps a {type(value).__name__} as {name!r}: use a tensor"
                 )
+
+    @property
+    def column_bytes(self) -> int:
+        return self.stored_columns.nbytes + sum(rows.nbytes for rows in self.slot_columns.values())
+
+    def grow(self, before: int, now: int) -> None:
+        """To the outputs of an extension: in each state that follows the heads, and each column of logits."""
+        self.fitted = {}
+        for key in self.keys_in_steps:
+            for name, value in self.states[key].items():
+                if name.endswith(("heads.weight", "heads.bias")):
+                    self.states[key][name] = grown(value, [len(value) + now - before, *value.shape[1:]])
+        for columns in (self.slot_columns, *(own for _, own in self.stored_columns.tasks.values())):
+            for name, rows in columns.items():
+                if rows.shape[1:] == (before,) and rows.is_floating_point():
+                    columns[name] = grown(rows, [len(rows), now], -torch.inf)
+
+    def changed_by_steps(self) -> dict[str, Any]:
+        states = {key: self.states[key] for key in self.keys_in_steps if self.states[key]}
+        return {"states": states, "slot_columns": self.slot_columns}
+
+    def load_changes(self, changes: dict[str, Any]) -> None:
+        self.states.update(changes["states"])
+        self.slot_columns, self.fitted = changes["slot_columns"], {}
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -194,11 +211,8 @@ class Method:
         self.teacher, self._teacher_weights = None, constants["teacher"]
 
 
-def _listed(setting: str, given: P | Sequence[P], kind: type[P]) -> list[P]:
-    parts = list(given) if isinstance(given, list | tuple) else [given]
-    valid = parts and all(isinstance(part, kind) for part in parts)
-    require(valid, f"model.{setting} must be one or more {kind.__name__} objects, not {given!r}")
-    return parts  # type: ignore[return-value]
+def _listed(given: P | Sequence[P]) -> list[P]:
+    return [given] if isinstance(given, Part) else list(given)  # type: ignore[list-item]
 
 
 def _check_updates(updates: list[Update]) -> None:

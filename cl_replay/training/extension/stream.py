@@ -23,13 +23,11 @@ from cl_replay.data.tasks import Samples
 from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_TASKS
 from cl_replay.replay.buffers import Everything, Memory
+from cl_replay.setting_table import INHERITED, names
 from cl_replay.settings import describe, rebuild
 from cl_replay.training import checkpoints
 from cl_replay.training.extension import stored_memory
 from cl_replay.training.extension.old_tests import find_tests
-
-INHERITED = ("validation", "augment", "image_size", "pad_to", "corrupt_test", "seed", "axes", "fields")
-"""The data settings that say how to treat samples, as opposed to which source and classes to read."""
 
 
 def read_finished(run: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
@@ -50,7 +48,7 @@ def read_finished(run: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
 
 def inherited_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     settings = checkpoint[checkpoints.KEY]["settings"]["data"]["init_args"]
-    return {name: settings[name] for name in INHERITED if name in settings}
+    return {name: settings[name] for name in names(INHERITED) if name in settings}
 
 
 class ExtendedStream(Increment):

@@ -1,4 +1,4 @@
-"""Keeping the heads outside a stage as they are."""
+"""The output layer, whose groups of rows are the heads."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class IdleHeads:
-    """Weight decay and momentum move all rows of the heads' layer. Those that get no gradient are put back."""
+    """Weight decay and momentum move all rows of the layer. Idle rows, which get no gradient, are restored."""
 
     def __init__(self, heads: nn.Module, unused: Tensor) -> None:
         self.rows = unused.nonzero().flatten()
@@ -22,17 +22,17 @@ class IdleHeads:
         if self.witness is not None and (gradient := self.witness.grad) is not None:
             self.trained.logical_or_(gradient if gradient.ndim == 1 else gradient.flatten(1).any(1))
 
-    def put_back(self) -> None:
+    def restore(self) -> None:
         trained = self.trained[self.rows]
         for parameter, now, before in zip(self.parameters, self._values(), self.before, strict=True):
             chosen = torch.where(trained.view(-1, *[1] * (now.ndim - 1)), now, before)
             parameter.data.index_copy_(0, self.rows, chosen)
 
     @contextmanager
-    def meanwhile_put_back(self) -> Iterator[None]:
-        """For a look at the weights inside an epoch that leaves training as it is."""
+    def restored(self) -> Iterator[None]:
+        """`restore` for a look at the weights inside an epoch, which leaves training as it is."""
         drifted = self._values()
-        self.put_back()
+        self.restore()
         yield
         for parameter, values in zip(self.parameters, drifted, strict=True):
             parameter.data.index_copy_(0, self.rows, values)

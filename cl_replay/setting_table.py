@@ -1,0 +1,85 @@
+"""Every setting of a run, once, with the traits by which the parser, sweeps, forks and extensions treat it."""
+
+from enum import Flag, auto
+from typing import Any
+
+
+class Trait(Flag):
+    CLASS = auto()
+    """Takes a built-in class by its name, however that is typed."""
+    WORD = auto()
+    """Takes one of a few words, in any case."""
+    FORKS = auto()
+    """A fork or an extension may change it."""
+    PREDICTS = auto()
+    """`test`, `predict` and `export` need the checkpoint's value."""
+    LATE = auto()
+    """May be assigned after training has begun."""
+    INDIRECT = auto()
+    """Runs that differ in it may share stages: a stage's key holds only what it leads to."""
+    INHERITED = auto()
+    """Says how to treat samples, so an extension takes it from its run."""
+    RECORDED = auto()
+    """A flag of the trainer that results and checkpoints hold."""
+    DECISIVE = auto()
+    """A flag of the trainer that makes a sweep's run another run."""
+    UNSAVED = auto()
+    """Says which run to carry on, so a saved config leaves it out."""
+
+
+CLASS, WORD, FORKS, PREDICTS, LATE, INDIRECT, INHERITED, RECORDED, DECISIVE, UNSAVED = Trait
+PLAIN = Trait(0)
+SETTINGS = {
+    "model.replay": CLASS | FORKS | INDIRECT,
+    "model.replay.strategy": CLASS,
+    "model.replay.similarity": CLASS,
+    "model.replay.order": CLASS,
+    "model.buffer": CLASS | INDIRECT,
+    "model.backbone": CLASS | PREDICTS,
+    "model.backbone.stem": WORD,
+    "model.objective": CLASS | INDIRECT,
+    "model.update": CLASS | PREDICTS | INDIRECT,
+    "model.readout": CLASS | INDIRECT,
+    "model.retrieval": CLASS,
+    "model.learning": FORKS,
+    "model.learning.mixing": WORD,
+    "model.learning.batch_norm": WORD,
+    "model.learning.scheduler_interval": WORD,
+    "model.review": FORKS | INDIRECT,
+    "model.reestimate_batch_norm": FORKS | INDIRECT,
+    "model.evaluate": WORD | LATE | INDIRECT,
+    "model.evaluate_every": LATE,
+    "model.model": PREDICTS,
+    **dict.fromkeys(["model.outputs", "model.init", "model.solver"], WORD),
+    **dict.fromkeys(["model.freeze_backbone", "model.seed", "model.loss", "model.ridge"], PLAIN),
+    **dict.fromkeys(["data.scenario", "data.kind", "data.standardize"], WORD),
+    **dict.fromkeys(["data.validation", "data.augment", "data.image_size", "data.pad_to"], INHERITED),
+    **dict.fromkeys(["data.corrupt_test", "data.seed", "data.axes", "data.fields"], INHERITED),
+    **dict.fromkeys(["data.source", "data.source_args", "data.benchmark", "data.benchmark_args"], PLAIN),
+    **dict.fromkeys(["data.num_tasks", "data.classes_per_task", "data.class_order", "data.splits"], PLAIN),
+    **dict.fromkeys(["data.corruptions", "data.mean", "data.std", "data.blurry", "data.run"], PLAIN),
+    **dict.fromkeys(["data.truths", "theory.versus"], CLASS),
+    # Released sweeps' keys hold the first five in this order.
+    **dict.fromkeys(["trainer.precision", "trainer.accumulate_grad_batches"], RECORDED | DECISIVE),
+    **dict.fromkeys(["trainer.gradient_clip_val", "trainer.gradient_clip_algorithm"], RECORDED | DECISIVE),
+    **dict.fromkeys(["trainer.callbacks", "trainer.plugins", "trainer.devices", "trainer.num_nodes"], DECISIVE),
+    **dict.fromkeys(["trainer.sync_batchnorm", "trainer.deterministic", "trainer.benchmark"], DECISIVE),
+    **dict.fromkeys(["ckpt_path", "run_dir", "extend", "accept_changed_code", "config", "shared_stages"], UNSAVED),
+}
+# A new setting defaults to None. These did not, so each has the value that means what the first release did. A
+# class is given by its name, and has no arguments.
+ADDED_DEFAULTS: dict[str, Any] = {
+    "model.update": None,
+    "model.readout": "Head",
+    "model.outputs": "seen",
+    "data.blurry": 0.0,
+}
+
+
+def flags(trait: Trait) -> tuple[str, ...]:
+    return tuple(flag for flag, traits in SETTINGS.items() if trait in traits)
+
+
+def names(trait: Trait) -> tuple[str, ...]:
+    """The last part of each flag."""
+    return tuple(flag.rpartition(".")[2] for flag in flags(trait))

@@ -1,0 +1,199 @@
+"""A classifier's training step, from top to bottom."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from cl_replay.errors import require
+from cl_replay.models.heads import IdleHeads
+from cl_replay.replay.access import Batch, Outputs, Step, View
+from cl_replay.replay.columns import joined
+from cl_replay.replay.probe import evaluating
+from cl_replay.seeding import generator
+from cl_replay.training.classification.dropped_writes import LentColumns, StrayWeights
+from cl_replay.training.classification.forward import Forward
+from cl_replay.training.classification.method import RETRIEVAL
+from cl_replay.training.classification.step_memory import LiveMemory
+
+if TYPE_CHECKING:
+    from cl_replay.training.classifier import Classifier
+
+
+class StageRun:
+    """An epoch of a stage. Each step calls `retrieve`, `loss`, `change_gradient`, `after_step` and `observe`."""
+
+    def __init__(self, module: "Classifier") -> None:
+        method, network, samples, task = module.method, module.network, module.samples, module.cursor.task
+        self.module, self.method, self.epoch = module, method, module.epoch
+        self.optimizer = module.stage_optimizer
+        self.parameters = module.trained_parameters()
+        self.forward = Forward(network, task, method, module.trainer.strategy, module.compiles)
+        self.idle_heads = IdleHeads(network.heads, method.idle_outputs(network, module.stage))
+        self.memory = samples.step_memory(module.stage, is_filled=module.retrieves)
+        self.retrieval = method.retrieval if module.retrieves and module.replay.replays else None
+        self.steps = {key: self._step_for(key) for key in method.keys_in_steps}
+        # An online buffer is offered each sample once, in the task's first epoch.
+        self._observes = isinstance(self.memory, LiveMemory) and not self.memory.slots.offered
+        self._labels = module.stream.labels(task).cpu()
+        self._scales_loss = getattr(module.trainer.precision_plugin, "scaler", None) is not None
+        self._is_skipped = False
+        self._replayed: Batch | None = None
+        self._latest: Outputs | None = None
+        self._lent = LentColumns()
+        self._stray: StrayWeights | None = None
+
+    # A step, in the order of the calls.
+
+    def retrieve(self, batch: Batch) -> None:
+        """What a retrieval tries out is not trained on, so that moves neither the count nor BatchNorm."""
+        for step in self.steps.values():
+            step.batch, step.lr = batch, self.optimizer.optimizer.param_groups[0]["lr"]
+            step.memory_size, step.replayable = self.memory.size, len(self.memory.replayable)
+        self._lent.watch(batch.columns)
+        self._replayed, count = None, self.epoch.extra_samples
+        if self.retrieval is None or not len(self.memory.replayable):
+            return
+        statistics = [(x, x.clone()) for x in self.forward.statistics.values() if self.retrieval.needs_network]
+        picked = self.retrieval.pick(self.steps[RETRIEVAL])
+        require(isinstance(picked, Batch), f"{type(self.retrieval).__name__}.pick must return a Batch")
+        for own, before in statistics:
+            own.copy_(before)
+        self.epoch.extra_samples = count + len(picked.y)
+        self._replayed = picked if len(picked.y) else None
+
+    def loss(self, batch: Batch) -> Tensor:
+        passes = [batch]
+        if self.retrieval is not None and self._replayed is not None:
+            whole = joined(batch, self._replayed)
+            self._lent.watch(whole.columns)
+            passes = [whole] if self.retrieval.loss == "mean" else [batch, self._replayed]
+            for step in self.steps.values():
+                step.batch = whole
+        self._latest = self.forward(passes[0])
+        loss = self._objectives(self._latest)
+        for other in passes[1:]:
+            loss = loss + self._objectives(self.forward(other))
+        if self._stray is None:
+            self._stray = StrayWeights(loss, self.optimizer.optimizer, self.method.states.values())
+        return loss
+
+    def _objectives(self, outputs: Outputs) -> Tensor:
+        total = None
+        for key, term in self.method.terms:
+            outputs.step = self.steps[key]
+            total = term(outputs) if total is None else total + term(outputs)
+        require(isinstance(total, Tensor) and total.numel() == 1, "an objective must give one number for a batch")
+        assert isinstance(total, Tensor)
+        return total.squeeze() if total.ndim else total
+
+    def change_gradient(self) -> None:
+        # The loss scaler skips a step whose gradient has overflowed.
+        self._is_skipped = self._scales_loss and not all(
+            each.grad.isfinite().all() for each in self.parameters if each.grad is not None
+        )
+        if self._is_skipped:
+            return
+        for key, update in self.method.updates.items():
+            update.gradient(self.steps[key])
+        self.idle_heads.note_gradient()
+        self.optimizer.match_layouts()
+
+    def after_step(self) -> None:
+        if self.method.updates and not self._is_skipped:
+            with torch.no_grad(), self.idle_heads.restored():
+                for key, update in self.method.updates.items():
+                    update.after_step(self.steps[key])
+
+    def observe(self, batch: Batch, number: int) -> None:
+        """Offers the new rows to an online buffer, after their last step."""
+        if self._observes and (number + 1) % self.method.retrieval.steps == 0:  # type: ignore[union-attr]
+            assert isinstance(self.memory, LiveMemory)
+            positions = self.epoch.batches[number]
+            if taken := self.memory.memory.observe(positions, self._labels.index_select(0, positions)):
+                self.memory.note(taken, self.method.record("on_store", len(positions), partial(self._view, batch)))
+        self._lent.check_unchanged()
+
+    def close(self) -> None:
+        """When the epoch ends, or is cut short."""
+        self.memory.memory.follow_slots()
+        self.idle_heads.restore()
+        self.method.check_states()
+        if self._stray:
+            self._stray.check_moved()
+
+    # What a step offers to the parts.
+
+    def _step_for(self, key: str) -> Step:
+        rng = self.module.epoch_generator(key)
+        return Step(
+            network=self.forward.network,
+            parameters=self.parameters,
+            task=self.forward.task,
+            is_review=self.module.planned_stage.is_review,
+            state=self.method.state_of(key, self.module.device),
+            generator=rng,
+            memory_size=self.memory.size,
+            draw=partial(self._draw, self.memory.draw, rng=rng),
+            draw_replayable=partial(self._draw, self.memory.draw_replayable, rng=rng),
+            outputs=self._outputs,
+            loss=self._loss_of,
+            gradient=self._gradient,
+            stepped=partial(self.optimizer.stepped, self.parameters, clip=self._clip),
+        )
+
+    def _draw(self, draw: Callable[[int, torch.Generator], Batch], count: int, rng: torch.Generator) -> Batch:
+        batch = draw(count, rng)
+        self._lent.watch(batch.columns)
+        return batch
+
+    def _outputs(self, batch: Batch, parameters: list[Tensor] | None = None) -> Outputs:
+        if torch.is_grad_enabled():
+            self.epoch.extra_samples += len(batch.y)
+        if parameters is None:
+            return self.forward(batch)
+        names: dict[nn.Parameter, str] = {own: name for name, own in self.forward.network.named_parameters()}
+        return self.forward(batch, {names[own]: x for own, x in zip(self.parameters, parameters, strict=True)})
+
+    def _loss_of(self, batch: Batch, parameters: list[Tensor] | None = None) -> Tensor:
+        return self._objectives(self._outputs(batch, parameters))
+
+    @torch.enable_grad()
+    def _gradient(self, batch: Batch) -> list[Tensor]:
+        parts = list(torch.autograd.grad(self._loss_of(batch), self.parameters, materialize_grads=True))
+        if self.forward.processes == 1:
+            return parts
+        whole = self.module.trainer.strategy.reduce(torch.cat([x.flatten() for x in parts]), reduce_op="mean")
+        return [flat.view_as(x) for flat, x in zip(whole.split([x.numel() for x in parts]), parts, strict=True)]
+
+    def _clip(self, optimizer: torch.optim.Optimizer) -> None:
+        trainer = self.module.trainer
+        self.module.clip_gradients(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+
+    @contextmanager
+    def _view(self, batch: Batch, key: str) -> Iterator[View]:
+        """Of the step's new rows, with the answers of its own forward pass."""
+        module, task = self.module, self.forward.task
+
+        def answer(given: Batch) -> Outputs:
+            if given is batch and self._latest is not None and not torch.is_grad_enabled():
+                return _first_rows(self._latest, len(batch.y))
+            with evaluating(module.network):
+                return self.forward(given)
+
+        step = self.steps.get(key)
+        rng = step.generator if step else generator(module.seed, f"on_store {key}", module.global_step)
+        state, learned = self.method.state_of(key, module.device), [*range(task + 1)]
+        with torch.no_grad():
+            yield View(module.network, task, learned, state, rng, lambda: iter([batch]), answer, module.device)
+
+
+def _first_rows(outputs: Outputs, count: int) -> Outputs:
+    rows = {name: value[:count].detach() for name, value in vars(outputs).items() if isinstance(value, Tensor)}
+    columns = {name: value[:count] for name, value in outputs.columns.items()}
+    teacher = outputs.teacher and _first_rows(outputs.teacher, count)
+    return replace(outputs, **rows, columns=columns, teacher=teacher)  # type: ignore[arg-type]
