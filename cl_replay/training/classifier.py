@@ -164,8 +164,17 @@ class Classifier(ContinualModule):
     def between_stages(self) -> BetweenStages:
         return BetweenStages(self.network, self.samples, self.seed)
 
+    @property
+    def tasks_at_hand(self) -> list[int]:
+        return self.samples.tasks
+
+    def plain_batches(self, task: int, positions: Tensor | None = None) -> Iterator[Batch]:
+        """In order and not augmented. By default, all of the task's samples that are at hand."""
+        pool = self.samples.pool([task] if positions is None else {task: positions}, with_columns=False)
+        return pool.in_order(self.learning.batch_size)
+
     def probe(self) -> Probe:
-        return ClassifierProbe(self.network, self.samples.plain_batches, self.samples.tasks)
+        return ClassifierProbe(self.network, self.plain_batches, self.tasks_at_hand)
 
     def cached_stage(self) -> StageCache | None:
         return StageCache(self, self.shared_stages) if self.shared_stages and may_share(self) else None
@@ -269,9 +278,7 @@ class Classifier(ContinualModule):
         self.other_rows = {}
         for name, rows in zip(self.readout_names, self._accuracies(count, self.readout_names), strict=True):
             matrices = (MATRIX, TASK_IL_MATRIX) if self.scenario == "class" else (MATRIX,)
-            self.other_rows |= {
-                self.run_metrics.prefix_of(name) + x: row for x, row in zip(matrices, rows, strict=False)
-            }
+            self.other_rows |= {self.prefix_of(name) + x: row for x, row in zip(matrices, rows, strict=False)}
         return self.other_rows.pop(MATRIX)
 
     def _first_readouts_row(self, count: int) -> list[float]:

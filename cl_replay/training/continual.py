@@ -18,7 +18,7 @@ from cl_replay.content import UNKNOWN, content_of
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
 from cl_replay.files import JsonText
-from cl_replay.metric_table import MATRIX
+from cl_replay.metric_table import MATRIX, Metric, stored_metrics
 from cl_replay.replay.buffers import Buffer, Memory
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import Learner, TaskHooks
@@ -407,9 +407,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def run_metrics(self) -> RunMetrics:
         return RunMetrics(self, self._matrix_of)
 
+    @property
+    def stored_metrics(self) -> list[Metric]:
+        return stored_metrics(self.measure, self.scenario, anytime=bool(self.evaluate_every))
+
     def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
         """The metrics that follow from the run's own matrix."""
-        return {m.key: m.of(matrix, vars(self.history)) for m in self.run_metrics.stored if m.matrix == MATRIX}
+        return {m.key: m.of(matrix, vars(self.history)) for m in self.stored_metrics if m.matrix == MATRIX}
 
     def metrics(self, rows: list[Row] | None = None) -> dict[str, float | None]:
         """Of the run so far, or of the matrix `rows`. Undefined ones are None."""
@@ -417,6 +421,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def matrices(self, readout: str | None = None, tasks: int | None = None) -> dict[str, list[Row]]:
         return self.run_metrics.matrices(readout, tasks)
+
+    def metrics_of(self, matrices: dict[str, list[Row]], readout: str | None = None) -> dict[str, float | None]:
+        return self.run_metrics.of(matrices, readout)
+
+    def prefix_of(self, readout: str | None) -> str:
+        return self.run_metrics.prefix_of(readout)
 
     def task_values(self, task: int) -> dict[str, float]:
         return self.run_metrics.task_values(task)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.metric_table import MATRIX, stored_metrics
+from cl_replay.metric_table import MATRIX
 from cl_replay.training.history import History, Row
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class MatrixMaker:
 class RunMetrics:
     def __init__(self, module: "ContinualModule", matrix_of: MatrixMaker) -> None:
         self.history, self.measure, self.readouts = module.history, module.measure, module.readout_names
-        self.stored = stored_metrics(module.measure, module.scenario, anytime=bool(module.evaluate_every))
+        self.stored = module.stored_metrics
         self._summarize, self._matrix_of = module.summarize, matrix_of
 
     def prefix_of(self, readout: str | None) -> str:

@@ -1,6 +1,6 @@
 """The training samples that a run has at hand, with what its method has recorded for them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.replay.access import Batch, Tensors
+from cl_replay.replay.access import Tensors
 from cl_replay.replay.columns import blank_rows
 from cl_replay.replay.learner import Learner
 from cl_replay.training.classification.method import Method
@@ -45,10 +45,6 @@ class SampleStore:
         positions = chosen if isinstance(chosen, dict) else self.positions(chosen)
         columns = self.method.columns_of(positions) | self._slot_columns(positions) if with_columns else {}
         return Pool(self.stream, positions, self.new_task, columns, self.device)
-
-    def plain_batches(self, task: int, positions: Tensor | None = None) -> Iterator[Batch]:
-        """In order and not augmented. By default, all of the task's samples that are at hand."""
-        return self.pool([task] if positions is None else {task: positions}, False).in_order(self.batch_size)
 
     def step_memory(self, stage: list[int], is_filled: bool) -> FixedMemory:
         """`is_filled` says that an online buffer is offered this stage's new rows."""

@@ -15,6 +15,7 @@ from cl_replay.replay.access import Batch, Outputs, Step, View
 from cl_replay.replay.columns import joined
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator
+from cl_replay.settings import is_built_in
 from cl_replay.training.classification.dropped_writes import LentColumns, StrayWeights
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import RETRIEVAL
@@ -44,7 +45,7 @@ class StageRun:
         self._is_skipped = False
         self._replayed: Batch | None = None
         self._latest: Outputs | None = None
-        self._lent = LentColumns()
+        self._lent = None if all(map(is_built_in, method.given)) else LentColumns()
         self._stray: StrayWeights | None = None
 
     # A step, in the order of the calls.
@@ -54,7 +55,8 @@ class StageRun:
         for step in self.steps.values():
             step.batch, step.lr = batch, self.optimizer.optimizer.param_groups[0]["lr"]
             step.memory_size, step.replayable = self.memory.size, len(self.memory.replayable)
-        self._lent.watch(batch.columns)
+        if self._lent:
+            self._lent.watch(batch.columns)
         self._replayed, count = None, self.epoch.extra_samples
         if self.retrieval is None or not len(self.memory.replayable):
             return
@@ -70,7 +72,8 @@ class StageRun:
         passes = [batch]
         if self.retrieval is not None and self._replayed is not None:
             whole = joined(batch, self._replayed)
-            self._lent.watch(whole.columns)
+            if self._lent:
+                self._lent.watch(whole.columns)
             passes = [whole] if self.retrieval.loss == "mean" else [batch, self._replayed]
             for step in self.steps.values():
                 step.batch = whole
@@ -116,7 +119,8 @@ class StageRun:
             positions = self.epoch.batches[number]
             if taken := self.memory.memory.observe(positions, self._labels.index_select(0, positions)):
                 self.memory.note(taken, self.method.record("on_store", len(positions), partial(self._view, batch)))
-        self._lent.check_unchanged()
+        if self._lent:
+            self._lent.check_unchanged()
 
     def close(self) -> None:
         """When the epoch ends, or is cut short."""
@@ -148,7 +152,8 @@ class StageRun:
 
     def _draw(self, draw: Callable[[int, torch.Generator], Batch], count: int, rng: torch.Generator) -> Batch:
         batch = draw(count, rng)
-        self._lent.watch(batch.columns)
+        if self._lent:
+            self._lent.watch(batch.columns)
         return batch
 
     def _outputs(self, batch: Batch, parameters: list[Tensor] | None = None) -> Outputs:
