@@ -5,5 +5,5 @@ variants:
   frozen:
     model.readout:
       - {class_path: Ridge, init_args: {random_features: 2000}}
-      - Ridge
+      - {class_path: Ridge, init_args: {random_features: 0}}  # Or it would keep the 2000.
       - ClassMeans
