@@ -40,6 +40,7 @@ SETTINGS = {
     "model.objective": CLASS | INDIRECT,
     "model.update": CLASS | PREDICTS | INDIRECT,
     "model.readout": CLASS | INDIRECT,
+    "model.readout.class_weight": FORKS | WORD,
     "model.retrieval": CLASS,
     "model.learning": FORKS,
     "model.learning.mixing": WORD,

@@ -37,8 +37,8 @@ def start(readout, counts, *callbacks, num_tasks=1, **flags):
     return fit(tiny_model(Finetune(), {"epochs": 1, "batch_size": 2}, **settings), stream, *callbacks, **flags)
 
 
-def grow(number, counts):
-    return fit(*extend(str(number - 1), delivery(number, counts)), RunFolder(str(number)))
+def grow(number, counts, **model):
+    return fit(*extend(str(number - 1), delivery(number, counts), model), RunFolder(str(number)))
 
 
 @torch.no_grad()
@@ -97,6 +97,11 @@ def test_the_chosen_strength_is_the_best_by_weighted_cross_validation_times_the_
 
     best = float(model.method.fitted["Ridge"]["strength"]) / 7
     assert error(best) < min(error(best * 10**step) for step in (-1, -0.25, 0.25, 1))
+
+
+def test_an_extension_may_switch_to_it():
+    start(Ridge(5.0), [40, 25, 30], RunFolder("0"))
+    assert_is_scikit_learns(grow(1, [0, 0, 0, 4], readout=Ridge(5.0, class_weight="balanced")), 2)
 
 
 def test_few_samples_get_a_note_or_get_predicted():

@@ -271,7 +271,7 @@ class Adapted(Pretrained):
     def build(self, shape):
         module = super().build(shape).requires_grad_(False)
         module[1].blocks[0].attn.qkv = LowRank(module[1].blocks[0].attn.qkv)
-        return module
+        return nn.Sequential(module, nn.Tanh())
 
 
 def test_a_subclass_with_adapters_loads_and_resumes_without_its_source(npz):

@@ -206,13 +206,19 @@ def test_runs_from_before_a_correction_are_named(capsys):
         return {"class_path": f"cl_replay.{name}", "init_args": arguments}
 
     mir, update = built_in("MIR"), built_in("AGEM")
+    plain = {"optimizer": "SGD", "momentum": 0.0, "optimizer_args": {}}
     touched = {
-        "ace": {"objective": [built_in("Distillation"), built_in("ERACE")]},
-        "mir": {"retrieval": mir, "backbone": built_in("MLP", dropout=0.1)},
+        "ace": {"objective": [built_in("Distillation"), built_in("ERACE")], "outputs": "all"},
+        "mir": {"retrieval": mir, "backbone": built_in("MLP", dropout=0.1), "learning": plain},
+        "momentum": {"retrieval": mir, "backbone": built_in("MLP"), "learning": plain | {"momentum": 0.9}},
         "pretrained": {"backbone": built_in("Pretrained")},
         "half": {"update": update},
     }
-    others = {"base": {"update": update}, "no dropout": {"retrieval": mir, "backbone": built_in("MLP", dropout=0)}}
+    others = {
+        "base": {"update": update},
+        "no dropout": {"retrieval": mir, "backbone": built_in("MLP", dropout=0), "learning": plain},
+    }
+    others["seen"] = {"objective": built_in("ERACE"), "outputs": "seen"}
 
     def change(variant, seed, results):
         model, precision = (touched | others)[variant], "bf16-mixed" if variant == "base" else "16-mixed"

@@ -90,7 +90,7 @@ def export(arguments: list[str]) -> None:
     )
     found = training.export(_restored(cli, "export")[0], cli.config["output"], cli.config["task"])
     print(
-        f"Saved {cli.config['output']}. It takes {found['dtype']} samples of shape (N, "
+        f"Saved {' and '.join(map(str, found['files']))}. It takes {found['dtype']} samples of shape (N, "
         f"{', '.join(map(str, found['shape']))}), and scores {len(found['classes'])} classes."
     )
 

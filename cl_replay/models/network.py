@@ -112,13 +112,18 @@ class Network(nn.Module):
         """Replace BatchNorm's statistics by their average over `batches`."""
         update_bn(map(self.normalize, batches), self.backbone)
 
+    @property
+    def blueprint(self) -> str | None:
+        """How a pretrained backbone was built. A subclass's module may wrap the one that knows."""
+        return next((str(each.blueprint) for each in self.backbone.modules() if hasattr(each, "blueprint")), None)
+
     def frozen_parameters(self) -> list[str]:
         return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint needs besides the weights."""
         return {
-            "blueprint": getattr(self.backbone, "blueprint", None),
+            "blueprint": self.blueprint,
             "frozen_parameters": self.frozen_parameters(),
         }
 

@@ -387,7 +387,8 @@ class Classifier(ContinualModule):
 
     def _build(self, layout: Layout, saved: dict[str, Any] | None = None) -> None:
         """`saved` is our part of a checkpoint whose weights are about to be loaded."""
-        if hasattr(self, "network"):
+        # `setup` builds before Lightning shows the checkpoint, whose backbone may have been built in another way.
+        if hasattr(self, "network") and (not saved or saved.get("blueprint") == self.network.blueprint):
             require(
                 saved or (layout.outputs, layout.classes) == (self.layout.outputs, self.layout.classes),
                 "this model's outputs stand for other tasks or classes than this stream's: give it its own stream",

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
 
 from cl_replay.errors import require
 from cl_replay.replay.initial_weights import grown
@@ -77,7 +78,8 @@ class StageOptimizer:
             closure is None or closure.default is None,
             f"{self.recipe.optimizer} cannot take a virtual step, since it runs the batch again: use another",
         )
-        copies: dict[int, Any] = {id(each): each.detach().clone() for each in parameters}
+        held = tree_leaves([self.optimizer.param_groups, list(self.optimizer.state.values()), parameters])
+        copies: dict[int, Any] = {id(each): each.detach().clone() for each in held if isinstance(each, Tensor)}
         trial = copy.deepcopy(self.optimizer, copies)
         ahead = [copies[id(each)] for each in parameters]
         for parameter, own in zip(ahead, gradient, strict=True):

@@ -104,7 +104,7 @@ def _compute(network: Network, x: Tensor) -> Tensor:
 
 def _folder_of(network: Network, x: Tensor, identity: Any) -> Path:
     backbone = network.backbone
-    code = [identity, repr(backbone), getattr(backbone, "blueprint", None), torch.__version__]
+    code = [identity, repr(backbone), network.blueprint, torch.__version__]
     weights = [network.mean, network.std, backbone.state_dict(), list(backbone.buffers())]
     return storage.cache_folder() / f"features-{checksum([code, weights, x[:0], network.mean.device.type])[:16]}"
 
