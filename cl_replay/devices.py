@@ -16,7 +16,7 @@ def for_float64(device: torch.device) -> torch.device:
 
 
 def placed(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """On the device, but for those that it cannot hold."""
+    """The tensors on the device, but for those that it cannot hold."""
     return {name: x.to(for_float64(device) if x.dtype == torch.float64 else device) for name, x in tensors.items()}
 
 
@@ -27,7 +27,7 @@ def avoid_channels_last(module: nn.Module, device: torch.device) -> None:
 
 
 def free_bytes(device: torch.device) -> int:
-    """0 for a device of which we cannot tell."""
+    """The device's free memory, or 0 where we cannot tell."""
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     if device.type == "mps":

@@ -1,6 +1,8 @@
 """Reading what users type, and writing so that a crash leaves the old file or the new, never a part."""
 
 import copy
+import csv
+import io
 import json
 import os
 import re
@@ -23,9 +25,8 @@ class _NoRepeats(yaml.SafeLoader):
         node, seen = super().compose_mapping_node(anchor), set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                require(
-                    key.value not in seen, f"the key {key.value!r} comes again in line {key.start_mark.line + 1}"
-                )
+                line = key.start_mark.line + 1
+                require(key.value not in seen, f"the key {key.value!r} comes again in line {line}")
                 seen.add(key.value)
         return node
 
@@ -37,7 +38,7 @@ _NoRepeats.add_implicit_resolver(
 
 
 def read_yaml(path: Path, names_under: tuple[str, ...] = ()) -> Any:
-    """From UTF-8 or UTF-16, with or without a byte-order mark.
+    """Reads UTF-8 or UTF-16, with or without a byte-order mark.
 
     Each top-level key in `names_under` holds a name, or a mapping from names, and those stay as they were typed.
     """
@@ -68,6 +69,18 @@ def _keep_as_text(node: yaml.Node, loader: yaml.SafeLoader) -> None:
             name.tag = loader.DEFAULT_SCALAR_TAG
 
 
+def read_json(path: Path, version: int, keys: set[str]) -> dict[str, Any]:
+    """One of our own files, whose format may be at most `version`, and which must have these keys."""
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from error
+    require(isinstance(content, dict) and type(content.get("format")) is int, f"{path} is not from cl_replay")
+    require(content["format"] <= version, f"{path} has format {content['format']}, from a later cl_replay")
+    require(keys <= content.keys(), f"{path} lacks {', '.join(sorted(keys - content.keys()))}")
+    return content
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     # Beside the target, because a rename is atomic only within one file system.
@@ -89,6 +102,15 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as file:
         file.write(text.encode())
+
+
+def csv_text(rows: list[dict[str, Any]]) -> str:
+    """A table with the columns of the first row."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
 
 
 class JsonText:

@@ -19,7 +19,7 @@ def file_for(folder: Path, inputs: Any) -> Path:
 
 
 def checksum(value: Any) -> str:
-    """Of tensors and JSON values, in any lists and dicts."""
+    """A digest of tensors and JSON values, in any lists and dicts."""
     digest = hashlib.sha256()
     for piece in _pieces(value):
         digest.update(piece)

@@ -11,7 +11,7 @@ LIBRARIES = {
     *("cl_replay", "torch", "torchvision", "torchmetrics", "lightning", "avalanche", "numpy", "scipy", "sklearn"),
     *sys.stdlib_module_names,
 }
-"""Known by name alone, so that an upgrade does not make every finished run a new one."""
+"""Packages that are known by name alone, so that an upgrade does not make every finished run a new one."""
 
 
 def with_imports(files: set[Path]) -> set[Path]:
@@ -43,7 +43,7 @@ def installed_package(file: Path) -> Path | None:
 
 
 def source_text(file: Path) -> str:
-    """Without comments and layout."""
+    """A file's code without its comments and layout."""
     return ast.unparse(_tree(file))
 
 

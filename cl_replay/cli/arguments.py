@@ -19,6 +19,7 @@ from cl_replay.setting_table import CLASS, WORD, names
 
 CLASS_SETTINGS = (*names(CLASS), "class_path")
 IS_EMPTY = "is empty or null, which it cannot be: give it a value, or leave it out"
+NOISE = "Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Expected a path"
 
 
 def _letters(name: str) -> str:
@@ -51,7 +52,7 @@ def configs_first(arguments: list[str]) -> list[str]:
 
 
 def settle(arguments: list[str], in_order: bool, trains: bool = True) -> list[str]:
-    """With the configs read and the default one filled in. Unless `in_order`, they come first."""
+    """The arguments with their configs read and the default one filled in. Unless `in_order`, configs lead."""
     settled, printing, has_config, inherited = [], [], False, []
     for argument in spell_flags(_joined_configs(arguments) if in_order else configs_first(arguments)):
         flag, _, value = argument.partition("=")
@@ -112,12 +113,8 @@ def _with_nulls(value: str) -> str:
 def _spell(key: str, value: Any) -> Any:
     require(value is not None or key not in ("class_path", "init_args"), f"{key} {IS_EMPTY}")
     if isinstance(value, dict):
-        # Free-form arguments are the user's own.
-        return (
-            value
-            if key.endswith(("_args", "args")) and key != "init_args"
-            else {k: _spell(str(k), v) for k, v in value.items()}
-        )
+        is_users_own = key.endswith("args") and key != "init_args"  # Free-form arguments stay as they are.
+        return value if is_users_own else {k: _spell(str(k), v) for k, v in value.items()}
     setting = key.strip("-+").rpartition(".")[2]
     if isinstance(value, list) and setting in CLASS_SETTINGS:
         return [_spell(key, item) for item in value]
@@ -137,14 +134,10 @@ def _config_text(path: Path) -> str:
         require(config.get(part, {}) is not None, f"{path}: {part} {IS_EMPTY}")
     data = config.get("data")
     data = data.get("init_args", data) if isinstance(data, dict) else None
-    source = data.get("source") if isinstance(data, dict) else None
-    if (
-        isinstance(source, str)
-        and Path(source).suffix
-        and not Path(source).exists()
-        and (path.parent / source).exists()
-    ):
-        data["source"] = str(path.parent / source)  # type: ignore[index]
+    if isinstance(data, dict) and isinstance(source := data.get("source"), str):
+        beside = path.parent / source
+        if Path(source).suffix and not Path(source).exists() and beside.exists():
+            data["source"] = str(beside)
     return yaml.safe_dump(_spell("", config), sort_keys=False)
 
 
@@ -163,24 +156,14 @@ def plain_message(message: str) -> str:
     """The field and the cause, from jsonargparse's account of every type that it tried."""
     field = ".".join(key for key in re.findall(r'Parser key "(.*?)"', message) if key != "config")
     lines = (re.sub(r'Parser key ".*?":', "", line).strip(" -") for line in message.splitlines())
-    noise = (
-        "Does not validate",
-        "Subtypes:",
-        "Errors:",
-        "Given value",
-        "Expected a <class 'NoneType'>",
-        "Expected a path",
-    )
-    cause = " ".join(dict.fromkeys(line for line in lines if line and not line.startswith(noise)))
-    cause = re.sub(r"Expected a <class '(.*?)'>", r"expected \1", cause).replace(
-        "Expected a typing.Literal", "choose from "
-    )
+    cause = " ".join(dict.fromkeys(line for line in lines if line and not re.match(NOISE, line)))
+    cause = re.sub(r"Expected a <class '(.*?)'>", r"expected \1", cause)
+    cause = cause.replace("Expected a typing.Literal", "choose from ")
     if "mport path" in cause:  # A setting that takes one class or a list has complained of both.
         cause = cause.replace(" expected list", "")
     advice = r"\1 by this class; --print_config lists its settings"
     cause = re.sub(r"(Option '[^']*' is not accepted)(?! by this class)", advice, cause)
-    cause = re.sub(
-        r"Expected a dot import path string: (.*)", r"'\1' is neither a built-in class nor a class path", cause
-    )
+    unknown = r"'\1' is neither a built-in class nor a class path"
+    cause = re.sub(r"Expected a dot import path string: (.*)", unknown, cause)
     nested = re.match(r"[a-z_.]+: ", cause)  # An inner parser has named its part of the field already.
     return f"{field}{'.' if nested else ': '}{cause}" if field else cause

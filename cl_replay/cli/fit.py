@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
+from cl_replay.cli.allocator import tuned_allocator
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.cli.trainers import as_list, build_trainer, is_one_process
 from cl_replay.data import TaskStream
@@ -19,12 +20,11 @@ from cl_replay.errors import require
 from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.settings import is_built_in
 from cl_replay.training import Classifier, RunFolder, StreamProgress
-from cl_replay.training.csv_log import CsvLog, ExpectColumns
+from cl_replay.training.csv_log import CsvLog
 from cl_replay.training.guards import check_trainer
 from cl_replay.training.lightning_internals import ignore_slurm_checkpoints, shorten_steps
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
-from cl_replay.tuning import tuned_process
 
 
 class NoProfiler(PassThroughProfiler):
@@ -39,22 +39,21 @@ class NoProfiler(PassThroughProfiler):
 def fit(arguments: list[str]) -> None:
     cli = StreamCLI("fit", "Train on a stream of tasks, or resume a run.", arguments)
     model, stream, options = cli.build("model"), cli.build("data"), vars(cli.build("trainer"))
-    model.accept_changed_code = cli.config["accept_changed_code"]
-    if cli.config["compile"]:
+    config, text = cli.config, cli.config_text()
+    model.accept_changed_code = config["accept_changed_code"]
+    if config["compile"]:
         require(isinstance(model, Classifier), f"--compile is for a Classifier, not a {type(model).__name__}")
         model.compiles = True
     folder = RunFolder(
-        cli.config["run_dir"],
-        cli.config["keep_task_checkpoints"],
+        config["run_dir"],
+        config["keep_task_checkpoints"],
         save_checkpoints=options["enable_checkpointing"] is not False,
-        config=cli.config_text(),
-        keep_samples=cli.config["keep_samples"],
+        config=text,
+        keep_samples=config["keep_samples"],
     )
     wandb = None
-    if cli.config["wandb"] and not options["fast_dev_run"]:
-        wandb = WandbLog(
-            folder, yaml.safe_load(cli.config_text()), cli.config["wandb_args"], bool(cli.config["wandb_artifact"])
-        )
+    if config["wandb"] and not options["fast_dev_run"]:
+        wandb = WandbLog(folder, yaml.safe_load(text), config["wandb_args"], bool(config["wandb_artifact"]))
     trainer = _trainer(options, folder, wandb, model.needs_float64)
     check_trainer(trainer)
     ignore_slurm_checkpoints(trainer)
@@ -62,13 +61,13 @@ def fit(arguments: list[str]) -> None:
         # A subclass of either may need any of Lightning's hooks.
         if type(model) is Classifier and is_built_in(stream):
             shorten_steps(trainer)
-        if cli.config["shared_stages"]:
-            model.shared_stages = Path(cli.config["shared_stages"]).expanduser()
+        if config["shared_stages"]:
+            model.shared_stages = Path(config["shared_stages"]).expanduser()
             if isinstance(stream, TaskStream):
                 stream.share_work(model.shared_stages)
     try:
-        with tuned_process():
-            trainer.fit(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"])
+        with tuned_allocator():
+            trainer.fit(model, datamodule=stream, ckpt_path=config["ckpt_path"])
     except SystemExit as stop:
         # Lightning exits with 0 on SIGTERM, which schedulers take for success, and with 1 on Ctrl-C.
         _say_how_to_resume(trainer, folder)
@@ -88,13 +87,13 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None,
     loggers: list[Any] = []
     if options["logger"] is not False:
         loggers.append(CsvLog(folder))
-        callbacks.append(ExpectColumns(loggers[0]))
+        callbacks.append(loggers[0])
     if not isinstance(options["logger"], bool):
         loggers += as_list(options["logger"])
     callbacks.append(folder)
     if wandb:
         loggers.append(wandb)
-        callbacks.append(wandb.callback)
+        callbacks.append(wandb)
     chosen: dict[str, Any] = {"callbacks": callbacks, "logger": loggers or False}
     chosen["profiler"] = options["profiler"] or NoProfiler()
     if options["benchmark"] is None and not options["deterministic"]:

@@ -1,7 +1,5 @@
 """The commands that train nothing: `test`, `predict`, `export` and `samples`."""
 
-import csv
-import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from cl_replay.cli.trainers import inference_trainer
 from cl_replay.data import TaskStream
 from cl_replay.devices import device_name
 from cl_replay.errors import require
-from cl_replay.files import write_text
+from cl_replay.files import csv_text, write_text
 from cl_replay.reporting.tables import spreadsheet_text
 from cl_replay.settings import describe
 from cl_replay.training import Classifier
@@ -69,15 +67,11 @@ def predict(arguments: list[str]) -> None:
             print(f"Warning: {warning}", file=sys.stderr)
     else:
         rows = predict_stream(model, checkpoint, cli.build("data"), config["task"])
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({key: spreadsheet_text(x) if isinstance(x, str) else x for key, x in row.items()})
+    rows = [{key: spreadsheet_text(x) if isinstance(x, str) else x for key, x in row.items()} for row in rows]
     if config["output"]:
-        write_text(Path(config["output"]).expanduser(), text.getvalue())
+        write_text(Path(config["output"]).expanduser(), csv_text(rows))
     else:
-        sys.stdout.write(text.getvalue())
+        sys.stdout.write(csv_text(rows))
 
 
 def export(arguments: list[str]) -> None:

@@ -13,7 +13,7 @@ from cl_replay.cli.sigterm import ending_on_sigterm
 from cl_replay.errors import UsageError
 
 COMMANDS = {
-    "demo": ("demo:demo", "compare a few methods on the digits, and draw a page of plots"),
+    "demo": ("sweep:demo", "compare a few methods on the digits, and draw a page of plots"),
     "fit": ("fit:fit", "train on a stream of tasks, or resume a run"),
     "test": ("inference:test", "measure a checkpoint on every task that it has learned"),
     "predict": ("inference:predict", "write a checkpoint's predictions as CSV"),
@@ -24,6 +24,8 @@ COMMANDS = {
     "theory": ("theory:theory", "exact and simulated forgetting in linear regression"),
     "samples": ("inference:samples", "draw each task's samples, with their corruptions"),
 }
+# torch has no class of its own for a failed allocation on the CPU.
+OUT_OF_MEMORY = "allocate memory|out of memory|Storage size calculation overflowed"
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -50,17 +52,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"error: {' '.join(str(message or error).split())}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (MemoryError, RuntimeError) as error:
-        # torch has no class of its own for a failed allocation on the CPU.
-        if not (
-            isinstance(error, MemoryError)
-            or re.search("allocate memory|out of memory|Storage size calculation overflowed", str(error))
-        ):
+        if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):
             raise
-        cause = str(error).partition("\n")[0][-200:]
-        print(
-            f"error: out of memory: lower the batch size, or the size of the model or data. {cause}",
-            file=sys.stderr,
-        )
+        remedy, cause = "lower the batch size, or the size of the model or data", str(error).partition("\n")[0]
+        print(f"error: out of memory: {remedy}. {cause[-200:]}", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         sys.exit(130)

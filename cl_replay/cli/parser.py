@@ -5,6 +5,7 @@ import logging
 import sys
 import warnings
 from dataclasses import is_dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn, get_args
 
@@ -55,14 +56,13 @@ class StreamCLI(LightningCLI):
         self, command: str, description: str, arguments: list[str], in_order: bool = False, **extra: dict[str, Any]
     ) -> None:
         """With `in_order`, a config beats the flags before it."""
-        self.in_order, self.command = in_order, command
+        self.in_order, self.command, self.extra = in_order, command, extra
         logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
         logging.getLogger("lightning.fabric").setLevel(logging.WARNING)
         warnings.filterwarnings("ignore", "The `srun` command is available on your system but is not used")
         # As under `python -m`, a class path may name a module in the current folder.
         if "" not in sys.path:
             sys.path.append("")
-        self.extra = extra
         epilog = (
             f"Presets: {', '.join(preset_names())}. For the model's and the data's settings, "
             "see --model.help Classifier and --data.help TaskStream, or add --print_config."
@@ -89,42 +89,24 @@ class StreamCLI(LightningCLI):
         )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--format", type=int, default=CONFIG_FORMAT, help="The version of the config format.")
-        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint. Its config is the default one.")
-        parser.add_argument(
-            "--extend", type=str | None, help="A finished run to go on from, with a new data.source."
-        )
-        parser.add_argument(
-            "--keep_samples", type=bool, default=True, help="Save the buffer's samples, for --extend."
-        )
-        parser.add_argument("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
-        parser.add_argument(
-            "--accept_changed_code", type=bool, default=False, help="Resume although a method's code has changed."
-        )
-        parser.add_argument(
-            "--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from."
-        )
-        parser.add_argument(
-            "--compile", action=ActionYesNo, nargs="?", default=False, help="Train through torch.compile."
-        )
-        parser.add_argument(
-            "--shared_stages", type=str | None, help="A folder through which runs train their common stages once."
-        )
-        parser.add_argument(
-            "--wandb", action=ActionYesNo, nargs="?", default=False, help="Log to Weights & Biases too."
-        )
-        parser.add_argument(
+        add = parser.add_argument
+        add_switch = partial(add, action=ActionYesNo, nargs="?", default=False)
+        add("--format", type=int, default=CONFIG_FORMAT, help="The version of the config format.")
+        add("--ckpt_path", type=str | None, help="A checkpoint. Its config is the default one.")
+        add("--extend", type=str | None, help="A finished run to go on from, with a new data.source.")
+        add("--keep_samples", type=bool, default=True, help="Save the buffer's samples, for --extend.")
+        add("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
+        add("--accept_changed_code", type=bool, default=False, help="Resume although a method's code has changed.")
+        add("--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from.")
+        add_switch("--compile", help="Train through torch.compile.")
+        add("--shared_stages", type=str | None, help="A folder through which runs train their common stages once.")
+        add_switch("--wandb", help="Log to Weights & Biases too.")
+        add(
             "--wandb_args", type=dict[str, Any], default={}, help="For wandb.init: project, entity, name, id, tags."
         )
-        parser.add_argument(
-            "--wandb_artifact",
-            action=ActionYesNo,
-            nargs="?",
-            default=False,
-            help="Upload the results and last.ckpt.",
-        )
+        add_switch("--wandb_artifact", help="Upload the results and last.ckpt.")
         for name, options in self.extra.items():
-            parser.add_argument(f"--{name}", **options)
+            add(f"--{name}", **options)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args([*DEFAULT_CLASSES, *settle(args, self.in_order, self.command == "fit")])
@@ -144,7 +126,7 @@ class StreamCLI(LightningCLI):
             self.config["data.init_args.source"] = str(Path(source).expanduser().absolute())
 
     def instantiate_classes(self) -> None:
-        """Left to `build`, since each command needs other parts."""
+        """Building is left to `build`, since each command needs other parts."""
 
     def build(self, part: str) -> Any:
         others = {"model", "data"} - {part}

@@ -22,6 +22,8 @@ WRITERS = {
     "pdf": "plots:as_pdf",
 }
 SUFFIXES = {".txt": "terminal", ".md": "markdown", ".tex": "latex", ".csv": "csv", ".html": "html", ".pdf": "pdf"}
+NO_TABLES = "a CSV has every figure and a PDF only plots: leave out the table's flags"
+NO_LABEL = "--label is for LaTeX: add --format latex, or an --output that ends in .tex"
 
 
 def report(arguments: list[str]) -> None:
@@ -30,29 +32,22 @@ def report(arguments: list[str]) -> None:
     parser.add_argument("--baseline", help="the variant to compare with (the sweep's, or Concurrent, or the first)")
     parser.add_argument("--format", choices=WRITERS, help="by default, that of --output's ending")
     parser.add_argument("--output", type=Path, help=f"a file ending in {', '.join(SUFFIXES)}")
-    table = parser.add_argument_group("the table")
-    table.add_argument("--columns", nargs="+", metavar="NAME", help="such as: acc bwt delta_acc p_acc seconds")
-    table.add_argument("--side_by_side", "--side-by-side", action="store_true", help="all conditions in one table")
-    table.add_argument("--bold", action="store_true", help="mark the best mean of each metric")
-    table.add_argument("--caption", help="in place of ours, as plain text")
-    table.add_argument("--label", help="for LaTeX's \\ref")
-    table.add_argument(
-        "--detect", type=float, metavar="POINTS", help="add the seeds needed to find this difference"
-    )
-    table.add_argument("--table_only", "--table-only", action="store_true", help="no notes, and no tuning tables")
+    add = parser.add_argument_group("the table").add_argument
+    add("--columns", nargs="+", metavar="NAME", help="such as: acc bwt delta_acc p_acc seconds")
+    add("--side_by_side", "--side-by-side", action="store_true", help="all conditions in one table")
+    add("--bold", action="store_true", help="mark the best mean of each metric")
+    add("--caption", help="in place of ours, as plain text")
+    add("--label", help="for LaTeX's \\ref")
+    add("--detect", type=float, metavar="POINTS", help="add the seeds needed to find this difference")
+    add("--table_only", "--table-only", action="store_true", help="no notes, and no tuning tables")
     args = parser.parse_args(arguments)
     form = args.format or (SUFFIXES.get(args.output.suffix.lower()) if args.output else "terminal")
     require(form, f"--output must end in {', '.join(SUFFIXES)}, or give --format")
     require(args.output or form != "pdf", "a PDF needs --output")
     style = Style(args.columns, args.side_by_side, args.bold, args.caption, args.label, args.detect)
     has_tables = form not in ("csv", "pdf")
-    require(
-        has_tables or style == Style(), "a CSV has every figure and a PDF only plots: leave out the table's flags"
-    )
-    require(
-        form == "latex" or not args.label,
-        "--label is for LaTeX: add --format latex, or an --output that ends in .tex",
-    )
+    require(has_tables or style == Style(), NO_TABLES)
+    require(form == "latex" or not args.label, NO_LABEL)
     found = compare(find_runs([folder.expanduser() for folder in args.folders]), args.baseline)
     write = pkgutil.resolve_name(f"cl_replay.reporting.{WRITERS[str(form)]}")
     shown = replace(found, notes=[], choices=[]) if args.table_only else found

@@ -1,4 +1,4 @@
-"""`cl-replay sweep`."""
+"""`cl-replay sweep`, and `cl-replay demo`, which is one."""
 
 import argparse
 import sys
@@ -9,12 +9,13 @@ from typing import Any
 import yaml
 
 from cl_replay.cli.arguments import configs_first
+from cl_replay.cli.report import report
 from cl_replay.errors import require
 from cl_replay.experiments import slurm
 from cl_replay.experiments.grid import Point
 from cl_replay.experiments.identity import Resolved, decisive, require_unchanged
 from cl_replay.experiments.launch import run_locally
-from cl_replay.experiments.naming import distinguishing, flatten
+from cl_replay.experiments.naming import distinguishing, flatten_parts
 from cl_replay.experiments.runs import SELECTION, SELECTION_FORMAT, TUNING, find_runs, supersede_selection
 from cl_replay.experiments.selection import choose
 from cl_replay.experiments.statistics import compare
@@ -24,6 +25,7 @@ from cl_replay.files import write_json
 from cl_replay.presets import preset_names
 from cl_replay.reporting.layout import Style
 from cl_replay.reporting.tables import as_terminal
+from cl_replay.results_file import RESULTS
 
 announce = partial(print, flush=True)
 
@@ -35,21 +37,20 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
         epilog="Any other flag, such as --data.source or --wandb, goes to every run.",
         allow_abbrev=False,
     )
-    parser.add_argument("sweep", help=f"a file, or one of: {', '.join(preset_names(SWEEPS))}")
-    parser.add_argument("--output", type=Path, help="the sweep's folder (runs/NAME)")
-    parser.add_argument("--seeds", type=int, nargs="+", help="these seeds, not the file's")
-    parser.add_argument("--jobs", type=int, default=1, help="local runs at a time")
-    parser.add_argument("--slurm", action="store_true", help="submit the runs to Slurm, and return")
-    parser.add_argument("--dry_run", "--dry-run", action="store_true", help="list the runs and their states")
-    parser.add_argument(
-        "--no_sharing", "--no-sharing", action="store_true", help="train common stages in every run"
-    )
-    parser.add_argument("--tuning_is_over", action="store_true", help=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("sweep", help=f"a file, or one of: {', '.join(preset_names(SWEEPS))}")
+    add("--output", type=Path, help="the sweep's folder (runs/NAME)")
+    add("--seeds", type=int, nargs="+", help="these seeds, not the file's")
+    add("--jobs", type=int, default=1, help="local runs at a time")
+    add("--slurm", action="store_true", help="submit the runs to Slurm, and return")
+    add("--dry_run", "--dry-run", action="store_true", help="list the runs and their states")
+    add("--no_sharing", "--no-sharing", action="store_true", help="train common stages in every run")
+    add("--tuning_is_over", action="store_true", help=argparse.SUPPRESS)
     args, flags = parser.parse_known_args(arguments)
     require(args.jobs > 0, f"--jobs must be above 0, not {args.jobs}")
     spec = Sweep(args.sweep, args.seeds)
     root = (args.output or Path("runs") / spec.path.stem).expanduser().absolute()
-    is_a_run = any((root / name).exists() for name in ("results.json", "last.ckpt"))
+    is_a_run = any((root / name).exists() for name in (RESULTS, "last.ckpt"))
     require(not is_a_run, f"{root} holds a single run, which would join the table: give another --output")
     flags = configs_first(flags)
     runs = spec.runs(root, _resolve, flags)
@@ -94,6 +95,15 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
         sys.exit(f"error: {failed} of {len(due)} runs did not finish. The same command tries them again.")
 
 
+def demo(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="cl-replay demo", description="Compare a few methods on the digits.")
+    parser.add_argument("--output", type=Path, default=Path("runs/digits"), help="the folder for its runs and page")
+    folder = parser.parse_args(arguments).output
+    sweep(["digits", f"--output={folder}", "--trainer.accelerator=cpu"], columns=["acc", "bwt", "delta_acc"])
+    print("\nFor the plots, open this page in a browser.")
+    report([str(folder), f"--output={folder / 'report.html'}"])
+
+
 def _due(tuning: list[Run]) -> list[Run]:
     return list({run.folder: run for run in tuning if run.state != "finished" and not run.diverged}.values())
 
@@ -110,20 +120,11 @@ def _record(spec: Sweep, root: Path, runs: list[Run], choices: list[dict[str, An
 
 
 def _list(runs: list[Run], prefix: str = "") -> None:
-    for run, own in zip(runs, _differences(runs), strict=True):
+    """A line for each run, with the settings that it has set and that are not the same in all."""
+    parts = [decisive(run.config) | {"model": run.config["model"], "data": run.config["data"]} for run in runs]
+    for run, differing in zip(runs, distinguishing([flatten_parts(each) for each in parts]), strict=True):
+        own = " ".join(f"{key}={value}" for key, value in differing.items() if value is not None)
         print(f"{'diverged' if run.diverged else run.state:<11} {prefix}{run.name}  {own}  ({run.folder.name})")
-
-
-def _differences(runs: list[Run]) -> list[str]:
-    """For each run, the settings that it has set and that are not the same in all."""
-    flats = []
-    for run in runs:
-        parts = decisive(run.config) | {"model": run.config["model"], "data": run.config["data"]}
-        flats.append({key: value for name, part in parts.items() for key, value in flatten(part, name).items()})
-    return [
-        " ".join(f"{key}={value}" for key, value in own.items() if value is not None)
-        for own in distinguishing(flats)
-    ]
 
 
 def _resolve(arguments: list[str]) -> Resolved:

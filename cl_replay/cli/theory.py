@@ -41,20 +41,16 @@ def theory(arguments: list[str]) -> None:
     problem = linear.Problem(args.tasks, args.dim, args.samples, args.noise, truths, args.stored)
     memory = 24 if args.memory is None else args.memory
     buffer = args.buffer or (Everything() if memory == "all" else TaskBalanced(memory))
-    kept = (
-        f"{type(buffer).__name__}{tuple(buffer.arguments().values())}".replace(",)", ")") if args.buffer else memory
-    )
-    title = theory_plots.describe_problem(
-        problem, kept, args.sweep, truths.gap if isinstance(truths, linear.EqualGaps) else None
-    )
-    title += "" if isinstance(truths, linear.EqualGaps) else f"; true vectors: {type(truths).__name__}"
+    kept = f"{type(buffer).__name__}{tuple(buffer.arguments().values())}".replace(",)", ")")
+    gap = truths.gap if isinstance(truths, linear.EqualGaps) else None
+    title = theory_plots.describe_problem(problem, kept if args.buffer else memory, args.sweep, gap)
+    title += f"; true vectors: {type(truths).__name__}" if gap is None else ""
     if args.sweep:
         _sweep(args, buffer, problem, title)
         return
     require(not (args["values"] or args.output), "--values and --output go with --sweep")
-    report = Analysis(buffer, problem, not args.no_interference, args.trials, args.seed).report(
-        args.replay, args.versus
-    )
+    analysis = Analysis(buffer, problem, not args.no_interference, args.trials, args.seed)
+    report = analysis.report(args.replay, args.versus)
     print(json.dumps(report, allow_nan=False) if args.json else f"{title}\n\n{format_theory(report)}")
 
 
@@ -74,11 +70,7 @@ def _parser() -> ArgumentParser:
     add("--gap", type=float | None, help="The squared distance between any two unit true vectors (1).")
     add("--replay", type=Strategy, default={"class_path": "cl_replay.Concurrent"}, help="The strategy.")
     add("--versus", type=Strategy | None, help="A second strategy, to compare with.")
-    add(
-        "--truths",
-        type=linear.Truths | None,
-        help="In place of --gap: Orthonormal, Clustered or GivenTruths.",
-    )
+    add("--truths", type=linear.Truths | None, help="In place of --gap: Orthonormal, Clustered or GivenTruths.")
     add("--buffer", type=Buffer | None, help="In place of --memory: any buffer.")
     add("--stored", action="store_true", help="Replay the samples that were trained on, not fresh ones.")
     add("--no_interference", action="store_true", help=f"Use the {PUBLISHED}.")
@@ -87,11 +79,7 @@ def _parser() -> ArgumentParser:
     add("--json", action="store_true", help="Print an object, not a table.")
     add("--sweep", type=Literal["gap", "memory", "dim", "noise"] | None, help="Plot against this setting.")
     add("--values", type=float, nargs="+", help="The sweep's values.")
-    add(
-        "--figure",
-        type=Literal["strategies", "coefficients", "buffers"] | None,
-        help="Redraw a standard figure.",
-    )
+    add("--figure", type=Literal["strategies", "coefficients", "buffers"] | None, help="Redraw a standard figure.")
     add("--output", type=str | None, help="The plot's file. A CSV file of the same name goes beside it.")
     return parser
 

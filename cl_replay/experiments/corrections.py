@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from cl_replay.experiments.naming import Flat, flatten
+from cl_replay.experiments.naming import Flat, flatten_parts
 
 
 def _uses(flat: Flat, name: str, *settings: str) -> bool:
@@ -11,17 +11,13 @@ def _uses(flat: Flat, name: str, *settings: str) -> bool:
 
 
 def _takes_plain_steps(flat: Flat) -> bool:
-    """With plain SGD at one rate, and surely no dropout."""
+    """Whether a run used plain SGD at one rate, and surely no dropout."""
     extras = ("momentum", "weight_decay", "backbone_lr", "optimizer_args")
-    settings = [
-        *(f"model.learning.{name}" for name in extras),
-        "model.backbone.dropout",
-        "trainer.gradient_clip_val",
-    ]
+    settings = (*(f"model.learning.{x}" for x in extras), "model.backbone.dropout", "trainer.gradient_clip_val")
     return (
         str(flat.get("model.learning.optimizer")).upper() == "SGD"
         and flat.get("model.backbone") in ("MLP", "ResNet18")
-        and not any(x not in (None, 0, {}, "{}") for name, x in flat.items() if name.startswith(tuple(settings)))
+        and not any(x not in (None, 0, {}, "{}") for name, x in flat.items() if name.startswith(settings))
     )
 
 
@@ -43,5 +39,5 @@ CORRECTIONS: tuple[tuple[int, str, Callable[[Flat], bool]], ...] = (
 
 
 def corrected_since(results: dict[str, Any]) -> list[str]:
-    flat = {key: x for name, part in results["settings"].items() for key, x in flatten(part, name).items()}
+    flat = flatten_parts(results["settings"])
     return [what for revision, what, used in CORRECTIONS if results.get("revision", 0) < revision and used(flat)]

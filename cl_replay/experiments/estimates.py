@@ -39,7 +39,7 @@ class Estimate:
 
     @property
     def p(self) -> float:
-        """Of the two-sided t-test of a mean of 0. NaN without a spread to test against."""
+        """The p-value of the two-sided t-test of a mean of 0. NaN without a spread to test against."""
         if not self.deviation > 0:
             return math.nan
         return float(2 * stdtr(self.count - 1, -abs(self.mean) * math.sqrt(self.count) / self.deviation))

@@ -21,7 +21,7 @@ WHOLE = ("corruptions", "args")
 @dataclass
 class Grid:
     values: dict[str, list[Any]]
-    """For each flag."""
+    """The values to try for each flag."""
 
     def check(self, where: str) -> None:
         for flag, values in self.values.items():
@@ -43,12 +43,10 @@ class Grid:
         return sorted(given & own | replaced)
 
     def without(self, *layers: Point) -> "Grid":
-        """Without the flags that `layers` decide."""
+        """This grid without the flags that `layers` decide."""
         given = {name for layer in layers for name in (*layer, *_settings(layer))}
-        kept = [
-            flag for flag in self.values if not ({flag, _plain(flag)} & given or self._settings_of(flag) <= given)
-        ]
-        return Grid({flag: self.values[flag] for flag in kept})
+        decided = [flag for flag in self.values if {flag, _plain(flag)} & given or self._settings_of(flag) <= given]
+        return Grid({flag: values for flag, values in self.values.items() if flag not in decided})
 
     def layers(self) -> list[Point]:
         return [{flag: value} for flag, values in self.values.items() for value in values]
@@ -80,7 +78,7 @@ class Grid:
 
 
 def list_hint(message: str, settings: Point) -> str:
-    """For a parser's complaint about one of these settings, where a list and a grid may have been mixed up."""
+    """A hint for the parser's complaint about a setting, where a list and a grid may have been mixed up."""
     flag, _, problem = message.partition(": ")
     if isinstance(settings.get(flag), list) and f"Got value: {settings[flag]}" in problem:
         return ". To try several values, list them under `grid`"

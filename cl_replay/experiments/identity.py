@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,8 @@ import yaml
 
 from cl_replay.content import CODE, FILES, content_of, files_of
 from cl_replay.errors import UsageError, require
-from cl_replay.experiments.runs import MANIFEST, read_results
+from cl_replay.experiments.runs import MANIFEST
+from cl_replay.results_file import RESULTS, results_in
 from cl_replay.setting_table import DECISIVE, names
 from cl_replay.settings import without_added_defaults
 from cl_replay.source_files import source_text
@@ -27,18 +27,18 @@ class Resolved:
 
     config: Config
     build_stream: Callable[[int], Any]
-    """For a seed."""
+    """Builds the stream for a seed."""
     content: dict[str, str]
     """Digests of the code and files that the settings name."""
     stamps: Stamps
-    """Of those files and the data's, to tell whether they change while the sweep runs."""
+    """Stamps of those files and of the data's, to tell whether they change while the sweep runs."""
 
     @classmethod
     def of(cls, config: Config, build_stream: Callable[[int], Any]) -> "Resolved":
         source = _source_path(config)
         parts = decisive(_without_source(config) if source else config)
         if run := config["data"]["init_args"].get("run"):
-            parts["extended"] = Path(run, "results.json")
+            parts["extended"] = Path(run, RESULTS)
         files = {file for name, part in parts.items() for file in files_of(part, name)} | {source or Path()}
         content = {key: x for name, part in parts.items() for key, x in content_of(part, name).items()}
         return cls(config, build_stream, content, _stamps(file.absolute() for file in files if file.is_file()))
@@ -108,25 +108,19 @@ class Folders:
             # The first release's key is of the settings alone.
             stream = variant.build_stream(seed)
             stream.setup("fit")
-            folder = folder if _recorded(folder).get("data_fingerprint") == stream.fingerprint else None
+            folder = folder if results_in(folder).get("data_fingerprint") == stream.fingerprint else None
         return folder if folder and _agrees(folder, variant) else None
 
 
 def _agrees(folder: Path, variant: Resolved) -> bool:
     """Whether an earlier release's run has the variant's settings and files. Its digests of code prove nothing."""
-    recorded, file = _recorded(folder).get("content", {}), folder / "config.yaml"
+    recorded, file = results_in(folder).get("content", {}), folder / "config.yaml"
     config = yaml.safe_load(file.read_bytes()) if file.exists() else variant.config
     return (
         not any(digest.startswith(CODE) for digest in variant.content.values())
         and all(variant.content.get(name, digest) == digest for name, digest in recorded.items())
         and _exact(_without_source(config)) == _exact(_without_source(variant.config))
     )
-
-
-def _recorded(folder: Path) -> dict[str, Any]:
-    with suppress(UsageError):
-        return read_results(folder / "results.json")
-    return {}
 
 
 def _source_path(config: Config) -> Path | None:
@@ -136,7 +130,7 @@ def _source_path(config: Config) -> Path | None:
 
 
 def _without_source(config: Config) -> Config:
-    """The data's content stands for it."""
+    """The config without `data.source`, for which the data's content stands."""
     settings = {name: value for name, value in config["data"]["init_args"].items() if name != "source"}
     return {**config, "data": {**config["data"], "init_args": settings}}
 
@@ -163,7 +157,7 @@ def _key(value: Any) -> str:
 
 
 def _without_unset(value: Any, everywhere: bool = False, name: Any = "") -> Any:
-    """So that a setting which a later release adds, unset by default, does not make every run a new one.
+    """Drops unset settings, so that one which a later release adds does not make every run a new one.
 
     Only a class's or a recipe's settings are left out. In free-form arguments, None is a value like any other.
     """

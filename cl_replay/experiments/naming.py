@@ -22,8 +22,12 @@ def flatten(value: Any, name: str) -> Flat:
     return {name: value}
 
 
+def flatten_parts(parts: dict[str, Any]) -> Flat:
+    return {key: x for name, part in parts.items() for key, x in flatten(part, name).items()}
+
+
 def distinguishing(flats: Sequence[Flat]) -> list[Flat]:
-    """Each one's settings that the others have too, with another value."""
+    """Each run's settings that the others have too, with another value."""
     values: dict[str, set[str]] = {}
     for flat in flats:
         for key, value in flat.items():
@@ -37,11 +41,8 @@ def with_added_settings(flats: Sequence[Flat]) -> list[Flat]:
     owners: dict[str, list[Any]] = {}
     for flat in flats:
         for key in flat:
-            if (
-                (owner := key.rpartition(".")[0]) in flat
-                and " " not in key
-                and flat[owner] not in owners.get(key, [])
-            ):
+            owner = key.rpartition(".")[0]
+            if owner in flat and " " not in key and flat[owner] not in owners.get(key, []):
                 owners.setdefault(key, []).append(flat[owner])
     filled = []
     for flat in flats:
@@ -52,10 +53,8 @@ def with_added_settings(flats: Sequence[Flat]) -> list[Flat]:
 
 def flatten_results(results: dict[str, Any]) -> Flat:
     """All that decided a run, apart from its seed."""
-    settings = results["settings"]
     flat: Flat = {"forks": [fork["at_task"] for fork in results.get("forks", [])]}
-    for part in ("model", "data", "trainer"):
-        flat |= flatten(settings[part], part)
+    flat |= flatten_parts({part: results["settings"][part] for part in ("model", "data", "trainer")})
     flat |= {name: value for name, value in ADDED_DEFAULTS.items() if name not in flat}
     flat["processes"] = results.get("processes", 1)
     flat |= {f"{name} content": digest for name, digest in results.get("content", {}).items()}
@@ -64,11 +63,8 @@ def flatten_results(results: dict[str, Any]) -> Flat:
         flat |= {f"parent{number} {name} content": digest for name, digest in parent["content"].items()}
     if results.get("source_fingerprint"):
         flat["data content"] = results["source_fingerprint"]
-    elif "data_summary" in results:
-        flat["data size"] = (
-            results["data_summary"]["used"]["tasks"],
-            results["data_summary"]["splits"]["train"]["samples"],
-        )
+    elif summary := results.get("data_summary"):
+        flat["data size"] = summary["used"]["tasks"], summary["splits"]["train"]["samples"]
     if flat["data.seed"] == results["seed"]:
         flat["data.seed"] = "the run's"
     seeds = {"model.seed", "data.run", *(f"parent{number}.seed" for number in range(len(flat["forks"])))}

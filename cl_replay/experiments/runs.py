@@ -1,6 +1,5 @@
 """Finding runs on disk, and telling which variant each belongs to."""
 
-import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,11 +8,11 @@ from typing import Any
 
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.naming import distinguishing, flatten_results, with_added_settings
-from cl_replay.files import write_json
+from cl_replay.files import read_json, write_json
+from cl_replay.results_file import RESULTS, read_results, results_in
 
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1
-RESULTS_FORMAT = 1
 SELECTION = "selection.json"
 SELECTION_FORMAT = 1
 TUNING = "tuning"
@@ -42,16 +41,9 @@ class Found:
 
 
 def state_of(folder: Path) -> str:
-    try:
-        if read_results(folder / "results.json")["complete"]:
-            return "finished"
-    except UsageError:
-        pass  # Starting or resuming writes the results anew.
+    if results_in(folder).get("complete"):
+        return "finished"
     return "unfinished" if (folder / "last.ckpt").exists() else "new"
-
-
-def read_results(path: Path) -> dict[str, Any]:
-    return _read(path, RESULTS_FORMAT, {"complete", "matrix", "measure", "settings", "seed"})
 
 
 def find_runs(paths: Sequence[Path]) -> Found:
@@ -66,7 +58,7 @@ def find_runs(paths: Sequence[Path]) -> Found:
         is_unique = [each.name for each in shown].count(sweep.name) == 1
         name = sweep.name if is_unique else sweep.relative_to(os.path.commonpath(shown)).as_posix()
         _add_sweep(found, sweep, name if len(shown) > 1 else "")
-    below = dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob("results.json")))
+    below = dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob(RESULTS)))
     loose = {f: results for f in below if f.parent not in sweeps and (results := _try(f, found.problems))}
     found.records += _name_by_settings(loose)
     require(found.records, f"found no runs in {', '.join(map(str, paths))}. {' '.join(found.problems)}".strip())
@@ -76,43 +68,31 @@ def find_runs(paths: Sequence[Path]) -> Found:
 def supersede_selection(sweep: Path) -> None:
     """Until the tuning runs have finished, a report shows the earlier choice, and must say so."""
     if (file := sweep / SELECTION).exists():
-        write_json(file, _read(file, SELECTION_FORMAT, {"choices"}) | {"superseded": True})
+        write_json(file, read_json(file, SELECTION_FORMAT, {"choices"}) | {"superseded": True})
 
 
 def _add_sweep(found: Found, sweep: Path, prefix: str) -> None:
     def condition(entry: dict[str, Any]) -> str:
         return " / ".join(filter(None, [prefix, entry["condition"]]))
 
-    manifest = _read(sweep / MANIFEST, MANIFEST_FORMAT, {"runs", "baseline"})
+    manifest = read_json(sweep / MANIFEST, MANIFEST_FORMAT, {"runs", "baseline"})
     found.baseline = found.baseline or manifest["baseline"]
     for run in manifest["runs"]:
         folder = sweep / run["folder"]
-        found.records.append(
-            Record(condition(run), run["variant"], run["seed"], folder, _try(folder, found.problems))
-        )
+        results = _try(folder, found.problems)
+        found.records.append(Record(condition(run), run["variant"], run["seed"], folder, results))
     if (sweep / SELECTION).exists():
-        selection = _read(sweep / SELECTION, SELECTION_FORMAT, {"choices"})
+        selection = read_json(sweep / SELECTION, SELECTION_FORMAT, {"choices"})
         found.choices += [choice | {"condition": condition(choice)} for choice in selection["choices"]]
         if selection.get("superseded"):
             found.problems.append(f"{sweep.name} is being tuned anew, and these runs are of its earlier choice.")
 
 
-def _read(path: Path, version: int, keys: set[str]) -> dict[str, Any]:
-    try:
-        content = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from error
-    require(isinstance(content, dict) and type(content.get("format")) is int, f"{path} is not from cl_replay")
-    require(content["format"] <= version, f"{path} has format {content['format']}, from a later cl_replay")
-    require(keys <= content.keys(), f"{path} lacks {', '.join(sorted(keys - content.keys()))}")
-    return content
-
-
 def _try(folder: Path, problems: list[str]) -> dict[str, Any] | None:
-    if not (folder / "results.json").exists():
+    if not (folder / RESULTS).exists():
         return None
     try:
-        return read_results(folder / "results.json")
+        return read_results(folder / RESULTS)
     except UsageError as error:
         problems.append(f"Left out: {error}")
         return None
@@ -128,13 +108,10 @@ def _name_by_settings(runs: dict[Path, dict[str, Any]]) -> list[Record]:
         for flat in flats.values():
             if "data content" in flat and "data.source" in flat:  # A copy of a file is the same data.
                 flat["data.source"] = paths.setdefault(flat["data content"], flat["data.source"])
-        for (folder, flat), own in zip(
-            flats.items(), distinguishing(with_added_settings(list(flats.values()))), strict=True
-        ):
-            own.pop("model.replay", None)
-            name = ", ".join(
-                [flat["model.replay"], *(f"{key.removeprefix('model.')}={x}" for key, x in own.items())]
-            )
+        differing = distinguishing(with_added_settings(list(flats.values())))
+        for (folder, flat), own in zip(flats.items(), differing, strict=True):
+            settings = [f"{key.removeprefix('model.')}={x}" for key, x in own.items() if key != "model.replay"]
+            name = ", ".join([flat["model.replay"], *settings])
             condition = measure if len(measures) > 1 else ""
             records.append(Record(condition, name, runs[folder]["seed"], folder, runs[folder]))
     return records

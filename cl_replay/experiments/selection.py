@@ -6,14 +6,14 @@ from typing import Any
 from cl_replay.errors import require
 from cl_replay.experiments.estimates import ROUNDING, Estimate
 from cl_replay.experiments.grid import Grid
-from cl_replay.experiments.runs import read_results
 from cl_replay.experiments.statistics import value
 from cl_replay.experiments.sweep import Run, Sweep
 from cl_replay.metric_table import metric_named
+from cl_replay.results_file import RESULTS, read_results
 
 
 def choose(sweep: Sweep, tuning_runs: list[Run]) -> list[dict[str, Any]]:
-    """For each condition and each variant with a grid, as `selection.json` holds it."""
+    """The choice for each condition and each variant with a grid, as `selection.json` holds it."""
     failed = [run for run in tuning_runs if run.state != "finished" and not run.diverged]
     require(
         not failed,
@@ -37,7 +37,7 @@ def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> d
     """`runs` has a list for each point. One that diverged with any seed is out. Of equals the first wins."""
     points = grid.points()
     results = {
-        number: [read_results(run.folder / "results.json") for run in own]
+        number: [read_results(run.folder / RESULTS) for run in own]
         for number, own in enumerate(runs)
         if not any(run.diverged for run in own)
     }

@@ -13,8 +13,8 @@ from cl_replay.experiments.estimates import Estimate, holm
 from cl_replay.experiments.naming import flatten
 from cl_replay.experiments.runs import Found, Record
 from cl_replay.metric_table import METRICS, Metric
+from cl_replay.results_file import Results
 
-Results = dict[str, Any]
 COSTS = ("samples_trained", "train_seconds", "memory_bytes")
 # Runs that differ in one of these answer different questions.
 QUESTION = ("measure", "evaluated_on", "scenario", "class_order", "tasks")
@@ -27,7 +27,10 @@ class Variant:
     estimates: dict[str, Estimate] = field(default_factory=dict)
     differences: dict[str, Estimate] = field(default_factory=dict)
     adjusted_p: dict[str, float] = field(default_factory=dict)
-    """Of each difference, with Holm's correction over the variants of its condition."""
+    """The p-value of each difference, with Holm's correction over the variants of its condition."""
+
+    def pairs_with(self, base: "Variant") -> list[tuple[Results, Results]]:
+        return [(run, base.runs[seed]) for seed, run in self.runs.items() if seed in base.runs]
 
 
 @dataclass
@@ -60,18 +63,19 @@ def compare(found: Found, baseline: str | None = None) -> Report:
         preferred = [baseline] if baseline else [found.baseline, "Concurrent", records[0].variant]
         report.comparisons.append(_compare_variants(condition, records, preferred, notes))
         report.notes += [f"{condition} / {note}" if condition else note for note in notes]
-    versions = [record.results.get("versions", {}) for record in found.records if record.results]
+    readable = [record.results for record in found.records if record.results]
+    versions = [results.get("versions", {}) for results in readable]
     mixed = sorted({name for each in versions for name in each if each[name] != versions[0].get(name)})
     if mixed:
         report.notes.append(f"These runs used different versions of {', '.join(mixed)}.")
-    devices = {record.results.get("device") for record in found.records if record.results} - {None}
+    devices = {results["device"] for results in readable if results.get("device")}
     if len(devices) > 1:
-        report.notes.append(f"These runs used different devices: {', '.join(sorted(devices))}.")  # type: ignore[arg-type]
+        report.notes.append(f"These runs used different devices: {', '.join(sorted(devices))}.")
     return report
 
 
 def value(results: Results, metric: Metric) -> float:
-    """NaN where it was not measured."""
+    """A run's value of the metric, or NaN where it was not measured."""
     if not metric.stored:
         return float(metric.formula(np.array(results[metric.matrix], dtype=float)))
     return _stored(results, metric.key)
@@ -93,16 +97,15 @@ def _stored(results: Results, key: str) -> float:
 
 def _by_readout(record: Record) -> list[Record]:
     """The run, and then each of its further readouts as a variant of its own."""
-    results, records = record.results or {}, [record]
-    if names := list(results.get("readouts", {})):
-        first = f"The row with no readout in brackets is by {names[0]}."
-        records = [replace(record, results=results | {"notes": [*results["notes"], first]})]
-    for name, own in list(results.get("readouts", {}).items())[1:]:
-        records.append(
-            replace(
-                record, variant=f"{record.variant} ({name})", results=results | own | {"notes": [], "during": []}
-            )
-        )
+    results = record.results or {}
+    if not results.get("readouts"):
+        return [record]
+    (first, _), *further = results["readouts"].items()
+    notes = [*results["notes"], f"The row with no readout in brackets is by {first}."]
+    records = [replace(record, results=results | {"notes": notes})]
+    for name, own in further:
+        by_readout = results | own | {"notes": [], "during": []}
+        records.append(replace(record, variant=f"{record.variant} ({name})", results=by_readout))
     return records
 
 
@@ -190,7 +193,7 @@ def _doubts(results: Results, earlier: dict[int, Results]) -> list[str]:
 
 
 def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: list[str]) -> dict[str, Estimate]:
-    pairs = [(run, base.runs[seed]) for seed, run in variant.runs.items() if seed in base.runs]
+    pairs = variant.pairs_with(base)
 
     def differ(key: str) -> bool:
         return any(

@@ -80,19 +80,11 @@ class Sweep:
         for key in spec:
             require_choice(str(self.path), key, KEYS)
         spec = {key: value for key, value in spec.items() if value is not None or key == "select"}
-        require(
-            spec.get("format", FORMAT) == FORMAT, f"{self.path}: this cl_replay reads sweeps of format {FORMAT}"
-        )
+        self._require(spec.get("format", FORMAT) == FORMAT, f"this cl_replay reads sweeps of format {FORMAT}")
         self.shared = {"config": spec.get("base"), **self._mapping("set", spec.get("set"))}
-        self.variants, self.conditions = (
-            {
-                name: self._mapping(f"{key}.{name}", value)
-                for name, value in self._mapping(key, spec.get(key)).items()
-            }
-            for key in ("variants", "conditions")
-        )
+        self.variants = self._named_settings("variants", spec)
+        self.conditions = self._named_settings("conditions", spec) or {"": {}}
         require(self.variants, f"{self.path} names no variants")
-        self.conditions = self.conditions or {"": {}}
         self.grids = {name: self._grid(name, spec.get("grid"), own) for name, own in self.variants.items()}
         for condition, own in self.conditions.items():
             self._require_outside_grids(own, f"the condition {condition}")
@@ -113,26 +105,22 @@ class Sweep:
         runs = self._runs(root, resolve, flags, self._groups(fixed), self.seeds)
         self._require_distinct(runs)
         if self.select:
-            self._require_test_set(runs)
+            require(not any(run.config["data"]["init_args"].get("validation") for run in runs), SPLIT_IS_SELECTS)
         return runs
 
     def tuning_runs(self, root: Path, resolve: Resolver, flags: list[str]) -> list[Run]:
         assert self.select is not None
-        share, groups = self.select.validation, self._groups([n for n, grid in self.grids.items() if grid.values])
-
-        metric = self.select.metric
+        share, metric = self.select.validation, self.select.metric
+        groups = self._groups([name for name, grid in self.grids.items() if grid.values])
 
         def on_validation(arguments: list[str]) -> Resolved:
             config = resolve(arguments).config
             _require_measured(metric, config)
-            data = config["data"]
-            if data["class_path"] == "cl_replay.data.RegressionStream":
+            kind, settings = config["data"]["class_path"], config["data"]["init_args"]
+            if kind == "cl_replay.data.RegressionStream":
                 return resolve(arguments)  # Another seed draws other samples, and errors are exact.
-            require(
-                "validation" in data["init_args"],
-                f"select needs a validation split, and {data['class_path']} has none",
-            )
-            require(not data["init_args"]["validation"], SPLIT_IS_SELECTS)
+            require("validation" in settings, f"select needs a validation split, and {kind} has none")
+            require(not settings["validation"], SPLIT_IS_SELECTS)
             return resolve([*arguments, f"--data.validation={share}"])
 
         runs = self._runs(root / TUNING, on_validation, flags, groups, self.select.seeds)
@@ -162,17 +150,16 @@ class Sweep:
         return {(condition, name): own for condition in self.conditions for name, own in points.items()}
 
     def _runs(self, root: Path, resolve: Resolver, flags: list[str], groups: Groups, seeds: list[int]) -> list[Run]:
-        """Seed by seed, so that pairs finish early. `resolve` checks arguments, of which later ones win."""
+        """The runs, seed by seed, so that pairs finish early. `resolve` checks arguments; later ones win."""
         resolved = {}
         for (condition, variant), own in groups.items():
-            group, layers = " / ".join(filter(None, [condition, variant])), (self.conditions[condition], own)
+            group = " / ".join(filter(None, [condition, variant]))
+            layers = (self.shared, self.conditions[condition], own)
             try:
-                found = resolve(
-                    [*(flag for layer in (self.shared, *layers) for flag in self._flags(layer)), *flags]
-                )
+                found = resolve([*(flag for layer in layers for flag in self._flags(layer)), *flags])
                 _require_many_runs_possible(found.config, len(seeds))
             except UsageError as error:
-                hint = list_hint(str(error), self.shared | layers[0] | own)
+                hint = list_hint(str(error), self.shared | self.conditions[condition] | own)
                 raise UsageError(f"variant {group}: {error}{hint}") from error
             job_type = f"{self.path.stem} tuning" if seeds is not self.seeds else self.path.stem
             found.config["wandb_args"] = {"group": group, "job_type": job_type, **found.config["wandb_args"]}
@@ -188,14 +175,9 @@ class Sweep:
 
     def write_manifest(self, root: Path, runs: list[Run]) -> None:
         listed = [
-            {
-                "condition": r.condition,
-                "variant": r.variant,
-                "seed": r.seed,
-                "folder": r.folder.name,
-                "settings": r.settings_key,
-            }
-            for r in runs
+            {"condition": run.condition, "variant": run.variant, "seed": run.seed}
+            | {"folder": run.folder.name, "settings": run.settings_key}
+            for run in runs
         ]
         baseline = self.baseline if any(run.variant == self.baseline for run in runs) else runs[0].variant
         write_json(root / MANIFEST, {"format": MANIFEST_FORMAT, "baseline": baseline, "runs": listed})
@@ -208,9 +190,8 @@ class Sweep:
             require(first == run.variant, problem)
         conditions: dict[tuple[Path, ...], str] = {}
         for condition in self.conditions if runs else ():
-            first = conditions.setdefault(
-                tuple(run.folder for run in runs if run.condition == condition), condition
-            )
+            folders = tuple(run.folder for run in runs if run.condition == condition)
+            first = conditions.setdefault(folders, condition)
             problem = f"the conditions {first} and {condition} come to the same runs: change or drop one"
             require(first == condition, problem)
 
@@ -218,9 +199,6 @@ class Sweep:
         for variant, grid in self.grids.items():
             both = grid.shared_with(settings)
             require(not both, f"both {who} and the grid of {variant} set {', '.join(both)}: keep one")
-
-    def _require_test_set(self, runs: list[Run]) -> None:
-        require(not any(run.config["data"]["init_args"].get("validation") for run in runs), SPLIT_IS_SELECTS)
 
     def _grid(self, name: str, common: Any, own: dict[str, Any]) -> Grid:
         """A variant's own settings beat the file's grid, and its own grid beats both."""
@@ -233,33 +211,25 @@ class Sweep:
         kept = shared.without(own, *private.layers())
         both = kept.shared_with(own)
         require(not both, f"{where} sets {', '.join(both)} along with other settings, and so does {name}: keep one")
-        order = [
-            flag for flag in shared.values if flag in kept.values or (flag in private.values and flag not in own)
-        ]
+        order = [x for x in shared.values if x in kept.values or (x in private.values and x not in own)]
         grid = Grid({flag: shared.values[flag] for flag in order} | private.values)
         grid.check(where)
         return grid
 
     def _select(self, given: Any) -> Select:
-        settings = (
-            {} if given is True else self._mapping("select", {"metric": given} if isinstance(given, str) else given)
-        )
+        given = {"metric": given} if isinstance(given, str) else given
+        settings = {} if given is True else self._mapping("select", given)
         for key in settings:
             require_choice(f"{self.path}: select", key, ["metric", "seeds", "validation"])
-        require(
-            any(grid.values for grid in self.grids.values()), f"{self.path}: select needs a grid to choose from"
-        )
+        self._require(any(grid.values for grid in self.grids.values()), "select needs a grid to choose from")
         seeds = self._seeds(settings.get("seeds", 2), FIRST_TUNING_SEED)
         both = sorted(set(seeds) & set(self.seeds))
-        require(not both, f"{self.path}: select.seeds must not be reported too, and {both} would be")
+        self._require(not both, f"select.seeds must not be reported too, and {both} would be")
         share, metric = settings.get("validation", 0.1), settings.get("metric")
-        require(
-            type(share) is float and 0 < share < 1, f"{self.path}: select.validation is a share between 0 and 1"
-        )
+        self._require(type(share) is float and 0 < share < 1, "select.validation is a share between 0 and 1")
         if metric is not None:
-            require_choice(
-                f"{self.path}: select.metric", metric, {m.key: m for own in METRICS.values() for m in own}
-            )
+            known = {each.key: each for own in METRICS.values() for each in own}
+            require_choice(f"{self.path}: select.metric", metric, known)
         return Select(metric, seeds, share)
 
     def _flags(self, settings: dict[str, Any]) -> list[str]:
@@ -275,13 +245,19 @@ class Sweep:
                 flags.append(f"--config={beside if beside.is_file() else name}")
         return flags
 
+    def _require(self, condition: object, problem: str) -> None:
+        require(condition, f"{self.path}: {problem}")
+
+    def _named_settings(self, key: str, spec: dict[str, Any]) -> dict[str, dict[str, Any]]:
+        return {name: self._mapping(f"{key}.{name}", x) for name, x in self._mapping(key, spec.get(key)).items()}
+
     def _mapping(self, where: str, value: Any) -> dict[str, Any]:
-        require(isinstance(value, dict | None), f"{self.path}: {where} must hold `key: value` pairs, not {value!r}")
+        self._require(isinstance(value, dict | None), f"{where} must hold `key: value` pairs, not {value!r}")
         return {str(key): item for key, item in (value or {}).items()}
 
     def _seeds(self, given: Any, first: int = 0) -> list[int]:
         count = given if type(given) is int else len(given) if isinstance(given, list) else 0
-        require(count > 0, f"{self.path}: seeds must be a list of numbers, or how many from {first} on")
+        self._require(count > 0, f"seeds must be a list of numbers, or how many from {first} on")
         points = sum(len(grid.points()) for grid in self.grids.values())
         require(count * points * len(self.conditions) <= MAX_RUNS, f"a sweep has at most {MAX_RUNS:,} runs")
         seeds = list(range(first, first + given)) if type(given) is int else given
@@ -309,11 +285,10 @@ def _require_many_runs_possible(config: dict[str, Any], seeds: int) -> None:
 
 
 def _require_measured(key: str | None, config: dict[str, Any]) -> None:
-    """As far as the settings tell. A benchmark chooses its own scenario."""
+    """Refuses a metric that the settings rule out. A benchmark chooses its own scenario."""
     model, scenario = config["model"]["init_args"], config["data"]["init_args"].get("scenario")
     require(model.get("evaluate") != "never", "select needs model.evaluate, which is never")
     for metric in (each for each in METRICS["accuracy"] if each.key == key):
-        require(
-            not scenario or metric.exists_in(scenario), f"select.metric: {key} needs the {metric.only_in} scenario"
-        )
+        exists = not scenario or metric.exists_in(scenario)
+        require(exists, f"select.metric: {key} needs the {metric.only_in} scenario")
         require(metric.also_takes != "during" or model.get("evaluate_every"), f"{key} needs model.evaluate_every")

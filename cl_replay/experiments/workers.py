@@ -47,7 +47,7 @@ class Worker:
         return _ask(process, request) if process is self._server else process.wait()
 
     def stop(self) -> None:
-        """From any thread."""
+        """Ends the present run, and lets no other start. Any thread may call it."""
         with self._starting:
             self._stopped = True
             if self._busy is not None:
@@ -68,7 +68,7 @@ class Worker:
 
 
 def local_workers(jobs: int) -> list[Worker]:
-    """They divide the cores and the memory, and take the visible GPUs in turn."""
+    """Workers that divide the cores and the memory, and take the visible GPUs in turn."""
     environment = dict(os.environ)
     if jobs == 1:
         return [Worker(environment)]
@@ -82,7 +82,7 @@ def local_workers(jobs: int) -> list[Worker]:
 
 
 def visible_gpus() -> list[str]:
-    """As `CUDA_VISIBLE_DEVICES` names them."""
+    """The GPUs as `CUDA_VISIBLE_DEVICES` names them."""
     import torch
 
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")

@@ -21,7 +21,7 @@ from cl_replay.replay.input_checks import run_seed, warn_if_not_classes
 from cl_replay.replay.learner import HoldsLearner, Learner, TaskHooks
 from cl_replay.replay.online_pass import check_retrieval
 from cl_replay.replay.plan import Strategy
-from cl_replay.replay.probe import LastLayerProbe
+from cl_replay.replay.probe import LastLayerProbe, sized_batches
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.seeding import generator
@@ -82,7 +82,7 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         self._class_numbers: dict[tuple[int, int], int] = {}
         self._mixing = Recipe(mixing=mixing, memory_share=memory_share)
         self._tasks: list[TaskData] = []
-        self._review_state: Any = None
+        self._review_state: dict[str, Any] = {}
         self._initial_weights: dict[str, torch.Tensor] = {}
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
@@ -152,7 +152,7 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
     def _restart(self, host: Any) -> None:
         restart(host.model, self._initial_weights)
         host.optimizer.state.clear()
-        self._review_state = None
+        self._review_state = {}
 
     def _store(self, host: Any) -> None:
         numbers = {} if self.memory.slots is None else self._class_numbers
@@ -234,7 +234,7 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         trained = {name: value for name, value in host.model.named_parameters() if value.requires_grad}
         host.optimizer = recipe.build_optimizer(trained.values())
         schedule = recipe.build_scheduler(host.optimizer, len(loader))
-        for name, (shape, state) in (self._review_state or {}).items():
+        for name, (shape, state) in self._review_state.items():
             if name in trained and trained[name].shape == shape:  # A head that has grown starts afresh.
                 host.optimizer.state[trained[name]] = state
         norms = torch.nn.ModuleList(layer for layer in host.model.modules() if isinstance(layer, _BatchNorm))
@@ -251,19 +251,14 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
             if recipe.scheduler_interval == "epoch":
                 step_schedule(schedule, torch.stack(losses).mean())
         if recipe.keep_optimizer_state:
-            self._review_state = {
-                name: (value.shape, host.optimizer.state[value]) for name, value in trained.items()
-            }
+            self._review_state = {name: (x.shape, host.optimizer.state[x]) for name, x in trained.items()}
 
     def _probe(self, host: Any) -> LastLayerProbe:
         def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
-            collate = self._tasks[task].pieces[-1].collate_fn
-            data = self._data(task, "eval")
-            loader = DataLoader(data, size, collate_fn=collate, generator=torch.Generator())
-            return ((batch, min(size, len(data) - size * index)) for index, batch in enumerate(loader))
+            return sized_batches(self._data(task, "eval"), size, self._tasks[task].pieces[-1].collate_fn)
 
         def loss(batch: Any) -> torch.Tensor:
-            """As the host's own step computes it."""
+            """A batch's loss, as the host's own step computes it."""
             own = host.mbatch, host.mb_output
             try:
                 host.mbatch = batch

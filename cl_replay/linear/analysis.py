@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from cl_replay.errors import require
 from cl_replay.linear.curves import HEAVY_TAILS
@@ -20,7 +23,7 @@ PUBLISHED = "published form without the interference term (not exact)"
 
 @dataclass
 class Analysis:
-    """With no `trials`, nothing is simulated."""
+    """One setting to analyse. With no `trials`, nothing is simulated."""
 
     buffer: Buffer
     problem: Problem
@@ -29,17 +32,15 @@ class Analysis:
     seed: int
 
     def report(self, strategy: Strategy, versus: Strategy | None) -> dict[str, Any]:
-        """Undefined and infinite values are None."""
+        """The analysis as JSON values, in which undefined and infinite ones are None."""
         report = self._one_strategy(strategy)
         if versus:
             report["versus"] = self._one_strategy(versus)
             has_formula = "parts" in report and "parts" in report["versus"]
             if has_formula and self.problem.tasks > 1 and isinstance(self.problem.truths, EqualGaps):
-                report["crossing_gap"] = {metric: self._crossing(strategy, versus, metric) for metric in METRICS}
-        return _without_nan(report)
-
-    def _crossing(self, first: Strategy, second: Strategy, metric: Any) -> float | None:
-        return crossing_gap(first, second, self.buffer, self.problem, metric, self.interference, self.seed)
+                crossing = partial(crossing_gap, strategy, versus, self.buffer, self.problem)
+                report["crossing_gap"] = {m: crossing(m, self.interference, self.seed) for m in METRICS}
+        return _as_json(report)
 
     def _one_strategy(self, strategy: Strategy) -> dict[str, Any]:
         problem = self.problem
@@ -54,7 +55,7 @@ class Analysis:
         else:
             report |= {metric: getattr(exact, metric) for metric in METRICS}
             report["parts"] = {name: {m: getattr(part, m) for m in METRICS} for name, part in exact.parts.items()}
-            report |= {"matrix": exact.matrix.tolist(), "plans": [plan.stages for plan in exact.plans]}
+            report |= {"matrix": exact.matrix, "plans": [plan.stages for plan in exact.plans]}
             report["memory_stages"] = [plan.memory_stages for plan in exact.plans]
             report["last_plan"] = format_plan(exact.plans[-1].as_record())
             if exact.depends_on_seed:
@@ -69,18 +70,16 @@ class Analysis:
             report["memory_conditions"] = memory_conditions(problem.tasks, problem.dim, problem.sizes[0], capacity)
         if self.trials:
             run = simulate(strategy, self.buffer, problem, self.trials, self.seed)
-            report["simulation"] = asdict(run) | {
-                "matrix": run.matrix.tolist(),
-                "matrix_se": run.matrix_se.tolist(),
-            }
+            report["simulation"] = asdict(run)
             if run.heavy_tailed:
                 report["notes"].append(HEAVY_TAILS)
         return report
 
 
-def _without_nan(value: Any) -> Any:
+def _as_json(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     if isinstance(value, dict):
-        return {key: _without_nan(item) for key, item in value.items()}
+        return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_without_nan(item) for item in value]
+        return [_as_json(item) for item in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

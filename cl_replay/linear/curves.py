@@ -16,6 +16,7 @@ from cl_replay.replay.buffers import Buffer, FixedCapacity
 from cl_replay.replay.plan import Strategy
 
 AXES = ("gap", "memory", "dim", "noise")
+HEAVY_TAILS = "a stage has about dim samples, where simulated means and standard errors may not settle"
 
 
 def curve(
@@ -55,9 +56,6 @@ def curve(
             row[f"simulated_{metric}_se"] = getattr(run, f"{metric}_se")
         row["note"] = "; ".join(filter(None, [note, HEAVY_TAILS * run.heavy_tailed]))
     return rows
-
-
-HEAVY_TAILS = "a stage has about dim samples, where simulated means and standard errors may not settle"
 
 
 def _vary(buffer: Buffer, problem: Problem, axis: str, value: Any) -> tuple[Buffer, Problem]:

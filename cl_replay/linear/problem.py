@@ -46,11 +46,8 @@ class Problem:
 
     @property
     def sizes(self) -> list[int]:
-        return (
-            np.full(self.tasks, self.samples).tolist()
-            if np.ndim(self.samples) == 0
-            else np.array(self.samples).tolist()
-        )
+        samples = np.array(self.samples)
+        return (samples if samples.ndim else np.full(self.tasks, samples)).tolist()
 
     @cached_property
     def vectors(self) -> np.ndarray:
@@ -61,7 +58,7 @@ class Problem:
         return GroundTruth.of(self.vectors, self.dim, self.noise)
 
     def full_vectors(self) -> np.ndarray:
-        """With all `dim` columns, for drawing samples."""
+        """The true vectors with all `dim` columns, for drawing samples."""
         require(
             sum(self.sizes) * self.dim <= MAX_DRAWN,
             f"samples x tasks x dim may be at most {MAX_DRAWN:,} to draw data; exact theory has no such limit",

@@ -87,13 +87,8 @@ class _Runs:
         while done < trials:
             count = min(chunk, trials - done)
             errors = self._run(count)
-            values = torch.cat(
-                [
-                    torch.stack([solver.forgetting(errors), solver.generalization(errors)], 2),
-                    errors.flatten(2),
-                ],
-                2,
-            )
+            metrics = torch.stack([solver.forgetting(errors), solver.generalization(errors)], 2)
+            values = torch.cat([metrics, errors.flatten(2)], 2)
             # Chan's update, which stays accurate however many chunks there are.
             variance, chunk_mean = torch.var_mean(values, 0, correction=0)
             shift = chunk_mean - mean
@@ -101,19 +96,12 @@ class _Runs:
             done += count
             mean = mean + shift * count / done
         errors_of_mean = (squares / (trials - 1)).sqrt() / math.sqrt(trials)
-        return [
-            Simulation(
-                m[2:].reshape(tasks, tasks),
-                se[2:].reshape(tasks, tasks),
-                float(m[0]),
-                float(se[0]),
-                float(m[1]),
-                float(se[1]),
-                trials,
-                self.heavy_tailed,
-            )
-            for m, se in zip(mean.numpy(), errors_of_mean.numpy(), strict=True)
-        ]
+        found = []
+        for means, standard_errors in zip(mean.numpy(), errors_of_mean.numpy(), strict=True):
+            (f, g), (f_se, g_se) = means[:2].tolist(), standard_errors[:2].tolist()
+            matrix, matrix_se = means[2:].reshape(tasks, tasks), standard_errors[2:].reshape(tasks, tasks)
+            found.append(Simulation(matrix, matrix_se, f, f_se, g, g_se, trials, self.heavy_tailed))
+        return found
 
     def _run(self, count: int) -> Tensor:
         """Errors of shape (trial, problem, after, task)."""
@@ -142,7 +130,7 @@ class _Runs:
         return torch.stack(rows, 2)
 
     def _learners(self, count: int) -> list[Learner]:
-        """They share one memory, since a buffer's draws follow the seed and not the trial."""
+        """Learners that share one memory, since a buffer's draws follow the seed and not the trial."""
         learners = [linear_learner(self.strategy, self.buffer, self.problem.tasks, self.seed) for _ in range(count)]
         for learner in learners:
             learner.memory = learners[0].memory

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require
+from cl_replay.errors import UsageError
 from cl_replay.replay.similarity import GroundTruth, Probe
 
 
@@ -52,6 +52,6 @@ class LinearProbe(Probe):
         return self.data(task)[0]
 
     def ground_truth(self) -> GroundTruth:
-        require(self.truth is not None, "real data has no true vectors: choose another strategy or similarity")
-        assert self.truth is not None
+        if self.truth is None:
+            raise UsageError("real data has no true vectors: choose another strategy or similarity")
         return self.truth

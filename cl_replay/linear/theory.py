@@ -24,7 +24,7 @@ class Errors:
 
     @property
     def forgetting(self) -> float:
-        """NaN for a single task."""
+        """F, which is NaN for a single task."""
         return float(solver.forgetting(torch.from_numpy(self.matrix)))
 
     @property
@@ -102,7 +102,7 @@ def _stages_with_sizes(plan: Plan) -> list[tuple[list[int], np.ndarray]]:
 
 
 def _fits_nothing_twice(plan: Plan) -> bool:
-    """Then stored samples are as independent of the weights as fresh ones."""
+    """Whether no sample is fitted twice, so that stored ones are as independent of the weights as fresh ones."""
     trained = [task for stage in plan.all_stages for task in stage.tasks]
     if plan.from_scratch:
         return len(set(trained)) == len(trained)

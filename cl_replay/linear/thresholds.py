@@ -14,7 +14,8 @@ from cl_replay.replay.buffers import Buffer, TaskBalanced
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.strategies import Concurrent, Sequential
 
-METRICS = ("forgetting", "generalization")
+MetricName = Literal["forgetting", "generalization"]
+METRICS: tuple[MetricName, ...] = ("forgetting", "generalization")
 
 
 def crossing_gap(
@@ -22,7 +23,7 @@ def crossing_gap(
     second: Strategy,
     buffer: Buffer,
     problem: Problem = Problem(),
-    metric: Literal["forgetting", "generalization"] = "generalization",
+    metric: MetricName = "generalization",
     interference: bool = True,
     seed: int = 0,
 ) -> float | None:
@@ -65,7 +66,7 @@ def two_task_thresholds(dim: int, samples: int, memory: int) -> dict[str, Thresh
     # With unit norms, gap and noise, each part of the error is its own coefficient.
     unit = Problem(2, dim, samples, noise=1.0, truths=EqualGaps(1.0))
     one, other = (expected_errors(each, TaskBalanced(memory), unit) for each in (Concurrent(), Sequential()))
-    thresholds = {}
+    thresholds: dict[str, Threshold] = {}
     for metric, norms in zip(METRICS, (1, 2), strict=True):
         excess = {part: getattr(one.parts[part], metric) - getattr(other.parts[part], metric) for part in one.parts}
         scale = -norms / excess["norm"]

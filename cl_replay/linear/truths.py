@@ -94,7 +94,7 @@ class GivenTruths(Truths):
 
 
 def largest_gap(tasks: int) -> float:
-    """That of a regular simplex."""
+    """The gap of a regular simplex, which is the most that all unit vectors can have."""
     return 2 * tasks / (tasks - 1) if tasks > 1 else math.inf
 
 

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
-from torch.utils.data import DataLoader
 
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer, PerClass
@@ -21,7 +20,7 @@ from cl_replay.replay.learner import HoldsLearner, Learner, TaskHooks
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.online_pass import check_retrieval, online_steps
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
-from cl_replay.replay.probe import LastLayerProbe
+from cl_replay.replay.probe import LastLayerProbe, sized_batches
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import generator
@@ -218,7 +217,7 @@ class ReplayLoop(HoldsLearner):
                 self._keep_copies({int(positions[row]): _own_copy(new[row]) for row in taken.values()})
 
     def _keep_copies(self, new: dict[int, Any]) -> None:
-        """Of an online buffer's samples: adds those of the unfinished task, and drops those that have left."""
+        """Adds the unfinished task's samples that an online buffer has taken, and drops those that have left it."""
         slots = self.memory.slots
         assert slots is not None
         self._samples += [{} for _ in range(len(self._samples), self.task + 1)]
@@ -248,10 +247,7 @@ class ReplayLoop(HoldsLearner):
             return Probe(NO_MODEL)
 
         def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
-            data = Stage({task: at_hand[task]}, False, self.with_task)
-            # With its own generator, a loader leaves the global one alone.
-            loader = DataLoader(data, size, collate_fn=self.collate, generator=torch.Generator())
-            return ((batch, min(size, len(data) - size * index)) for index, batch in enumerate(loader))
+            return sized_batches(Stage({task: at_hand[task]}, False, self.with_task), size, self.collate)
 
         tasks = [task for task, data in enumerate(at_hand) if len(data)]
         return LastLayerProbe(self.model, batches, self.loss, tasks, batch_size=64)

@@ -5,6 +5,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class Plan:
 
     @property
     def all_stages(self) -> list[PlannedStage]:
-        """Of a plan that an engine has filled in."""
+        """The stages and then the memory stages, of a plan that an engine has filled in."""
         new, learned, stages = len(self.sizes) - 1, False, []
         for number, tasks in enumerate([*self.stages, *self.memory_stages]):
             from_memory = number >= len(self.stages)
@@ -116,22 +117,19 @@ class Context:
         self.old = [task for task in range(self.task) if sizes[task]]
         self._probe = probe
         self._seed = seed
-        self._generator: torch.Generator | None = None
         self._measured: list[tuple[Similarity, dict[int, float]]] = []
 
-    @property
+    @cached_property
     def generator(self) -> torch.Generator:
-        """For a strategy's own draws; seeded by the run and the task."""
-        if self._generator is None:
-            self._generator = generator(self._seed, "plan", self.task)
-        return self._generator
+        """The generator for a strategy's own draws, seeded by the run and the task."""
+        return generator(self._seed, "plan", self.task)
 
     @property
     def drew_randomly(self) -> bool:
-        return self._generator is not None
+        return "generator" in vars(self)
 
     def ground_truth(self) -> GroundTruth:
-        """For an oracle. Only linear tasks have one."""
+        """The true vectors' norms and gaps, for an oracle. Only linear tasks have them."""
         return self._probe.ground_truth()
 
     def default_similarity(self) -> Similarity:
@@ -220,13 +218,21 @@ def without_empty(stages: list[list[int]], sizes: Sequence[int]) -> list[list[in
 
 
 def format_stages(stages: Sequence[Sequence[int]], new: int, name: str = "new") -> str:
-    """Such as `[new + 0 + 2] [1]`."""
+    """Stages as text, such as `[new + 0 + 2] [1]`."""
     names = [[name if task == new else str(task) for task in stage] for stage in stages]
     return " ".join(f"[{' + '.join(stage)}]" for stage in names) or "no training"
 
 
+def format_scores(record: dict[str, Any]) -> list[str]:
+    """A line for each measure of a plan, such as `TrueGap: task 0 -0.250`."""
+    return [
+        f"{measure}: " + ", ".join(f"task {old} {score:+.3f}" for old, score in scores.items())
+        for measure, scores in record["scores"].items()
+    ]
+
+
 def format_plan(record: dict[str, Any]) -> str:
-    """Such as `[new + 0] [kept of new + 0]`."""
+    """A plan's record as text, such as `[new + 0] [kept of new + 0]`."""
     parts = ["restart"] if record.get("from_scratch") else []
     if record["stages"] or not record.get("memory_stages"):
         parts.append(format_stages(record["stages"], record["task"]))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import DataLoader
 
 from cl_replay.errors import require
 from cl_replay.replay.similarity import Probe
@@ -94,8 +95,14 @@ class NetworkProbe(Probe):
         return maps
 
 
+def sized_batches(data: Any, size: int, collate: Callable[[list[Any]], Any] | None) -> Iterator[tuple[Any, int]]:
+    # With its own generator, a loader leaves the global one alone.
+    loader = DataLoader(data, size, collate_fn=collate, generator=torch.Generator())
+    return ((batch, min(size, len(data) - size * index)) for index, batch in enumerate(loader))
+
+
 class LastLayerProbe(Probe):
-    """For a model that we did not build. A task's head is the last linear layer that its loss runs through.
+    """Measures a model that we did not build. A task's head is the last linear layer that its loss runs through.
 
     `batches(task, size)` gives each batch with its size, and `loss` is the mean over one.
     """
@@ -149,9 +156,8 @@ class LastLayerProbe(Probe):
         with ExitStack() as hooks:
             for layer in self.model.modules():
                 if isinstance(layer, nn.Linear):
-                    hooks.enter_context(
-                        layer.register_forward_pre_hook(lambda layer, x: calls.append((layer, x[0])))
-                    )
+                    hook = layer.register_forward_pre_hook(lambda layer, x: calls.append((layer, x[0])))
+                    hooks.enter_context(hook)
             self.loss(batch)
         require(calls, "measuring features or gradients needs a model whose head is an nn.Linear")
         return calls[-1]

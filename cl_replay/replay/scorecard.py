@@ -2,23 +2,21 @@
 
 import json
 import os
-import platform
 from collections.abc import Collection, Iterable, Mapping
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, SupportsFloat
+from typing import Any, Literal, SupportsFloat
 
 import torch
 
 from cl_replay.content import content_of
-from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.errors import UsageError, require
 from cl_replay.files import write_json
 from cl_replay.metric_table import MATRIX, stored_metrics
 from cl_replay.replay.loop import ReplayLoop
+from cl_replay.results_file import RESULTS, as_results
 from cl_replay.settings import REVISION, describe
 from cl_replay.type_checks import checked
 
-FORMAT = 1
 NOTE = "From your own training code, so runs are told apart only by the settings that it recorded."
 
 
@@ -44,17 +42,16 @@ class Scorecard:
         folder: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
         test_sizes: Collection[int] = (),
-        evaluated_on: str = "test",
+        evaluated_on: Literal["test", "validation"] = "test",
     ) -> None:
         require(num_tasks > 0, f"num_tasks must be above 0, not {num_tasks}")
         require(len(test_sizes) in (0, num_tasks), f"test_sizes needs a number for each of {num_tasks} tasks")
-        require_choice("evaluated_on", evaluated_on, ["test", "validation"])
         require(
             not replay.follows_global_seed or replay.memory.seed == torch.initial_seed(),
             "the ReplayLoop was built before the seed was set, or reset by a Hugging Face Trainer: give it seed=",
         )
         self.replay, self.num_tasks, self.settings = replay, num_tasks, dict(settings or {})
-        self.path = None if folder is None else Path(folder).expanduser() / "results.json"
+        self.path = None if folder is None else Path(folder).expanduser() / RESULTS
         self.facts: dict[str, Any] = {"test_sizes": [int(x) for x in test_sizes], "evaluated_on": evaluated_on}
         """Further fields of the results, such as `samples_trained`."""
         self.content = content_of({"replay": replay.strategy, "buffer": replay.memory.buffer}, "model")
@@ -107,15 +104,14 @@ class Scorecard:
         self._write()
 
     def metrics(self) -> dict[str, float | None]:
-        """Undefined ones are None."""
+        """The metrics after the latest row. Undefined ones are None."""
         return self._metrics_after(len(self.matrix) - 1)
 
     def results(self) -> dict[str, Any]:
         replay, seed = self.replay, self.replay.memory.seed
         method = {"replay": replay.strategy, "buffer": replay.memory.buffer, "retrieval": replay.retrieval}
         require(method.keys().isdisjoint(self.settings), f"settings must not be named {', '.join(method)}")
-        return {
-            "format": FORMAT,
+        fields = {
             "revision": REVISION,
             "complete": len(self.matrix) == self.num_tasks,
             "measure": "accuracy",
@@ -128,8 +124,8 @@ class Scorecard:
             "notes": [NOTE],
             "content": self.content,
             "settings": describe({"model": method | self.settings, "data": {"seed": seed}, "trainer": {}}),
-            "versions": {"python": platform.python_version(), **{x: version(x) for x in ("cl-replay", "torch")}},
         }
+        return as_results(fields)
 
     def _metrics_after(self, task: int) -> dict[str, float | None]:
         rows = [[torch.nan if x is None else x for x in row] for row in self.matrix[: task + 1] or [[None]]]

@@ -56,7 +56,7 @@ class Probe:
         return False
 
     def fitted_head(self) -> AbstractContextManager[None]:
-        """Meanwhile the new task's head is fitted to the present features."""
+        """A context in which the new task's head is fitted to the present features."""
         raise UsageError("fit_new_head needs a Classifier, whose heads we know: turn it off")
 
     def ground_truth(self) -> GroundTruth:

@@ -18,12 +18,12 @@ COST_COLUMNS = {
 class Column:
     title: str
     cells: list[str]
-    """One for each variant."""
+    """A cell for each variant."""
     best: list[int] = field(default_factory=list)
 
 
 def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str, Column]:
-    """By the names that `--columns` takes. `detect` is in the table's unit."""
+    """The columns, by the names that `--columns` takes. `detect` is in the table's unit."""
     measure, variants = comparison.measure, comparison.variants
     first = METRICS[measure][0].key
     columns = {"seeds": Column("seeds", [str(len(v.runs)) for v in variants])}
@@ -34,18 +34,16 @@ def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str,
         means = [v.estimates[key].mean for v in variants]
         digits = int(name == "seconds" and any(mean < 10 for mean in means))
         columns[name] = Column(title, ["-" if math.isnan(x) else f"{x / unit:,.{digits}f}" for x in means])
-    columns["pairs"] = Column(
-        "pairs", [str(v.differences[first].count) if v.differences else "-" for v in variants]
-    )
+    pairs = [str(v.differences[first].count) if v.differences else "-" for v in variants]
+    columns["pairs"] = Column("pairs", pairs)
     for metric in METRICS[measure]:
         key, label = metric.key, metric.label
-        columns[f"delta_{key}"] = Column(
-            f"Δ {label}", [_interval(v.differences.get(key), measure) for v in variants]
-        )
+        differences = [v.differences.get(key) for v in variants]
+        columns[f"delta_{key}"] = Column(f"Δ {label}", [_interval(each, measure) for each in differences])
         columns[f"p_{key}"] = Column(f"Holm p, {label}", [_p(v.adjusted_p.get(key, math.nan)) for v in variants])
         if detect is not None:
             difference = detect / 100 if measure == "accuracy" else detect
-            cells = [_needed(v.differences.get(key), difference) for v in variants]
+            cells = [_needed(each, difference) for each in differences]
             columns[f"needed_{key}"] = Column(f"seeds to detect {detect:g} in {label}", cells)
     return columns
 
@@ -96,7 +94,7 @@ def _needed(estimate: Estimate | None, difference: float) -> str:
 
 
 def _best(comparison: Comparison, metric: Metric) -> list[int]:
-    """All that tie as printed. A variant that cannot be compared with the baseline does not compete."""
+    """The rows that tie for the best mean as printed. A variant not comparable with the baseline is out."""
 
     def competes(variant: Variant) -> bool:
         is_comparable = bool(variant.differences) or comparison.baseline in ("", variant.name)

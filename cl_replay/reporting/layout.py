@@ -80,16 +80,6 @@ def choice_tables(report: Report) -> list[Table]:
     return tables
 
 
-def caption(comparison: Comparison) -> str:
-    return _table([comparison], Style(), False).caption
-
-
-def cells(comparison: Comparison) -> list[list[str]]:
-    """The header, then a row for each variant."""
-    table = _table([comparison], Style(), False)
-    return [table.header, *table.rows]
-
-
 def _table(comparisons: list[Comparison], style: Style, is_one_of_several: bool) -> Table:
     variants = list(dict.fromkeys(variant.name for each in comparisons for variant in each.variants))
     table, shown = Table("", ["variant"], [[name] for name in variants]), list[str]()

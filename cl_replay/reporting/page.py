@@ -11,7 +11,7 @@ from matplotlib import colormaps, colors, rc_context
 
 from cl_replay.experiments.statistics import Comparison, Report, Variant
 from cl_replay.metric_table import format_value
-from cl_replay.replay.plan import format_plan
+from cl_replay.replay.plan import format_plan, format_scores
 from cl_replay.reporting import plots
 from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
 
@@ -106,11 +106,7 @@ def _heat_map(name: str, matrix: np.ndarray, measure: str, scale: colors.Normali
 
 def _plans(variant: Variant) -> str:
     def row(plan: dict[str, Any]) -> list[str]:
-        scores = "; ".join(
-            f"{name}: " + ", ".join(f"task {task} {score:+.3f}" for task, score in by_task.items())
-            for name, by_task in plan["scores"].items()
-        )
-        return [str(plan["task"]), format_plan(plan), plan["reason"], scores]
+        return [str(plan["task"]), format_plan(plan), plan["reason"], "; ".join(format_scores(plan))]
 
     header = ["task", "plan", "reason", "scores"]
     seeds = "".join(

@@ -61,11 +61,8 @@ def draw_differences(axes: Axes, comparison: Comparison, metric: Metric) -> None
     [base] = (variant for variant in comparison.variants if variant.name == comparison.baseline)
     rows, unit = paired_variants(comparison), _unit(comparison)
     for row, variant in enumerate(rows):
-        pairs = [(run, base.runs[seed]) for seed, run in variant.runs.items() if seed in base.runs]
-        seeds, gain = (
-            [unit * (value(a, metric) - value(b, metric)) for a, b in pairs],
-            variant.differences[metric.key],
-        )
+        seeds = [unit * (value(a, metric) - value(b, metric)) for a, b in variant.pairs_with(base)]
+        gain = variant.differences[metric.key]
         axes.plot(seeds, [row + 0.2] * len(seeds), ".", color="0.55", label="one seed")
         margin = unit * (gain.high - gain.mean) if math.isfinite(gain.high) else None
         axes.errorbar(unit * gain.mean, row, xerr=margin, fmt="o", color="C0", label="mean, with 95% interval")
@@ -90,9 +87,7 @@ def after_tasks(comparison: Comparison) -> Figure | None:
         for index, variant in enumerate(variants):
             matrices = torch.from_numpy(matrices_of(variant))
             tasks = range(matrices.shape[1])
-            values = unit * np.array(
-                [[float(metric.formula(matrix[: task + 1])) for task in tasks] for matrix in matrices]
-            )
+            values = unit * np.array([[float(metric.formula(each[: t + 1])) for t in tasks] for each in matrices])
             mean = values.mean(0)
             lines += axes.plot(tasks, mean, marker="o", ms=3, **_line_style(index))
             if len(values) > 1:

@@ -9,9 +9,8 @@ from dataclasses import astuple
 
 from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.statistics import Report
-from cl_replay.reporting.layout import Style, Table, caption, cells, choice_tables, result_tables
+from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
 
-__all__ = ["as_csv", "as_latex", "as_markdown", "as_terminal", "caption", "cells", "spreadsheet_text"]
 CAPITALS = ("Gamma", "Delta", "Theta", "Lambda", "Xi", "Pi", "Sigma", "Upsilon", "Phi", "Psi", "Omega")
 GREEK = [*map(str.lower, CAPITALS), "alpha", "beta", "epsilon", "zeta", "eta", "iota", "kappa", "mu", "nu", "rho"]
 GREEK += ["tau", "chi"]
@@ -69,9 +68,8 @@ def as_markdown(report: Report, style: Style = Style()) -> str:
 def as_latex(report: Report, style: Style = Style()) -> str:
     lines, results = ["% Needs the packages booktabs and graphicx."], result_tables(report, style)
     for number, table in enumerate(results, 1):
-        lines += _latex_table(
-            table, style.label and (style.label if len(results) == 1 else f"{style.label}-{number}")
-        )
+        label = style.label if len(results) == 1 else style.label and f"{style.label}-{number}"
+        lines += _latex_table(table, label)
     for table in choice_tables(report):
         lines += _latex_table(table, None)
     return "\n".join([*lines, *(f"\\par Note: {_latex(note)}" for note in report.notes)]) + "\n"
@@ -109,7 +107,7 @@ def _latex(words: str) -> str:
 
 
 def _latex_character(character: str) -> str:
-    """One that pdflatex lacks is given by its code, so that the paper still compiles and no two names merge."""
+    """A character that pdflatex lacks is given by its code, so that the paper compiles and no two names merge."""
     if character in LATEX or character in PLAIN_LATEX or character.isascii():
         return LATEX.get(character, character)
     letter, accent = (parts := unicodedata.normalize("NFD", character))[0], parts[1:]
@@ -119,7 +117,7 @@ def _latex_character(character: str) -> str:
 
 
 def spreadsheet_text(words: str) -> str:
-    """With a `'` in front if a spreadsheet would run it as a formula."""
+    """The text, with a `'` in front if a spreadsheet would run it as a formula."""
     is_formula = words.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-\d+", words)
     return f"'{_printable(words)}" if is_formula else _printable(words)
 
@@ -136,6 +134,7 @@ def as_csv(report: Report) -> str:
     paired = ["baseline", "pairs", *(f"difference_{x}" for x in own[1:]), "p", "p_holm"]
     writer.writerow(["condition", "variant", "metric", *own, *paired])
     for comparison in report.comparisons:
+        baseline = spreadsheet_text(comparison.baseline)
         for variant in comparison.variants:
             for metric, estimate in variant.estimates.items():
                 if math.isnan(estimate.mean):
@@ -143,9 +142,7 @@ def as_csv(report: Report) -> str:
                 names = [spreadsheet_text(comparison.condition), spreadsheet_text(variant.name), metric]
                 difference = variant.differences.get(metric, Estimate.of([]))
                 tested = figures(*astuple(difference), difference.p, variant.adjusted_p.get(metric, math.nan))
-                writer.writerow(
-                    [*names, *figures(*astuple(estimate)), spreadsheet_text(comparison.baseline), *tested]
-                )
+                writer.writerow([*names, *figures(*astuple(estimate)), baseline, *tested])
     return out.getvalue()
 
 

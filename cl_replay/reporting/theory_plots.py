@@ -1,7 +1,5 @@
 """Plots of the linear theory, each saved with the numbers behind it."""
 
-import csv
-import io
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from cl_replay.files import write_text
+from cl_replay.files import csv_text, write_text
 from cl_replay.linear.curves import curve
 from cl_replay.linear.problem import Problem
 from cl_replay.linear.thresholds import METRICS, gap_coefficient
@@ -96,9 +94,6 @@ FIGURES: dict[str, Callable[[Path, int, int], None]] = {
 
 
 def _save(figure: Figure, rows: list[dict[str, Any]], path: Path) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows({name: "" if value != value else value for name, value in row.items()} for row in rows)
-    write_text(path.with_suffix(".csv"), text.getvalue())
+    without_nan = [{name: "" if value != value else value for name, value in row.items()} for row in rows]
+    write_text(path.with_suffix(".csv"), csv_text(without_nan))
     figure.savefig(path, dpi=110)

@@ -6,6 +6,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -22,12 +23,16 @@ STEP = "trainer/global_step"
 START_SECONDS = 30
 FINISH_SECONDS = 120
 ARTIFACT_FILES = ("results.json", "config.yaml", "last.ckpt")
+SUMMARY = ("complete", "samples_trained", "train_seconds", "memory_bytes", "device_name")
 LABEL_LETTERS = {"job_type": 64, "group": 128}
 """The most that W&B's server takes."""
 
 
-class WandbLog(Logger):
-    """Add `logger.callback` to the trainer too, after `folder`."""
+class WandbLog(Logger, Checkpoint):
+    """A trainer takes it as a logger, and as a callback after `folder`.
+
+    It is a `Checkpoint` only because Lightning calls those last, when the run's folder is open.
+    """
 
     name = "wandb"
     version = ""
@@ -38,7 +43,6 @@ class WandbLog(Logger):
         super().__init__()
         self.folder, self.config, self.options = folder, config, options
         self.artifact = artifact
-        self.callback = _Milestones(self)
         self.run: Any = None
         self._broken = False
 
@@ -50,7 +54,20 @@ class WandbLog(Logger):
             with self._guarded():
                 self.run.log(dict(metrics) if step is None else {**metrics, STEP: step})
 
-    def start(self, module: Any) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.is_global_zero and self.folder.is_open:
+            self._start(pl_module)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
+        if self.run is not None and not self._broken:
+            with self._guarded():
+                self._log_results(pl_module)
+        self._close(0)
+
+    def on_exception(self, *args: Any) -> None:
+        self._close(1)
+
+    def _start(self, module: Any) -> None:
         with self._guarded():
             self.run = self._connect()
             # Our own axes, because W&B's step starts again when an offline run resumes.
@@ -65,42 +82,27 @@ class WandbLog(Logger):
         for task in range(len(module.history.matrix)):
             self.log_metrics(module.task_values(task))
 
-    def log_results(self, module: Any) -> None:
-        if self.run is None or self._broken:
-            return
-        with self._guarded():
-            import wandb
+    def _log_results(self, module: Any) -> None:
+        import wandb
 
-            results = collect_results(module)
-            columns: list[str | int] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
-            rows = [[task, *row] for task, row in enumerate(results["matrix"])]
-            tables = {"matrix": wandb.Table(columns, rows)}
-            final = (
-                *module.metrics(),
-                "complete",
-                "samples_trained",
-                "train_seconds",
-                "memory_bytes",
-                "device_name",
-            )
-            summary = {name: results[name] for name in final}
-            for name in module.readout_names[1:]:
-                own = results["readouts"][name]
-                tables[f"{name}/matrix"] = wandb.Table(
-                    columns, [[task, *row] for task, row in enumerate(own["matrix"])]
-                )
-                summary |= {f"{name}/{key}": own[key] for key in module.metrics()}
-            plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
-            self.run.summary.update(summary)
-            self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})
-            if self.artifact and module.finished:
-                artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"run-{self.run.id}"), "model", metadata=summary)
-                for path in map(self.folder.file, ARTIFACT_FILES):
-                    if path.exists():
-                        artifact.add_file(str(path))
-                self.run.log_artifact(artifact)
+        results = collect_results(module)
+        columns: list[str | int] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
+        further = {f"{name}/": results["readouts"][name] for name in module.readout_names[1:]}
+        summary, tables = {name: results[name] for name in SUMMARY}, {}
+        for prefix, own in {"": results, **further}.items():
+            summary |= {prefix + key: own[key] for key in module.metrics()}
+            rows = [[task, *row] for task, row in enumerate(own["matrix"])]
+            tables[f"{prefix}matrix"] = wandb.Table(columns, rows)
+        plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
+        self.run.summary.update(summary)
+        self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})
+        if self.artifact and module.finished:
+            artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"run-{self.run.id}"), "model", metadata=summary)
+            for path in filter(Path.exists, map(self.folder.file, ARTIFACT_FILES)):
+                artifact.add_file(str(path))
+            self.run.log_artifact(artifact)
 
-    def close(self, exit_code: int) -> None:
+    def _close(self, exit_code: int) -> None:
         run, self.run = self.run, None
         if run is None:
             return
@@ -139,7 +141,7 @@ class WandbLog(Logger):
         return wandb.init(**options, mode="offline")
 
     def _identity(self) -> dict[str, Any]:
-        """Chosen at a folder's first start and stored, so that a resume in any environment finds the same run."""
+        """The W&B run's id and place, stored at a folder's first start, so that any resume finds the same run."""
         import wandb
 
         own, id_file, place_file = wandb.setup().settings, *map(self.folder.file, ("wandb-id", "wandb-run.json"))
@@ -173,26 +175,8 @@ class WandbLog(Logger):
             self._broken = True
 
 
-class _Milestones(Checkpoint):
-    """A `Checkpoint` only because Lightning calls those last, when the run's folder is open."""
-
-    def __init__(self, logger: WandbLog) -> None:
-        self.logger = logger
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        if trainer.is_global_zero and self.logger.folder.is_open:
-            self.logger.start(pl_module)
-
-    def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        self.logger.log_results(pl_module)
-        self.logger.close(0)
-
-    def on_exception(self, *args: Any) -> None:
-        self.logger.close(1)
-
-
 def has_login() -> bool:
-    """Checked beforehand, because W&B would prompt for a key."""
+    """Whether W&B has a key. Without one, `wandb.init` would prompt for it."""
     import wandb
 
     return wandb.login(prompt=False, verify=False)

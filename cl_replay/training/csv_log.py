@@ -12,8 +12,8 @@ from cl_replay.files import write_text
 from cl_replay.training.run_folder import RunFolder
 
 
-class CsvLog(Logger):
-    """Appends to `metrics.csv` in a run's folder."""
+class CsvLog(Logger, Callback):
+    """Appends to `metrics.csv` in a run's folder. A trainer takes it as a logger and as a callback."""
 
     name = "csv"
     version = ""
@@ -23,12 +23,17 @@ class CsvLog(Logger):
         self.folder = folder
         self._pending: list[dict[str, Any]] = []
         self._columns: list[str] = []
-        self.expected: list[str] = []
+        self._expected: list[str] = []
         """Columns that will come later. Adding each as it came would rewrite the file after every task."""
 
     @property
     def save_dir(self) -> str | None:
         return str(self.folder.path) if self.folder.path else None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        prefixes = map(pl_module.run_metrics.prefix_of, pl_module.readout_names)
+        tasks = range(len(pl_module.stream.sizes))
+        self._expected = [f"{prefix}{pl_module.measure}/task_{task}" for prefix in prefixes for task in tasks]
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """`config.yaml` holds them."""
@@ -50,7 +55,7 @@ class CsvLog(Logger):
         # Only whole lines: a kill may have cut the last one short.
         lines = path.read_text("utf-8").split("\n")[:-1] if path.exists() else []
         before = next(csv.reader([lines.pop(0)])) if lines else []
-        self._columns = list(dict.fromkeys([*before, *(name for row in rows for name in row), *self.expected]))
+        self._columns = list(dict.fromkeys([*before, *(name for row in rows for name in row), *self._expected]))
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns)
         writer.writeheader()
@@ -63,17 +68,3 @@ class CsvLog(Logger):
         # After a failure, these rows are from an epoch that a resume trains and logs again.
         if status == "success":
             self.save()
-
-
-class ExpectColumns(Callback):
-    def __init__(self, log: CsvLog) -> None:
-        self.log_file = log
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        prefixes, tasks = (
-            map(pl_module.run_metrics.prefix_of, pl_module.readout_names),
-            range(len(pl_module.stream.sizes)),
-        )
-        self.log_file.expected = [
-            f"{prefix}{pl_module.measure}/task_{task}" for prefix in prefixes for task in tasks
-        ]

@@ -38,7 +38,7 @@ _trained: weakref.WeakSet[LightningModule] = weakref.WeakSet()
 
 
 def highest_logit_is_label(module: LightningModule, batch: Any) -> Tensor:
-    """For batches `(x, y)`, or with task labels `((x, y), task)`."""
+    """The default `is_right`, for batches `(x, y)`, or with task labels `((x, y), task)`."""
     remedy = "pass is_right=, a function of the module and a batch that says which samples it gets right"
     require(isinstance(batch, list | tuple) and len(batch) == 2, f"a batch is not a pair (x, y): {remedy}")
     if isinstance(batch[0], list | tuple):
@@ -125,13 +125,12 @@ def fit_tasks(
         card.facts["train_seconds"] += time.perf_counter() - start
         device = latest.strategy.root_device if latest else module.device
         card.facts |= {"device": device.type, "device_name": device_name(device)}
-        values = card.add(
-            _accuracies(module, [in_order(test_sets, [t]) for t in range(task + 1)], is_right, device)
-        )
-        for logger in latest.loggers if latest else ():
-            assert latest is not None
-            logger.log_metrics(values, step=lightning_internals.logged_steps(latest))
-            logger.save()
+        tests = [in_order(test_sets, [learned]) for learned in range(task + 1)]
+        values = card.add(_accuracies(module, tests, is_right, device))
+        if latest:
+            for logger in latest.loggers:
+                logger.log_metrics(values, step=lightning_internals.logged_steps(latest))
+                logger.save()
     return card
 
 

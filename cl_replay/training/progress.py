@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
 from cl_replay.devices import device_name
-from cl_replay.replay.plan import format_plan
+from cl_replay.replay.plan import format_plan, format_scores
 
 
 class StreamProgress(ProgressBar):
@@ -40,16 +40,11 @@ class StreamProgress(ProgressBar):
         if self._announced != cursor.task:
             self._announced = cursor.task
             print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
+        stage = f"  task {cursor.task}, stage {cursor.stage + 1}"
         if pl_module.took_stage:
-            print(
-                f"  task {cursor.task}, stage {cursor.stage + 1}: taken from a run that trained the same",
-                flush=True,
-            )
+            print(f"{stage}: taken from a run that trained the same", flush=True)
             return
-        title = (
-            f"  task {cursor.task}, stage {cursor.stage + 1}/{len(pl_module.stages)} "
-            f"({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
-        )
+        title = f"{stage}/{len(pl_module.stages)} ({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
         if self._bar is None:
             self._bar = tqdm(
                 desc=title,
@@ -87,9 +82,5 @@ class StreamProgress(ProgressBar):
 
 
 def describe_plan(plan: dict[str, Any]) -> str:
-    task = plan["task"]
-    reason = plan["reason"] if task else ""
-    lines = [f"Task {task}: {format_plan(plan)}" + (f"  ({reason})" if reason else "")]
-    for measure, scores in plan["scores"].items():
-        lines.append(f"  {measure}: " + ", ".join(f"task {old} {score:+.3f}" for old, score in scores.items()))
-    return "\n".join(lines)
+    reason = f"  ({plan['reason']})" if plan["task"] and plan["reason"] else ""
+    return "\n  ".join([f"Task {plan['task']}: {format_plan(plan)}{reason}", *format_scores(plan)])

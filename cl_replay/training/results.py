@@ -1,21 +1,16 @@
 """A run's results, as `results.json` holds them and as they are printed."""
 
-import platform
-from functools import cache
-from importlib.metadata import version
-from typing import Any
-
 from cl_replay.devices import device_name
 from cl_replay.metric_table import MATRIX, Metric, format_value
+from cl_replay.results_file import Results, as_results
 from cl_replay.training.continual import ContinualModule
 
-FORMAT = 1
+LIBRARIES = ("torchvision", "lightning", "avalanche-lib", "imagecorruptions-imaug")
 
 
-def collect_results(module: ContinualModule) -> dict[str, Any]:
+def collect_results(module: ContinualModule) -> Results:
     history = {name: value for name, value in vars(module.history).items() if name != "other_matrices"}
-    results = {
-        "format": FORMAT,
+    fields = {
         "complete": module.finished,
         "measure": module.measure,
         "seed": module.seed,
@@ -32,8 +27,8 @@ def collect_results(module: ContinualModule) -> dict[str, Any]:
         "data_fingerprint": module.stream.fingerprint,
         "content": module.content,
         "settings": module.settings(),
-        "versions": _versions(),
     }
+    results = as_results(fields, *LIBRARIES)
     if len(module.readout_names) > 1:
         matrices = {name: module.matrices(name) for name in module.readout_names}
         results["readouts"] = {name: module.run_metrics.of(own, name) | own for name, own in matrices.items()}
@@ -41,23 +36,20 @@ def collect_results(module: ContinualModule) -> dict[str, Any]:
 
 
 def format_results(module: ContinualModule) -> str:
-    count, several = len(module.stream.sizes), len(module.readout_names) > 1
-    shown = [metric for metric in module.run_metrics.stored if metric.is_shown_in(module.scenario)]
+    count, measure = len(module.stream.sizes), module.measure
     lines = []
     for readout in module.readout_names:
         matrices = module.matrices(readout)
-        lines.append(
-            f"{_title(module)} on each task, by {readout}:" if several else f"{_title(module)} on each task:"
-        )
-        rows = [[format_value(x, module.measure) for x in row] for row in matrices[MATRIX]]
+        by_readout = f", by {readout}" if len(module.readout_names) > 1 else ""
+        lines.append(f"{_title(module)} on each task{by_readout}:")
+        rows = [[format_value(x, measure) for x in row] for row in matrices[MATRIX]]
         width = max([9, *(len(cell) + 2 for row in rows for cell in row)])
         lines.append(" " * 14 + "".join(f"{task:>{width}}" for task in range(count)))
         for task, row in enumerate(rows):
             lines.append(f"after task {task:<3}" + "".join(f"{cell:>{width}}" for cell in row))
         values = module.run_metrics.of(matrices, readout)
-        lines.append(
-            "   ".join(f"{_label(m, module)} {format_value(values.get(m.key), module.measure)}" for m in shown)
-        )
+        cells = [f"{_label(m, module)} {format_value(values.get(m.key), measure)}" for m in _shown(module)]
+        lines.append("   ".join(cells))
     if not module.finished:
         lines.append(f"Unfinished: {len(module.history.matrix)} of {count} tasks are done.")
     return "\n".join([*lines, *(f"Note: {note}" for note in _notes(module))])
@@ -65,22 +57,16 @@ def format_results(module: ContinualModule) -> str:
 
 def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
     """A row for each metric and task, and a column for each readout."""
-    labels = {
-        m.key: _label(m, module)
-        for m in module.run_metrics.stored
-        if m.of_last_row and m.is_shown_in(module.scenario)
-    }
+    labels = {m.key: _label(m, module) for m in _shown(module) if m.of_last_row}
     labels |= {f"{module.measure}/task_{task}": f"task {task}" for task in range(module.cursor.task)}
     readouts = module.readout_names
+    prefixes = [module.run_metrics.prefix_of(readout) for readout in readouts]
     width = max(9, *(len(readout) + 2 for readout in readouts))
     lines = [f"{_title(module)}:"]
     if len(readouts) > 1:
         lines.append(" " * 16 + "".join(f"{readout:>{width}}" for readout in readouts))
     for key, label in labels.items():
-        cells = [
-            format_value(values.get(module.run_metrics.prefix_of(readout) + key), module.measure)
-            for readout in readouts
-        ]
+        cells = [format_value(values.get(prefix + key), module.measure) for prefix in prefixes]
         lines.append(f"{label:<16}" + "".join(f"{cell:>{width}}" for cell in cells))
     if not module.finished:
         lines.append(f"Unfinished: {module.cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
@@ -88,6 +74,10 @@ def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
     if module.cursor.stage or module.cursor.epoch:
         lines.append(f"These weights are from inside task {module.cursor.task}, so the run's matrix differs.")
     return "\n".join(lines)
+
+
+def _shown(module: ContinualModule) -> list[Metric]:
+    return [metric for metric in module.run_metrics.stored if metric.is_shown_in(module.scenario)]
 
 
 def _label(metric: Metric, module: ContinualModule) -> str:
@@ -108,9 +98,3 @@ def _notes(module: ContinualModule) -> list[str]:
     if module.trainer.fast_dev_run:  # type: ignore[attr-defined]
         notes.append("fast_dev_run cut every stage short, so these numbers mean nothing.")
     return notes
-
-
-@cache
-def _versions() -> dict[str, str]:
-    packages = ("cl-replay", "torch", "torchvision", "lightning", "avalanche-lib", "imagecorruptions-imaug")
-    return {"python": platform.python_version(), **{name: version(name) for name in packages}}

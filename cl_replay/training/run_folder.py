@@ -1,7 +1,7 @@
 """The files of one run."""
 
 import itertools
-import json
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError, require
 from cl_replay.files import JsonText, write_text
+from cl_replay.results_file import RESULTS, results_in
 from cl_replay.training import checkpoints, sidecar
 from cl_replay.training.extension import stored_memory
 from cl_replay.training.results import collect_results
@@ -124,18 +125,12 @@ class RunFolder(Checkpoint):
 
     def _require_nothing_to_lose(self, path: Path) -> None:
         """With no checkpoint to go on from, only what an unfinished start has left may be written over."""
-        try:
-            is_unfinished = json.loads((path / "results.json").read_bytes())["complete"] is False
-        except (OSError, ValueError, KeyError, TypeError):
-            is_unfinished = False
-        names = ["task-*.ckpt"] if is_unfinished else ["results.json", "task-*.ckpt", "metrics.csv", "config.yaml"]
+        is_unfinished = results_in(path).get("complete") is False
+        names = ["task-*.ckpt"] if is_unfinished else [RESULTS, "task-*.ckpt", "metrics.csv", "config.yaml"]
         for file in (file for name in names for file in path.glob(name)):
-            is_rewritten = file.name != "config.yaml" or (
-                self.config is not None and file.read_bytes() != self.config.encode()
-            )
-            require(
-                not is_rewritten, f"{path} already holds {file.name}, which would be lost: choose another folder"
-            )
+            is_config = file.name == "config.yaml"
+            is_kept = is_config and (self.config is None or file.read_bytes() == self.config.encode())
+            require(is_kept, f"{path} already holds {file.name}, which would be lost: choose another folder")
         (path / "metrics.csv").unlink(missing_ok=True)
 
     def _save(self, trainer: Trainer, name: str) -> None:
@@ -153,15 +148,13 @@ class RunFolder(Checkpoint):
 
     def _write_results(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero:
-            write_text(self.file("results.json"), self._results_text.of(collect_results(module)))
+            write_text(self.file(RESULTS), self._results_text.of(collect_results(module)))
 
 
 def _new_folder(root: Path, name: str) -> Path:
     for attempt in itertools.count(1):
         path = root / (name if attempt == 1 else f"{name}-{attempt}")
-        try:
+        with suppress(FileExistsError):
             path.mkdir(parents=True)
-        except FileExistsError:
-            continue
-        break
+            break
     return path

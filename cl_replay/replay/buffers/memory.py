@@ -37,7 +37,7 @@ class Memory:
         """Without `old_labels`, which gives the classes of an old task's kept samples, all are of class 0."""
         new = len(self.kept)
         if self.slots is not None:
-            self._finish_observing(labels.cpu())
+            self._finish_observing(self.slots, labels.cpu())
             return
 
         def labels_of(task: int) -> Tensor:
@@ -69,15 +69,14 @@ class Memory:
         if self.slots is not None:
             self.kept = [self.slots.kept(task) for task in range(len(self.kept))]
 
-    def _finish_observing(self, labels: Tensor) -> None:
+    def _finish_observing(self, slots: Slots, labels: Tensor) -> None:
         """Samples that no step has offered, as in GDumb, are offered now in a random order."""
-        assert self.slots is not None
         order = torch.randperm(len(labels), generator=generator(self.seed, "buffer", len(self.kept)))
-        rest = order[~torch.isin(order, torch.tensor(self.slots.offered, dtype=torch.long))]
+        rest = order[~torch.isin(order, torch.tensor(slots.offered, dtype=torch.long))]
         if len(rest):
             self.observe(rest, labels[rest])
-        self.slots.offered, self.seen = [], self.slots.seen
-        self.kept = [self.slots.kept(task) for task in range(len(self.kept) + 1)]
+        slots.offered, self.seen = [], slots.seen
+        self.kept = [slots.kept(task) for task in range(len(self.kept) + 1)]
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = {"seen": self.seen}
@@ -105,11 +104,9 @@ class Memory:
         for task, (positions, allowed) in enumerate(zip(chosen, offered, strict=True)):
             if positions is not allowed:
                 positions = torch.as_tensor(positions).cpu()
-                whole = positions.ndim == 1 and (
-                    not len(positions) or positions.dtype in (torch.int64, torch.int32)
-                )
+                whole = not positions.numel() or positions.dtype in (torch.int64, torch.int32)
                 require(
-                    whole and set(positions.tolist()) <= set(allowed.tolist()),
+                    positions.ndim == 1 and whole and set(positions.tolist()) <= set(allowed.tolist()),
                     f"{who} must choose among the positions on offer, and for task {task} it did not",
                 )
             checked.append(positions.long())

@@ -26,10 +26,8 @@ class Slots:
         taken = {place: row for row, place in enumerate(places.tolist()) if place >= 0}
         if taken:
             if (more := max(taken) + 1 - len(self)) > 0:
-                grown = (
-                    np.concatenate([x, np.zeros(more, np.int64)]) for x in (self.tasks, self.positions, self.labels)
-                )
-                self.tasks, self.positions, self.labels = grown
+                held = (self.tasks, self.positions, self.labels)
+                self.tasks, self.positions, self.labels = (np.pad(x, (0, more)) for x in held)
             for slot, row in taken.items():
                 self.tasks[slot], self.positions[slot], self.labels[slot] = task, positions[row], labels[row]
         self.seen += len(labels)
@@ -41,7 +39,7 @@ class Slots:
         return np.flatnonzero(self.tasks == task)
 
     def kept(self, task: int) -> Tensor:
-        """In the order of `of_task`."""
+        """The positions of a task's kept samples, in the order of `of_task`."""
         return torch.from_numpy(self.positions[self.of_task(task)])
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Process-wide settings for speed, so only the command line applies them."""
+"""Settings of the allocator and the garbage collector. They are process-wide, so only the command applies them."""
 
 import ctypes
 import gc
@@ -11,7 +11,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
 
 
 @contextmanager
-def tuned_process() -> Iterator[None]:
+def tuned_allocator() -> Iterator[None]:
     # Lightning sets this so that it can fork, which we never do. With it, a CUDA build of torch that has no
     # GPU searches for one again at every optimizer step.
     os.environ.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)
