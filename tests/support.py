@@ -1,21 +1,30 @@
-"""Small models and runs that the tests share."""
+"""Small models, data, runs and readers that the tests share."""
 
+import csv
 import json
 import os
+import runpy
+import socket
+import struct
 import subprocess
 import sys
 import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import yaml
 from lightning.pytorch import Callback, Trainer
+from PIL import Image
 from torch import nn
+from torch.utils.data import TensorDataset
 
-from cl_replay import Hybrid
+from cl_replay import Hybrid, Plan, Strategy
 from cl_replay.cli.main import main
 from cl_replay.data import TaskStream
+from cl_replay.linear import GivenTruths, Orthonormal, Problem
 from cl_replay.models import Backbone
 from cl_replay.replay import PerClass, Recipe, ReviewRecipe
 from cl_replay.training import Classifier
@@ -24,6 +33,13 @@ ROOT = Path(__file__).parent.parent
 LEARNING = Recipe(epochs=2, batch_size=16, decay_at=(1,))
 REVIEW = ReviewRecipe(epochs=2, batch_size=4, lr=0.01, decay_at=(1,))
 ALWAYS_REVIEW = Hybrid(threshold=1.0, max_reviews=1)
+LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+BASE = [0.612, 0.583, 0.655, 0.590, 0.634]
+OTHER = [0.620, 0.589, 0.651, 0.607, 0.645]
+NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox"])
+EXAMPLES = ROOT / "docs" / "examples"
+Digits = runpy.run_path(str(EXAMPLES / "classifier.py"))["Digits"]
+FAR = Problem(truths=Orthonormal())
 
 
 class TinyNet(Backbone):
@@ -124,3 +140,141 @@ class SaveEachRank(Callback):
     def on_fit_end(self, trainer, module):
         state = {"weights": weights(module), "kept": module.memory.kept, "plans": module.history.plans}
         torch.save({**state, "matrix": module.history.matrix}, f"{self.prefix}-{trainer.global_rank}.pt")
+
+
+class Killed(Exception):
+    pass
+
+
+def kill_at(step):
+    def kill(module, *_):
+        if module.global_step == step:
+            raise Killed
+
+    return on("on_train_batch_start", kill)
+
+
+def outcome(folder):
+    found = results(folder)
+    del found["train_seconds"]
+    saved = torch.load(Path(folder) / "last.ckpt", weights_only=True)
+    kept = [positions.tolist() for positions in saved["cl_replay"]["memory"]["kept"]]
+    return found, kept, saved["global_step"], {name: x.tolist() for name, x in saved["state_dict"].items()}
+
+
+def dump(prefix):
+    return ["--trainer.callbacks+=support.SaveEachRank", f"--trainer.callbacks.prefix={prefix}"]
+
+
+def printed_config(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        cli("fit", "--print_config", *arguments)
+    assert stop.value.code == 0
+    return yaml.safe_load(capsys.readouterr().out)
+
+
+def listed(capsys, *arguments):
+    capsys.readouterr()
+    cli("sweep", *arguments, "--dry_run")
+    return [(line.split()[0], line.split()[-1].strip("()")) for line in capsys.readouterr().out.splitlines()]
+
+
+def table(capsys, folder):
+    capsys.readouterr()
+    cli("report", folder, "--format=csv")
+    return [row for row in csv.DictReader(capsys.readouterr().out.splitlines()) if row["metric"] != "train_seconds"]
+
+
+def write_sweep(variants, change=lambda variant, seed, results: None):
+    runs = []
+    for index, (variant, accuracies) in enumerate(variants.items()):
+        for seed, acc in enumerate(accuracies):
+            folder = Path("sweep", f"{index}-{seed}")
+            runs.append({"condition": "", "variant": variant, "seed": seed, "folder": folder.name})
+            if acc is None:
+                continue
+            plan = {"task": 1, "stages": [[1], [0]], "reason": variant, "scores": {"Cosine": {"0": -0.25}}}
+            results = {"format": 1, "complete": True, "measure": "accuracy", "seed": seed, "settings": {}}
+            results |= {"matrix": [[0.8, None], [acc, acc]], "acc": acc, "bwt": acc - 0.8, "bwt_final": acc - 0.8}
+            results |= {"samples_trained": 1000, "train_seconds": 2, "evaluated_on": "test", "plans": [{}, plan]}
+            change(variant, seed, results)
+            folder.mkdir(parents=True)
+            (folder / "results.json").write_text(json.dumps(results))
+    Path("sweep/sweep.json").write_text(json.dumps({"format": 1, "baseline": "base", "runs": runs}))
+
+
+def read_records(path):
+    """A log of 32 KiB blocks, in which a record is one or more fragments, each behind a 7-byte header."""
+    from wandb.proto.wandb_internal_pb2 import Record  # Here, since W&B is slow to import.
+
+    data, at, pending = path.read_bytes(), 7, b""
+    while at + 7 <= len(data):
+        if 32768 - at % 32768 < 7:
+            at += 32768 - at % 32768
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, at)
+        pending += data[at + 7 : at + 7 + length]
+        at += 7 + length
+        if kind in (1, 4):  # whole, or last
+            yield Record.FromString(pending)
+            pending = b""
+
+
+def as_dict(items):
+    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
+
+
+def load(source, **settings):
+    stream = TaskStream(str(source), seed=0, **settings)
+    stream.setup()
+    return stream
+
+
+def saved(arrays, save=np.savez, **settings):
+    save("data.npz", **arrays)
+    return load("data.npz", **settings)
+
+
+class Bomb:
+    def __reduce__(self):
+        return Path("unpickled").touch, ()
+
+
+def write_tree(root, arrays, split, save=lambda image, path, index: image.save(path.with_suffix(".png"))):
+    for index, (pixels, name) in enumerate(zip(arrays[f"x{split}"], arrays[f"y{split}"], strict=True)):
+        (Path(root) / name).mkdir(parents=True, exist_ok=True)
+        save(Image.fromarray(pixels), Path(root, name, f"{index:03}"), index)
+
+
+def delivery(npz, labels):
+    arrays, own = np.load(npz), {}
+    for split in ("_train", "_test"):
+        chosen = np.isin(arrays[f"y{split}"], labels)
+        own |= {f"x{split}": arrays[f"x{split}"][chosen], f"y{split}": NAMES[arrays[f"y{split}"][chosen]]}
+    return own
+
+
+def saved_classes(npz, *labels):
+    np.savez(path := f"{'-'.join(NAMES[list(labels)])}.npz", **delivery(npz, labels))
+    return path
+
+
+def digit_tasks(count):
+    """Each class is bright in a feature of its own."""
+    y = torch.arange(2 * count).repeat_interleave(12)
+    x = torch.randn(2, len(y), 64, generator=torch.Generator().manual_seed(0)) / 4 + torch.eye(64)[y]
+    return [[TensorDataset(part[y // 2 == task], y[y // 2 == task]) for task in range(count)] for part in x]
+
+
+def random_problem(seed, tasks, dim, samples, noise=0.0):
+    rng = np.random.default_rng(seed)
+    vectors = rng.normal(size=dim) + rng.normal(size=(tasks, dim)) * rng.uniform(0, 1.2, (tasks, 1))
+    return Problem(tasks, dim, samples, noise, GivenTruths(vectors / dim**0.5))
+
+
+class Scripted(Strategy):
+    def __init__(self, plans):
+        self.plans = plans
+
+    def plan(self, context):
+        return Plan(self.plans[context.task])

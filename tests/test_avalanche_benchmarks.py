@@ -5,9 +5,8 @@ import copy
 import pytest
 import torch
 from support import fit, on
-from test_integrations import avalanche, plugins
+from support_avalanche import B, Batches, avalanche, blobs, host_of, nc, plugins
 from torch import nn
-from torch.utils.data import TensorDataset
 
 from cl_replay import Concurrent, Hybrid, Sequential
 from cl_replay.data import TaskStream
@@ -18,25 +17,9 @@ from cl_replay.replay import PerClass, Recipe, ReviewRecipe, TaskBalanced
 from cl_replay.training import Classifier, OwnModel
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-B = avalanche.benchmarks
 generators = B.scenarios.deprecated.generators
 PAIRS = [[4, 1], [0, 5], [3, 2]]
 LEARNING = Recipe(epochs=1, batch_size=16)
-
-
-def blobs(classes, seed, labels=None):
-    """So close together that no accuracy is 0 or 1 by default."""
-    centres = torch.randn(10, 8, generator=torch.Generator().manual_seed(99))
-    rng = torch.Generator().manual_seed(seed)
-    position = torch.randperm(20 * len(classes), generator=rng) % len(classes)
-    x, y = centres[torch.tensor(classes)[position]], torch.tensor(labels or classes)[position]
-    data = TensorDataset(x + torch.randn(x.shape, generator=rng), y)
-    data.targets = y.tolist()
-    return data
-
-
-def nc(task_labels=False, **options):
-    return B.nc_benchmark(blobs(range(6), 0), blobs(range(6), 1), 3, task_labels, seed=1, **options)
 
 
 def tensors(task_labels, groups=PAIRS, labels=None, **options):
@@ -91,15 +74,6 @@ BENCHMARKS = {
     "data incremental": lambda: generators.data_incremental_benchmark(nc(), 20, shuffle=True),
     "data incremental, task labels": lambda: generators.data_incremental_benchmark(nc(True), 20, shuffle=True),
 }
-
-
-def host_of(model, added=(), **options):
-    evaluator = plugins.EvaluationPlugin(avalanche.evaluation.metrics.accuracy_metrics(stream=True), loggers=[])
-    optimizer = torch.optim.SGD(model.parameters(), 0.05)
-    options = {"train_mb_size": 16, "eval_mb_size": 64, "evaluator": evaluator, **options}
-    return options.pop("kind", avalanche.training.Naive)(
-        model=model, optimizer=optimizer, plugins=list(added), **options
-    )
 
 
 class AsLabels(nn.Module):
@@ -198,19 +172,6 @@ def test_train_returns_the_accuracy_after_the_reviews():
     for experience in benchmark.train_stream:
         returned = dict(host.train(experience, eval_streams=[benchmark.test_stream]))
         assert returned == host.eval(benchmark.test_stream)
-
-
-class Batches(avalanche.core.SupervisedPlugin):
-    def __init__(self, stop=False):
-        super().__init__()
-        self.seen, self.stop = [], stop
-
-    def before_update(self, host, **kwargs):
-        self.seen.append(host.mb_x)
-
-    def after_training_epoch(self, host, **kwargs):
-        if self.stop:
-            host.stop_training()
 
 
 def test_early_stopping_in_the_last_epoch_leaves_the_reviews():

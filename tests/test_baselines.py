@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from support import fit, on, results, same_weights, tiny_model, tiny_stream
-from test_integrations import avalanche
+from support_avalanche import avalanche
 from torch import nn
 from torch.nn.functional import cross_entropy
 

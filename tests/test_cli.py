@@ -8,19 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import yaml
 from PIL import Image
-from support import cli, refused, results, start_python
+from support import cli, printed_config, refused, results, start_python
 
 from cl_replay.presets import preset_names
 from cl_replay.training import StreamProgress
-
-
-def printed_config(capsys, *arguments):
-    with pytest.raises(SystemExit) as stop:
-        cli("fit", "--print_config", *arguments)
-    assert stop.value.code == 0
-    return yaml.safe_load(capsys.readouterr().out)
 
 
 def logged(folder):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support import fit, on, same_weights, tiny_model, tiny_stream
-from test_integrations import avalanche
+from support_avalanche import avalanche
 from torch.nn.functional import cross_entropy
 
 from cl_replay import Concurrent, Finetune, Joint, Sequential

@@ -9,12 +9,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import cli, refused, results, run_python, same_weights, start_python, wait_for
+from support import LOOPBACK, cli, dump, refused, results, run_python, same_weights, start_python, wait_for
 
 from cl_replay.data import TaskStream
 from cl_replay.training import Classifier
 
-LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
 needs_sigterm = pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 
 
@@ -27,10 +26,6 @@ def odd(config, npz):
     flags = {"data.source": "odd.npz", "data.class_order": "[0,1,2,3,4,5]", "data.augment": "true"}
     flags |= {"model.buffer": "TaskBalanced", "model.buffer.capacity": 3, "model.learning.batch_size": 15}
     return ["fit", "--config", config, "--model.learning.lr=0.003", *(f"--{k}={v}" for k, v in flags.items())]
-
-
-def dump(prefix):
-    return ["--trainer.callbacks+=support.SaveEachRank", f"--trainer.callbacks.prefix={prefix}"]
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import fit, on, same_weights, tiny_model, tiny_stream, weights
-from test_integrations import Steps, learner, tiny_benchmark
+from support_avalanche import Steps, learner, tiny_benchmark
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from support import ROOT, cli, results
-from test_integrations import learner, tiny_benchmark
+from support_avalanche import learner, tiny_benchmark
 
 from cl_replay import ReplayLoop
 from cl_replay.integrations import StrategyPlugin

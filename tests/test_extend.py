@@ -9,34 +9,34 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import ROOT, cli, fit, on, refused, results, same_weights, tiny_model
-from test_own_data import write_tree
-from test_resume import Killed, kill_at, outcome
+from support import (
+    NAMES,
+    ROOT,
+    Killed,
+    cli,
+    delivery,
+    fit,
+    kill_at,
+    on,
+    outcome,
+    refused,
+    results,
+    same_weights,
+    saved_classes,
+    tiny_model,
+    write_tree,
+)
 
 from cl_replay import BalancedReview, Concurrent, GDumb, Hybrid, Joint, replay
 from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError
 from cl_replay.training import Classifier, RunFolder, extend
 
-NAMES = np.array(["ant", "bee", "cat", "dog", "eel", "fox"])
 pytestmark = pytest.mark.filterwarnings("ignore:The test data of task")
 
 
-def delivery(npz, labels):
-    arrays, own = np.load(npz), {}
-    for split in ("_train", "_test"):
-        chosen = np.isin(arrays[f"y{split}"], labels)
-        own |= {f"x{split}": arrays[f"x{split}"][chosen], f"y{split}": NAMES[arrays[f"y{split}"][chosen]]}
-    return own
-
-
-def saved(npz, *labels):
-    np.savez(path := f"{'-'.join(NAMES[list(labels)])}.npz", **delivery(npz, labels))
-    return path
-
-
 def first_run(npz, scenario="class", folder="0", **settings):
-    stream = TaskStream(saved(npz, 0, 1), 1, class_order=["ant", "bee"], scenario=scenario, seed=0)
+    stream = TaskStream(saved_classes(npz, 0, 1), 1, class_order=["ant", "bee"], scenario=scenario, seed=0)
     return fit(
         tiny_model(**{"replay": Concurrent(), "learning": {"epochs": 5}, **settings}), stream, RunFolder(folder)
     )
@@ -72,13 +72,15 @@ def test_three_deliveries_match_one_run(npz, method, scenario):
         for path in Path().glob("*.npz"):
             np.savez(path, **{name: x for name, x in dict(np.load(path)).items() if name.endswith("test")})
         before = {path: path.read_bytes() for path in Path(str(number - 1)).iterdir()}
-        model, stream = extend(str(number - 1), saved(npz, *labels), class_order=NAMES[list(labels)].tolist())
+        model, stream = extend(
+            str(number - 1), saved_classes(npz, *labels), class_order=NAMES[list(labels)].tolist()
+        )
         fit(model, stream, RunFolder(str(number)))
         assert before == {path: path.read_bytes() for path in Path(str(number - 1)).iterdir()}
 
     settings = {"replay": Concurrent(), "learning": {"epochs": 5}, **METHODS[method]}
     options = {"class_order": NAMES.tolist(), "scenario": scenario, "standardize": "first_task", "seed": 0}
-    whole = fit(tiny_model(**settings), single := TaskStream(saved(npz, *range(6)), 3, **options))
+    whole = fit(tiny_model(**settings), single := TaskStream(saved_classes(npz, *range(6)), 3, **options))
     assert [kept.tolist() for kept in model.memory.kept] == [kept.tolist() for kept in whole.memory.kept]
     for task, kept in enumerate(whole.memory.kept):
         assert torch.equal(stream.train.x[stream.rows(task, kept)], single.train.x[single.rows(task, kept)])
@@ -90,7 +92,7 @@ def test_three_deliveries_match_one_run(npz, method, scenario):
 def test_with_all_old_data_gone_its_cells_are_null_and_a_killed_extension_resumes(npz):
     first_run(npz, objective=replay.DERPlusPlus())
     Path("ant-bee.npz").unlink()
-    source = saved(npz, 2, 3)
+    source = saved_classes(npz, 2, 3)
     with pytest.warns(UserWarning, match="test data of task 0 is gone"):
         fit(*extend("0", source), RunFolder("whole"))
     found = results("whole")
@@ -107,10 +109,10 @@ def test_with_all_old_data_gone_its_cells_are_null_and_a_killed_extension_resume
 def test_known_classes_keep_their_outputs_and_new_ones_grow_the_head(npz):
     parent, start = first_run(npz), []
     note = on("on_train_start", lambda module: start.append(module.network.heads.weight.clone()))
-    model = fit(*extend("0", saved(npz, 1, 2), class_order=["cat", "bee"]), note)
+    model = fit(*extend("0", saved_classes(npz, 1, 2), class_order=["cat", "bee"]), note)
     assert model.layout.outputs == [[0, 1], [2, 1]]
     assert len(start[0]) == 3 and torch.equal(start[0][:2], parent.network.heads.weight)
-    assert fit(*extend("0", saved(npz, 5))).layout.outputs == [[0, 1], [2]]
+    assert fit(*extend("0", saved_classes(npz, 5))).layout.outputs == [[0, 1], [2]]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,7 @@ def test_runs_that_cannot_be_extended(npz, config, capsys):
     cli("fit", "--config", config, "--run_dir=run")
     new = f"--data.source={npz}"
     for flags, message in (
-        (["joint", f"--data.source={saved(npz, 2, 3)}"], "start a new run"),
+        (["joint", f"--data.source={saved_classes(npz, 2, 3)}"], "start a new run"),
         (["unfinished", new], "finish it first"),
         (["nowhere", new], "there is no run"),
         (["run"], "needs new data"),
@@ -210,11 +212,13 @@ def test_samples_that_change_sides_between_deliveries_are_counted(npz):
 
 
 def test_in_the_domain_scenario_two_classes_of_one_output_cannot_make_a_task(npz, capsys):
-    stream = TaskStream(saved(npz, 0, 1, 2, 3), 2, class_order=NAMES[:4].tolist(), scenario="domain", seed=0)
+    stream = TaskStream(
+        saved_classes(npz, 0, 1, 2, 3), 2, class_order=NAMES[:4].tolist(), scenario="domain", seed=0
+    )
     fit(tiny_model(), stream, RunFolder("0"))
     with pytest.raises(UsageError, match="share an output"):
-        fit(*extend("0", saved(npz, 0, 2)))
-    model = fit(*extend("0", saved(npz, 3)), RunFolder("1"))
+        fit(*extend("0", saved_classes(npz, 0, 2)))
+    model = fit(*extend("0", saved_classes(npz, 3)), RunFolder("1"))
     assert model.layout.outputs[-1] == [1]
     capsys.readouterr()
     cli("test", "--ckpt_path=1/last.ckpt")
@@ -223,7 +227,7 @@ def test_in_the_domain_scenario_two_classes_of_one_output_cannot_make_a_task(npz
 
 def test_in_the_domain_scenario_the_matching_of_new_names_is_said(npz):
     def outputs_and_warnings(*labels, **settings):
-        (stream := extend("0", saved(npz, *labels), **settings)[1]).setup()
+        (stream := extend("0", saved_classes(npz, *labels), **settings)[1]).setup()
         outputs = dict(zip(stream.layout.names[1], stream.layout.outputs[1], strict=True))
         return outputs, " ".join(stream.summary.warnings)
 
@@ -238,31 +242,31 @@ def test_in_the_domain_scenario_the_matching_of_new_names_is_said(npz):
 
 def test_anytime_metrics_cover_the_inherited_tasks_too_or_are_null(npz):
     before = first_run(npz, evaluate_every=4).history.during
-    model = fit(*extend("0", saved(npz, 2, 3)))
+    model = fit(*extend("0", saved_classes(npz, 2, 3)))
     during = model.history.during
     assert [each["row"] for each in during if each["task"] == 0] == [each["row"] for each in before] != []
     assert [each["step"] for each in during] == list(range(4 - 4 * len(before), model.global_step + 1, 4))
     assert model.stream.warnings() == []
     Path("ant-bee.npz").unlink()
-    model = fit(*extend("0", saved(npz, 2, 3)))
+    model = fit(*extend("0", saved_classes(npz, 2, 3)))
     assert model.metrics()["acc_anytime"] is None and "Anytime" in model.stream.warnings()[1]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_what_is_not_inherited_is_said_or_refused(npz):
-    arrays = dict(np.load(saved(npz, 0, 1)))
+    arrays = dict(np.load(saved_classes(npz, 0, 1)))
     np.savez("old.npz", **{name: x[:7] if name.endswith("test") else x for name, x in arrays.items()})
     fit(tiny_model(), TaskStream("old.npz", 1, scenario="domain", standardize="none"), RunFolder("0"))
-    model = fit(*extend("0", saved(npz, 1, 0), validation=0.2, standardize="none"))
+    model = fit(*extend("0", saved_classes(npz, 1, 0), validation=0.2, standardize="none"))
     untested, fwt, mixed = model.stream.warnings()[-3:]
     assert "bee" in untested and "FWT" in fwt and "validation" in mixed and model.metrics()["fwt"] is None
     with pytest.raises(UsageError, match=r"unset data\.mean"):
-        extend("0", saved(npz, 1, 0), mean=0.5, std=0.2)[1].setup()
+        extend("0", saved_classes(npz, 1, 0), mean=0.5, std=0.2)[1].setup()
 
 
 def test_an_old_test_set_with_other_labels_is_not_the_same(npz):
     def unmeasured():
-        (stream := extend("0", saved(npz, 2, 3))[1]).setup()
+        (stream := extend("0", saved_classes(npz, 2, 3))[1]).setup()
         return stream.unmeasured
 
     first_run(npz)

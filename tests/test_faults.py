@@ -10,9 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from filelock import FileLock
-from support import cli, refused, results, run_python, same_weights, wait_for
-from test_cli import printed_config
-from test_own_data import Bomb
+from support import Bomb, cli, printed_config, refused, results, run_python, same_weights, wait_for
 
 from cl_replay.cli.main import main
 from cl_replay.training.checkpoints import read_checkpoint

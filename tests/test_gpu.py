@@ -11,10 +11,8 @@ import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.accelerators import MPSAccelerator
 from pretend_gpu import Gpu
-from support import cli, fit, results, tiny_model, tiny_stream
-from test_extend import saved
-from test_integrations import Net, avalanche, tiny_benchmark
-from test_own_module import Digits, digit_tasks
+from support import Digits, cli, digit_tasks, fit, results, saved_classes, tiny_model, tiny_stream
+from support_avalanche import Net, avalanche, tiny_benchmark
 from torch import nn
 
 from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, Joint, ReplayLoop, Sequential, replay
@@ -163,9 +161,9 @@ def test_without_the_guard_a_resnet_is_in_channels_last_on_mps(npz, monkeypatch)
 
 
 def test_a_run_is_extended(gpu, npz):
-    stream = TaskStream(saved(npz, 0, 1), 1, scenario="class", seed=0)
+    stream = TaskStream(saved_classes(npz, 0, 1), 1, scenario="class", seed=0)
     fit_on(gpu, method("iCaRL"), stream, RunFolder("first"))
-    assert fit_on(gpu, *extend("first", saved(npz, 2, 3)), RunFolder("second")) == []
+    assert fit_on(gpu, *extend("first", saved_classes(npz, 2, 3)), RunFolder("second")) == []
     assert len(results("second")["matrix"]) == 2
 
 

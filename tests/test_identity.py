@@ -12,8 +12,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import ROOT, cli, fit, refused, results, same_weights, tiny_model, tiny_stream
-from test_sweep import listed, table
+from support import ROOT, cli, fit, listed, refused, results, same_weights, table, tiny_model, tiny_stream
 from torch import nn
 from torch.nn.functional import cross_entropy
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from support import fit, same_weights, tiny_stream
+from support_avalanche import Steps, avalanche, learner, plugins, tiny_benchmark
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import IterableDataset, TensorDataset
 
 from cl_replay import Concurrent, Finetune, Hybrid, Joint, Plan, ReplayLoop, Sequential, Strategy
-from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.errors import UsageError
 from cl_replay.integrations import StrategyPlugin
 from cl_replay.replay import (
@@ -26,49 +26,7 @@ from cl_replay.replay import (
 )
 from cl_replay.training import OwnModel, RunFolder
 
-avalanche = import_avalanche()
-plugins = avalanche.training.plugins
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:No loggers specified")
-
-
-def tiny_benchmark(tasks=3):
-    """A sample's first feature is its class, and its second is unique."""
-    y = torch.arange(2 * tasks).repeat(10)
-    data = TensorDataset(torch.stack([y, torch.arange(len(y)) / 100, torch.randn(len(y))], 1), y)
-    data.targets = y.tolist()
-    return avalanche.benchmarks.nc_benchmark(
-        data, data, tasks, True, shuffle=False, class_ids_from_zero_in_each_exp=True
-    )
-
-
-class Net(avalanche.models.MultiTaskModule):
-    def __init__(self):
-        super().__init__()
-        self.body = nn.Sequential(nn.Linear(3, 6), nn.BatchNorm1d(6), nn.Tanh())
-        self.heads = avalanche.models.MultiHeadClassifier(6, masking=False)
-
-    def forward(self, x, tasks):
-        return self.heads(self.body(x), tasks)
-
-
-def learner(*added, make=lambda optimizer: []):
-    model = Net()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    evaluator = plugins.EvaluationPlugin(avalanche.evaluation.metrics.accuracy_metrics(epoch=True, stream=True))
-    options = {"train_mb_size": 8, "train_epochs": 2, "evaluator": evaluator}
-    return avalanche.training.Naive(model=model, optimizer=optimizer, plugins=[*added, *make(optimizer)], **options)
-
-
-class Steps(avalanche.core.SupervisedPlugin):
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def before_update(self, host, **kwargs):
-        assert torch.equal(host.mb_x[:, 0].long(), 2 * host.mb_task_id + host.mb_y)
-        penalty = float((host.loss - host.criterion()).detach())
-        step = {"tasks": host.mb_task_id.tolist(), "lr": host.optimizer.param_groups[0]["lr"], "penalty": penalty}
-        self.seen.append({**step, "updating": host.model.body[1].training, "ids": host.mb_x[:, 1].tolist()})
 
 
 def test_reviews_have_their_own_recipe_beside_ewc_and_a_scheduler():

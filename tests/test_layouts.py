@@ -10,8 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import cli, fit, refused, results, tiny_model
-from test_own_data import load, saved, write_tree
+from support import cli, fit, load, refused, results, saved, tiny_model, write_tree
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from cl_replay.data import TaskStream, storage

@@ -8,8 +8,20 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import LightningModule
-from support import TinyNet, cli, fit, on, quiet_trainer, refused, results, same_weights, tiny_model, tiny_stream
-from test_resume import Killed, kill_at
+from support import (
+    Killed,
+    TinyNet,
+    cli,
+    fit,
+    kill_at,
+    on,
+    quiet_trainer,
+    refused,
+    results,
+    same_weights,
+    tiny_model,
+    tiny_stream,
+)
 from torch import nn
 from torch.nn.functional import cross_entropy
 

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, cli, refused, results, run_python
-from test_report import BASE, OTHER, write_sweep
+from support import BASE, OTHER, ROOT, cli, refused, results, run_python, write_sweep
 
 from cl_replay.data.storage import memory_budget, shared_by
 from cl_replay.experiments.workers import MAY_FORK, local_workers

@@ -11,9 +11,20 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from support import TinyNet, cli, fit, on, results, run_python, same_weights, tiny_model, tiny_stream
-from test_avalanche_benchmarks import B, Batches, host_of, nc
-from test_distributed import LOOPBACK, dump
+from support import (
+    LOOPBACK,
+    TinyNet,
+    cli,
+    dump,
+    fit,
+    on,
+    results,
+    run_python,
+    same_weights,
+    tiny_model,
+    tiny_stream,
+)
+from support_avalanche import B, Batches, host_of, nc
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 

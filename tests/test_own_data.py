@@ -11,24 +11,13 @@ import pytest
 import torch
 from numpy.lib import format as npy
 from PIL import Image
-from support import fit, same_weights, tiny_model
+from support import Bomb, fit, load, same_weights, saved, tiny_model, write_tree
 
-from cl_replay.data import TaskStream, storage
+from cl_replay.data import storage
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP
 
 NAMES = ["apple", "café au lait", "dog", "train"]
-
-
-def load(source, **settings):
-    stream = TaskStream(str(source), seed=0, **settings)
-    stream.setup()
-    return stream
-
-
-def saved(arrays, save=np.savez, **settings):
-    save("data.npz", **arrays)
-    return load("data.npz", **settings)
 
 
 @pytest.mark.parametrize(
@@ -71,11 +60,6 @@ def test_feature_vectors_in_uneven_classes_that_the_tasks_do_not_divide():
     assert (stream.sizes, [len(test.y) for test in stream.test]) == ([32 + 1 + 9, 20 + 24], [8 + 1 + 2, 5 + 6])
     model = fit(tiny_model(backbone=MLP([16]), learning={"epochs": 20, "decay_at": ()}), stream)
     assert model.metrics()["acc"] > 0.9
-
-
-class Bomb:
-    def __reduce__(self):
-        return Path("unpickled").touch, ()
 
 
 @pytest.mark.parametrize(
@@ -146,12 +130,6 @@ def test_data_past_the_memory_budget_is_mapped_and_trains_the_same(npz, monkeypa
     assert {x.data_ptr() for x, _ in (stream.train, *stream.test)} <= {array.ctypes.data for array in made}
     assert same_weights(fit(tiny_model(), stream), in_memory)
     assert not list(storage.cache_folder().iterdir())
-
-
-def write_tree(root, arrays, split, save=lambda image, path, index: image.save(path.with_suffix(".png"))):
-    for index, (pixels, name) in enumerate(zip(arrays[f"x{split}"], arrays[f"y{split}"], strict=True)):
-        (Path(root) / name).mkdir(parents=True, exist_ok=True)
-        save(Image.fromarray(pixels), Path(root, name, f"{index:03}"), index)
 
 
 @pytest.fixture

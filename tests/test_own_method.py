@@ -4,9 +4,23 @@ import random
 
 import pytest
 import torch
-from support import ROOT, TinyNet, cli, fit, on, results, run_python, same_weights, tiny_model, tiny_stream
-from test_distributed import LOOPBACK, dump
-from test_resume import Killed, kill_at, outcome
+from support import (
+    LOOPBACK,
+    ROOT,
+    Killed,
+    TinyNet,
+    cli,
+    dump,
+    fit,
+    kill_at,
+    on,
+    outcome,
+    results,
+    run_python,
+    same_weights,
+    tiny_model,
+    tiny_stream,
+)
 from torch.nn.functional import cross_entropy
 
 from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, Sequential, replay

@@ -10,7 +10,18 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, Timer, TQDMProgressBar
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import SingleDeviceStrategy
-from support import ROOT, cli, fit, on, quiet_trainer, results, same_weights, tiny_stream
+from support import (
+    EXAMPLES,
+    Digits,
+    cli,
+    digit_tasks,
+    fit,
+    on,
+    quiet_trainer,
+    results,
+    same_weights,
+    tiny_stream,
+)
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import ChainDataset, DataLoader, TensorDataset
@@ -21,16 +32,7 @@ from cl_replay.experiments.runs import find_runs
 from cl_replay.replay import OnlineReservoir, PerClass, Recipe
 from cl_replay.training import OwnModel, RunFolder, fit_tasks
 
-EXAMPLES = ROOT / "docs" / "examples"
-Digits = runpy.run_path(str(EXAMPLES / "classifier.py"))["Digits"]
 pytestmark = pytest.mark.filterwarnings("ignore:.*does not have many workers", "ignore:.*no logger configured")
-
-
-def digit_tasks(count):
-    """Each class is bright in a feature of its own."""
-    y = torch.arange(2 * count).repeat_interleave(12)
-    x = torch.randn(2, len(y), 64, generator=torch.Generator().manual_seed(0)) / 4 + torch.eye(64)[y]
-    return [[TensorDataset(part[y // 2 == task], y[y // 2 == task]) for task in range(count)] for part in x]
 
 
 def two_epochs(stage):

@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import TinyNet, fit, on, same_weights, tiny_model, tiny_stream
-from test_integrations import avalanche
+from support_avalanche import avalanche
 from torch import nn
 from torch.nn.functional import cross_entropy, normalize
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from support import cli
-from test_integrations import avalanche, plugins
+from support_avalanche import avalanche, plugins
 from torch import nn
 from torch.utils.data import TensorDataset
 

@@ -11,31 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
-from support import cli, refused
+from support import BASE, OTHER, cli, refused, write_sweep
 
 from cl_replay.experiments.estimates import holm, seeds_needed
 
-BASE = [0.612, 0.583, 0.655, 0.590, 0.634]
-OTHER = [0.620, 0.589, 0.651, 0.607, 0.645]
 HOSTILE = "=1+1 <script>x</script> a|b $\\bad{_&%#}$"
-
-
-def write_sweep(variants, change=lambda variant, seed, results: None):
-    runs = []
-    for index, (variant, accuracies) in enumerate(variants.items()):
-        for seed, acc in enumerate(accuracies):
-            folder = Path("sweep", f"{index}-{seed}")
-            runs.append({"condition": "", "variant": variant, "seed": seed, "folder": folder.name})
-            if acc is None:
-                continue
-            plan = {"task": 1, "stages": [[1], [0]], "reason": variant, "scores": {"Cosine": {"0": -0.25}}}
-            results = {"format": 1, "complete": True, "measure": "accuracy", "seed": seed, "settings": {}}
-            results |= {"matrix": [[0.8, None], [acc, acc]], "acc": acc, "bwt": acc - 0.8, "bwt_final": acc - 0.8}
-            results |= {"samples_trained": 1000, "train_seconds": 2, "evaluated_on": "test", "plans": [{}, plan]}
-            change(variant, seed, results)
-            folder.mkdir(parents=True)
-            (folder / "results.json").write_text(json.dumps(results))
-    Path("sweep/sweep.json").write_text(json.dumps({"format": 1, "baseline": "base", "runs": runs}))
 
 
 def report(capsys, *flags, folder="sweep"):

@@ -7,7 +7,19 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from support import TinyNet, fit, on, results, run_python, same_weights, tiny_model, tiny_stream
+from support import (
+    Killed,
+    TinyNet,
+    fit,
+    kill_at,
+    on,
+    outcome,
+    results,
+    run_python,
+    same_weights,
+    tiny_model,
+    tiny_stream,
+)
 
 from cl_replay import Concurrent, Sequential
 from cl_replay.errors import UsageError
@@ -27,26 +39,6 @@ RECIPES = {
         "scheduler_interval": "step",
     },
 }
-
-
-class Killed(Exception):
-    pass
-
-
-def kill_at(step):
-    def kill(module, *_):
-        if module.global_step == step:
-            raise Killed
-
-    return on("on_train_batch_start", kill)
-
-
-def outcome(folder):
-    found = results(folder)
-    del found["train_seconds"]
-    saved = torch.load(Path(folder) / "last.ckpt", weights_only=True)
-    kept = [positions.tolist() for positions in saved["cl_replay"]["memory"]["kept"]]
-    return found, kept, saved["global_step"], {name: x.tolist() for name, x in saved["state_dict"].items()}
 
 
 @pytest.mark.parametrize("recipe", RECIPES)

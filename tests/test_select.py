@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import yaml
-from support import cli, refused, results
-from test_sweep import listed
+from support import cli, listed, refused, results
 
 from cl_replay.errors import UsageError
 from cl_replay.experiments.grid import Grid

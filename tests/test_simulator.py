@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from test_theory import FAR, Scripted, random_problem
+from support import FAR, Scripted, random_problem
 
 from cl_replay import Concurrent, Finetune, Hybrid, Sequential
 from cl_replay.linear import EqualGaps, Problem, expected_errors, simulate, simulator

@@ -1,12 +1,10 @@
-import csv
 import json
 import os
 import signal
 from pathlib import Path
 
 import pytest
-from support import ROOT, cli, refused, results, start_python, wait_for
-from test_wandb import read_records
+from support import ROOT, cli, listed, read_records, refused, results, start_python, table, wait_for
 
 from cl_replay.experiments.runs import state_of
 from cl_replay.experiments.sweep import SWEEPS, Sweep
@@ -25,18 +23,6 @@ variants:
   hybrid:
 """)
     return "study.yaml"
-
-
-def listed(capsys, *arguments):
-    capsys.readouterr()
-    cli("sweep", *arguments, "--dry_run")
-    return [(line.split()[0], line.split()[-1].strip("()")) for line in capsys.readouterr().out.splitlines()]
-
-
-def table(capsys, folder):
-    capsys.readouterr()
-    cli("report", folder, "--format=csv")
-    return [row for row in csv.DictReader(capsys.readouterr().out.splitlines()) if row["metric"] != "train_seconds"]
 
 
 @pytest.mark.slow

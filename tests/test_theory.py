@@ -7,16 +7,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support import FAR, Scripted, random_problem
 
-from cl_replay import Concurrent, Finetune, Hybrid, Plan, Sequential, Strategy
+from cl_replay import Concurrent, Finetune, Hybrid, Sequential
 from cl_replay.errors import UsageError
 from cl_replay.linear import (
     BestPlan,
     Clustered,
     EqualGaps,
-    GivenTruths,
     NoFormula,
-    Orthonormal,
     Problem,
     crossing_gap,
     expected_errors,
@@ -26,14 +25,8 @@ from cl_replay.linear import (
 from cl_replay.linear.thresholds import gap_coefficient
 from cl_replay.replay import Everything, GradientCosine, RandomOrder, Reservoir, TaskBalanced, TrueGap
 
-NEAR, FAR = Problem(truths=EqualGaps(0.2)), Problem(truths=Orthonormal())
+NEAR = Problem(truths=EqualGaps(0.2))
 NOISY = Problem(4, 100, 20, 0.5, EqualGaps(1.0))
-
-
-def random_problem(seed, tasks, dim, samples, noise=0.0):
-    rng = np.random.default_rng(seed)
-    vectors = rng.normal(size=dim) + rng.normal(size=(tasks, dim)) * rng.uniform(0, 1.2, (tasks, 1))
-    return Problem(tasks, dim, samples, noise, GivenTruths(vectors / dim**0.5))
 
 
 @pytest.mark.parametrize(
@@ -179,14 +172,6 @@ def test_where_the_conditions_hold_memory_helps_identical_tasks(tasks, dim, memo
 def test_the_conditions_at_their_edges():
     assert [memory_conditions(5, dim, 24, 24)["reservoir"] for dim in (192, 193)] == [False, True]
     assert [memory_conditions(5, dim, 24, 24)["full_rehearsal"] for dim in (600, 601)] == [False, True]
-
-
-class Scripted(Strategy):
-    def __init__(self, plans):
-        self.plans = plans
-
-    def plan(self, context):
-        return Plan(self.plans[context.task])
 
 
 def every_hybrid_plan(task):

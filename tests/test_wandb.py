@@ -1,14 +1,12 @@
 """The real client, offline."""
 
 import json
-import struct
 from pathlib import Path
 
 import pytest
 import wandb
-from support import cli, refused, results
+from support import as_dict, cli, read_records, refused, results
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from wandb.proto.wandb_internal_pb2 import Record
 
 from cl_replay.reporting.workspace import build_workspace
 
@@ -23,28 +21,9 @@ def private_wandb(tmp_path, monkeypatch):
     wandb.teardown()
 
 
-def read_records(path):
-    """A log of 32 KiB blocks, in which a record is one or more fragments, each behind a 7-byte header."""
-    data, at, pending = path.read_bytes(), 7, b""
-    while at + 7 <= len(data):
-        if 32768 - at % 32768 < 7:
-            at += 32768 - at % 32768
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, at)
-        pending += data[at + 7 : at + 7 + length]
-        at += 7 + length
-        if kind in (1, 4):  # whole, or last
-            yield Record.FromString(pending)
-            pending = b""
-
-
 def sent(folder, kind):
     files = sorted(Path(folder).glob("wandb/offline-run-*/*.wandb"))
     return [getattr(record, kind) for file in files for record in read_records(file) if record.HasField(kind)]
-
-
-def as_dict(items):
-    return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
 def test_one_run_across_a_resume_holds_the_values_of_results_json(config):

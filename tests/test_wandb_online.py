@@ -7,8 +7,7 @@ from pathlib import Path
 
 import pytest
 import wandb
-from support import ROOT, cli, results, run_python
-from test_wandb import as_dict, read_records
+from support import ROOT, as_dict, cli, read_records, results, run_python
 from wandb_server import KEY, Server
 
 
