@@ -1,21 +1,16 @@
-"""Dividing a source into tasks, with Avalanche's `nc_benchmark`."""
+"""Importing Avalanche, and building its benchmarks, without writing to the home folder."""
 
 import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import torch
-from torch.utils.data import TensorDataset
-
 from cl_replay.data import storage
-from cl_replay.data.sources import Source
-from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import UsageError
 from cl_replay.settings import import_object
 
@@ -53,30 +48,3 @@ def built(benchmark: Any, arguments: dict[str, Any]) -> Any:
             return import_object("data.benchmark", benchmark)(**arguments)
         except TypeError as error:
             raise UsageError(f"data.benchmark_args: {error}") from error
-
-
-def split_by_class(source: Source, groups: Sequence[Sequence[int]]) -> list[Task]:
-    """One task for each group of class positions."""
-    labels = TensorDataset(torch.arange(len(source.y_train)), source.y_train)
-    labels.targets = source.y_train.tolist()  # type: ignore[attr-defined]
-    benchmark = import_avalanche().benchmarks.nc_benchmark(
-        labels,
-        labels,  # Avalanche fails on a test set that lacks a class.
-        n_experiences=len(groups),
-        task_labels=True,
-        fixed_class_order=[label for group in groups for label in group],
-        per_exp_classes={task: len(group) for task, group in enumerate(groups)},
-        class_ids_from_zero_in_each_exp=True,
-    )
-    local = torch.tensor(benchmark.class_mapping)
-
-    train, test = Samples(source.x_train, local[source.y_train]), Samples(source.x_test, local[source.y_test])
-    return [
-        Task(
-            train.take(torch.tensor(sorted(benchmark.train_exps_patterns_assignment[task]))),
-            test.take(torch.isin(source.y_test, torch.tensor(group))),
-            [source.classes[label] for label in group],
-            [source.names[label] for label in group],
-        )
-        for task, group in enumerate(groups)
-    ]

@@ -35,8 +35,7 @@ def _variations(task: Task, count: int, change: Callable[[Tensor, int], Tensor])
     check_samples(f"{count} tasks", [count * len(task.train.y), *task.train.x.shape[1:]])
 
     def vary(samples: Samples, number: int) -> Samples:
-        return Samples(
-            storage.collect((change(x, number) for x in storage.chunks(samples.x)), len(samples.x)), samples.y
-        )
+        changed = (change(x, number) for x in storage.chunks(samples.x))
+        return Samples(storage.collect(changed, len(samples.x)), samples.y)
 
     return [task, *(replace(task, train=vary(task.train, n), test=vary(task.test, n)) for n in range(1, count))]

@@ -85,8 +85,7 @@ def _tests_by_class(trains: list[Experience], tests: list[Experience], summary: 
         f"the benchmark has {len(trains)} training but {len(tests)} test experiences, and those share classes, "
         "so it is unknown which tests which: give it one test experience for each",
     )
-    x = storage.collect((test.samples.x for test in tests), sum(len(test.heads) for test in tests))
-    whole, heads = Samples(x, torch.cat([test.samples.y for test in tests])), torch.cat([t.heads for t in tests])
+    whole, heads = Samples.joined([test.samples for test in tests]), torch.cat([test.heads for test in tests])
     # One test set for all tasks may carry no task labels, which then matter only where labels are reused.
     trained = set().union(*(train.pairs() for train in trains))
     by_label_alone = len(heads.unique()) == 1 and len({label for _, label in trained}) == len(trained)

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,9 +14,7 @@ from cl_replay.data.tasks import Samples
 def with_labels_as_outputs(stream: TaskStream) -> TaskStream:
     """A benchmark's stream for a model that, as in Avalanche, has the output `c` for the class `c`."""
     layout, own = stream.layout, copy.copy(stream)
-    label_of = {
-        u: c for pair in zip(layout.outputs, layout.classes, strict=True) for u, c in zip(*pair, strict=True)
-    }
+    label_of = dict(zip(chain(*layout.outputs), chain(*layout.classes), strict=True))
     labels: Any = layout.classes
     if [[label_of[unit] for unit in row] for row in layout.outputs] != labels:
         return stream  # The domain scenario was asked for, to put different labels on one output.

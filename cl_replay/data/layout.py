@@ -32,9 +32,12 @@ class Layout:
     """Those of the source's arrays."""
     scale: dict[str, Any] | None = None
     """The fields of the training set's `Scale`."""
-
     unpadded_shape: list[int] | None = None
     """Of a sample before `pad_to`."""
+
+    @property
+    def output_count(self) -> int:
+        return max(map(max, self.outputs)) + 1
 
     def sample_form(self) -> Form:
         return Form(self.unpadded_shape or self.shape, self.dtype, self.axes)

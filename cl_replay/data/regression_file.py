@@ -2,6 +2,7 @@
 
 import statistics
 from abc import abstractmethod
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -93,16 +94,14 @@ class RegressionFile(StoredTasks):
         train, test = (_tasks_of(Npz(path), split) for split in ("train", "test"))
         require(len(train) == len(test), f"{path} has {len(train)} tasks to train on and {len(test)} to test on")
         require(train[0].x.shape[1] == test[0].x.shape[1], f"{path}: x_train and x_test differ in their features")
-        self._content = fingerprint(
-            [part for own in (*train, *test) for part in own], str([len(x) for x, _ in train])
-        )
+        self._content = fingerprint(chain(*train, *test), str([len(x) for x, _ in train]))
         if self.validation:
             train, test = map(list, zip(*map(self._held_out, range(len(train)), train), strict=True))
         else:
             for name, part in (("x_test", 0), ("y_test", 1)):
                 trained, tested = ([own[part].reshape(len(own.y), -1) for own in split] for split in (train, test))
                 self._warnings += Scale.of(trained).check(f"the array {name}", tested)
-        self.fingerprint = fingerprint(part for own in (*train, *test) for part in own)
+        self.fingerprint = fingerprint(chain(*train, *test))
         return train, test
 
     def _held_out(self, task: int, own: Samples) -> tuple[Samples, Samples]:
@@ -117,10 +116,8 @@ def _tasks_of(file: Npz, split: str) -> list[Samples]:
     x, y, tasks = (_numbers(file, f"{part}_{split}") for part in ("x", "y", "task"))
     require(x.ndim == 2 and x.numel(), f"{file.path}: x_{split} must be samples x features, not {tuple(x.shape)}")
     for name, values in ((f"y_{split}", y), (f"task_{split}", tasks)):
-        problem = (
-            f"{file.path}: {name} must hold one number for each of {len(x)} samples, not {tuple(values.shape)}"
-        )
-        require(values.shape in ((len(x),), (len(x), 1)), problem)
+        needs = f"{name} must hold one number for each of {len(x)} samples"
+        require(values.shape in ((len(x),), (len(x), 1)), f"{file.path}: {needs}, not {tuple(values.shape)}")
     y, tasks, found = y.flatten(), tasks.flatten(), tasks.unique().tolist()
     first = ", ".join(f"{task:g}" for task in found[:6])
     require(len(found) <= MAX_TASKS, f"{file.path}: task_{split} names over {MAX_TASKS:,} tasks")

@@ -119,9 +119,8 @@ def _as_samples(source: str, raw: Raw, reading: Reading) -> tuple[list[Tensor], 
     )
     if like and not axes:
         axes = axes_like(raw.splits[0].x, like.shape, like.axes)
-    return as_samples(
-        {f"{source}: {split.x_name}": split.x for split in raw.splits}, axes, like.dtype if like else None
-    )
+    named = {f"{source}: {split.x_name}": split.x for split in raw.splits}
+    return as_samples(named, axes, like.dtype if like else None)
 
 
 def _from_raw(source: str, raw: Raw, reading: Reading) -> Source:

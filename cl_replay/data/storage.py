@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import platformdirs
@@ -20,6 +21,7 @@ from torch import Tensor
 from cl_replay.errors import require
 from cl_replay.limits import check_samples
 
+Rows = TypeVar("Rows", Tensor, np.ndarray)
 CHUNK_VALUES = 2**22
 _in_memory: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 _processes = ContextVar("processes", default=1)
@@ -90,8 +92,10 @@ def chunk_rows(shape: Sequence[int]) -> int:
     return max(1, CHUNK_VALUES // max(1, math.prod(shape[1:])))
 
 
-def chunks(x: Tensor) -> Sequence[Tensor]:
-    return x.split(chunk_rows(x.shape))
+def chunks(x: Rows) -> Iterator[Rows]:
+    """At least one, which may be empty."""
+    rows = chunk_rows(x.shape)
+    return (x[start : start + rows] for start in range(0, max(1, len(x)), rows))
 
 
 def collect(parts: Iterable[Tensor], count: int) -> Tensor:

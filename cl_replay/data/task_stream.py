@@ -1,6 +1,7 @@
 """The data module for classification."""
 
 import itertools
+import json
 import os
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
@@ -13,20 +14,19 @@ from torch import Tensor
 
 from cl_replay.data import benchmarks, domains, storage
 from cl_replay.data.augment import pad
-from cl_replay.data.blurry import blurred
-from cl_replay.data.class_groups import DEFAULT_TASKS, check_counts, class_groups
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.given_benchmark import read_benchmark
+from cl_replay.data.increment import Increment
 from cl_replay.data.layout import Layout, assign_outputs, shared_heads
 from cl_replay.data.readers.axes import AXES, TOKENS
 from cl_replay.data.readers.reading import Reading
-from cl_replay.data.sample_stream import SampleStream
-from cl_replay.data.scales import Scale
+from cl_replay.data.scales import Scale, check_standardization, standardization
 from cl_replay.data.setting_types import SourceSetting
 from cl_replay.data.sources import Source, form_of, known_name, load_source
-from cl_replay.data.standardization import check_standardization, standardization
-from cl_replay.data.stream import fingerprint
-from cl_replay.data.tasks import Samples, Task, hold_out, untested
+from cl_replay.data.splitter import DEFAULT_TASKS, ClassSplitter
+from cl_replay.data.stream import Stream, fingerprint
+from cl_replay.data.tasks import Samples, Task, blurred, hold_out, untested
+from cl_replay.devices import CPU, for_float64, free_bytes, send
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import object_name
@@ -34,7 +34,7 @@ from cl_replay.settings import object_name
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
 
 
-class TaskStream(SampleStream):
+class TaskStream(Stream):
     """A data set divided into classification tasks, or an Avalanche benchmark.
 
     Args:
@@ -66,9 +66,17 @@ class TaskStream(SampleStream):
         blurry: This share of each task's training samples arrives in the other tasks, evenly.
     """
 
+    layout: Layout
+    train: Samples
+    test: list[Samples]
+    train_features: Tensor | None = None
+    test_features: list[Tensor] | None = None
+    """A frozen backbone's, in the copy of the stream that its module holds."""
     first_task = 0
     """How many tasks come before those of `source`, in an extension."""
     read_in_training = ("augment",)
+    _device = CPU
+    _increment: Increment | None = None
     _shared: Path | None = None
     _source: Source | None = None
     _source_fingerprint = ""
@@ -122,17 +130,14 @@ class TaskStream(SampleStream):
     def _check_settings(self) -> None:
         """Again before the data is read, since they may have been set as attributes."""
         kind, side = self.kind, self.image_size
-        check_counts(self.num_tasks, self.classes_per_task, kind)
+        self._splitter()
         check_standardization(self.standardize, self.mean, self.std)
         require(side is None or side > 0, f"data.image_size must be above 0, not {side}")
         for name, share in (("validation", self.validation), ("blurry", self.blurry)):
             require(0 <= share < 1, f"data.{name} is a share from 0 to below 1, not {share}")
-        require_choice("data.kind", kind, ["split", *DOMAINS])
         require(
             kind == "split" or self.scenario != "class", f"a {kind} stream adds no classes: set another scenario"
         )
-        if self.scenario is not None:
-            require_choice("data.scenario", self.scenario, ["task", "class", "domain"])
         if self.axes is not None:
             require_choice("data.axes", self.axes, AXES)
         if self.benchmark is not None:
@@ -195,6 +200,10 @@ class TaskStream(SampleStream):
     def share_work(self, folder: Path) -> None:
         self._shared = folder  # Private, or it would count in the run's identity.
 
+    def follow(self, known: Layout, first_task: int) -> None:
+        """Read the data for a model that has learned `known`, as the tasks from `first_task` on."""
+        self._increment, self.first_task = Increment(known), first_task
+
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "layout"):
             with self._own_share_of_memory():
@@ -206,30 +215,26 @@ class TaskStream(SampleStream):
 
     def _lay_out(self) -> None:
         tasks, scenario = self.clean_tasks()
-        first = tasks[0].train.x
+        first = first_task = tasks[0].train.x
         scale = Scale.of([task.train.x for task in tasks])
         self.summary.warnings += untested(tasks, self.first_task)
         self.summary.describe_stream(tasks, scale, self.axes)
         if self.axes != TOKENS and not self.validation:
             self.summary.warnings += scale.check("the test set", [task.test.x for task in tasks])
-        outputs = self._assign_outputs(tasks, scenario)
-        first_task = tasks[0].train.x
+        if self._increment:
+            outputs = self._increment.assign_outputs(tasks, self.summary, bool(self.class_order))
+        else:
+            outputs = assign_outputs(tasks, scenario)
         tasks = [self.corrupted(task, number) for number, task in enumerate(tasks)]
-        units = [torch.tensor(row) for row in outputs]
-        self.sizes = [len(task.train.y) for task in tasks]
-        self.sample_bytes = first[0].nbytes
-        self.train = Samples(
-            storage.collect((task.train.x for task in tasks), sum(self.sizes)),
-            torch.cat([unit[task.train.y] for unit, task in zip(units, tasks, strict=True)]),
-        )
+        self.sizes, self.sample_bytes = [len(task.train.y) for task in tasks], first[0].nbytes
+        self.test = [task.test.relabelled(row) for task, row in zip(tasks, outputs, strict=True)]
+        train = Samples.joined([task.train.relabelled(row) for task, row in zip(tasks, outputs, strict=True)])
         if self.blurry:
             require(scenario != "task", "a blurry stream's samples have no task label: set data.scenario to class")
-            self.train, self.sizes = blurred(self.train, self.sizes, self.blurry, self.seed)
-            first_task = self.train.x[: self.sizes[0]]
+            train, self.sizes = blurred(train, self.sizes, self.blurry, self.seed)
+            first_task = train.x[: self.sizes[0]]
         mean, std = self._standardization(scale, first_task)
-        self.starts = [0, *itertools.accumulate(self.sizes)]
-        self.task_ids = torch.repeat_interleave(torch.tensor(self.sizes))
-        self.test = [Samples(task.test.x, unit[task.test.y]) for unit, task in zip(units, tasks, strict=True)]
+        self._hold(train, self.sizes)
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
         classes, names = [task.classes for task in tasks], [task.names for task in tasks]
         self.layout = Layout(
@@ -241,6 +246,42 @@ class TaskStream(SampleStream):
             is_blurry=bool(self.blurry),
             unpadded_shape=self._unpadded_shape if self.pad_to else None,
         )
+
+    def _hold(self, train: Samples, counts: list[int]) -> None:
+        """`train` has so many rows of each task, task after task."""
+        self.train, self.starts = train, [0, *itertools.accumulate(counts)]
+        self.task_ids = torch.repeat_interleave(torch.tensor(counts))
+
+    def state_dict(self) -> dict[str, Any]:
+        layout = self.layout
+        return {"shape": layout.shape, "dtype": layout.dtype, "class names": json.dumps(layout.names)}
+
+    def summary_text(self) -> str:
+        return self.summary.text(self.layout.scenario, self.facts()["evaluated_on"])
+
+    def warnings(self) -> list[str]:
+        return list(self.summary.warnings)
+
+    def to(self, device: torch.device) -> None:
+        """Move the training set to the device, unless it would crowd out the network."""
+        self._device = device
+        require(
+            self.train.x.dtype != torch.float64 or for_float64(device) == device,
+            f"this data needs float64, which {device.type} lacks: centre it, or set trainer.accelerator to cpu",
+        )
+        home = device if self.train.x.nbytes < free_bytes(device) / 4 else CPU
+        self.train = Samples(self.train.x.to(home), self.train.y.to(home))
+        self.task_ids = self.task_ids.to(home)
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        return send(self.train.x.index_select(0, rows), self._device)
+
+    def rows(self, task: int, positions: Tensor) -> Tensor:
+        """In `train`, for positions in a task's training set."""
+        return self.starts[task] + positions
+
+    def labels(self, task: int) -> Tensor:
+        return self.train.y[self.starts[task] : self.starts[task + 1]]
 
     def facts(self) -> dict[str, Any]:
         return {
@@ -256,18 +297,17 @@ class TaskStream(SampleStream):
 
     def clean_tasks(self) -> tuple[list[Task], str]:
         """The tasks before any corruption, and their scenario."""
+        if self._increment:
+            self._increment.check_settings(self.scenario, self.kind, self.blurry, self.image_size)
         if self.benchmark is None:
             source, self._source = self._source or self._load(), None
-            self.summary = source.summary
-            groups = class_groups(source, self.class_order, self.classes_per_task, self._task_count(), self.seed)
-            tasks = benchmarks.split_by_class(source, groups)
+            tasks, self.summary = self._splitter().split(source), source.summary
             scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
         else:
             self._check_settings()
             with seeded(self.seed, "benchmark"):
-                tasks, scenario, self.summary = read_benchmark(
-                    benchmarks.built(self.benchmark, self.benchmark_args), self.scenario
-                )
+                benchmark = benchmarks.built(self.benchmark, self.benchmark_args)
+                tasks, scenario, self.summary = read_benchmark(benchmark, self.scenario)
             self.source_form = form_of(tasks[0].train.x, [(task.head, task.names) for task in tasks])
         if self.validation:
             rngs = (generator(self.seed, "validation", self.first_task + number) for number in range(len(tasks)))
@@ -279,6 +319,9 @@ class TaskStream(SampleStream):
             # After the validation split, so that no task trains on what another holds out.
             tasks = DOMAINS[self.kind](tasks[0], self.num_tasks or DEFAULT_TASKS, self.seed)
         require_tasks("data.corruptions", self.chains, len(tasks))
+        if self._increment:
+            self.summary.warnings += self._increment.check_samples([task.train.x for task in tasks])
+            scenario = self._increment.known.scenario
         return tasks, scenario
 
     def corrupted(self, task: Task, number: int) -> Task:
@@ -288,16 +331,17 @@ class TaskStream(SampleStream):
         train = corrupt(task.train, chain, seed, len(task.classes), self._shared)
         return replace(task, train=train, test=corrupt(task.test, on_test, seed, len(task.classes), self._shared))
 
-    def _task_count(self) -> int | None:
-        return 1 if self.kind in DOMAINS else self.num_tasks
-
-    def _assign_outputs(self, tasks: list[Task], scenario: str) -> list[list[int]]:
-        return assign_outputs(tasks, scenario)
+    def _splitter(self) -> ClassSplitter:
+        is_one = self._increment and not self.num_tasks and not self.classes_per_task
+        count = 1 if is_one else self.num_tasks
+        return ClassSplitter(self.kind, count, self.classes_per_task, self.class_order, self.seed)
 
     def _padded(self, samples: Samples) -> Samples:
         return Samples(pad(samples.x, self.pad_to), samples.y)
 
     def _standardization(self, scale: Scale, first_task: Tensor) -> tuple[list[float], list[float]]:
+        if self._increment:
+            return self._increment.known.mean, self._increment.known.std
         is_asked = self.standardize is not None or self.mean is not None
         if self.axes == TOKENS or (self.benchmark is not None and not is_asked):
             require(not is_asked, "tokens are not standardised: unset data.standardize, mean and std")
@@ -305,4 +349,5 @@ class TaskStream(SampleStream):
         return standardization(self.standardize, self.mean, self.std, scale, first_task)
 
     def _reading(self) -> Reading:
-        return Reading(self.image_size, self.splits, self.axes, self.source_args, self.fields)
+        like = self._increment.known.sample_form() if self._increment else None
+        return Reading(self.image_size, self.splits, self.axes, self.source_args, self.fields, like)

@@ -1,4 +1,4 @@
-"""One task's samples in memory."""
+"""One task's samples in memory, and ways to deal samples out anew."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from cl_replay.data import storage
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.sources import Label
 from cl_replay.errors import require
+from cl_replay.seeding import generator
 
 
 class Samples(NamedTuple):
@@ -20,6 +21,14 @@ class Samples(NamedTuple):
         """By their numbers, or by a mask."""
         rows = rows.nonzero().flatten() if rows.dtype == torch.bool else rows
         return Samples(storage.select(self.x, rows), self.y[rows])
+
+    def relabelled(self, outputs: list[int]) -> "Samples":
+        return Samples(self.x, torch.tensor(outputs)[self.y])
+
+    @staticmethod
+    def joined(parts: list["Samples"]) -> "Samples":
+        y = torch.cat([part.y for part in parts])
+        return Samples(storage.collect((part.x for part in parts), len(y)), y)
 
 
 @dataclass
@@ -59,3 +68,20 @@ def hold_out(task: Task, fraction: float, rng: torch.Generator) -> Task:
         count = min(max(1, round(fraction * len(rows))), len(rows) - 1)
         held[rows[torch.randperm(len(rows), generator=rng)[:count]]] = True
     return replace(task, train=task.train.take(~held), test=task.train.take(held))
+
+
+def blurred(train: Samples, sizes: list[int], share: float, seed: int) -> tuple[Samples, list[int]]:
+    """`share` of each task's samples are dealt out in turn to the others. Returns all by arrival, and the sizes."""
+    count = len(sizes)
+    require(count > 1, "data.blurry needs two tasks or more")
+    arrivals = []
+    for task, size in enumerate(sizes):
+        order = torch.randperm(size, generator=generator(seed, "blurry", task))
+        leaving = order[: min(round(share * size), size - 1)]
+        arrival = torch.full((size,), task)
+        arrival[leaving] = (task + 1 + torch.arange(len(leaving)) % (count - 1)) % count
+        arrivals.append(arrival)
+    every = torch.cat(arrivals)
+    moved = every != torch.repeat_interleave(torch.tensor(sizes))
+    require(moved.any(), f"data.blurry {share:g} moves no sample of tasks this small: raise it")
+    return train.take(every.argsort(stable=True)), every.bincount().tolist()

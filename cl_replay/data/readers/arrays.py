@@ -1,14 +1,13 @@
 """Samples and labels from arrays, in the forms that people save them, with nothing lost on the way."""
 
 import unicodedata
-from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.data import storage
 from cl_replay.data.readers.axes import TOKENS, channels_first, find_axes
+from cl_replay.data.storage import chunks, collect
 from cl_replay.errors import require
 
 SEVERAL_LABELS = "For several labels a sample, use ReplayLoop with your own loss"
@@ -28,7 +27,7 @@ def as_samples(
         require(x.dtype.kind in "buif", f"{where} must hold numbers, not {x.dtype}")
         require(x.ndim and x.size, f"{where} holds no samples: its shape is {x.shape}")
         require(
-            x.dtype.kind != "f" or all(np.isfinite(p).all() for p in _parts(x)), f"{where} holds NaN or infinity"
+            x.dtype.kind != "f" or all(np.isfinite(p).all() for p in chunks(x)), f"{where} holds NaN or infinity"
         )
     factors = [_byte_factor(x) if x.ndim > 2 else None for x in named.values()]
     if all(factors) and len(set(factors)) > 1 and all(x.max() <= 1 and _is_whole(x) for x in named.values()):
@@ -79,15 +78,10 @@ def _is_whole(values: np.ndarray) -> bool:
 
 
 def _converted(x: np.ndarray, dtype: type, factor: int | None = None) -> Tensor:
-    parts = _parts(x)
+    parts = chunks(x)
     if factor and x.dtype != np.uint8:
         parts = (np.rint(part * float(factor)) for part in parts)
-    return storage.collect((torch.from_numpy(np.array(part, dtype)) for part in parts), len(x))
-
-
-def _parts(x: np.ndarray) -> Iterator[np.ndarray]:
-    rows = storage.chunk_rows(x.shape)
-    return (x[start : start + rows] for start in range(0, len(x), rows))
+    return collect((torch.from_numpy(np.array(part, dtype)) for part in parts), len(x))
 
 
 def _needs_float64(x: np.ndarray) -> bool:
@@ -114,4 +108,4 @@ def _byte_factor(x: np.ndarray) -> int | None:
     if x.dtype.kind == "f" and float(x.max()) - float(x.min()) < 0.5 / 255 and x.max() != x.min():
         return None  # Rounding would leave one value.
     factors = (255, 1) if x.dtype.kind in "fb" else (1,)
-    return next((factor for factor in factors if all(fits(part, factor) for part in _parts(x))), None)
+    return next((factor for factor in factors if all(fits(part, factor) for part in chunks(x))), None)

@@ -37,12 +37,10 @@ class FolderLayout:
         self._entered = {
             place for each in (*folders, *homes) for place in (each.resolve(), *each.resolve().parents)
         }
-        self.splits = {
-            self._name(folder / "*" / inner if inner else folder): self._list_split(
-                folder, inner, is_test=number > 0
-            )
-            for number, (folder, inner) in enumerate(places)
-        }
+        self.splits: dict[str, Labelled] = {}
+        for number, (folder, inner) in enumerate(places):
+            name = self._name(folder / "*" / inner if inner else folder)
+            self.splits[name] = self._list_split(folder, inner, is_test=number > 0)
         self._note_rest(root, folders)
         if self._other_files:
             self.left_out.append(f"files that are not images: {listed(map(self._name, self._other_files), 4)}")
@@ -57,15 +55,12 @@ class FolderLayout:
             outer, _, inner = str(name).partition("*")
             require((self.root / outer).is_dir(), f"data.splits: there is no folder {self.root / outer}")
             places.append((self.root / outer if inner else _unwrapped(self.root / outer), inner.strip("/")))
-        (train, train_inner), (test, test_inner) = (
-            (folder.resolve(), inner) for folder, inner in (places[0], places[-1])
-        )
-        overlap = train.is_relative_to(test) or test.is_relative_to(train)
-        if train == test and train_inner and test_inner:
-            overlap = train_inner == test_inner
-        require(
-            len(places) == 1 or not overlap, "data.splits: the folders of train and test must not hold each other"
-        )
+        if len(places) == 2:
+            (train, train_inner), (test, test_inner) = ((folder.resolve(), inner) for folder, inner in places)
+            overlap = train.is_relative_to(test) or test.is_relative_to(train)
+            if train == test and train_inner and test_inner:
+                overlap = train_inner == test_inner
+            require(not overlap, "data.splits: the folders of train and test must not hold each other")
         return places
 
     def _found(self, root: Path) -> list[Path]:
@@ -90,7 +85,7 @@ class FolderLayout:
             + USE_A_DATASET,
         )
         inner = Counter(each.name for name in trees for each in _folders(folders[name]))
-        nested = [name for name in trees if not any(map(_is_image, _visible(folders[name])))]
+        nested = [name for name in trees if not any(map(is_image, _visible(folders[name])))]
         require(
             len(inner.keys() & folders.keys()) < 2
             and (not nested or (2 * len(nested) < len(folders) and max(inner.values()) == 1)),
@@ -110,7 +105,7 @@ class FolderLayout:
                 require(own or is_test, f"the class folder {path / inner} holds no images")
                 images += [(image, path.name) for image in own]
             else:
-                require(not _is_image(path), f"{path} has no class: move it into a class's folder")
+                require(not is_image(path), f"{path} has no class: move it into a class's folder")
                 self._other_files.append(path)
         require(images, f"{folder / '*' / inner} holds no images")
         deeper = [image.parent.name for image, name in images if image.parent != folder / name / inner]
@@ -138,7 +133,7 @@ class FolderLayout:
             elif path.is_dir():
                 self._entered.add(real)
                 images += self._images(path, home)
-            elif not _is_image(path):
+            elif not is_image(path):
                 self._other_files.append(path)
             elif real in self._places:
                 first, first_home = self._places[real]
@@ -159,7 +154,7 @@ class FolderLayout:
         for path in _visible(folder):
             if any(each.is_relative_to(path) for each in used):
                 self._note_rest(path, used)
-            elif path.is_dir() or _is_image(path):
+            elif path.is_dir() or is_image(path):
                 self.left_out.append(f"the {'folder' if path.is_dir() else 'image'} {self._name(path)}")
             else:
                 self._other_files.append(path)
@@ -186,7 +181,7 @@ def _folders(folder: Path) -> list[Path]:
     return [path for path in _visible(folder) if path.is_dir()]
 
 
-def _is_image(path: Path) -> bool:
+def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
@@ -196,17 +191,15 @@ def _is_annotated(folder: Path) -> bool:
 
 def _is_labelled(folder: Path) -> bool:
     folders = _folders(folder)
-    has_classes = len(folders) > 1 or (
-        folders and folders[0].name.lower() not in NOT_CLASSES and role_of(folder.name)
-    )
-    return bool(has_classes) or _is_annotated(folder)
+    is_one_class = len(folders) == 1 and folders[0].name.lower() not in NOT_CLASSES and role_of(folder.name)
+    return len(folders) > 1 or bool(is_one_class) or _is_annotated(folder)
 
 
 def _unwrapped(folder: Path) -> Path:
     """Past folders that hold just one folder of folders, as an unpacked archive often does."""
     inner = _folders(folder)
-    if len(inner) != 1 or inner[0].is_symlink() or any(map(_is_image, _visible(folder))):
+    if len(inner) != 1 or inner[0].is_symlink() or any(map(is_image, _visible(folder))):
         return folder
     only = inner[0]
-    is_wrapper = _folders(only) and not any(map(_is_image, _visible(only)))
+    is_wrapper = _folders(only) and not any(map(is_image, _visible(only)))
     return _unwrapped(only) if is_wrapper else folder

@@ -14,7 +14,7 @@ from numpy.lib import format as npy
 
 from cl_replay import shared_work
 from cl_replay.data import storage
-from cl_replay.data.readers.folder_layout import SUFFIXES, FolderLayout, files_below
+from cl_replay.data.readers.folder_layout import FolderLayout, files_below, is_image
 from cl_replay.data.readers.pictures import as_pixels, is_grey, opened, upright_size
 from cl_replay.data.readers.reading import Form, Raw, Reading, Split, listed
 from cl_replay.errors import require
@@ -50,17 +50,15 @@ def read_image_folder(root: Path, reading: Reading) -> Raw:
 def read_unlabelled(path: Path, form: Form) -> tuple[np.ndarray, list[str], list[str]]:
     """An image, or all below a folder, as a model of this `form` was given them; their names; and any notes."""
     files = files_below(path) if path.is_dir() else [path]
-    images = [file for file in files if file.suffix.lower() in SUFFIXES]
+    images = list(filter(is_image, files))
     require(images, f"{path} holds no images")
     mode, size, notes = _canvas(images, Reading(like=form))
     pixels = storage.allocate(*_array_form(len(images), mode, size))
     for row, file in enumerate(images):
         with opened(file) as image:
             pixels[row] = as_pixels(image, mode, size)
-    if len(images) < len(files):
-        notes.append(
-            f"Left out, as not images: {listed(file.name for file in files if file.suffix.lower() not in SUFFIXES)}"
-        )
+    if others := [file.name for file in files if not is_image(file)]:
+        notes.append(f"Left out, as not images: {listed(others)}")
     return pixels, [str(file) for file in images], notes
 
 
@@ -108,10 +106,8 @@ def _canvas(paths: list[Path], reading: Reading) -> tuple[str, tuple[int, int], 
         shape = reading.like.shape
         require(len(shape) == 3 and shape[0] in (1, 3), f"the model takes samples of shape {shape}, not pictures")
         _, height, width = shape
-        all_deep = all(each.is_grey and each.levels is not None for each in infos)
-        keeps_bits = (
-            all_deep and shape[0] == 1 and (reading.like.dtype != "torch.uint8" or _mode(paths, infos) == "I;16")
-        )
+        all_deep = shape[0] == 1 and all(each.is_grey and each.levels is not None for each in infos)
+        keeps_bits = all_deep and (reading.like.dtype != "torch.uint8" or _mode(paths, infos) == "I;16")
         mode = "I;16" if keeps_bits else "L" if shape[0] == 1 else "RGB"
     counts = {
         f"are scaled and cropped to {width} x {height}": sum(each.size != (width, height) for each in infos),

@@ -74,10 +74,9 @@ def read_npz_source(path: Path, stated: dict[str, Any] | None) -> Raw:
     pairs = _stated_pairs(stated) if stated else _named_pairs(file)
     raw = Raw([Split(f"{x}, {y}", file.read(x), file.read(y), x, y) for x, y in pairs])
     unused = [name for name in file.members if not any(name in pair for pair in pairs)]
-    for name in (name for wanted in CLASS_NAMES for name in unused if name.lower() == wanted):
-        raw.class_names = dict(enumerate(as_names(file.read(name))))
-        unused.remove(name)
-        break
+    if named := [name for wanted in CLASS_NAMES for name in unused if name.lower() == wanted]:
+        raw.class_names = dict(enumerate(as_names(file.read(named[0]))))
+        unused.remove(named[0])
     if len(pairs) == 1 and not stated:
         sample = raw.splits[0].x.shape[1:]
         doubtful = [n for n in unused if role_of(n) or "split" in n.lower() or file.shape(n)[1:] == sample != ()]
@@ -140,4 +139,4 @@ def _read_array(where: str, file: IO[bytes], size: int) -> np.ndarray:
     raw = array.reshape(-1).view(np.uint8)
     for start in range(0, len(raw), 2**24):
         raw[start : start + 2**24] = np.frombuffer(file.read(min(2**24, len(raw) - start)), np.uint8)
-    return array.reshape(shape, order="C") if not column_major else array.reshape(shape[::-1]).T
+    return array.reshape(shape[::-1]).T if column_major else array

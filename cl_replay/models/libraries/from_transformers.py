@@ -104,9 +104,8 @@ def rebuild(name: str, size: int | None, settings: dict[str, Any]) -> nn.Module:
     if "class" in settings:
         return Pooled(getattr(transformers, settings["class"])(config), **settings["pooled"])
     dropped = [] if settings["pools"] else ["pooler"]  # Version 1.
-    return Pooled(
-        transformers.AutoModel.from_config(config), dropped, (), False, config.model_type in ("vit", "deit")
-    )
+    interpolates = config.model_type in ("vit", "deit")
+    return Pooled(transformers.AutoModel.from_config(config), dropped, interpolates=interpolates)
 
 
 def version_1(name: str) -> dict[str, Any]:
@@ -189,9 +188,7 @@ def _classifier_input(name: str, kind: Any, x: Tensor) -> Pooled | None:
     if set(widths.values()) != {features.shape[-1]}:
         return None
     # Where the body alone gives the same, its layers keep the names that they have under `AutoModel`.
-    if len(bodies) == 1 and not any(
-        key not in widths for key, child in network.named_children() if child not in bodies
-    ):
+    if len(bodies) == 1 and all(key in widths or child in bodies for key, child in network.named_children()):
         body = Pooled(bodies[0], ["pooler"] if getattr(bodies[0], "pooler", True) is None else [])
         if torch.equal(run(name, body, x).flatten(1), features):
             return body
@@ -207,9 +204,8 @@ def _own_pooling(name: str, config: Any, x: Tensor) -> Pooled | None:
         pooled = Pooled(network, unmasks=True)
         return pooled if _is_trained(name, pooled, missing, x) else None
     towers = [each for each in config.architectures or [] if each.endswith("VisionModelWithProjection")]
-    network, missing = _from_pretrained(
-        getattr(transformers, towers[0]) if towers else transformers.AutoModel, name
-    )
+    kind = getattr(transformers, towers[0]) if towers else transformers.AutoModel
+    network, missing = _from_pretrained(kind, name)
     is_tower = hasattr(network, "get_image_features")
     if not is_tower and network.main_input_name != "pixel_values":
         return None

@@ -10,7 +10,7 @@ from torch import Tensor
 from cl_replay.data.augment import pad
 from cl_replay.data.readers.arrays import as_samples
 from cl_replay.data.readers.axes import TOKENS, axes_like
-from cl_replay.data.readers.folder_layout import SUFFIXES
+from cl_replay.data.readers.folder_layout import is_image
 from cl_replay.data.readers.image_folder import read_unlabelled
 from cl_replay.data.readers.numpy_files import Npz, read_npy
 from cl_replay.data.readers.reading import listed
@@ -28,7 +28,7 @@ def read_inputs(model: Classifier, checkpoint: dict[str, Any], path: Path) -> tu
     require(path.exists(), f"there is no file or folder at {path}")
     files: list[str] = []
     warnings: list[str] = []
-    if path.is_file() and path.suffix.lower() not in SUFFIXES:
+    if path.is_file() and not is_image(path):
         array = _read_array(path)
         axes = axes_like(array, form.shape, form.axes)
     else:
@@ -56,10 +56,8 @@ def settle_task(model: Classifier, task: int | None) -> int:
     if task is not None:
         require_tasks("--task", [task], learned)
         return task
-    is_one = all(
-        class_names(model, other) == class_names(model, 0)
-        for other in range(learned if layout.scenario != "class" else 0)
-    )
+    others = range(learned if layout.scenario != "class" else 0)
+    is_one = all(class_names(model, other) == class_names(model, 0) for other in others)
     require(is_one, f"say which task's classes to choose from: --task 0 to {learned - 1}")
     return 0
 
@@ -116,14 +114,12 @@ def _read_array(path: Path) -> np.ndarray:
 def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
     names = class_names(model, task)
     scores = torch.cat([model(part.to(model.device), task).cpu() for part in x.split(128)])
-    rows: list[dict[str, Any]] = [
-        {"sample": index, "prediction": names[best]} for index, best in enumerate(scores.argmax(1).tolist())
+    gives_logits = model.method.readouts[model.readout_names[0]].gives_logits
+    column, values = ("probability", scores.softmax(1)) if gives_logits else ("score", scores)
+    return [
+        {"sample": index, "prediction": names[best], column: round(value, 6)}
+        for index, (best, value) in enumerate(zip(scores.argmax(1).tolist(), values.amax(1).tolist(), strict=True))
     ]
-    if model.method.readouts[model.readout_names[0]].gives_logits:
-        column, values = "probability", scores.softmax(1).amax(1)
-    else:
-        column, values = "score", scores.amax(1)
-    return [row | {column: round(value, 6)} for row, value in zip(rows, values.tolist(), strict=True)]
 
 
 def _output_names(model: Classifier, task: int) -> dict[int, str]:

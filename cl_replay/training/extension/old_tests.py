@@ -2,14 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from cl_replay.data.augment import pad
-from cl_replay.data.increment import Increment
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.sources import load_split
@@ -37,13 +35,13 @@ def find_tests(increments: list[dict[str, Any]], layout: Layout) -> list[Samples
 
 
 def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
-    stream = (Increment if first else TaskStream)(**rebuild(increment["settings"], "data"))
-    if isinstance(stream, Increment):
-        stream.known, stream.first_task = layout, first
+    stream = TaskStream(**rebuild(increment["settings"], "data"))
+    if first:
+        stream.follow(layout, first)
     for number, task in enumerate(stream.clean_tasks()[0][: len(increment["tests"])]):
-        x, y = stream.corrupted(task, number).test
+        test = stream.corrupted(task, number).test
         is_same = task.classes == layout.classes[first + number]
-        yield Samples(x, torch.tensor(layout.outputs[first + number])[y]) if is_same else Samples(x[:0], y[:0])
+        yield test.relabelled(layout.outputs[first + number]) if is_same else Samples(test.x[:0], test.y[:0])
 
 
 def _from_test_split(increment: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
@@ -52,14 +50,12 @@ def _from_test_split(increment: dict[str, Any], layout: Layout, first: int) -> I
     source = settings.get("source")
     if not isinstance(source, str) or not Path(source).exists():
         return
-    reading = Reading(settings.get("image_size"), axes=settings.get("axes"), like=layout.sample_form())
+    splits = {"train": name if Path(source).is_dir() else name.split(", ")}
     x, labels = load_split(
-        source, replace(reading, splits={"train": name if Path(source).is_dir() else name.split(", ")})
+        source, Reading(settings.get("image_size"), splits, settings.get("axes"), like=layout.sample_form())
     )
     for task in range(first, first + len(increment["tests"])):
-        output_of = {
-            str(label): unit for label, unit in zip(layout.classes[task], layout.outputs[task], strict=True)
-        }
+        output_of = dict(zip(map(str, layout.classes[task]), layout.outputs[task], strict=True))
         y = torch.tensor([output_of.get(str(label), -1) for label in labels])
         own = Samples(x, y).take(y >= 0) if (y >= 0).any() else None
         yield Samples(pad(own.x, settings.get("pad_to")), own.y) if own else Samples(x[:0], y[:0])

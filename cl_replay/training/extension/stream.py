@@ -1,7 +1,6 @@
 """A finished run's tasks, of which only the kept samples are at hand, and then new ones."""
 
 import inspect
-import itertools
 import json
 import os
 from contextlib import suppress
@@ -12,8 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cl_replay.data import storage
-from cl_replay.data.increment import Increment
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.setting_types import PathSetting, SourceSetting
@@ -51,7 +48,7 @@ def inherited_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return {name: settings[name] for name in names(INHERITED) if name in settings}
 
 
-class ExtendedStream(Increment):
+class ExtendedStream(TaskStream):
     """What `cl-replay fit --extend` trains on. It takes the settings of `TaskStream` too, for the new data.
 
     Args:
@@ -76,19 +73,15 @@ class ExtendedStream(Increment):
         self.setup()
         return self.fingerprint
 
-    def setup(self, stage: str | None = None) -> None:
-        if not hasattr(self, "layout"):
-            self._read_parent()
-            self._join(self._read_kept())
-        super().setup()
-
-    def _join(self, kept: stored_memory.StoredMemory) -> None:
+    def _lay_out(self) -> None:
+        self._read_parent()
+        kept = self._read_kept()
         for name in ("standardize", "mean", "std"):
             require(
                 describe(getattr(self, name)) in (None, kept.increments[0]["settings"].get(name)),
                 f"an extension keeps its run's standardisation: unset data.{name}",
             )
-        super().setup()
+        super()._lay_out()
         require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
         self._warn_of_leaks(kept)
         self._inherit_warnings()
@@ -96,9 +89,7 @@ class ExtendedStream(Increment):
         self.unmeasured = [task for task, test in enumerate(tests) if test is None]
         nothing = Samples(*(part[:0] for part in self.test[0]))
         self.test = [*(test or nothing for test in tests), *self.test]
-        held = [*map(len, kept.positions), *self.sizes]
-        self.train = Samples(storage.collect([kept.x, self.train.x], sum(held)), torch.cat([kept.y, self.train.y]))
-        self.starts, self.task_ids = [0, *itertools.accumulate(held)], torch.repeat_interleave(torch.tensor(held))
+        self._hold(Samples.joined([Samples(kept.x, kept.y), self.train]), [*map(len, kept.positions), *self.sizes])
         self.sizes, self.earlier = [*kept.sizes, *self.sizes], kept
         # The old test sets are not in it, so a run resumes whether or not they are still there.
         self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
@@ -135,11 +126,9 @@ class ExtendedStream(Increment):
         elif model.get("evaluate_every") and (not during or during[0]["task"]):
             first = during[0]["task"] if during else self.first_task
             warnings.append(f"Anytime ACC and the stability gap leave out the tasks before task {first}.")
-        if any(
-            bool(each["settings"].get("validation")) != bool(self.validation) for each in self.earlier.increments
-        ):
+        if any(bool(own["settings"].get("validation")) != bool(self.validation) for own in self.earlier.increments):
             warnings.append("Some tasks are measured on validation samples and others on test samples.")
-        has_grown = max(map(max, self.layout.outputs)) > max(map(max, known.outputs))
+        has_grown = self.layout.output_count > known.output_count
         if has_grown and (known.is_blurry or model.get("outputs") == "all"):
             warnings.append("All outputs are open, but the earlier rows were measured before the new ones existed.")
         if known.is_blurry:
@@ -165,12 +154,11 @@ class ExtendedStream(Increment):
 
     def _read_parent(self) -> None:
         if not hasattr(self, "known"):
-            require(
-                Path(self.run).expanduser().exists(), f"this run extends {self.run}, which is gone: set data.run"
-            )
+            is_there = Path(self.run).expanduser().exists()
+            require(is_there, f"this run extends {self.run}, which is gone: set data.run")
             self._folder, self.parent = read_finished(self.run)
             self.known = Layout(**json.loads(self.parent[checkpoints.KEY]["layout"]))
-            self.first_task = len(self.known.outputs)
+            self.follow(self.known, len(self.known.outputs))
 
     def _read_kept(self) -> stored_memory.StoredMemory:
         saved, path = self.parent[checkpoints.KEY], self._folder / stored_memory.FILE
