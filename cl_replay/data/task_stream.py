@@ -6,7 +6,7 @@ import os
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -30,6 +30,7 @@ from cl_replay.devices import CPU, for_float64, free_bytes, send
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import object_name
+from cl_replay.type_checks import UNCHECKED
 
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
 
@@ -92,7 +93,7 @@ class TaskStream(Stream):
         benchmark: Any = None,
         benchmark_args: dict[str, Any] | None = None,
         validation: float = 0.0,
-        augment: bool = False,
+        augment: Annotated[bool, UNCHECKED] = False,  # `__setattr__` checks it, and says what it does.
         image_size: int | None = None,
         pad_to: int | None = None,
         corruptions: dict[int, list[str] | str] | None = None,
