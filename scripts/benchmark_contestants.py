@@ -16,10 +16,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torchvision import transforms
 
+from cl_replay.cli.allocator import tuned_allocator
 from cl_replay.cli.main import main as cl_replay
 from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.models import MLP, ResNet18
-from cl_replay.tuning import tuned_process
 
 BATCH, ONLINE_BATCH, MEMORY = 128, 10, 500
 
@@ -117,7 +117,7 @@ def avalanche(work: Work) -> tuple[int, float]:
     return sum(counts), work.clock() - start
 
 
-@tuned_process()
+@tuned_allocator()
 def bare(work: Work) -> tuple[int, float]:
     """Standardised in advance and on the device, with all of our tuning, and no checkpoints or logs."""
     torch.backends.cudnn.benchmark = True
