@@ -67,7 +67,7 @@ def corrupt(
         labels.append(y)
         return x
 
-    changed = storage.collect(map(change, samples.x.split(rows), samples.y.split(rows)), len(samples.y))
+    changed = storage.collect(map(change, storage.chunks(samples.x), samples.y.split(rows)), len(samples.y))
     return Samples(changed, torch.cat(labels))
 
 

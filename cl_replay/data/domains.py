@@ -8,6 +8,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, rotate
 
 from cl_replay.data import storage
+from cl_replay.data.permuted_rows import PermutedRows, pixel_count
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import require
 from cl_replay.limits import check_samples
@@ -18,9 +19,8 @@ def permuted(task: Task, count: int, seed: int) -> list[Task]:
     """Task 0 as it is, and each later one with its own order of pixels or features."""
 
     def shuffle(x: Tensor, number: int) -> Tensor:
-        flat = x.flatten(2) if x.ndim == 4 else x
-        order = torch.randperm(flat.shape[-1], generator=generator(seed, "permutation", number))
-        return flat[..., order].reshape(x.shape)
+        order = torch.randperm(pixel_count(x), generator=generator(seed, "permutation", number))
+        return PermutedRows.of(x, order)
 
     return _variations(task, count, shuffle)
 
@@ -28,14 +28,18 @@ def permuted(task: Task, count: int, seed: int) -> list[Task]:
 def rotated(task: Task, count: int, seed: int) -> list[Task]:
     """Task `t` turned anticlockwise by `180 t / count` degrees."""
     require(task.train.x.ndim == 4, "a rotated stream needs images")
-    return _variations(task, count, lambda x, number: rotate(x, 180 * number / count, InterpolationMode.BILINEAR))
+
+    def turn(x: Tensor, number: int) -> Tensor:
+        turned = (rotate(chunk, 180 * number / count, InterpolationMode.BILINEAR) for chunk in storage.chunks(x))
+        return storage.collect(turned, len(x))
+
+    return _variations(task, count, turn)
 
 
 def _variations(task: Task, count: int, change: Callable[[Tensor, int], Tensor]) -> list[Task]:
     check_samples(f"{count} tasks", [count * len(task.train.y), *task.train.x.shape[1:]])
 
     def vary(samples: Samples, number: int) -> Samples:
-        changed = (change(x, number) for x in storage.chunks(samples.x))
-        return Samples(storage.collect(changed, len(samples.x)), samples.y)
+        return Samples(change(samples.x, number), samples.y)
 
     return [task, *(replace(task, train=vary(task.train, n), test=vary(task.test, n)) for n in range(1, count))]

@@ -9,6 +9,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from cl_replay.content import content_of
+from cl_replay.data import storage
 from cl_replay.errors import require
 from cl_replay.seeding import resolve_seed
 from cl_replay.settings import Configurable
@@ -91,6 +92,6 @@ class Stream(Configurable, LightningDataModule, ABC):
 def fingerprint(tensors: Iterable[Tensor], text: str = "") -> str:
     """A checksum that tells a resumed run whether its data is still the same."""
     checksum = zlib.crc32(text.encode())
-    for tensor in tensors:
-        checksum = zlib.crc32(tensor.contiguous().numpy().data, checksum)
+    for chunk in (chunk for tensor in tensors for chunk in storage.chunks(tensor)):
+        checksum = zlib.crc32(chunk.contiguous().numpy().data, checksum)
     return f"{checksum:08x}"

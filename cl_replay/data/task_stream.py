@@ -270,12 +270,11 @@ class TaskStream(Stream):
             self.train.x.dtype != torch.float64 or for_float64(device) == device,
             f"this data needs float64, which {device.type} lacks: centre it, or set trainer.accelerator to cpu",
         )
-        home = device if self.train.x.nbytes < free_bytes(device) / 4 else CPU
-        self.train = Samples(self.train.x.to(home), self.train.y.to(home))
-        self.task_ids = self.task_ids.to(home)
+        home = device if self.train.input_bytes() < free_bytes(device) / 4 else CPU
+        self.train, self.task_ids = self.train.to(home), self.task_ids.to(home)
 
     def inputs(self, rows: Tensor) -> Tensor:
-        return send(self.train.x.index_select(0, rows), self._device)
+        return send(self.train.inputs(rows), self._device)
 
     def rows(self, task: int, positions: Tensor) -> Tensor:
         """In `train`, for positions in a task's training set."""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
+from cl_replay.data.permuted_rows import PermutedRows
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.sources import Label
 from cl_replay.errors import require
@@ -27,8 +28,21 @@ class Samples(NamedTuple):
 
     @staticmethod
     def joined(parts: list["Samples"]) -> "Samples":
-        y = torch.cat([part.y for part in parts])
-        return Samples(storage.collect((part.x for part in parts), len(y)), y)
+        xs, y = [part.x for part in parts], torch.cat([part.y for part in parts])
+        is_permuted = any(isinstance(x, PermutedRows) for x in xs)
+        return Samples(PermutedRows.joined(xs) if is_permuted else storage.collect(xs, len(y)), y)
+
+    def inputs(self, rows: Tensor) -> Tensor:
+        return self.x.gather_rows(rows) if isinstance(self.x, PermutedRows) else self.x.index_select(0, rows)
+
+    def input_bytes(self) -> int:
+        """What holding the inputs takes."""
+        return sum(part.nbytes for part in self.x.held()) if isinstance(self.x, PermutedRows) else self.x.nbytes
+
+    def to(self, device: torch.device) -> "Samples":
+        if isinstance(self.x, PermutedRows):
+            return Samples(PermutedRows(*(part.to(device) for part in self.x.held())), self.y.to(device))
+        return Samples(self.x.to(device), self.y.to(device))
 
 
 @dataclass

@@ -5,6 +5,7 @@ import hashlib
 import sys
 import uuid
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,22 @@ from cl_replay.shared_work import checksum
 BATCH = 32
 SHARD = 2048
 """Samples in a file of the cache, so that little is lost to an interruption."""
+
+
+class _Samples:
+    """Samples by a hash of their content. Only their places are kept, since a permuted stream holds no rows."""
+
+    def __init__(self, parts: list[Tensor]) -> None:
+        self.keys = [
+            hashlib.blake2b(x.tobytes(), digest_size=16).digest()
+            for part in parts
+            for chunk in storage.chunks(part)
+            for x in chunk.cpu().numpy()
+        ]
+        self.places = dict(zip(self.keys, ((part, row) for part in parts for row in range(len(part))), strict=True))
+
+    def batch(self, keys: Iterable[bytes]) -> Tensor:
+        return torch.stack([part[row].cpu() for part, row in (self.places[key] for key in keys)])
 
 
 def with_features(stream: TaskStream, network: Network, identity: Any, trainer: Trainer) -> TaskStream:
@@ -54,12 +71,10 @@ def check_features(stream: TaskStream, network: Network) -> None:
 @torch.no_grad()
 def features_of(network: Network, parts: list[Tensor], identity: Any, shows_progress: bool) -> list[Tensor]:
     """A row for each sample of each of `parts`, on the CPU. With the backbone's `identity`, the cache is used."""
-    samples = [x for part in parts for x in part]
-    keys = [hashlib.blake2b(x.cpu().numpy().tobytes(), digest_size=16).digest() for x in samples]
-    by_key = dict(zip(keys, samples, strict=True))
+    samples = _Samples(parts)
     folder = None if identity is None else _folder_of(network, parts[0], identity)
-    known = _read(folder, network, by_key) if folder else {}
-    missing = [key for key in by_key if key not in known]
+    known = _read(folder, network, samples) if folder else {}
+    missing = [key for key in samples.places if key not in known]
     bar = tqdm(
         desc="Features",
         total=len(missing),
@@ -71,13 +86,13 @@ def features_of(network: Network, parts: list[Tensor], identity: Any, shows_prog
         for start in range(0, len(missing), SHARD):
             wanted, found = missing[start : start + SHARD], []
             for first in range(0, len(wanted), BATCH):
-                found.append(_compute(network, torch.stack([by_key[key].cpu() for key in wanted[first:][:BATCH]])))
+                found.append(_compute(network, samples.batch(wanted[first:][:BATCH])))
                 bar.update(len(found[-1]))
             shard = dict(zip(wanted, torch.cat(found), strict=True))
             known |= shard
             if folder:
                 _write(folder, shard)
-    every = torch.stack([known[key] for key in keys]).to(network.mean.dtype)
+    every = torch.stack([known[key] for key in samples.keys]).to(network.mean.dtype)
     return list(every.split([len(part) for part in parts]))
 
 
@@ -109,21 +124,21 @@ def _folder_of(network: Network, x: Tensor, identity: Any) -> Path:
     return storage.cache_folder() / f"features-{checksum([code, weights, x[:0], network.mean.device.type])[:16]}"
 
 
-def _read(folder: Path, network: Network, wanted: dict[bytes, Tensor]) -> dict[bytes, Tensor]:
+def _read(folder: Path, network: Network, samples: _Samples) -> dict[bytes, Tensor]:
     """No name can hold all that a backbone reads, so two samples of each file are computed again."""
     known: dict[bytes, Tensor] = {}
     # The oldest first, so that two runs which both computed a sample agree on it from then on.
     for path in sorted(folder.glob("*.npz"), key=lambda path: (path.stat().st_mtime_ns, path.name)):
         try:
             with np.load(path) as shard:
-                rows = {key: row for row, key in enumerate(map(bytes, shard["keys"])) if key in wanted}
+                rows = {key: row for row, key in enumerate(map(bytes, shard["keys"])) if key in samples.places}
                 if not rows:
                     continue
                 found = dict(zip(rows, torch.from_numpy(shard["features"][list(rows.values())]), strict=True))
         except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             continue  # What a damaged file held is computed again.
         tried = list(found)[:: len(found) // 2 + 1]
-        if gives(network, *(torch.stack([each[key].cpu() for key in tried]) for each in (wanted, found))):
+        if gives(network, samples.batch(tried), torch.stack([found[key] for key in tried])):
             known = found | known
     return known
 

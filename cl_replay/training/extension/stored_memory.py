@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.data import storage
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.task_stream import TaskStream
@@ -74,7 +75,7 @@ class StoredMemory:
 
 
 def hashes(parts: list[Tensor]) -> Tensor:
-    digests = [
-        hashlib.blake2b(row.tobytes(), digest_size=8).digest() for part in parts for row in part.cpu().numpy()
-    ]
-    return torch.from_numpy(np.frombuffer(b"".join(digests), np.int64).copy())
+    digests = bytearray()
+    for chunk in (chunk for part in parts for chunk in storage.chunks(part)):
+        digests += b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in chunk.cpu().numpy())
+    return torch.from_numpy(np.frombuffer(digests, np.int64).copy())
