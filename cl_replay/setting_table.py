@@ -37,6 +37,7 @@ SETTINGS = {
     "model.buffer": CLASS | INDIRECT,
     "model.backbone": CLASS | PREDICTS,
     "model.backbone.stem": WORD,
+    "model.head": CLASS | PREDICTS,
     "model.objective": CLASS | INDIRECT,
     "model.update": CLASS | PREDICTS | INDIRECT,
     "model.readout": CLASS | INDIRECT,
@@ -72,6 +73,7 @@ ADDED_DEFAULTS: dict[str, Any] = {
     "model.update": None,
     "model.readout": "Head",
     "model.outputs": "seen",
+    "model.head": "Linear",
     "data.blurry": 0.0,
 }
 

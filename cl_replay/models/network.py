@@ -1,7 +1,9 @@
 """A backbone with heads."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
 from cl_replay.errors import UsageError, require
+from cl_replay.models.heads import Linear, OutputLayer
 from cl_replay.replay.probe import evaluating
 
 
@@ -38,6 +41,7 @@ class Network(nn.Module):
         add_heads: bool = True,
         head_of_task: Sequence[int] | None = None,
         takes_tokens: bool = False,
+        head: OutputLayer = Linear(),
     ) -> None:
         """`head_of_task` is for a stream in which some tasks share a head and others do not."""
         super().__init__()
@@ -55,7 +59,48 @@ class Network(nn.Module):
             owns[task, list(units)] = True
         self.register_buffer("owns", owns, persistent=False)
         self.register_buffer("hidden", ~owns)
-        self.heads = nn.Linear(features, owns.shape[1]) if add_heads else nn.Identity()
+        self.num_features, self.num_outputs = features, owns.shape[1]
+        self.heads = head.build(features, self.num_outputs) if add_heads else nn.Identity()
+        self.parts = nn.ModuleDict()
+        """The modules that a method's parts have built."""
+        self.logit_layers: list[str] = []
+        """The keys of those that the logits pass through."""
+        self.frozen_layers: dict[str, list[str]] = {}
+        """For each layer that `freeze` was given, the parameters that were trained until then."""
+
+    def freeze(self, layer: nn.Module) -> None:
+        """Until `unfreeze`, neither its weights nor its statistics move."""
+        self.frozen_layers.setdefault(self._name_of(layer), []).extend(
+            name for name, parameter in layer.named_parameters() if parameter.requires_grad
+        )
+        layer.requires_grad_(False).eval()
+
+    def unfreeze(self, layer: nn.Module) -> None:
+        require(self._name_of(layer) in self.frozen_layers, "unfreeze takes a layer that freeze was given")
+        for name in self.frozen_layers.pop(self._name_of(layer)):
+            layer.get_parameter(name).requires_grad_(True)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for name in self.frozen_layers:
+            self.get_submodule(name).eval()
+        return self
+
+    @contextmanager
+    def recording(self, names: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+        """Fills the dict with what these layers of the backbone put out in one forward pass."""
+        found: dict[str, Tensor] = {}
+
+        def keep(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
+            require(isinstance(output, Tensor), f"the layer {name} gives a {type(output).__name__}, not one tensor")
+            require(name not in found, f"the layer {name} runs more than once in a pass: name another")
+            found[name] = output.clone()  # An in-place activation may follow.
+
+        with ExitStack() as hooks:
+            for name in names:
+                hooks.enter_context(self.backbone.get_submodule(name).register_forward_hook(partial(keep, name)))
+            yield found
+        require(len(found) == len(names), f"the layers {sorted(set(names) - set(found))} never run: name others")
 
     def reveal(self, task: int) -> None:
         """Let a head that tasks share use the classes of those up to `task`."""
@@ -85,7 +130,7 @@ class Network(nn.Module):
         return self.answer(x)[0]
 
     def unmasked(self, x: Tensor) -> Tensor:
-        return self.answer(x)[1]
+        return self(x)[1]
 
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The features, and the logits of all outputs."""
@@ -99,6 +144,8 @@ class Network(nn.Module):
     def forward(self, x: Tensor, task: Tensor | int | None = None, are_features: bool = False) -> Any:
         """The logits that samples of `task` may use, or without a task all that `answer` gives."""
         features, logits = (x, self.heads(x)) if are_features else self.answer(x)
+        for key in self.logit_layers:
+            logits = self.parts[key](logits)
         return (features, logits) if task is None else self.mask(logits, task)
 
     def heads_of(self, tasks: list[int]) -> Tensor:
@@ -117,19 +164,25 @@ class Network(nn.Module):
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint needs besides the weights."""
-        return {
-            "blueprint": getattr(self.backbone, "blueprint", None),
-            "frozen_parameters": self.frozen_parameters(),
-        }
+        frozen = {"frozen_parameters": self.frozen_parameters(), "frozen_layers": self.frozen_layers}
+        return {"blueprint": getattr(self.backbone, "blueprint", None), **frozen}
 
     def load_record(self, record: dict[str, Any]) -> None:
         if "frozen_parameters" in record:  # Before format 3, the network was taken as it is built.
+            self.frozen_layers = dict(record["frozen_layers"])
             for name, parameter in self.named_parameters():
                 parameter.requires_grad_(name not in record["frozen_parameters"])
 
     def example(self) -> Tensor:
         """Two raw samples."""
         return torch.zeros(2, *self.sample_shape, device=self.mean.device)
+
+    def _name_of(self, layer: nn.Module) -> str:
+        names = [name for name, own in self.named_modules() if own is layer and name]
+        require(
+            names, f"freeze and unfreeze take one of the network's layers, such as network.backbone, not {layer!r}"
+        )
+        return names[0]
 
     def _by_head(self, tasks: Iterable[int]) -> list[list[int]]:
         groups: dict[int, list[int]] = {}

@@ -26,6 +26,8 @@ class WholeModel(Network):
             self._run_backbone(self.example())
         self._last_layer = calls[-1][0] if calls and calls[-1][1] == 2 else None
         self.has_features = self._last_layer is not None
+        with evaluating(model), torch.no_grad():
+            self.num_features = self.features(self.example()).shape[1]
 
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self._last_layer is None:

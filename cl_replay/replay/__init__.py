@@ -30,7 +30,7 @@ from cl_replay.replay.objectives import (
     Penalty,
 )
 from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
-from cl_replay.replay.part import Combination
+from cl_replay.replay.part import Combination, Part
 from cl_replay.replay.readouts import ClassMeans, Head, NearestMean, Readout, Ridge
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.retrieval import MIR, Retrieval, Uniform
@@ -79,6 +79,7 @@ __all__ = [
     "OnlineReservoir",
     "Outputs",
     "OwnLoss",
+    "Part",
     "Penalty",
     "PerClass",
     "Probe",

@@ -8,6 +8,10 @@ import torch
 from torch import Tensor, nn
 
 Tensors = dict[str, Tensor]
+Log = Callable[[str, Tensor | float], None]
+"""Sends a number to every logger, as `train/NAME`."""
+Write = Callable[[str, "Batch | Outputs", Tensor], None]
+"""Gives a batch's kept samples new values in a column that `on_store` recorded."""
 UNSET: Any = None
 """In place of what an engine always fills in, so that a test can leave it out."""
 
@@ -22,6 +26,8 @@ class Batch(NamedTuple):
     columns: Tensors
     known: tuple[Tensor, Tensor, int] | None = None
     """Samples, their features and the samples' version, where a frozen backbone's have been computed in advance."""
+    ids: Tensor | None = None
+    """Each sample's number in the stream, by which `write` finds it in the memory."""
 
     @property
     def features(self) -> Tensor | None:
@@ -35,9 +41,9 @@ class Batch(NamedTuple):
     def take(self, rows: Tensor) -> "Batch":
         columns = {name: values[rows] for name, values in self.columns.items()}
         features = None if self.features is None else self.features[rows]
-        return Batch(self.x[rows], self.y[rows], self.task[rows], self.replayed[rows], columns).with_features(
-            features
-        )
+        ids = None if self.ids is None else self.ids[rows.to(self.ids.device) if isinstance(rows, Tensor) else rows]
+        taken = Batch(self.x[rows], self.y[rows], self.task[rows], self.replayed[rows], columns, ids=ids)
+        return taken.with_features(features)
 
 
 @dataclass
@@ -75,6 +81,9 @@ class Outputs:
     """Whether it is known that every row has `choices` outputs."""
     step: "Step" = UNSET
     """In `loss`: the objective's state and generator, and the memory."""
+    layers: Tensors = field(default_factory=dict)
+    """What each of the parts' `needs_layers` put out."""
+    ids: Tensor | None = None
 
     def __post_init__(self) -> None:
         if self.stored is not None:
@@ -94,11 +103,19 @@ class View:
     state: Tensors
     """Whatever the part must remember. It is checkpointed, and kept on the device."""
     generator: torch.Generator
-    batches: Callable[[], Iterator[Batch]]
-    """The samples in order, not augmented."""
+    batches: Callable[..., Iterator[Batch]]
+    """The samples in order, not augmented. An argument gives the size of a batch."""
     outputs: Callable[[Batch], Outputs]
     device: torch.device | str = "cpu"
     """Where `collect` puts its rows."""
+    module: Any = None
+    """What the part's `build` gave."""
+    size: int = 0
+    """The number of samples."""
+    only: Callable[[str], "View"] = UNSET
+    """A view of the `new` task's samples, of the whole `memory`, or of those that are `held_out`."""
+    log: Log = UNSET
+    write: Write = UNSET
 
     def collect(self, measure: Callable[[Outputs], Tensor]) -> Tensor:
         """A row for each sample. `measure` gives the rows of one batch."""
@@ -135,3 +152,7 @@ class Step:
     """As `draw`, from those."""
     stepped: Callable[[list[Tensor]], list[Tensor]] = UNSET
     """What `parameters` would be after the optimizer's step with this gradient. Nothing moves."""
+    module: Any = None
+    """What the part's `build` gave."""
+    log: Log = UNSET
+    write: Write = UNSET

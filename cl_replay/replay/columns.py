@@ -56,12 +56,22 @@ class Columns:
         if positions is known:
             return columns
         ordered, order = known.sort()
-        places = order[torch.searchsorted(ordered, positions)]
-        return {name: rows[places] for name, rows in columns.items()}
+        is_known = torch.isin(positions, known)
+        places = order[torch.searchsorted(ordered, positions[is_known])]
+        table = {name: blank_rows(rows, len(positions)) for name, rows in columns.items()}
+        for name, rows in columns.items():
+            table[name][is_known] = rows[places]
+        return table
 
 
 def blank_rows(column: Tensor, count: int) -> Tensor:
     return column.new_full((count, *column.shape[1:]), -torch.inf if column.is_floating_point() else 0)
+
+
+def overwrite(column: Tensor, own_ids: Tensor, ids: Tensor, values: Tensor) -> None:
+    """`column` has a row for each of `own_ids`, and `values` for each of `ids`."""
+    places, found = (own_ids[: len(column), None] == ids).nonzero().T
+    column[places.to(column.device)] = values[found.to(values.device)].to(column)
 
 
 def joined(first: Batch, second: Batch) -> Batch:
@@ -76,4 +86,7 @@ def joined(first: Batch, second: Batch) -> Batch:
     features = (
         None if first.features is None or second.features is None else torch.cat([first.features, second.features])
     )
-    return Batch(x, y, task, replayed, columns).with_features(features)
+    ids = (
+        torch.cat([first.ids, second.ids]) if columns and first.ids is not None and second.ids is not None else None
+    )
+    return Batch(x, y, task, replayed, columns, ids=ids).with_features(features)

@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cl_replay.replay.access import Tensors, View
+from torch import Tensor, nn
+
+from cl_replay.replay.access import Batch, Step, Tensors, View
+from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.settings import Configurable
@@ -22,10 +25,17 @@ class Combination:
     retrieval: Any = None
     is_online: bool = False
     """Whether the buffer is."""
+    parts: Sequence["Part"] = ()
+    """All objectives, updates and readouts, and the retrieval."""
     classes: Sequence[int] = ()
     """How many each task has. Empty until the data has been read."""
     opens_all: bool = False
     """Whether a shared head uses all of its outputs from the start. False until then."""
+
+    @property
+    def evaluates_other_weights(self) -> bool:
+        """Whether an update, such as `WeightAverage`, evaluates with other weights than the trained ones."""
+        return any(hasattr(x, "evaluation_weights") and defines(x, "evaluation_weights") for x in self.parts)
 
 
 class Part(Configurable, ABC):
@@ -33,6 +43,10 @@ class Part(Configurable, ABC):
 
     needs_features = False
     """Whether to refuse a model whose features we cannot find."""
+    needs_layers: Sequence[str] = ()
+    """Names within the backbone, whose outputs are then in `Outputs.layers`."""
+    changes_logits = False
+    """Whether the network's logits pass through this part's module: in training, evaluation and export alike."""
     is_plain_at_first = False
     """Whether, with nothing learned and an empty memory, it trains exactly as plain cross-entropy does."""
 
@@ -46,10 +60,41 @@ class Part(Configurable, ABC):
         """What a reader of the results should be told."""
         return []
 
+    def build(self, network: Any) -> nn.Module | None:
+        """A module to train and save with the network. It is found again as `step.module` or `view.module`."""
+        return None
+
+    def hold_out(self, view: View) -> Tensor | None:
+        """For each sample of the memory and the new task, whether to keep it out of this task's training."""
+        return None
+
     def before_task(self, view: View) -> Tensors:
         """Columns for the memory and the new task's samples. They last until the task ends."""
         return {}
 
+    def change_batch(self, batch: Batch, step: Step) -> Batch:
+        """The batch to train on in place of this one."""
+        return batch
+
     def on_store(self, view: View) -> Tensors:
         """Columns for the samples that have just entered the memory. They last as long as their samples."""
         return {}
+
+    def after_task(self, view: View) -> None:
+        """After the task's last stage and before its evaluation, with all of its samples and the memory."""
+
+    def state_bytes(self, state: Tensors) -> int:
+        """What the part stores besides its module, its columns and any teacher, which the engine counts."""
+        return sum(value.nbytes for value in state.values())
+
+    def grow(self, state: Tensors, before: int, now: int) -> None:
+        """When an extension raises the number of outputs. By default, what is named after the heads gets zeros."""
+        for name, value in state.items():
+            if name.endswith(("heads.weight", "heads.bias")):
+                state[name] = grown(value, [len(value) + now - before, *value.shape[1:]])
+
+
+def defines(part: Part, hook: str) -> bool:
+    """Whether the part has its own form of one of the hooks that do nothing by default."""
+    first = next(each for each in reversed(type(part).__mro__) if hook in vars(each) and issubclass(each, Part))
+    return getattr(type(part), hook) is not getattr(first, hook)

@@ -17,13 +17,14 @@ from cl_replay.devices import avoid_channels_last
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
+from cl_replay.models.heads import Linear, OutputLayer
 from cl_replay.models.initialization import initialize
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Batch
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import inherit
 from cl_replay.replay.objectives import CrossEntropy, Objective
-from cl_replay.replay.part import Combination
+from cl_replay.replay.part import Combination, defines
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.readouts import Head, Readout
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
@@ -32,7 +33,7 @@ from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.replay.updates import Update
 from cl_replay.seeding import seeded
-from cl_replay.settings import describe
+from cl_replay.settings import describe, is_built_in
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
 from cl_replay.training.classification import evaluation, features
 from cl_replay.training.classification.between_stages import BetweenStages
@@ -66,6 +67,7 @@ class Classifier(ContinualModule):
         outputs: With a shared head, train and choose among the classes `seen` so far, or `all` from the start.
         init: How linear and convolutional layers start, with zero biases. By default as their constructors choose.
         evaluate_every: Measure accuracy inside tasks too, after every so many optimizer steps.
+        head: The output layer: Linear or Cosine.
     """
 
     stream_class = TaskStream
@@ -98,13 +100,17 @@ class Classifier(ContinualModule):
         outputs: Literal["seen", "all"] = "seen",
         init: Literal["xavier", "kaiming"] | None = None,
         evaluate_every: int | None = None,
+        head: OutputLayer = Linear(),
     ) -> None:
+        self.head = head
         self.objective, self.update, self.readout = objective, update, readout
         self.retrieval, self.outputs, self.init, self.evaluate_every = retrieval, outputs, init, evaluate_every
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
         super().__init__(replay, buffer, learning, review, evaluate, seed)
         self._backbone = [backbone]  # In a list, or a module would count among the weights twice.
         self._missing_weights: MissingWeights | None = None
+        self.unknown_to_ddp: set[nn.Parameter] = set()
+        """The parameters that were frozen when DDP took the model. A part may unfreeze them."""
         self._blueprint: dict[str, Any] | None = None
         require(
             init is None or not (freeze_backbone or self._is_pretrained),
@@ -162,7 +168,7 @@ class Classifier(ContinualModule):
 
     @property
     def between_stages(self) -> BetweenStages:
-        return BetweenStages(self.network, self.samples, self.seed)
+        return BetweenStages(self.network, self.samples, self.seed, self.log_now)
 
     @property
     def tasks_at_hand(self) -> list[int]:
@@ -197,6 +203,10 @@ class Classifier(ContinualModule):
     def on_task_end(self) -> None:
         if self.reestimate_batch_norm and self.plan.memory_stages:
             self.between_stages.reestimate_statistics()
+        self.between_stages.after_task()
+        if self.method.defining("after_task"):
+            self.equalize([*self.parameters(), *self.tensors_of_each_process()])
+        self.history.state_bytes = max(self.history.state_bytes, self.method.state_bytes(self.network))
         self.method.end_task()
         features.check_features(self.stream, self.network)
         if self.plan.trains:
@@ -210,22 +220,27 @@ class Classifier(ContinualModule):
         """Whether this stage's batches are of new rows alone, to which each step adds its replayed ones."""
         return self.method.retrieval is not None and self.learner.count_rows(self.planned_stage)[0] > 0
 
+    def stage_positions(self) -> dict[int, Tensor]:
+        return self.samples.trained([self.cursor.task] if self.retrieves else self.planned_stage.tasks)
+
     def epoch_batches(self) -> list[Tensor]:
-        if not (self.retrieves and self.method.retrieval):
-            return super().epoch_batches()
-        batches = self.recipe.batches(self.plan.sizes[-1], 0, self.epoch_generator("shuffle"))
-        return [batch for batch in batches for _ in range(self.method.retrieval.steps)]
+        sizes = [len(own) for own in self.stage_positions().values()]
+        require(sum(sizes), f"every sample of a stage of task {self.cursor.task} is held out")
+        new = sizes[0] if self.learner.count_rows(self.planned_stage)[0] else 0
+        batches = self.recipe.batches(new, sum(sizes) - new, self.epoch_generator("shuffle"))
+        repeats = self.method.retrieval.steps if self.method.retrieval and self.retrieves else 1
+        return [batch for batch in batches for _ in range(repeats)]
 
     def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        pool = self.samples.pool([self.cursor.task] if self.retrieves else self.planned_stage.tasks)
-        yield from pool.batches(batches, self.epoch_generator("augment"))
+        yield from self._run.pool.batches(batches, self.epoch_generator("augment"))
 
     def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
         if recipe.backbone_lr is None:
             return super().parameter_groups(recipe)
         backbone = [parameter for parameter in self.network.backbone.parameters() if parameter.requires_grad]
-        heads = list(self.network.heads.parameters())
-        require(backbone and heads, "backbone_lr needs our heads on a backbone that is trained: unset it")
+        heads = [*self.network.heads.parameters(), *self.network.parts.parameters()]
+        is_split = heads and (backbone or self.cursor.task)  # A part may freeze the backbone later.
+        require(is_split, "backbone_lr needs our heads on a backbone that is trained: unset it")
         return [{"params": heads}, {"params": backbone, "lr": recipe.backbone_lr}]
 
     def may_fuse(self) -> bool:
@@ -285,7 +300,7 @@ class Classifier(ContinualModule):
         """Empty while that readout has nothing to be fitted to."""
         name, slots = self.readout_names[0], self.memory.slots
         has_samples = self.learner.plans and (slots is None or len(slots))
-        if evaluation.needs_fitting(self.method.readouts[name]) and not has_samples:
+        if defines(self.method.readouts[name], "fit") and not has_samples:
             return []
         return self._accuracies(count, [name])[0][0]
 
@@ -337,6 +352,8 @@ class Classifier(ContinualModule):
             self._missing_weights = error  # Lightning has not yet said whether there is a checkpoint.
         if parent and stage == "fit":
             self._inherit(parent)
+        if self.method.defining("build") or not all(map(is_built_in, self.method.given)):
+            lightning_internals.allow_unused_parameters(self.trainer)  # A part may skip its module, or freeze one.
 
     def _inherit(self, parent: dict[str, Any]) -> None:
         """Forks from the run that the stream extends, and lets each owner grow to the new tasks and outputs."""
@@ -352,7 +369,7 @@ class Classifier(ContinualModule):
         comparison.check_fork(saved, self.learner)
         inherit(self, parent["state_dict"])
         self.history.grow(test_sizes)
-        self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.hidden.shape[1])
+        self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.num_outputs)
         self.stage_optimizer.grow(self, lambda kind: self.parameter_groups(self.recipes[kind]))
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
@@ -370,6 +387,8 @@ class Classifier(ContinualModule):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
+        if self.trainer.world_size > 1:
+            self.unknown_to_ddp = set(self.parameters()) - set(self.trained_parameters())
         if not self.finished:
             self._compute_features()
 
@@ -403,7 +422,7 @@ class Classifier(ContinualModule):
         if self.outputs == "all" or layout.is_blurry:
             require(layout.scenario != "task", "model.outputs is for a shared head: set data.scenario to class")
             self.network.opens_all = True
-        self.method.check(layout.scenario, self.network)
+        self.method.build(layout.scenario, self.network, self.seed)
         if lightning_internals.has_trainer(self):
             if self.trainer.state.fn == "fit":
                 guards.check_bfloat16(self.trainer, self.network)
@@ -419,7 +438,7 @@ class Classifier(ContinualModule):
             backbone = given.build_for_checkpoint(layout.shape, **saved) if saved else given.build(layout.shape)
             if given.normalizes_itself:
                 arguments |= {"mean": [0.0], "std": [layout.brightest_pixel()]}
-        network = Network(backbone, **arguments)
+        network = Network(backbone, **arguments, head=self.head)
         if self.freeze_backbone:
             backbone.requires_grad_(False)
         return network

@@ -3,9 +3,10 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
+from numbers import Real
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -72,6 +73,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.epoch_loss: float | None = None
         self.other_rows: dict[str, list[float]] = {}
         """What the last `measure_tasks` found for `History.other_matrices`."""
+        self._to_log: dict[str, Tensor | float] = {}
         self._initial_weights: dict[str, Tensor] = {}
         self._mid_epoch = False
         self._stream_left: Iterator[None] | None = None
@@ -129,7 +131,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         return self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
 
     def tensors_of_each_process(self) -> Iterator[Tensor]:
-        """The tensors that DDP does not keep equal, such as BatchNorm's statistics. The first process's win."""
+        """The tensors that DDP does not keep equal, such as BatchNorm's statistics."""
         return self.buffers()
 
     # The run.
@@ -188,8 +190,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
         )
         self.stage_optimizer.advance_schedule("epoch", self.epoch_loss)
         self.history.samples_trained += sum(map(len, self.epoch.batches)) + self.epoch.extra_samples
-        self.log_values({"train/epoch_loss": self.epoch_loss})
-        self._equalize_processes()
+        self.log_values({"train/epoch_loss": self.epoch_loss, **self._due_values()})
+        self.equalize(self.tensors_of_each_process())
         self.cursor.epoch += 1
 
     def _close_stage(self) -> None:
@@ -215,9 +217,25 @@ class ContinualModule(Configurable, LightningModule, ABC):
         with self.clock.paused():
             return History.padded(self.measure_tasks(min(count, self.cursor.task + 1 + self.measures_ahead)), count)
 
-    def _equalize_processes(self) -> None:
-        for tensor in self.tensors_of_each_process() if self.trainer.world_size > 1 else ():
-            torch.distributed.broadcast(tensor, src=0)
+    def equalize(self, tensors: Iterable[Tensor]) -> None:
+        """Gives every process the first one's values."""
+        for tensor in tensors if self.trainer.world_size > 1 else ():
+            torch.distributed.broadcast(tensor.detach(), src=0)
+
+    def log_later(self, name: str, value: Tensor | float) -> None:
+        """The latest value goes out with the next loss, since reading it now would wait for the device."""
+        require(name not in ("loss", "epoch_loss", "lr"), f"train/{name} is the run's own: log under another name")
+        is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
+        require(is_number, f"log takes one number, and {name} is not one")
+        self._to_log[f"train/{name}"] = value.detach().clone() if isinstance(value, Tensor) else value
+
+    def log_now(self, name: str, value: Tensor | float) -> None:
+        self.log_later(name, value)
+        self.log_values(self._due_values())
+
+    def _due_values(self) -> dict[str, float]:
+        due, self._to_log = self._to_log, {}
+        return {name: float(value) for name, value in due.items()}
 
     def log_values(self, values: dict[str, float], step: int | None = None) -> None:
         # Straight to the loggers: `self.log` is slow, and rounds to single precision.
@@ -285,6 +303,9 @@ class ContinualModule(Configurable, LightningModule, ABC):
         if self.epoch.batches and not self.stage_optimizer.running:
             steps = math.ceil(len(self.epoch) / self.trainer.accumulate_grad_batches)
             groups = self.parameter_groups(self.recipe)
+            require(
+                any(group["params"] for group in groups), "every weight is frozen, so there is nothing to train"
+            )
             self.stage_optimizer.start(self.stage_kind, self.recipe, groups, self, steps, self.may_fuse())
             self.trainer.strategy.setup_optimizers(self.trainer)
         assert self._callers_rng is not None
@@ -304,7 +325,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         step = self.global_step + 1  # Lightning counts this step once we return.
         if every and step % every == 0 and self.trainer.loggers:
             loss = self.trainer.strategy.reduce(self.epoch.losses[-1].clone())
-            self.log_values({"train/loss": float(loss), "train/lr": float(rate)}, step)
+            self.log_values({"train/loss": float(loss), "train/lr": float(rate), **self._due_values()}, step)
 
     def on_train_epoch_end(self) -> None:
         if len(self.epoch.losses) < len(self.epoch.batches):

@@ -43,6 +43,8 @@ class History:
     """For each fork, the parent's `model` settings and `content`."""
     samples_trained: int = 0
     train_seconds: float = 0.0
+    state_bytes: int = 0
+    """The most that the method has held at a task's end, besides the memory."""
     test_sizes: list[int] = field(default_factory=list)
     never_predicted: list[str] = field(default_factory=list)
     """The rare classes that the latest evaluation never predicted."""

@@ -93,6 +93,11 @@ def validating(trainer: Trainer) -> Iterator[None]:
         trainer.training, trainer.callbacks = True, callbacks  # type: ignore[attr-defined]
 
 
+def allow_unused_parameters(trainer: Trainer) -> None:
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+
+
 def continue_logged_steps(trainer: Trainer, before: Trainer) -> None:
     """So that the two trainers' logs share one axis. `max_steps` and schedules do not read this count."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = logged_steps(before)

@@ -13,6 +13,7 @@ from cl_replay.data.label_outputs import with_labels_as_outputs
 from cl_replay.data.layout import Layout
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
+from cl_replay.models.heads import Linear
 from cl_replay.models.network import Network
 from cl_replay.models.whole_model import LabelledModel, WholeModel
 from cl_replay.replay.access import Batch
@@ -40,6 +41,7 @@ class OwnModel(Classifier):
     ) -> None:
         self._loss = [loss]
         super().__init__(backbone=model, **{"objective": [], **settings}, freeze_backbone=False)
+        require(type(self.head) is Linear, "OwnModel adds no head: unset head, and build it into your model")
         self._described = describe(model)
         overridden = [
             name

@@ -7,22 +7,23 @@ from functools import partial
 
 import torch
 
-from cl_replay.errors import require
+from cl_replay.errors import require, require_choice
 from cl_replay.models.network import Network
-from cl_replay.replay.access import Batch, Tensors, View
-from cl_replay.replay.part import Part
+from cl_replay.replay.access import Batch, Log, Tensors, View
+from cl_replay.replay.part import defines
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator, seeded
 from cl_replay.training.classification.dropped_writes import LentColumns
-from cl_replay.training.classification.evaluation import evaluation_weights, needs_fitting
+from cl_replay.training.classification.evaluation import evaluation_weights
 from cl_replay.training.classification.forward import Forward
+from cl_replay.training.classification.pool import Pool
 from cl_replay.training.classification.sample_store import Positions, SampleStore
 from cl_replay.training.classification.step_memory import write_slots
 
 
 class BetweenStages:
-    def __init__(self, network: Network, samples: SampleStore, seed: int) -> None:
-        self.network, self.samples, self.seed = network, samples, seed
+    def __init__(self, network: Network, samples: SampleStore, seed: int, log: Log) -> None:
+        self.network, self.samples, self.seed, self.log = network, samples, seed, log
         self.method, self.learner, self.task = samples.method, samples.learner, samples.task
 
     def before_task(self) -> None:
@@ -30,15 +31,17 @@ class BetweenStages:
             for key in (*self.method.objectives, *self.method.updates):
                 self.method.states.pop(key, None)
         self.method.appoint_teacher(self.network, self.learner.learned_tasks(self.task))
+        self._hold_out()
         self.method.task_columns.add(*self._record("before_task", self.samples.tasks))
 
     def on_store(self) -> None:
         method, memory = self.method, self.learner.memory
         for part in method.given:
-            is_called = any(memory.sizes) or type(part).on_store is Part.on_store
+            is_called = any(memory.sizes) or not defines(part, "on_store")
             require(
                 is_called or getattr(part, "needs_replay", False),
-                f"{type(part).__name__}.on_store is for samples that enter the buffer, and the buffer keeps none",
+                f"{type(part).__name__}.on_store is for samples that enter the buffer, and the buffer keeps none: "
+                "after_task sees all of a task's samples",
             )
         if not memory.sizes[-1]:
             return
@@ -49,6 +52,16 @@ class BetweenStages:
             write = partial(write_slots, method.slot_columns, len(memory.slots), slots)
             write({})  # So that the parts are not shown the columns of the samples that were there before.
             write(self._record("on_store", [self.task])[1])
+
+    def after_task(self) -> None:
+        for key, part in self.method.defining("after_task").items():
+            positions = self.samples.positions(x for x in self.samples.tasks if x != self.task) | self._whole_task()
+            with self._view("after_task", positions, key) as view:
+                found = part.after_task(view)  # type: ignore[func-returns-value]
+            require(
+                not found, f"{type(part).__name__}.after_task cannot record columns: use view.write or on_store"
+            )
+        self.method.check_states()
 
     def reestimate_statistics(self) -> None:
         if (count := sum(self.learner.memory.sizes)) > 1:
@@ -62,7 +75,7 @@ class BetweenStages:
         method, slots = self.method, self.learner.memory.slots
         positions = self.samples.positions(tasks) if slots is None else {task: slots.kept(task) for task in tasks}
         for name in names:
-            if needs_fitting(method.readouts[name]) and name not in method.fitted:
+            if defines(method.readouts[name], "fit") and name not in method.fitted:
                 with evaluation_weights(self.network, method), self._view("fit", positions, name) as view:
                     method.fitted[name] = method.readouts[name].fit(view)
                 require(isinstance(method.fitted[name], dict), f"{name}.fit must return a dict of tensors")
@@ -74,24 +87,60 @@ class BetweenStages:
         self.method.check_states()
         return positions, {name: rows.cpu() for name, rows in found.items()}
 
+    def _hold_out(self) -> None:
+        for key, part in self.method.defining("hold_out").items():
+            positions = self.samples.positions(self.samples.tasks)
+            with self._view("hold_out", positions, key) as view:
+                chosen = part.hold_out(view)
+            if chosen is None:
+                continue
+            fits = isinstance(chosen, torch.Tensor) and (chosen.dtype, chosen.shape) == (torch.bool, (view.size,))
+            require(fits, f"{type(part).__name__}.hold_out must give a bool for each of {view.size} samples")
+            masks = chosen.cpu().split([len(own) for own in positions.values()])
+            for (task, own), mask in zip(positions.items(), masks, strict=True):
+                held = torch.cat([self.method.held_out.get(task, own[:0]), own[mask]]).unique()
+                self.method.held_out[task] = held
+
+    def _whole_task(self) -> Positions:
+        return {self.task: torch.arange(self.samples.stream.sizes[self.task])}
+
     @contextmanager
     def _view(self, purpose: str, positions: Positions, key: str) -> Iterator[View]:
-        pool, lent = self.samples.pool(positions), LentColumns()
+        samples, lent, pools = self.samples, LentColumns(), list[Pool]()
+        rng = generator(self.seed, f"{purpose} {key}", self.task)
+        learned = self.learner.learned_tasks(self.task + (purpose not in ("hold_out", "before_task")))
 
-        def batches() -> Iterator[Batch]:
-            for batch in pool.in_order(self.samples.batch_size):
+        def batches(pool: Pool, size: int = samples.batch_size) -> Iterator[Batch]:
+            for batch in pool.in_order(size):
                 lent.watch(batch.columns)
                 yield batch
                 lent.check_unchanged()
 
-        with torch.no_grad(), evaluating(self.network), seeded(self.seed, f"{purpose} {key} globally", self.task):
-            yield View(
+        def only(which: str) -> View:
+            require_choice("view.only", which, ["new", "memory", "held_out"])
+            if which == "memory":
+                return view_of(samples.pool(range(len(self.learner.memory.kept))))
+            return view_of(
+                samples.pool(self._whole_task() if which == "new" else self.method.held_out, has_new=True)
+            )
+
+        def view_of(pool: Pool) -> View:
+            pools.append(pool)
+            return View(
                 self.network,
                 self.task,
-                self.learner.learned_tasks(self.task if purpose == "before_task" else self.task + 1),
-                self.method.state_of(key, self.samples.device),
-                generator(self.seed, f"{purpose} {key}", self.task),
-                batches,
+                learned,
+                self.method.state_of(key, samples.device),
+                rng,
+                partial(batches, pool),
                 Forward(self.network, self.task, self.method),
+                module=self.method.module_of(key, self.network),
+                size=len(pool.rows),
+                only=only,
+                log=self.log,
+                write=partial(samples.write, pools),
             )
+
+        with torch.no_grad(), evaluating(self.network), seeded(self.seed, f"{purpose} {key} globally", self.task):
+            yield view_of(samples.pool(positions, has_new=purpose == "after_task"))
         lent.check_unchanged()

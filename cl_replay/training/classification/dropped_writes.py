@@ -23,7 +23,7 @@ class StrayWeights:
             require(
                 leaf.grad is None or not leaf.grad.any() or not torch.equal(leaf, before),
                 f"the loss uses weights of shape {tuple(leaf.shape)} that are not in the network, and so are never "
-                "trained: put them into the backbone, or freeze them with requires_grad_(False)",
+                "trained: return their module from build(network), or freeze them with requires_grad_(False)",
             )
 
 
@@ -42,7 +42,9 @@ class LentColumns:
         for columns, before, _ in lent:
             if (now := _marks(columns)) != before:
                 names = sorted({name for name, _ in now.items() ^ before.items()})
-                require(False, f"a part wrote to batch.columns{names}, which is a copy: work on a clone of it")
+                require(
+                    False, f"a part wrote to batch.columns{names}, which is a copy: use step.write or view.write"
+                )
 
 
 def _marks(columns: Tensors) -> dict[str, tuple[int, int]]:

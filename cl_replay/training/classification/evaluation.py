@@ -14,13 +14,9 @@ from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import placed, send
 from cl_replay.errors import require
 from cl_replay.models.network import Network
+from cl_replay.replay.part import defines
 from cl_replay.replay.probe import evaluating
-from cl_replay.replay.readouts import Readout
 from cl_replay.training.classification.method import Method
-
-
-def needs_fitting(readout: Readout) -> bool:
-    return type(readout).fit is not Readout.fit
 
 
 @contextmanager
@@ -48,7 +44,7 @@ def scores(
     for name in readouts:
         readout = method.readouts[name]
         require(
-            name in method.fitted or not needs_fitting(readout),
+            name in method.fitted or not defines(readout, "fit"),
             f"{name} is not fitted to these weights: use a checkpoint from the end of a task of a run that had it",
         )
         fitted = placed(method.fitted.get(name, {}), x.device)

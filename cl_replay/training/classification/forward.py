@@ -1,7 +1,6 @@
 """From a batch to the `Outputs` that objectives read, on one process or on several."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -35,6 +34,7 @@ class Forward:
         self.choices, self.equal_choices = int(choices.max()), bool(choices.min() == choices.max())
         self.hides_none = int(choices.min()) == self.network.hidden.shape[1]
         self.processes = getattr(self.shared_with, "world_size", 1)
+        self.rank, self.layers = getattr(self.shared_with, "global_rank", 0), method.layers
         self.statistics = {
             f"{path}.{name}": value
             for path, layer in self.network.backbone.named_modules(prefix="backbone")
@@ -43,28 +43,39 @@ class Forward:
 
     def __call__(self, batch: Batch, weights: Tensors | None = None) -> Outputs:
         """`weights` stand in for the network's own of the same names."""
-
-        def look(x: Tensor, **options: Any) -> Any:
-            statistics = {name: value.clone() for name, value in self.statistics.items()}
-            return functional_call(self.network, statistics | (weights or {}), (x,), options)
-
+        run: Callable[..., Any] = self.run
         # Only a pass that trains the network's own weights moves its statistics.
-        trains = torch.is_grad_enabled() or not (self.statistics and self.network.training)
-        network = self.run if weights is None and trains else look
-        # One sample has no batch statistics.
-        with evaluating(self.network.batch_norms()) if len(batch.y) < 2 * self.processes else nullcontext():
-            outputs = self._outputs(network, batch)
+        if weights is not None or (self.statistics and self.network.training and not torch.is_grad_enabled()):
+            run = partial(self._look, weights or {})
+        if len(batch.y) >= 2 * self.processes:
+            outputs = self._outputs(self.network, run, batch)
+        else:
+            with evaluating(self.network.batch_norms()):  # One sample has no batch statistics.
+                outputs = self._outputs(self.network, run, batch)
         if self.teacher is not None and self.teacher.network is not None:
             with torch.no_grad():
-                outputs.teacher = self._outputs(self.teacher.network, batch)
+                outputs.teacher = self._outputs(self.teacher.network, self.teacher.network, batch)
         return outputs
 
-    def _outputs(self, network: Callable[..., Any], batch: Batch) -> Outputs:
-        x = batch.x if batch.features is None else batch.features
-        options = {} if batch.features is None else {"are_features": True}
-        features, logits = (
-            network(x, **options) if self.processes == 1 else self._shared(partial(network, **options), x)
-        )
+    def _look(self, weights: Tensors, *inputs: Any) -> Any:
+        statistics = {name: value.clone() for name, value in self.statistics.items()}
+        return functional_call(self.network, statistics | weights, inputs)
+
+    def _outputs(self, network: Any, run: Callable[..., Any], batch: Batch) -> Outputs:
+        known = None if self.layers else batch.features
+        x = batch.x if known is None else known
+        if self.processes > 1:
+            # A process with no share of a short batch still has to join the backward pass.
+            mine = slice(min(self.rank, len(x) - 1), None, self.processes)
+            x = x[mine]
+        if self.layers:
+            with network.recording(self.layers) as layers:
+                features, logits = run(x)
+        else:
+            (features, logits), layers = run(x, None, known is not None), {}
+        if self.processes > 1:
+            features, logits, *inner = self._gathered([features, logits, *layers.values()], mine, len(batch.y))
+            layers = dict(zip(layers, inner, strict=True))
         return Outputs(
             logits.clone() if self.hides_none else self.network.mask(logits, batch.task),
             batch.y,
@@ -78,20 +89,18 @@ class Forward:
             tasks=batch.task,
             unmasked=logits,
             equal_choices=self.equal_choices,
+            layers=layers,
+            ids=batch.ids,
         )
 
-    def _shared(self, network: Callable[[Tensor], Any], x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each process runs its share and learns the others' answers, so any objective sees the whole batch."""
+    def _gathered(self, answers: list[Tensor], mine: slice, size: int) -> list[Tensor]:
+        """Each process has run its share and learns the others' answers, so any objective sees the whole batch."""
         assert self.shared_with is not None
-        size, rank = len(x), self.shared_with.global_rank  # type: ignore[attr-defined]
-        # A process with no share of a short batch still has to join the backward pass.
-        mine = slice(min(rank, size - 1), None, self.processes)
-        features, logits = network(x[mine])
-        share = torch.cat([features, logits], 1) * (rank < size)
+        flat = [each.flatten(1) for each in answers]
+        share = torch.cat(flat, 1) * (self.rank < size)
         own = share.new_zeros(size, share.shape[1])
         own[mine] = share
         whole = self.shared_with.reduce(own.detach().clone(), reduce_op="sum")
         # DDP averages the gradients, where their sum is wanted.
-        whole = whole + self.processes * (own - own.detach())
-        width = features.shape[1]
-        return whole[:, :width].to(features.dtype), whole[:, width:].to(logits.dtype)
+        parts = (whole + self.processes * (own - own.detach())).split([each.shape[1] for each in flat], 1)
+        return [part.to(x.dtype).reshape(size, *x.shape[1:]) for part, x in zip(parts, answers, strict=True)]

@@ -7,21 +7,23 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cl_replay.devices import placed
-from cl_replay.errors import require
+from cl_replay.errors import require, require_choice
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.columns import Columns
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
 from cl_replay.replay.objectives.shorthands import serve_shorthands
-from cl_replay.replay.part import Combination, Part
+from cl_replay.replay.part import Combination, Part, defines
+from cl_replay.replay.probe import evaluating
 from cl_replay.replay.readouts import Readout
 from cl_replay.replay.retrieval import Retrieval
 from cl_replay.replay.teacher import Teacher
 from cl_replay.replay.updates import Update
+from cl_replay.seeding import seeded
 from cl_replay.settings import describe, distinct_names
 
 RETRIEVAL = "retrieval"
@@ -49,7 +51,7 @@ class Method:
         self.retrieval: Retrieval | None = others.retrieval
         self.given: list[Part] = [*objectives, *updates, *readouts, *filter(None, [self.retrieval])]
         _check_updates(updates)
-        self.others = others
+        self.others, others.parts = others, self.given
         _check_objectives(objectives, others)
         for part in self.given:
             part.check_with(others)
@@ -68,10 +70,17 @@ class Method:
         parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
         parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
         self.keys_in_steps = [key for key in parts if key not in self.readouts]
-        self.recorders = {
-            hook: {key: part for key, part in parts.items() if getattr(type(part), hook) is not getattr(Part, hook)}
-            for hook in ("before_task", "on_store")
-        }
+        self.parts = parts | {f"objective {number}": each for number, each in enumerate(objectives)}
+        self._recorders = parts
+        """Like `parts`, but with an objective's shorthands served."""
+        self.layers = list(dict.fromkeys(name for part in self.given for name in _layers_of(part)))
+        self.batch_changers = self.defining("change_batch")
+        for part in self.batch_changers.values():
+            require(not isinstance(part, Readout), "a readout has no steps, so it cannot define change_batch")
+        is_fixed = not (others.is_online and self.defining("hold_out"))
+        require(is_fixed, "an online buffer is offered every sample after its step, so none can be held out")
+        self.held_out: dict[int, Tensor] = {}
+        """For each task, the positions that the present task's stages leave out."""
         self.states: dict[str, Tensors] = defaultdict(dict)
         self.fitted: dict[str, Tensors] = {}
         """For each readout that has been fitted to the present weights."""
@@ -82,15 +91,34 @@ class Method:
         self.teacher: Teacher | None = None
         self._teacher_weights: Tensors | None = None
 
-    def check(self, scenario: str, network: Network) -> None:
+    def defining(self, hook: str) -> dict[str, Part]:
+        parts = self._recorders if hook in ("before_task", "on_store") else self.parts
+        return {key: part for key, part in parts.items() if defines(part, hook)}
+
+    def build(self, scenario: str, network: Network, seed: int) -> None:
+        """Lets each part refuse the network, and hangs their modules in it."""
         self.others.classes, self.others.opens_all = network.owns.sum(1).tolist(), network.opens_all
-        for part in self.given:
+        for name in self.layers:
+            require_choice("needs_layers", name, [own for own, _ in network.backbone.named_modules() if own])
+        for key, part in self.parts.items():
+            who = type(part).__name__
             part.check(scenario)
             part.check_with(self.others)
             require(
                 network.has_features or not part.needs_features,
-                f"{type(part).__name__} needs features: the model's last layer must be an nn.Linear",
+                f"{who} needs features: the model's last layer must be an nn.Linear",
             )
+            with seeded(seed, f"weights of {key}"), evaluating(network):
+                module = part.build(network)
+            if module is not None or part.changes_logits:
+                require(isinstance(module, nn.Module), f"{who}.build must return an nn.Module, not {module!r}")
+                # A copy, or a module that the part holds would carry its training into the part's next run.
+                is_held = any(value is module for value in vars(part).values())
+                network.parts[_module_name(key)] = copy.deepcopy(module) if is_held else module  # type: ignore[assignment]
+                network.logit_layers += [_module_name(key)] * part.changes_logits
+
+    def module_of(self, key: str, network: Network) -> nn.Module | None:
+        return dict(network.parts.items()).get(_module_name(key))
 
     def notes(self) -> list[str]:
         notes = [note for part in self.given for note in part.notes(self.others)]
@@ -122,7 +150,7 @@ class Method:
     def record(self, hook: str, count: int, viewer: Viewer) -> Tensors:
         """The columns that the parts' `before_task` or `on_store` give for `count` samples."""
         found: Tensors = {}
-        for key, part in self.recorders[hook].items():
+        for key, part in self.defining(hook).items():
             with viewer(key) as view:
                 given = getattr(part, hook)(view) or {}
             who = f"{type(part).__name__}.{hook}"
@@ -151,7 +179,7 @@ class Method:
         return weights
 
     def end_task(self) -> None:
-        self.task_columns, self.fitted = Columns(), {}
+        self.task_columns, self.fitted, self.held_out = Columns(), {}, {}
         self.teacher = self._teacher_weights = None
 
     def check_states(self) -> None:
@@ -165,13 +193,18 @@ class Method:
     def column_bytes(self) -> int:
         return self.stored_columns.nbytes + sum(rows.nbytes for rows in self.slot_columns.values())
 
+    def state_bytes(self, network: Network) -> int:
+        """Of all that the method holds besides the memory's samples and their columns."""
+        modules = [network.parts, *filter(None, [self.teacher and self.teacher.network])]
+        weights = sum(value.nbytes for module in modules for value in (*module.parameters(), *module.buffers()))
+        states = sum(part.state_bytes(self.states[key]) for key, part in self.parts.items())
+        return weights + states + self.task_columns.nbytes
+
     def grow(self, before: int, now: int) -> None:
-        """To the outputs of an extension: in each state that follows the heads, and each column of logits."""
+        """To the outputs of an extension: each part's state, and each column with an entry for each output."""
         self.fitted = {}
-        for key in self.keys_in_steps:
-            for name, value in self.states[key].items():
-                if name.endswith(("heads.weight", "heads.bias")):
-                    self.states[key][name] = grown(value, [len(value) + now - before, *value.shape[1:]])
+        for key, part in self.parts.items():
+            part.grow(self.states[key], before, now)
         for columns in (self.slot_columns, *(own for _, own in self.stored_columns.tasks.values())):
             for name, rows in columns.items():
                 if rows.shape[1:] == (before,) and rows.is_floating_point():
@@ -199,6 +232,7 @@ class Method:
             "readout_states": {key: state for key, state in self.states.items() if key in self.readouts},
             "slot_columns": self.slot_columns,
             "task_columns": self.task_columns.tasks,
+            "held_out": self.held_out,
             "teacher": self._teacher_weights if network is None else network.state_dict(),
         }
 
@@ -208,6 +242,7 @@ class Method:
         self.stored_columns = Columns(constants["stored_columns"])
         self.slot_columns = constants.get("slot_columns", {})
         self.task_columns = Columns(constants["task_columns"])
+        self.held_out = constants.get("held_out", {})
         self.teacher, self._teacher_weights = None, constants["teacher"]
 
 
@@ -215,10 +250,20 @@ def _listed(given: P | Sequence[P]) -> list[P]:
     return [given] if isinstance(given, Part) else list(given)  # type: ignore[list-item]
 
 
+def _module_name(key: str) -> str:
+    return key.replace(".", " ")
+
+
+def _layers_of(part: Part) -> Sequence[str]:
+    require(not isinstance(part.needs_layers, str), f"{type(part).__name__}.needs_layers must be a list of names")
+    return part.needs_layers
+
+
 def _check_updates(updates: list[Update]) -> None:
-    hooks = ("gradient", "after_step", "evaluation_weights", "before_task", "on_store")
+    hooks = ["gradient", "after_step", "evaluation_weights", "before_task", "on_store", "after_task"]
+    hooks += ["build", "hold_out", "change_batch"]
     for update in updates:
-        acts = any(getattr(type(update), hook) is not getattr(Update, hook) for hook in hooks)
+        acts = any(defines(update, hook) for hook in hooks)
         require(acts, f"the update {type(update).__name__} does nothing: define one of {', '.join(hooks)}")
 
 

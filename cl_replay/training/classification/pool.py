@@ -43,7 +43,7 @@ class Pool:
             if rng is not None and self.stream.augment:
                 x = crop_and_flip(x, rng)
             columns = {name: values[places] for name, values in self.columns.items()}
-            yield Batch(x, y, task, replayed, columns).with_features(self._features(chosen))
+            yield Batch(x, y, task, replayed, columns, ids=chosen).with_features(self._features(chosen))
 
     def in_order(self, batch_size: int) -> Iterator[Batch]:
         """Not augmented, and with one task in a batch."""
@@ -58,7 +58,7 @@ class Pool:
         task = send(self.stream.task_ids.index_select(0, rows), self.device)
         columns = {name: values[send(places, self.device)] for name, values in self.columns.items()}
         x = crop_and_flip(x, rng) if self.stream.augment else x
-        return Batch(x, y, task, task >= 0, columns).with_features(self._features(rows))
+        return Batch(x, y, task, task >= 0, columns, ids=rows).with_features(self._features(rows))
 
     def _features(self, rows: Tensor) -> Tensor | None:
         known = self.stream.train_features

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from cl_replay.errors import require
 from cl_replay.models.head_fitting import fitted_outputs
 from cl_replay.models.network import Network
 from cl_replay.replay.probe import NetworkProbe, evaluating
@@ -44,6 +45,8 @@ class ClassifierProbe(NetworkProbe):
 
     def fitted_head(self) -> AbstractContextManager[None]:
         network, new = self.network, self.tasks[-1]
+        is_plain = type(network.heads) is nn.Linear and network.heads.bias is not None and not network.logit_layers
+        require(is_plain, "fit_new_head needs the plain linear head: turn it off")
         assert isinstance(network.heads, nn.Linear)
         # Under a shared head the old classes compete with the new, so their memory has a say.
         batches = (batch for task in (self.tasks if network.shared_head else [new]) for batch in self.batches(task))

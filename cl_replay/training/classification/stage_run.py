@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from cl_replay.errors import require
+from cl_replay.errors import UsageError, require
 from cl_replay.models.heads import IdleHeads
 from cl_replay.replay.access import Batch, Outputs, Step, View
 from cl_replay.replay.columns import joined
@@ -35,6 +35,7 @@ class StageRun:
         self.parameters = module.trained_parameters()
         self.forward = Forward(network, task, method, module.trainer.strategy, module.compiles)
         self.idle_heads = IdleHeads(network.heads, method.idle_outputs(network, module.stage))
+        self.samples, self.pool = samples, samples.pool(module.stage_positions())
         self.memory = samples.step_memory(module.stage, is_filled=module.retrieves)
         self.retrieval = method.retrieval if module.retrieves and module.replay.replays else None
         self.steps = {key: self._step_for(key) for key in method.keys_in_steps}
@@ -42,6 +43,7 @@ class StageRun:
         self._observes = isinstance(self.memory, LiveMemory) and not self.memory.slots.offered
         self._labels = module.stream.labels(task).cpu()
         self._scales_loss = getattr(module.trainer.precision_plugin, "scaler", None) is not None
+        self._unsynced = [each for each in self.parameters if each in module.unknown_to_ddp]
         self._is_skipped = False
         self._replayed: Batch | None = None
         self._latest: Outputs | None = None
@@ -77,6 +79,8 @@ class StageRun:
             passes = [whole] if self.retrieval.loss == "mean" else [batch, self._replayed]
             for step in self.steps.values():
                 step.batch = whole
+        if self.method.batch_changers:
+            passes = [self._changed(each) for each in passes]
         self._latest = self.forward(passes[0])
         loss = self._objectives(self._latest)
         for other in passes[1:]:
@@ -84,6 +88,12 @@ class StageRun:
         if self._stray is None:
             self._stray = StrayWeights(loss, self.optimizer.optimizer, self.method.states.values())
         return loss
+
+    def _changed(self, batch: Batch) -> Batch:
+        for key, part in self.method.batch_changers.items():
+            batch = part.change_batch(batch, self.steps[key])
+            require(isinstance(batch, Batch), f"{type(part).__name__}.change_batch must return a Batch")
+        return batch
 
     def _objectives(self, outputs: Outputs) -> Tensor:
         total = None
@@ -95,6 +105,9 @@ class StageRun:
         return total.squeeze() if total.ndim else total
 
     def change_gradient(self) -> None:
+        for parameter in self._unsynced:
+            if parameter.grad is not None:
+                parameter.grad = self.module.trainer.strategy.reduce(parameter.grad.contiguous(), reduce_op="mean")
         # The loss scaler skips a step whose gradient has overflowed.
         self._is_skipped = self._scales_loss and not all(
             each.grad.isfinite().all() for each in self.parameters if each.grad is not None
@@ -117,14 +130,14 @@ class StageRun:
         if self._observes and (number + 1) % self.method.retrieval.steps == 0:  # type: ignore[union-attr]
             assert isinstance(self.memory, LiveMemory)
             positions = self.epoch.batches[number]
-            if taken := self.memory.memory.observe(positions, self._labels.index_select(0, positions)):
+            if taken := self.module.memory.observe(positions, self._labels.index_select(0, positions)):
                 self.memory.note(taken, self.method.record("on_store", len(positions), partial(self._view, batch)))
         if self._lent:
             self._lent.check_unchanged()
 
     def close(self) -> None:
         """When the epoch ends, or is cut short."""
-        self.memory.memory.follow_slots()
+        self.module.memory.follow_slots()
         self.idle_heads.restore()
         self.method.check_states()
         if self._stray:
@@ -148,7 +161,13 @@ class StageRun:
             loss=self._loss_of,
             gradient=self._gradient,
             stepped=partial(self.optimizer.stepped, self.parameters, clip=self._clip),
+            module=self.method.module_of(key, self.forward.network),
+            log=self.module.log_later,
+            write=self._write,
         )
+
+    def _write(self, name: str, batch: Batch | Outputs, values: Tensor) -> None:
+        self.samples.write([self.pool, self.memory.pool], name, batch, values)
 
     def _draw(self, draw: Callable[[int, torch.Generator], Batch], count: int, rng: torch.Generator) -> Batch:
         batch = draw(count, rng)
@@ -165,7 +184,7 @@ class StageRun:
         return self.forward(batch, {names[own]: x for own, x in zip(self.parameters, parameters, strict=True)})
 
     def _loss_of(self, batch: Batch, parameters: list[Tensor] | None = None) -> Tensor:
-        return self._objectives(self._outputs(batch, parameters))
+        return self._objectives(self._outputs(self._changed(batch), parameters))
 
     @torch.enable_grad()
     def _gradient(self, batch: Batch) -> list[Tensor]:
@@ -185,7 +204,8 @@ class StageRun:
         module, task = self.module, self.forward.task
 
         def answer(given: Batch) -> Outputs:
-            if given is batch and self._latest is not None and not torch.is_grad_enabled():
+            is_known = given is batch and not self.method.batch_changers and not torch.is_grad_enabled()
+            if is_known and self._latest is not None:
                 return _first_rows(self._latest, len(batch.y))
             with evaluating(module.network):
                 return self.forward(given)
@@ -193,12 +213,19 @@ class StageRun:
         step = self.steps.get(key)
         rng = step.generator if step else generator(module.seed, f"on_store {key}", module.global_step)
         state, learned = self.method.state_of(key, module.device), [*range(task + 1)]
+        view = View(module.network, task, learned, state, rng, lambda *_: iter([batch]), answer, module.device)
+        view.module, view.size = self.method.module_of(key, module.network), len(batch.y)
+        view.log, view.write, view.only = module.log_later, self._write, _refuse_only
         with torch.no_grad():
-            yield View(module.network, task, learned, state, rng, lambda: iter([batch]), answer, module.device)
+            yield view
+
+
+def _refuse_only(which: str) -> View:
+    raise UsageError("with an online buffer, on_store sees the step's new rows alone: use view.only in after_task")
 
 
 def _first_rows(outputs: Outputs, count: int) -> Outputs:
     rows = {name: value[:count].detach() for name, value in vars(outputs).items() if isinstance(value, Tensor)}
-    columns = {name: value[:count] for name, value in outputs.columns.items()}
-    teacher = outputs.teacher and _first_rows(outputs.teacher, count)
-    return replace(outputs, **rows, columns=columns, teacher=teacher)  # type: ignore[arg-type]
+    for table in ("columns", "layers"):
+        rows[table] = {name: value[:count].detach() for name, value in getattr(outputs, table).items()}  # type: ignore[assignment]
+    return replace(outputs, **rows, teacher=outputs.teacher and _first_rows(outputs.teacher, count))  # type: ignore[arg-type]

@@ -18,11 +18,11 @@ from cl_replay.training.classification.pool import Pool
 class FixedMemory:
     """`pool` is called at the first draw, so that a method which never draws does not pay for it."""
 
-    def __init__(self, memory: Memory, stage: list[int], pool: Callable[[], Pool]) -> None:
-        self.memory, self._make_pool = memory, pool
-        self._in_stage = np.zeros(len(memory.kept) + 1, dtype=bool)
+    def __init__(self, sizes: list[int], stage: list[int], pool: Callable[[], Pool]) -> None:
+        self._make_pool = pool
+        self._in_stage = np.zeros(len(sizes) + 1, dtype=bool)
         self._in_stage[stage] = True
-        self._index(np.repeat(np.arange(len(memory.kept)), memory.sizes))
+        self._index(np.repeat(np.arange(len(sizes)), sizes))
 
     @cached_property
     def pool(self) -> Pool:
@@ -45,7 +45,7 @@ class LiveMemory(FixedMemory):
     """`pool` has the old tasks' kept samples, then all of the new task's. `columns` have a row for each slot."""
 
     def __init__(self, memory: Memory, stage: list[int], pool: Callable[[], Pool], columns: Tensors) -> None:
-        super().__init__(memory, stage, pool)
+        super().__init__(memory.sizes, stage, pool)
         assert memory.slots is not None
         self.slots, self.columns = memory.slots, columns
         self._first_new = sum(memory.sizes)
