@@ -159,13 +159,18 @@ class Network(nn.Module):
         """Replace BatchNorm's statistics by their average over `batches`."""
         update_bn(map(self.normalize, batches), self.backbone)
 
+    @property
+    def blueprint(self) -> str | None:
+        """How a pretrained backbone was built. A subclass's module may wrap the one that knows."""
+        return next((str(each.blueprint) for each in self.backbone.modules() if hasattr(each, "blueprint")), None)
+
     def frozen_parameters(self) -> list[str]:
         return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
 
     def record(self) -> dict[str, Any]:
         """What a checkpoint needs besides the weights."""
         frozen = {"frozen_parameters": self.frozen_parameters(), "frozen_layers": self.frozen_layers}
-        return {"blueprint": getattr(self.backbone, "blueprint", None), **frozen}
+        return {"blueprint": self.blueprint, **frozen}
 
     def load_record(self, record: dict[str, Any]) -> None:
         if "frozen_parameters" in record:  # Before format 3, the network was taken as it is built.
