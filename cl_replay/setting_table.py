@@ -39,6 +39,7 @@ SETTINGS = {
     "model.backbone.stem": WORD,
     "model.head": CLASS | PREDICTS,
     "model.objective": CLASS | INDIRECT,
+    "model.objective.fisher": WORD,
     "model.update": CLASS | PREDICTS | INDIRECT,
     "model.readout": CLASS | INDIRECT,
     "model.readout.class_weight": FORKS | WORD,

@@ -1,6 +1,8 @@
 """Methods that we do not ship get resume, DDP and honest counts with no code of their own."""
 
 import random
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, Sequential, replay
 from cl_replay.errors import UsageError
+from cl_replay.models import Cosine, Linear
 from cl_replay.training import RunFolder
 
 EXAMPLES = ROOT / "docs" / "examples"
@@ -74,6 +77,27 @@ def test_the_example_and_the_built_in_parts_give_one_processs_weights_under_ddp(
         assert results("two")[field] == results("one")[field]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "own",
+    [
+        ["--model.objective=[BiC, EWC, SI]"],
+        ["--model.objective=WA"],
+        ["--model.objective=LUCIR", "--model.head=Cosine"],
+        ["--model.objective=[Mixup, CLSER]"],
+    ],
+)
+def test_the_methods_that_use_the_seams_give_one_processs_weights_under_ddp(config, own):
+    flags = ["fit", "--config", config, *own, "--model.backbone.batch_norm=false", "--data.scenario=class"]
+    flags += ["--model.replay=BalancedReview", "--model.learning.lr=0.005", "--trainer.precision=64-true"]
+    run_python("-m", "cl_replay", *flags, "--trainer.devices=2", "--run_dir=two", *dump("two"), env=LOOPBACK)
+    cli(*flags, "--run_dir=one", *dump("one"))
+    one, first, second = (torch.load(f"{name}.pt")["weights"] for name in ("one-0", "two-0", "two-1"))
+    assert same_weights(first, second)
+    torch.testing.assert_close(first, one, atol=1e-5, rtol=0)
+    assert results("two")["matrix"] == results("one")["matrix"]
+
+
 class Rehearse(replay.Penalty):
     """Draws its own samples, and remembers something between steps."""
 
@@ -91,7 +115,10 @@ def test_rows_that_a_method_draws_are_counted(npz):
     assert model.history.samples_trained == 3 * 2 * 40 + 2 * 6 * 3
 
 
-def random_settings(rng):
+OF_NEW_CLASSES = replay.WA(), replay.BiC(), replay.LUCIR()
+
+
+def random_settings(rng, seed):
     def some(*parts):
         return rng.sample(parts, rng.randint(1, 2))
 
@@ -99,10 +126,16 @@ def random_settings(rng):
     buffers = [replay.PerClass(3), replay.Reservoir(15), replay.ClassBalanced(14), replay.Herding(14)]
     buffers += [replay.OnlineReservoir(14), replay.OnlineClassBalanced(14)] * 2
     penalties = replay.Distillation(), replay.LiveDistillation(), replay.FeatureDistillation(), Rehearse()
+    penalties += replay.EWC(1), replay.EWC(1, 0.5, "empirical"), replay.SI(), replay.CLSER(0.1)
+    wholes = replay.CrossEntropy(), replay.DERPlusPlus(), replay.ERACE(), replay.Mixup(), *OF_NEW_CLASSES
+    # Each seed has one for certain, so that all are covered.
+    every = [*wholes, *penalties]
+    objective = [every[seed % len(every)], *rng.sample(every, rng.randint(0, 1))]
     return {
+        "head": Cosine() if any(isinstance(x, replay.LUCIR) for x in objective) or rng.random() < 0.2 else Linear(),
         "replay": rng.choice([inner, BalancedReview(inner)]),
         "buffer": rng.choice(buffers),
-        "objective": some(replay.CrossEntropy(), replay.DERPlusPlus(), replay.ERACE(), *penalties),
+        "objective": objective,
         "update": rng.choice([None, some(replay.AGEM(5), replay.WeightAverage(0.8))]),
         "readout": some(replay.Head(), replay.NearestMean()),
         "retrieval": rng.choice([None, None, replay.Uniform(4, steps=2), replay.MIR(3, loss="sum", candidates=6)]),
@@ -122,14 +155,13 @@ def test_any_combination_of_parts_resumes_exactly(npz, seed):
         return fit(tiny_model(**settings), tiny_stream(npz, scenario=scenario, augment=True), *callbacks, **flags)
 
     while True:
-        settings, scenario = random_settings(rng), rng.choice(["task", "class", "domain"])
+        settings, scenario = random_settings(rng, seed), rng.choice(["task", "class", "domain"])
+        shutil.rmtree("whole", ignore_errors=True)
         try:
-            tiny_model(**settings)
-        except UsageError:
-            continue
-        if scenario == "class" or not any(isinstance(each, replay.ERACE) for each in settings["objective"]):
+            whole = run(RunFolder("whole"))
             break
-    whole = run(RunFolder("whole"))
+        except UsageError as error:
+            assert not Path("whole/last.ckpt").exists(), error  # Only a refusal before training is drawn again.
     checkpoint = None
     for step in sorted(rng.sample(range(whole.global_step), 3)):
         with pytest.raises(Killed):

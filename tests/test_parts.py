@@ -217,6 +217,7 @@ BUILT_IN += [
     replay.ClassMeans,
     replay.BalancedSoftmax,
 ]
+BUILT_IN += [replay.EWC, replay.SI, replay.WA, replay.BiC, replay.LUCIR, replay.CLSER, replay.Mixup]
 
 
 @pytest.mark.parametrize("part", BUILT_IN)

@@ -152,6 +152,16 @@ class Network(nn.Module):
         """A row for each head that these tasks have trained, which is true at their outputs."""
         return torch.stack([self.owns[sharing].any(0) for sharing in self._by_head(tasks)])
 
+    def old_and_new(self, task: int) -> tuple[Tensor, Tensor]:
+        """Which outputs belong to earlier tasks, and which first to this one."""
+        old = self.owns[:task].any(0)
+        return old, self.owns[task] & ~old
+
+    def shared_parameters(self) -> dict[str, nn.Parameter]:
+        """The trained parameters that all tasks use, by name. A head for each task is not among them."""
+        own = set() if self.shared_head else set(self.heads.parameters())
+        return {name: each for name, each in self.named_parameters() if each.requires_grad and each not in own}
+
     def batch_norms(self) -> nn.Module:
         return nn.ModuleList(layer for layer in self.modules() if isinstance(layer, _BatchNorm))
 

@@ -96,7 +96,7 @@ class Outputs:
 class View:
     """Some samples and the network, between two stages. The network is in evaluation mode, with gradients off."""
 
-    network: nn.Module
+    network: Any
     task: int
     learned: list[int]
     """The tasks that the network has been trained on."""
@@ -126,7 +126,7 @@ class View:
 class Step:
     """A training step. Rows that pass through `outputs`, `loss` or `gradient` count in `samples_trained`."""
 
-    network: nn.Module
+    network: Any
     parameters: list[nn.Parameter]
     """Those that are trained."""
     task: int

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Step, Tensors, View
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.plan import Strategy
@@ -25,12 +26,18 @@ class Combination:
     retrieval: Any = None
     is_online: bool = False
     """Whether the buffer is."""
+    head: str = "Linear"
+    """The class of the output layer. Empty for a model that has its own."""
     parts: Sequence["Part"] = ()
     """All objectives, updates and readouts, and the retrieval."""
     classes: Sequence[int] = ()
     """How many each task has. Empty until the data has been read."""
     opens_all: bool = False
     """Whether a shared head uses all of its outputs from the start. False until then."""
+
+    def require_learning_in_turn(self, part: "Part") -> None:
+        who, strategy = type(part).__name__, type(self.strategy).__name__
+        require(self.strategy.learns_in_turn, f"{who} preserves earlier learning, and {strategy} builds on none")
 
     @property
     def evaluates_other_weights(self) -> bool:

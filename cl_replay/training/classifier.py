@@ -126,7 +126,7 @@ class Classifier(ContinualModule):
         if retrieval is None and is_online:
             retrieval = Uniform(self.learning.batch_size)
         flags = self.freeze_backbone, self.reestimate_batch_norm
-        others = Combination(self.replay, *flags, self.learning, retrieval, is_online)
+        others = Combination(self.replay, *flags, self.learning, retrieval, is_online, type(self.head).__name__)
         self.method = Method(self.objectives(), self.update, self.readout, others)
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy, pad
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Tensors, View
-from cl_replay.replay.objectives.base import Objective
+from cl_replay.replay.objectives.base import Objective, require_new_classes
 from cl_replay.replay.part import Combination
 
 
@@ -32,11 +32,7 @@ class BalancedSoftmax(Objective):
         return cross_entropy(batch.logits + counts.log(), batch.y)
 
     def check(self, scenario: str) -> None:
-        require(
-            scenario == "class",
-            f"BalancedSoftmax weighs old classes against new ones, which never compete in the {scenario} scenario: "
-            "set data.scenario to class",
-        )
+        require_new_classes(self, scenario)
 
     def check_with(self, others: Combination) -> None:
         require(

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs
-from cl_replay.replay.part import Part
+from cl_replay.replay.part import Combination, Part
 
 
 class Objective(Part):
@@ -46,6 +46,33 @@ class Penalty(Objective):
 
     def loss(self, batch: Outputs) -> Tensor:
         return cross_entropy(batch.logits, batch.y) + self.penalty(batch)
+
+
+class QuadraticPenalty(Penalty):
+    """`weight` times the sum of the state's `importance NAME` times the squared distance from its `anchor NAME`."""
+
+    def __init__(self, weight: float) -> None:
+        require_weight("weight", weight)
+        self.weight = weight
+
+    def penalty(self, batch: Outputs) -> Tensor | float:
+        state, total = batch.step.state, 0.0
+        for name, parameter in batch.step.network.shared_parameters().items():
+            if f"importance {name}" in state:
+                total = total + (state[f"importance {name}"] * (parameter - state[f"anchor {name}"]).square()).sum()
+        batch.step.log(f"{type(self).__name__.lower()}_penalty", self.weight * total)
+        return self.weight * total
+
+    def check_with(self, others: Combination) -> None:
+        others.require_learning_in_turn(self)
+
+
+def require_new_classes(part: Part, scenario: str) -> None:
+    require(
+        scenario == "class",
+        f"{type(part).__name__} sets old classes against new ones, which never compete in the {scenario} scenario: "
+        "set data.scenario to class",
+    )
 
 
 def require_weight(name: str, weight: float) -> None:

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Tensors, View
-from cl_replay.replay.objectives.base import Objective, mean_where
+from cl_replay.replay.objectives.base import Objective, mean_where, require_new_classes
 from cl_replay.replay.part import Combination
 
 
@@ -46,8 +46,4 @@ class ERACE(Objective):
         return ["With ERACE, the last task's one class has no unseen one to be learned against."] * is_lost
 
     def check(self, scenario: str) -> None:
-        require(
-            scenario == "class",
-            f"ERACE shields old classes from new ones, which never compete in the {scenario} scenario: "
-            "set data.scenario to class",
-        )
+        require_new_classes(self, scenario)

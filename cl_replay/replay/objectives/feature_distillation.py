@@ -29,7 +29,4 @@ class FeatureDistillation(Penalty):
 
     def check_with(self, others: Combination) -> None:
         require(not others.freeze_backbone, "FeatureDistillation holds features still, and a frozen backbone's are")
-        require(
-            others.strategy.learns_in_turn,
-            f"FeatureDistillation preserves earlier learning, and {type(others.strategy).__name__} builds on none",
-        )
+        others.require_learning_in_turn(self)

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Tensors, View
 from cl_replay.replay.objectives.distillation import Distillation
 from cl_replay.replay.part import Combination
@@ -21,7 +20,4 @@ class LiveDistillation(Distillation):
         return batch.teacher.old_heads
 
     def check_with(self, others: Combination) -> None:
-        require(
-            others.strategy.learns_in_turn,
-            f"LiveDistillation preserves earlier learning, and {type(others.strategy).__name__} builds on none",
-        )
+        others.require_learning_in_turn(self)

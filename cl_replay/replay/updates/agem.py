@@ -33,10 +33,7 @@ class AGEM(Update):
             parameter.grad = own.sub_(scale * other)
 
     def check_with(self, others: Combination) -> None:
-        require(
-            others.strategy.learns_in_turn,
-            f"AGEM protects earlier learning, and {type(others.strategy).__name__} builds on none",
-        )
+        others.require_learning_in_turn(self)
 
     def notes(self, others: Combination) -> list[str]:
         notes = []

@@ -98,6 +98,8 @@ class Method:
     def build(self, scenario: str, network: Network, seed: int) -> None:
         """Lets each part refuse the network, and hangs their modules in it."""
         self.others.classes, self.others.opens_all = network.owns.sum(1).tolist(), network.opens_all
+        if isinstance(network.heads, nn.Identity):
+            self.others.head = ""
         for name in self.layers:
             require_choice("needs_layers", name, [own for own, _ in network.backbone.named_modules() if own])
         for key, part in self.parts.items():

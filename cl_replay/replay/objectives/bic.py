@@ -1,0 +1,55 @@
+"""Bias correction, from "Large Scale Incremental Learning"."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cl_replay.errors import require
+from cl_replay.replay.access import View
+from cl_replay.replay.calibration import ScaleAndShift
+from cl_replay.replay.objectives.blended_distillation import BlendedDistillation
+from cl_replay.replay.part import Combination
+
+
+class BiC(BlendedDistillation):
+    """`BlendedDistillation`; then a scale and a shift of the new classes' logits are fitted to held-out samples.
+
+    Args:
+        temperature: Of the distillation.
+        validation: Every class has as many samples held out as this share of the memory gives an old class.
+    """
+
+    needs_replay = changes_logits = True
+
+    def __init__(self, temperature: float = 2.0, validation: float = 0.1) -> None:
+        super().__init__(temperature)
+        require(0 < validation < 1, f"objective.validation must lie between 0 and 1, not {validation}")
+        self.validation = validation
+
+    def build(self, network: Any) -> nn.Module:
+        return ScaleAndShift(network.num_outputs)
+
+    def hold_out(self, view: View) -> Tensor | None:
+        old, new = view.network.old_and_new(view.task)
+        if not (old.any() and new.any()):
+            return None
+        labels = torch.cat([batch.y for batch in view.batches()]).cpu()
+        fewest = int(labels.bincount(minlength=len(old))[(old | new).cpu()].min())
+        require(fewest > 1, "BiC holds out samples of every class, so it needs two of each: make the buffer larger")
+        count = min(fewest - 1, max(1, int(self.validation * view.only("memory").size / int(old.sum()))))
+        order, held = torch.randperm(view.size, generator=view.generator), torch.zeros(view.size, dtype=torch.bool)
+        for label in labels.unique():
+            held[order[labels[order] == label][:count]] = True
+        return held
+
+    def after_task(self, view: View) -> None:
+        if (held := view.only("held_out")).size:
+            logits, labels = held.collect(lambda batch: batch.logits), held.collect(lambda batch: batch.y)
+            scale, shift = view.module.fit(logits, labels, view.network.old_and_new(view.task)[1])
+            view.log("bic_scale", scale)
+            view.log("bic_shift", shift)
+
+    def check_with(self, others: Combination) -> None:
+        super().check_with(others)
+        require(not others.evaluates_other_weights, "BiC corrects the trained weights; an update evaluates others")

@@ -1,0 +1,43 @@
+"""The loss that "Large Scale Incremental Learning" and "Maintaining Discrimination and Fairness" train with."""
+
+import math
+
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Outputs
+from cl_replay.replay.objectives.base import Objective, require_new_classes
+from cl_replay.replay.part import Combination
+
+
+class BlendedDistillation(Objective):
+    """`1 - L` times cross-entropy, plus `L` times the cross-entropy to a frozen copy's answers on the old classes.
+
+    `L` is the old classes' share of all so far.
+
+    Args:
+        temperature: Softens both answers. The term is not multiplied by its square.
+    """
+
+    needs_teacher = needs_old_heads = has_cross_entropy = is_plain_at_first = True
+
+    def __init__(self, temperature: float = 2.0) -> None:
+        require(0 < temperature < math.inf, f"temperature must be a number above 0, not {temperature}")
+        self.temperature = temperature
+
+    def loss(self, batch: Outputs) -> Tensor:
+        entropy = cross_entropy(batch.logits, batch.y)
+        if batch.teacher is None:
+            return entropy
+        assert batch.old_heads is not None and batch.teacher.old_heads is not None
+        now, before = (each[:, 0] / self.temperature for each in (batch.old_heads, batch.teacher.old_heads))
+        old, new = batch.step.network.old_and_new(batch.task)
+        share = old.sum() / (old | new).sum().to(entropy.dtype)
+        return (1 - share) * entropy + share * cross_entropy(now, before.softmax(1))
+
+    def check(self, scenario: str) -> None:
+        require_new_classes(self, scenario)
+
+    def check_with(self, others: Combination) -> None:
+        others.require_learning_in_turn(self)

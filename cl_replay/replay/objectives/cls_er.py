@@ -1,0 +1,60 @@
+"""CLS-ER, from "Learning Fast, Learning Slow"."""
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Batch, Outputs, Step, Tensors
+from cl_replay.replay.objectives.base import Penalty, mean_where, require_weight
+from cl_replay.replay.updates.base import Update
+
+
+class CLSER(Penalty, Update):
+    """Replayed rows keep to the logits of the surer of two averages of the weights. The stable one is evaluated.
+
+    Args:
+        weight: Of the mean squared distance from those logits.
+        decays: The most that the plastic and the stable average keep of themselves in an update.
+        rates: The chance that each is updated after a step.
+    """
+
+    needs_replay = True
+
+    def __init__(
+        self,
+        weight: float = 2.0,
+        decays: tuple[float, float] = (0.99, 0.99),
+        rates: tuple[float, float] = (1.0, 0.9),
+    ) -> None:
+        require_weight("weight", weight)
+        require(all(0 <= x < 1 for x in decays), f"objective.decays run from 0 to below 1, not {decays}")
+        require(all(0 < x <= 1 for x in rates), f"objective.rates are above 0 and at most 1, not {rates}")
+        self.weight, self.decays, self.rates = weight, decays, rates
+
+    def penalty(self, batch: Outputs) -> Tensor:
+        step, again = batch.step, Batch(batch.inputs, batch.y, batch.tasks, batch.replayed, {})
+        with torch.no_grad():
+            plastic, stable = (step.outputs(again, average).logits for average in _averages(step))
+            chances = [logits.softmax(1).gather(1, batch.y[:, None]) for logits in (plastic, stable)]
+            target = torch.where(chances[1] > chances[0], stable, plastic)
+        counts = batch.replayed[:, None] & target.isfinite()
+        return self.weight * mean_where(torch.where(counts, batch.logits - target, 0).square(), counts)
+
+    def after_step(self, step: Step) -> None:
+        steps = step.state["steps"] = step.state.get("steps", torch.zeros((), device=step.batch.y.device)) + 1
+        draws = torch.rand(2, generator=step.generator).tolist()
+        for average, decay, rate, draw in zip(_averages(step), self.decays, self.rates, draws, strict=True):
+            share = (1 / (steps + 1)).clamp_min(1 - decay)
+            for own, parameter in zip(average, step.parameters, strict=True) if draw < rate else ():
+                own += share * (parameter - own)
+
+    def evaluation_weights(self, state: Tensors) -> Tensors:
+        return {name.removeprefix("stable "): x for name, x in state.items() if name.startswith("stable ")}
+
+
+def _averages(step: Step) -> list[list[Tensor]]:
+    """The plastic and the stable one, which start as the network."""
+    names, state = {parameter: name for name, parameter in step.network.named_parameters()}, step.state
+    for own in (each for each in step.parameters if f"stable {names[each]}" not in state):
+        state |= {f"{kind} {names[own]}": own.detach().clone() for kind in ("plastic", "stable")}
+    return [[state[f"{kind} {names[each]}"] for each in step.parameters] for kind in ("plastic", "stable")]

@@ -1,0 +1,47 @@
+"""From "Overcoming catastrophic forgetting in neural networks", and its online form from "Progress & Compress"."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from cl_replay.errors import require
+from cl_replay.replay.access import View
+from cl_replay.replay.fisher import fisher_diagonal
+from cl_replay.replay.objectives.base import QuadraticPenalty
+
+
+class EWC(QuadraticPenalty):
+    """Half of `weight` times each parameter's Fisher information times its squared distance from earlier values.
+
+    Args:
+        weight: Of the penalty.
+        decay: Online EWC: each task's end multiplies the earlier information by this, and moves the one anchor.
+            By default each task keeps its own anchor.
+        fisher: Of a label that is `sampled` from the network's prediction; of the true one, which is `empirical`;
+            or of the true one `weighted` by its probability.
+    """
+
+    is_plain_at_first = True
+
+    def __init__(
+        self,
+        weight: float = 100.0,
+        decay: float | None = None,
+        fisher: Literal["sampled", "empirical", "weighted"] = "sampled",
+    ) -> None:
+        super().__init__(weight)
+        require(decay is None or 0 <= decay <= 1, f"objective.decay runs from 0 to 1, not {decay}")
+        self.decay, self.fisher = decay, fisher
+
+    def after_task(self, view: View) -> None:
+        parameters = view.network.shared_parameters()
+        for name, fisher in fisher_diagonal(view.only("new"), parameters, self.fisher).items():
+            now, new = parameters[name].detach(), fisher / 2
+            earlier: Tensor = view.state.get(f"importance {name}", torch.zeros_like(new))
+            if self.decay is None:
+                # The tasks' penalties add up to one around their weighted mean, but for a constant.
+                anchor = now.lerp(view.state.get(f"anchor {name}", now), (earlier / (earlier + new)).nan_to_num())
+            else:
+                anchor, earlier = now.clone(), self.decay * earlier
+            view.state[f"anchor {name}"], view.state[f"importance {name}"] = anchor, earlier + new

@@ -1,0 +1,61 @@
+"""From "Learning a Unified Classifier Incrementally via Rebalancing"."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cosine_similarity, cross_entropy, normalize, one_hot
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Outputs, Step, Tensors, View
+from cl_replay.replay.objectives.base import Objective, mean_where, require_new_classes, require_weight
+from cl_replay.replay.part import Combination
+from cl_replay.replay.updates.base import Update
+
+
+class LUCIR(Objective, Update):
+    """Feature distillation and a margin on a cosine head, whose old rows stay and whose new ones start as means.
+
+    Args:
+        weight: Of the distillation, which is multiplied by the root of the old classes' number over the new ones'.
+        margin: By which an old sample's own cosine should lead those of the new classes.
+        negatives: How many of the new classes count for that: the closest.
+    """
+
+    needs_teacher = has_cross_entropy = is_plain_at_first = True
+
+    def __init__(self, weight: float = 5.0, margin: float = 0.5, negatives: int = 2) -> None:
+        require_weight("weight", weight)
+        require(0 <= margin <= 2 and negatives > 0, "LUCIR's margin runs from 0 to 2, and negatives from 1")
+        self.weight, self.margin, self.negatives = weight, margin, negatives
+
+    def before_task(self, view: View) -> Tensors:
+        if view.learned:
+            (old, new), rows = view.network.old_and_new(view.task), view.network.heads.weight
+            batches = map(view.outputs, view.only("new").batches())
+            sums = sum(one_hot(x.y, len(rows)).to(rows.dtype).T @ normalize(x.features) for x in batches)
+            rows[new] = normalize(torch.as_tensor(sums)[new]) * rows[old].norm(dim=1).mean()
+            view.state["fixed heads.weight"] = rows.clone()
+        return {}
+
+    def loss(self, batch: Outputs) -> Tensor:
+        entropy, network = cross_entropy(batch.logits, batch.y), batch.step.network
+        if batch.teacher is None:
+            return entropy
+        old, new = network.old_and_new(batch.task)
+        drift = (1 - cosine_similarity(batch.features, batch.teacher.features)).mean()
+        cosines = normalize(batch.features) @ normalize(network.heads.weight).T
+        rivals = cosines.masked_fill(~new, -torch.inf).topk(min(self.negatives, len(new))).values
+        shortfall = (self.margin - cosines.gather(1, batch.y[:, None]) + rivals).relu()
+        ranking = mean_where(shortfall, old[batch.y, None] & rivals.isfinite())
+        return entropy + self.weight * (old.sum() / new.sum().clamp_min(1)).sqrt() * drift + ranking
+
+    def after_step(self, step: Step) -> None:
+        if step.task:
+            rows, old = step.network.heads.weight, step.network.old_and_new(step.task)[0]
+            rows.copy_(torch.where(old[:, None], step.state["fixed heads.weight"], rows))
+
+    def check(self, scenario: str) -> None:
+        require_new_classes(self, scenario)
+
+    def check_with(self, others: Combination) -> None:
+        others.require_learning_in_turn(self)
+        require(others.head == "Cosine", "LUCIR compares cosines: set model.head to Cosine")

@@ -1,0 +1,46 @@
+"""From "mixup: Beyond Empirical Risk Minimization"."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from cl_replay.devices import send
+from cl_replay.errors import require
+from cl_replay.replay.access import Batch, Outputs, Step
+from cl_replay.replay.objectives.base import Objective
+
+
+class Mixup(Objective):
+    """Blends each row with another of its batch, new or replayed, and their cross-entropies likewise.
+
+    Args:
+        alpha: A row's own share is drawn from Beta(alpha, alpha), once for a batch.
+    """
+
+    has_cross_entropy = True
+
+    def __init__(self, alpha: float = 0.2) -> None:
+        require(0 < alpha < math.inf, f"objective.alpha must be a number above 0, not {alpha}")
+        self.alpha = alpha
+
+    def change_batch(self, batch: Batch, step: Step) -> Batch:
+        require(not step.network.takes_tokens, "Mixup blends samples, and tokens cannot be blended")
+        # torch's beta distribution takes no generator.
+        share = np.random.default_rng(int(torch.randint(2**62, (), generator=step.generator))).beta(
+            self.alpha, self.alpha
+        )
+        other = send(torch.randperm(len(batch.y), generator=step.generator), batch.y.device)
+        x = batch.x.to(torch.promote_types(batch.x.dtype, torch.float32))
+        shares = torch.full_like(batch.y, float(share), dtype=x.dtype)
+        columns = {"mixup y": batch.y[other], "mixup task": batch.task[other], "mixup share": shares}
+        return batch._replace(x=x[other].lerp(x, float(share)), columns=batch.columns | columns)
+
+    def loss(self, batch: Outputs) -> Tensor:
+        # With a head for each task, the other row's label is scored by its own head.
+        others = batch.step.network.mask(batch.unmasked, batch.columns["mixup task"])
+        share = batch.columns["mixup share"][0]
+        own, other = cross_entropy(batch.logits, batch.y), cross_entropy(others, batch.columns["mixup y"])
+        return share * own + (1 - share) * other

@@ -1,0 +1,47 @@
+"""From "Continual Learning Through Synaptic Intelligence"."""
+
+import math
+
+import torch
+
+from cl_replay.errors import require
+from cl_replay.replay.access import Step, Tensors, View
+from cl_replay.replay.objectives.base import QuadraticPenalty
+from cl_replay.replay.updates.base import Update
+
+
+class SI(QuadraticPenalty, Update):
+    """Holds each parameter to its value at the last task's end, by how much its moves have lowered the loss.
+
+    Args:
+        weight: Of the penalty: the paper's c.
+        damping: Added to a parameter's squared change over a task, by which its share is divided: the paper's xi.
+    """
+
+    def __init__(self, weight: float = 0.1, damping: float = 0.1) -> None:
+        super().__init__(weight)
+        require(0 < damping < math.inf, f"objective.damping must be a number above 0, not {damping}")
+        self.damping = damping
+
+    def before_task(self, view: View) -> Tensors:
+        for name, parameter in view.network.shared_parameters().items():
+            view.state[f"anchor {name}"] = parameter.detach().clone()
+        return {}
+
+    def gradient(self, step: Step) -> None:
+        for name, parameter in step.network.shared_parameters().items():
+            step.state[f"previous {name}"] = parameter.detach().clone()
+            step.state.setdefault(f"anchor {name}", step.state[f"previous {name}"])
+
+    def after_step(self, step: Step) -> None:
+        for name, parameter in step.network.shared_parameters().items():
+            move = parameter - step.state.pop(f"previous {name}", parameter)
+            if parameter.grad is not None:
+                step.state[f"path {name}"] = step.state.get(f"path {name}", 0) - parameter.grad * move
+
+    def after_task(self, view: View) -> None:
+        for name, parameter in view.network.named_parameters():
+            if (path := view.state.pop(f"path {name}", None)) is not None:
+                change = parameter - view.state[f"anchor {name}"]
+                earlier = view.state.get(f"importance {name}", torch.zeros_like(path))
+                view.state[f"importance {name}"] = earlier + path / (change.square() + self.damping)

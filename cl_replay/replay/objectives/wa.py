@@ -1,0 +1,23 @@
+"""Weight aligning, from "Maintaining Discrimination and Fairness in Class Incremental Learning"."""
+
+from cl_replay.errors import require
+from cl_replay.replay.access import View
+from cl_replay.replay.objectives.blended_distillation import BlendedDistillation
+from cl_replay.replay.part import Combination
+
+
+class WA(BlendedDistillation):
+    """`BlendedDistillation`; then the new classes' weights are scaled to the old ones' mean norm. Biases stay."""
+
+    def after_task(self, view: View) -> None:
+        old, new = view.network.old_and_new(view.task)
+        if old.any() and new.any():
+            weight = view.network.heads.weight
+            factor = weight[old].norm(dim=1).mean() / weight[new].norm(dim=1).mean()
+            weight[new] *= factor
+            view.log("wa_factor", factor)
+
+    def check_with(self, others: Combination) -> None:
+        super().check_with(others)
+        require(others.head == "Linear", "WA scales the rows of our linear head: set model.head to Linear")
+        require(not others.evaluates_other_weights, "WA aligns the trained weights, and an update evaluates others")
