@@ -35,5 +35,5 @@ def fisher_diagonal(view: View, parameters: Mapping[str, Tensor], labels: str) -
         except RuntimeError as error:
             raise UsageError(f"torch cannot take this network's gradient for each sample: {error}") from error
         for name, each in gradients.items():
-            sums[name] += (shares @ each.flatten(1).square()).view(sums[name].shape)
+            sums[name] += (shares @ each.reshape(len(y), -1).square()).view(sums[name].shape)
     return {name: total / view.size for name, total in sums.items()}

@@ -39,10 +39,14 @@ class Combination:
         who, strategy = type(part).__name__, type(self.strategy).__name__
         require(self.strategy.learns_in_turn, f"{who} preserves earlier learning, and {strategy} builds on none")
 
-    @property
-    def evaluates_other_weights(self) -> bool:
-        """Whether an update, such as `WeightAverage`, evaluates with other weights than the trained ones."""
-        return any(hasattr(x, "evaluation_weights") and defines(x, "evaluation_weights") for x in self.parts)
+    def require_own_weights(self, part: "Part") -> None:
+        """Refuses an update, such as `WeightAverage`, that would evaluate other weights than `part` means."""
+        for other in self.parts:
+            require(
+                other is part
+                or not (hasattr(other, "evaluation_weights") and defines(other, "evaluation_weights")),
+                f"{type(other).__name__} evaluates other weights than those of {type(part).__name__}: keep one",
+            )
 
 
 class Part(Configurable, ABC):

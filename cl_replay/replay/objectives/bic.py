@@ -52,4 +52,4 @@ class BiC(BlendedDistillation):
 
     def check_with(self, others: Combination) -> None:
         super().check_with(others)
-        require(not others.evaluates_other_weights, "BiC corrects the trained weights; an update evaluates others")
+        others.require_own_weights(self)

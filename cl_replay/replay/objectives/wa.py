@@ -20,4 +20,4 @@ class WA(BlendedDistillation):
     def check_with(self, others: Combination) -> None:
         super().check_with(others)
         require(others.head == "Linear", "WA scales the rows of our linear head: set model.head to Linear")
-        require(not others.evaluates_other_weights, "WA aligns the trained weights, and an update evaluates others")
+        others.require_own_weights(self)

@@ -38,6 +38,7 @@ class WeightAverage(Update):
         return {name: value for name, value in state.items() if name != TOTAL}
 
     def check_with(self, others: Combination) -> None:
+        others.require_own_weights(self)
         require(
             not others.reestimate_batch_norm,
             "WeightAverage evaluates with its own BatchNorm statistics: turn model.reestimate_batch_norm off",
