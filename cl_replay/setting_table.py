@@ -37,7 +37,9 @@ SETTINGS = {
     "model.buffer": CLASS | INDIRECT,
     "model.backbone": CLASS | PREDICTS,
     "model.backbone.stem": WORD,
+    "model.head": CLASS | PREDICTS,
     "model.objective": CLASS | INDIRECT,
+    "model.objective.fisher": WORD,
     "model.update": CLASS | PREDICTS | INDIRECT,
     "model.readout": CLASS | INDIRECT,
     "model.readout.class_weight": FORKS | WORD,
@@ -73,6 +75,7 @@ ADDED_DEFAULTS: dict[str, Any] = {
     "model.update": None,
     "model.readout": "Head",
     "model.outputs": "seen",
+    "model.head": "Linear",
     "data.blurry": 0.0,
 }
 

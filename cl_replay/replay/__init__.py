@@ -18,19 +18,27 @@ from cl_replay.replay.buffers import (
 )
 from cl_replay.replay.muon import ConvMuon
 from cl_replay.replay.objectives import (
+    CLSER,
     ERACE,
+    EWC,
+    LUCIR,
+    SI,
+    WA,
     BalancedSoftmax,
+    BiC,
+    BlendedDistillation,
     CrossEntropy,
     DERPlusPlus,
     Distillation,
     FeatureDistillation,
     LiveDistillation,
+    Mixup,
     Objective,
     OwnLoss,
     Penalty,
 )
 from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
-from cl_replay.replay.part import Combination
+from cl_replay.replay.part import Combination, Part
 from cl_replay.replay.readouts import ClassMeans, Head, NearestMean, Readout, Ridge
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.retrieval import MIR, Retrieval, Uniform
@@ -47,10 +55,17 @@ from cl_replay.replay.updates import AGEM, Update, WeightAverage
 
 __all__ = [
     "AGEM",
+    "CLSER",
     "ERACE",
+    "EWC",
+    "LUCIR",
     "MIR",
+    "SI",
+    "WA",
     "BalancedSoftmax",
     "Batch",
+    "BiC",
+    "BlendedDistillation",
     "Buffer",
     "ClassBalanced",
     "ClassMeans",
@@ -69,6 +84,7 @@ __all__ = [
     "Herding",
     "LeastSimilarFirst",
     "LiveDistillation",
+    "Mixup",
     "NearestMean",
     "NewestFirst",
     "Objective",
@@ -79,6 +95,7 @@ __all__ = [
     "OnlineReservoir",
     "Outputs",
     "OwnLoss",
+    "Part",
     "Penalty",
     "PerClass",
     "Probe",
