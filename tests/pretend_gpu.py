@@ -24,14 +24,18 @@ _tagged = set()
 
 
 def tagged(x):
-    return isinstance(x, Tensor) and getattr(x.untyped_storage(), "on_gpu", False)
+    return isinstance(x, Tensor) and getattr(_storage(x), "on_gpu", False)
+
+
+def _storage(x):
+    return torch.func.debug_unwrap(x).untyped_storage()  # vmap and grad wrap their tensors.
 
 
 def tag(value, on_gpu=True):
     for x in tree_leaves(value):
         if isinstance(x, Tensor):
-            x.untyped_storage().on_gpu = on_gpu
-            _tagged.add(x.untyped_storage())
+            _storage(x).on_gpu = on_gpu
+            _tagged.add(_storage(x))
     return value
 
 

@@ -5,8 +5,20 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ROOT, TinyNet, cli, fit, on, results, run_python, same_weights, tiny_model, tiny_stream
-from test_distributed import LOOPBACK, dump
+from support import (
+    LOOPBACK,
+    ROOT,
+    TinyNet,
+    cli,
+    dump,
+    fit,
+    on,
+    results,
+    run_python,
+    same_weights,
+    tiny_model,
+    tiny_stream,
+)
 from torch import nn
 from torch.nn.functional import cosine_similarity
 

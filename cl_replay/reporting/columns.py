@@ -11,6 +11,7 @@ COST_COLUMNS = {
     "samples": ("samples", "samples_trained", 1),
     "seconds": ("seconds", "train_seconds", 1),
     "memory": ("memory kB", "memory_bytes", 1000),
+    "state": ("state kB", "state_bytes", 1000),
 }
 
 
@@ -53,6 +54,8 @@ def usual_columns(comparison: Comparison) -> list[str]:
     names = ["seeds", *(metric.key for metric in metrics), "samples", "seconds"]
     if any(not math.isnan(v.estimates["memory_bytes"].mean) for v in variants):
         names.append("memory")
+    if any(v.estimates["state_bytes"].mean > 0 for v in variants):
+        names.append("state")
     if any(v.differences for v in variants):
         names += ["pairs", *(f"delta_{metric.key}" for metric in metrics if metric.headline)]
     if sum(not math.isnan(v.adjusted_p.get(metrics[0].key, math.nan)) for v in variants) > 1:
