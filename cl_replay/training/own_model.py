@@ -77,6 +77,7 @@ class OwnModel(Classifier):
 
     def build_network(self, layout: Layout) -> Network:
         kind = LabelledModel if layout.from_benchmark else WholeModel
+        assert isinstance(self.given_backbone, nn.Module)
         return kind(self.given_backbone, **layout.network_arguments())
 
     def notes(self) -> list[str]:

@@ -75,7 +75,7 @@ class RunMetrics:
         return {self.stored[0].key: torch.from_numpy(np.array(row, dtype=float)).mean()}
 
     def _values(self, by_readout: dict[str, Matrices], only: list[str] | None = None) -> dict[str, float]:
-        values = {}
+        values: dict[str, float] = {}
         for readout, matrices in by_readout.items():
             own = {key: x for key, x in self.of(matrices, readout).items() if only is None or key in only}
             own |= {f"{self.measure}/task_{task}": x for task, x in enumerate(matrices[MATRIX][-1])}

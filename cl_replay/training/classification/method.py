@@ -197,7 +197,8 @@ class Method:
 
     def state_bytes(self, network: Network) -> int:
         """Of all that the method holds besides the memory's samples and their columns."""
-        modules = [network.parts, *filter(None, [self.teacher and self.teacher.network])]
+        teacher = self.teacher.network if self.teacher else None
+        modules = [network.parts] if teacher is None else [network.parts, teacher]
         weights = sum(value.nbytes for module in modules for value in (*module.parameters(), *module.buffers()))
         states = sum(part.state_bytes(self.states[key]) for key, part in self.parts.items())
         return weights + states + self.task_columns.nbytes
@@ -249,7 +250,7 @@ class Method:
 
 
 def _listed(given: P | Sequence[P]) -> list[P]:
-    return [given] if isinstance(given, Part) else list(given)  # type: ignore[list-item]
+    return [given] if isinstance(given, Part) else list(given)
 
 
 def _module_name(key: str) -> str:

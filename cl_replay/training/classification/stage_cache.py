@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 def may_share(module: "Classifier") -> bool:
     """Other people's code may keep state that we cannot see, so it must have no part in a step."""
     # A strategy, and a buffer that is filled between tasks, act only through the plan and the memory.
-    involved = [module, module.stream, module.given_backbone, module.recipe, *module.method.given]
+    involved: list[object] = [module, module.stream, module.given_backbone, module.recipe, *module.method.given]
     involved += [module.memory.buffer] * module.memory.buffer.is_online
     return (
         all(map(is_built_in, involved))
@@ -41,7 +41,7 @@ class StageCache:
 
     def __init__(self, module: "Classifier", folder: Path) -> None:
         self.module = module
-        self.owners = {"optimizer": module.stage_optimizer, "memory": module.memory}
+        self.owners: dict[str, Any] = {"optimizer": module.stage_optimizer, "memory": module.memory}
         self.logged: list[tuple[dict[str, float], int]] = []
         with module.clock.paused():
             self.file = shared_work.file_for(folder, self._inputs())
