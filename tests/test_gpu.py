@@ -19,7 +19,7 @@ from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, Joint
 from cl_replay.data import RegressionStream, TaskStream
 from cl_replay.errors import UsageError
 from cl_replay.integrations import StrategyPlugin
-from cl_replay.models import Cosine, ResNet18
+from cl_replay.models import MLP, Cosine, ResNet18
 from cl_replay.training import OwnModel, Regressor, RunFolder, extend, fit_tasks
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:No loggers specified")
@@ -90,7 +90,8 @@ METHODS = {
     "joint ResNet": {"replay": Joint(), "backbone": ResNet18(width=16), "learning": {"epochs": 1, "lr": 0.001}},
     "textures": {"replay": review(replay.TextureDistance()), "backbone": TwoLayers()},
     "frozen": {"freeze_backbone": True, "readout": [replay.Ridge(random_features=20), replay.ClassMeans()]},
-    "EWC, SI and mixup": {"objective": [replay.EWC(1), replay.SI(), replay.Mixup()]},
+    # Under vmap, BatchNorm makes tensors that the pretend GPU cannot see.
+    "EWC, SI and mixup": {"objective": [replay.EWC(1), replay.SI(), replay.Mixup()], "backbone": MLP([8])},
     "WA": {"objective": replay.WA()},
     "BiC": {"objective": replay.BiC()},
     "LUCIR": {"objective": replay.LUCIR(), "head": Cosine()},

@@ -22,7 +22,7 @@ from support import (
 from torch import nn
 from torch.nn.functional import cosine_similarity
 
-from cl_replay import BalancedReview, Concurrent, Finetune, Joint, replay
+from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Joint, replay
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP, Cosine
 from cl_replay.replay import Penalty, Update
@@ -266,6 +266,33 @@ def test_a_rewritten_column_is_seen_by_later_steps_and_views(npz, settings):
         tiny_stream(npz),
     )
     assert max(expected.values()) > 2 and {key: times for key, times in found.items() if times} == expected
+
+
+class Steepest(replay.OnlineBuffer):
+    """Keeps the samples whose gradients were longest."""
+
+    def observe_step(self, slots, step):
+        scores, places = step.state.setdefault("scores", torch.full((self.capacity,), -1.0)), []
+        if len(slots):
+            assert torch.equal(step.kept([len(slots) - 1, 0]).y, torch.from_numpy(slots.labels[[-1, 0]]))
+        for row in torch.arange(len(step.batch.y)).split(1):
+            length, weakest = step.gradient(step.batch.take(row))[-1].norm(), int(scores.argmin())
+            places.append(weakest if length > scores[weakest] else -1)
+            scores[weakest] = max(length, scores[weakest])
+        return places
+
+
+def test_an_online_buffer_chooses_by_the_network_without_moving_it_and_resumes(npz):
+    def run(*callbacks, strategy=Concurrent(), buffer=Steepest(6), **flags):
+        return fit(tiny_model(strategy, buffer=buffer), tiny_stream(npz), *callbacks, **flags)
+
+    run(RunFolder("run"), max_steps=10)
+    whole, resumed = run(), run(ckpt_path="run/last.ckpt")
+    assert same_weights(whole, resumed) and whole.history.state_bytes == 6 * 4 and sum(whole.memory.sizes) == 6
+    measured, plain = (run(strategy=Finetune(), buffer=each) for each in (Steepest(6), replay.OnlineReservoir(6)))
+    assert same_weights(measured, plain) and measured.history.samples_trained == plain.history.samples_trained
+    with pytest.raises(UsageError, match="must define observe"):
+        run(strategy=GDumb())
 
 
 def test_state_bytes_counts_teachers_averages_modules_and_what_a_part_declares(npz):

@@ -150,6 +150,8 @@ class Step:
     """How many samples of the memory belong to the tasks of this stage."""
     draw_replayable: Callable[[int], Batch] = UNSET
     """As `draw`, from those."""
+    kept: Callable[[Any], Batch] = UNSET
+    """The memory's samples of these numbers, below `memory_size`. With an online buffer, they are its slots."""
     stepped: Callable[[list[Tensor]], list[Tensor]] = UNSET
     """What `parameters` would be after the optimizer's step with this gradient. Nothing moves."""
     module: Any = None

@@ -127,7 +127,9 @@ class Classifier(ContinualModule):
             retrieval = Uniform(self.learning.batch_size)
         flags = self.freeze_backbone, self.reestimate_batch_norm
         others = Combination(self.replay, *flags, self.learning, retrieval, is_online, type(self.head).__name__)
-        self.method = Method(self.objectives(), self.update, self.readout, others)
+        self.method = Method(
+            self.objectives(), self.update, self.readout, others, getattr(self.memory.buffer, "sees_steps", False)
+        )
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
             require(not any(each and each.needs_gradient for each in self.replay.similarities()), NO_GRADIENT)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
+from cl_replay.replay.access import Step
 from cl_replay.replay.buffers.base import Buffer, Offer
 from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.similarity import Probe
@@ -49,17 +50,21 @@ class Memory:
         self.kept = self._checked(self.buffer.choose(offer), [*self.kept, torch.arange(len(labels))])
         self.seen += len(labels)
 
-    def observe(self, positions: Tensor, labels: Tensor) -> dict[int, int]:
+    def observe(self, positions: Tensor, labels: Tensor, step: Step | None = None) -> dict[int, int]:
         """Offer samples of the unfinished task to an online buffer. Returns the row that each changed slot took."""
         slots, classes = self.slots, labels.numpy()
         assert slots is not None
-        places = np.asarray(self.buffer.observe(slots, classes, generator(self.seed, "observe", slots.seen)))  # type: ignore[attr-defined]
+        buffer: Any = self.buffer
+        if step is None:
+            places = np.asarray(buffer.observe(slots, classes, generator(self.seed, "observe", slots.seen)))
+        else:
+            places = np.asarray(buffer.observe_step(slots, step))
         filled = len(slots)
         fresh = sorted({place for place in places.ravel().tolist() if place >= filled})
         require(
             places.shape == classes.shape
             and fresh == list(range(filled, filled + len(fresh)))
-            and filled + len(fresh) <= self.buffer.capacity,  # type: ignore[attr-defined]
+            and filled + len(fresh) <= buffer.capacity,
             f"{type(self.buffer).__name__}.observe must give each sample -1, a filled slot, or the next empty one",
         )
         return slots.fill(places, len(self.kept), positions.numpy(), classes)

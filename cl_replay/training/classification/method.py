@@ -26,7 +26,7 @@ from cl_replay.replay.updates import Update
 from cl_replay.seeding import seeded
 from cl_replay.settings import describe, distinct_names
 
-RETRIEVAL = "retrieval"
+RETRIEVAL, BUFFER = "retrieval", "buffer"
 P = TypeVar("P", bound=Part)
 Viewer = Callable[[str], AbstractContextManager[View]]
 """Opens a view for the part with this key."""
@@ -41,6 +41,7 @@ class Method:
         update: Update | Sequence[Update] | None,
         readout: Readout | Sequence[Readout],
         others: Combination,
+        buffer_sees_steps: bool = False,
     ) -> None:
         objectives, updates, readouts = _listed(objective), _listed(update or []), _listed(readout)
         require(objectives and readouts, "model.objective and model.readout must each hold one or more")
@@ -69,7 +70,7 @@ class Method:
         ]
         parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
         parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
-        self.keys_in_steps = [key for key in parts if key not in self.readouts]
+        self.keys_in_steps = [key for key in parts if key not in self.readouts] + [BUFFER] * buffer_sees_steps
         self.parts = parts | {f"objective {number}": each for number, each in enumerate(objectives)}
         self._recorders = parts
         """Like `parts`, but with an objective's shorthands served."""
@@ -201,6 +202,7 @@ class Method:
         modules = [network.parts] if teacher is None else [network.parts, teacher]
         weights = sum(value.nbytes for module in modules for value in (*module.parameters(), *module.buffers()))
         states = sum(part.state_bytes(self.states[key]) for key, part in self.parts.items())
+        states += sum(value.nbytes for value in self.states.get(BUFFER, {}).values())
         return weights + states + self.task_columns.nbytes
 
     def grow(self, before: int, now: int) -> None:

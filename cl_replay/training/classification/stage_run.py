@@ -1,10 +1,10 @@
 """A classifier's training step, from top to bottom."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from cl_replay.seeding import generator
 from cl_replay.settings import is_built_in
 from cl_replay.training.classification.dropped_writes import LentColumns, StrayWeights
 from cl_replay.training.classification.forward import Forward
-from cl_replay.training.classification.method import RETRIEVAL
+from cl_replay.training.classification.method import BUFFER, RETRIEVAL
 from cl_replay.training.classification.step_memory import LiveMemory
 
 if TYPE_CHECKING:
@@ -53,22 +53,18 @@ class StageRun:
     # A step, in the order of the calls.
 
     def retrieve(self, batch: Batch) -> None:
-        """What a retrieval tries out is not trained on, so that moves neither the count nor BatchNorm."""
         for step in self.steps.values():
             step.batch, step.lr = batch, self.optimizer.optimizer.param_groups[0]["lr"]
             step.memory_size, step.replayable = self.memory.size, len(self.memory.replayable)
         if self._lent:
             self._lent.watch(batch.columns)
-        self._replayed, count = None, self.epoch.extra_samples
-        if self.retrieval is None or not len(self.memory.replayable):
-            return
-        statistics = [(x, x.clone()) for x in self.forward.statistics.values() if self.retrieval.needs_network]
-        picked = self.retrieval.pick(self.steps[RETRIEVAL])
-        require(isinstance(picked, Batch), f"{type(self.retrieval).__name__}.pick must return a Batch")
-        for own, before in statistics:
-            own.copy_(before)
-        self.epoch.extra_samples = count + len(picked.y)
-        self._replayed = picked if len(picked.y) else None
+        self._replayed = None
+        if self.retrieval is not None and len(self.memory.replayable):
+            with self._trying() if self.retrieval.needs_network else nullcontext():
+                picked = self.retrieval.pick(self.steps[RETRIEVAL])
+            require(isinstance(picked, Batch), f"{type(self.retrieval).__name__}.pick must return a Batch")
+            self.epoch.extra_samples += len(picked.y)
+            self._replayed = picked if len(picked.y) else None
 
     def loss(self, batch: Batch) -> Tensor:
         passes = [batch]
@@ -129,8 +125,11 @@ class StageRun:
         """Offers the new rows to an online buffer, after their last step."""
         if self._observes and (number + 1) % self.method.retrieval.steps == 0:  # type: ignore[union-attr]
             assert isinstance(self.memory, LiveMemory)
-            positions = self.epoch.batches[number]
-            if taken := self.module.memory.observe(positions, self._labels.index_select(0, positions)):
+            positions, step = self.epoch.batches[number], self.steps.get(BUFFER)
+            with self._trying() if step else nullcontext():
+                labels = self._labels.index_select(0, positions)
+                taken = self.module.memory.observe(positions, labels, step and replace(step, batch=batch))
+            if taken:
                 self.memory.note(taken, self.method.record("on_store", len(positions), partial(self._view, batch)))
         if self._lent:
             self._lent.check_unchanged()
@@ -157,6 +156,7 @@ class StageRun:
             memory_size=self.memory.size,
             draw=partial(self._draw, self.memory.draw, rng=rng),
             draw_replayable=partial(self._draw, self.memory.draw_replayable, rng=rng),
+            kept=partial(self._draw, self.memory.take, rng=rng),
             outputs=self._outputs,
             loss=self._loss_of,
             gradient=self._gradient,
@@ -169,8 +169,17 @@ class StageRun:
     def _write(self, name: str, batch: Batch | Outputs, values: Tensor) -> None:
         self.samples.write([self.pool, self.memory.pool], name, batch, values)
 
-    def _draw(self, draw: Callable[[int, torch.Generator], Batch], count: int, rng: torch.Generator) -> Batch:
-        batch = draw(count, rng)
+    @contextmanager
+    def _trying(self) -> Iterator[None]:
+        """What a retrieval or a buffer tries out is not trained on, so it moves neither the count nor BatchNorm."""
+        count, statistics = self.epoch.extra_samples, [(x, x.clone()) for x in self.forward.statistics.values()]
+        yield
+        self.epoch.extra_samples = count
+        for own, before in statistics:
+            own.copy_(before)
+
+    def _draw(self, draw: Callable[[Any, torch.Generator], Batch], which: Any, rng: torch.Generator) -> Batch:
+        batch = draw(which, rng)
         if self._lent:
             self._lent.watch(batch.columns)
         return batch

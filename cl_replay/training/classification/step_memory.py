@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -33,6 +34,11 @@ class FixedMemory:
 
     def draw_replayable(self, count: int, rng: torch.Generator) -> Batch:
         return self._batch(self.replayable[_some(count, len(self.replayable), rng)], rng)
+
+    def take(self, numbers: Any, rng: torch.Generator) -> Batch:
+        chosen = torch.as_tensor(numbers, dtype=torch.long).cpu().numpy().ravel()
+        require(((chosen >= 0) & (chosen < self.size)).all(), f"the memory's samples run from 0 to {self.size - 1}")
+        return self._batch(chosen, rng)
 
     def _index(self, tasks: np.ndarray) -> None:
         self.size, self.replayable = len(tasks), np.flatnonzero(self._in_stage[tasks])
