@@ -187,7 +187,7 @@ def test_cifar_files_through_torchvision(source, tmp_path, monkeypatch):
         ({"class_order": [0, 1, 1]}, "twice"),
         ({"validation": 5}, "data.validation"),
         ({"pad_to": 4}, "data.pad_to"),
-        ({"augment": torch.nn.Identity()}, "augment must be bool"),
+        ({"augment": 0.5}, "data.augment takes a transform"),
         ({"blurry": 0.001, "scenario": "class"}, "moves no sample"),
     ],
 )
@@ -212,7 +212,7 @@ def test_a_setting_that_is_set_late_has_its_effect_or_is_refused(npz):
     (identified := tiny_stream(npz)).content_id()
     for own, name, value in (
         (stream, "num_tasks", 2),
-        (stream, "augment", torch.nn.Identity()),
+        (stream, "augment", torch.nn.Flatten()),
         (identified, "source", "digits"),
         (RegressionStream(), "noise", 1.0),
     ):

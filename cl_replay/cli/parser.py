@@ -14,6 +14,7 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from cl_replay.cli.arguments import IS_EMPTY, PARSER_MODE, plain_message, settle
+from cl_replay.data import transforms
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
@@ -124,6 +125,11 @@ class StreamCLI(LightningCLI):
         if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
             # So that the saved config works from any folder.
             self.config["data.init_args.source"] = str(Path(source).expanduser().absolute())
+        for name in transforms.SETTINGS if self.command == "fit" else ():
+            # In one spelling, so that the same transforms make the same run of a sweep.
+            if isinstance(given := self.config.get(f"data.init_args.{name}"), list | dict | str):
+                described = transforms.Transforms(given, f"data.{name}").described
+                self.config[f"data.init_args.{name}"] = described or False
 
     def instantiate_classes(self) -> None:
         """Building is left to `build`, since each command needs other parts."""

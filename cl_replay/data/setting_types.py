@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from torch.utils.data import Dataset
 
@@ -11,6 +11,9 @@ from cl_replay.type_checks import UNCHECKED
 if TYPE_CHECKING:
     PathSetting = str | os.PathLike
     SourceSetting = str | os.PathLike | Dataset | Mapping[str, Dataset]
+    TransformSetting = Any
 else:
     # Given any type but str, LightningCLI would read the named file as a config.
     PathSetting = SourceSetting = Annotated[str, UNCHECKED]
+    # With no types of items, or the parser would build the transforms by its own rules.
+    TransformSetting = Annotated[bool | list | dict | str, UNCHECKED]

@@ -73,6 +73,10 @@ class Stream(Configurable, LightningDataModule, ABC):
         """What identifies the data beyond its settings, such as a digest of a file. Empty if they say it all."""
         return " ".join(content_of(self.arguments(), "data").values())
 
+    def content(self) -> dict[str, str]:
+        """Digests of the user's code that the stream runs, by setting."""
+        return content_of(type(self), "data")
+
     def summary_text(self) -> str:
         """What was read, to print before training."""
         return ""

@@ -6,14 +6,14 @@ import os
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.data import benchmarks, domains, storage
-from cl_replay.data.augment import pad
+from cl_replay.content import digest
+from cl_replay.data import benchmarks, domains, storage, transforms
+from cl_replay.data.augment import crop_and_flip, pad
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.given_benchmark import read_benchmark
 from cl_replay.data.increment import Increment
@@ -21,18 +21,19 @@ from cl_replay.data.layout import Layout, assign_outputs, shared_heads
 from cl_replay.data.readers.axes import AXES, TOKENS
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.scales import Scale, check_standardization, standardization
-from cl_replay.data.setting_types import SourceSetting
+from cl_replay.data.setting_types import SourceSetting, TransformSetting
 from cl_replay.data.sources import Source, form_of, known_name, load_source
 from cl_replay.data.splitter import DEFAULT_TASKS, ClassSplitter
 from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.data.tasks import Samples, Task, blurred, hold_out, untested
+from cl_replay.data.transforms import Transforms
 from cl_replay.devices import CPU, for_float64, free_bytes, send
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import object_name
-from cl_replay.type_checks import UNCHECKED
 
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
+TRIED_IMAGES = 8
 
 
 class TaskStream(Stream):
@@ -50,7 +51,8 @@ class TaskStream(Stream):
         benchmark: In place of `source`, an Avalanche benchmark, or the path of a function that makes one.
         benchmark_args: That function's arguments.
         validation: Hold out this share of each class, and evaluate on it in place of the test set.
-        augment: Crop and flip training images at random.
+        augment: True crops and flips training images at random. Or a transform, or a list of them: objects, names
+            from torchvision, or `class_path` and `init_args`.
         image_size: Scale and crop a folder's images to this side. By default to their commonest size, up to 224.
         pad_to: Pad images with zeros to this height and width.
         corruptions: For each corrupted task, a chain such as `[rotation, "glass_blur:3"]`.
@@ -76,6 +78,7 @@ class TaskStream(Stream):
     first_task = 0
     """How many tasks come before those of `source`, in an extension."""
     read_in_training = ("augment",)
+    _augment: Transforms | None = None
     _device = CPU
     _increment: Increment | None = None
     _shared: Path | None = None
@@ -93,7 +96,7 @@ class TaskStream(Stream):
         benchmark: Any = None,
         benchmark_args: dict[str, Any] | None = None,
         validation: float = 0.0,
-        augment: Annotated[bool, UNCHECKED] = False,  # `__setattr__` checks it, and says what it does.
+        augment: TransformSetting = False,
         image_size: int | None = None,
         pad_to: int | None = None,
         corruptions: dict[int, list[str] | str] | None = None,
@@ -124,9 +127,21 @@ class TaskStream(Stream):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "augment":
-            is_flag = isinstance(value, int | np.bool_) and value in (0, 1)
-            require(is_flag, f"data.augment is true, to crop and flip, or false; not this {type(value).__name__}")
+            self._read_augment(value)
         super().__setattr__(name, value)
+
+    def _read_augment(self, setting: Any) -> None:
+        augment = None if transforms.is_flag(setting) else Transforms(setting, "data.augment")
+        if setting and hasattr(self, "layout"):
+            require(len(self.layout.shape) == 3, "data.augment needs images")
+            if augment:
+                self._try_out(augment)
+        self._augment = augment
+
+    def _try_out(self, augment: Transforms) -> None:
+        rows = torch.linspace(0, len(self.train.y) - 1, TRIED_IMAGES).long().to(self.task_ids.device)
+        scale = None if self.layout.dtype == str(torch.uint8) else self.layout.training_scale()
+        augment.check(list(self.train.inputs(rows).cpu()), self.layout.shape, scale)
 
     def _check_settings(self) -> None:
         """Again before the data is read, since they may have been set as attributes."""
@@ -174,7 +189,13 @@ class TaskStream(Stream):
 
     def arguments(self) -> dict[str, Any]:
         source = os.fspath(self.source) if isinstance(self.source, str | os.PathLike) else object_name(self.source)
-        return {**super().arguments(), "source": source}
+        described = {"augment": self._augment.described or False} if self._augment else {}
+        return {**super().arguments(), "source": source, **described}
+
+    def content(self) -> dict[str, str]:
+        """Digests of the code of the stream's own class, and of any transforms that are not torchvision's."""
+        own = {"augment": self._augment.own_code()} if self._augment else {}
+        return super().content() | {f"data.{name}": digest(code) for name, code in own.items() if code}
 
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
@@ -209,7 +230,7 @@ class TaskStream(Stream):
         if not hasattr(self, "layout"):
             with self._own_share_of_memory():
                 self._lay_out()
-        require(not self.augment or len(self.layout.shape) == 3, "data.augment needs images")
+        self._read_augment(self.augment)  # Again, since a list or a transform may have been changed in place.
 
     def _own_share_of_memory(self) -> AbstractContextManager[None]:
         return storage.shared_by(self.trainer.num_devices if self.trainer else 1)
@@ -275,6 +296,13 @@ class TaskStream(Stream):
 
     def inputs(self, rows: Tensor) -> Tensor:
         return send(self.train.inputs(rows), self._device)
+
+    def view(self, ids: Tensor, rng: torch.Generator | None = None) -> Tensor:
+        """The inputs of these rows of `train`, on the device. With `rng` they are augmented anew."""
+        x = self.inputs(send(ids, self.task_ids.device))
+        if rng is None or not self.augment:
+            return x
+        return self._augment.on_batch(x, rng) if self._augment else crop_and_flip(x, rng)
 
     def rows(self, task: int, positions: Tensor) -> Tensor:
         """In `train`, for positions in a task's training set."""

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from cl_replay.data.augment import crop_and_flip
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import send
 from cl_replay.replay.access import Batch, Tensors
@@ -39,9 +38,7 @@ class Pool:
         replayed = task != (-1 if self.new_task is None else self.new_task)
         parts = [whole.split(sizes) for whole in (rows, order.to(self.device), y, task, replayed)]
         for chosen, places, y, task, replayed in zip(*parts, strict=True):
-            x = self.stream.inputs(chosen)
-            if rng is not None and self.stream.augment:
-                x = crop_and_flip(x, rng)
+            x = self.stream.view(chosen, rng)
             columns = {name: values[places] for name, values in self.columns.items()}
             yield Batch(x, y, task, replayed, columns, ids=chosen).with_features(self._features(chosen))
 
@@ -53,11 +50,10 @@ class Pool:
     def replay(self, places: Tensor, rng: torch.Generator) -> Batch:
         """These rows as replayed ones, with the stream's augmentation."""
         rows = send(self.rows.index_select(0, places), self.stream.task_ids.device)
-        x = self.stream.inputs(rows)
+        x = self.stream.view(rows, rng)
         y = send(self.stream.train.y.index_select(0, rows), self.device)
         task = send(self.stream.task_ids.index_select(0, rows), self.device)
         columns = {name: values[send(places, self.device)] for name, values in self.columns.items()}
-        x = crop_and_flip(x, rng) if self.stream.augment else x
         return Batch(x, y, task, task >= 0, columns, ids=rows).with_features(self._features(rows))
 
     def _features(self, rows: Tensor) -> Tensor | None:

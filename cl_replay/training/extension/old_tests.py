@@ -34,8 +34,13 @@ def find_tests(increments: list[dict[str, Any]], layout: Layout) -> list[Samples
     return tests
 
 
+def stream_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """From stored settings, for a stream that is only read. Its augmentation may have been an object."""
+    return rebuild({name: value for name, value in settings.items() if name != "augment"}, "data")
+
+
 def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
-    stream = TaskStream(**rebuild(increment["settings"], "data"))
+    stream = TaskStream(**stream_arguments(increment["settings"]))
     if first:
         stream.follow(layout, first)
     for number, task in enumerate(stream.clean_tasks()[0][: len(increment["tests"])]):

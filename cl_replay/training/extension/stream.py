@@ -21,10 +21,10 @@ from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_TASKS
 from cl_replay.replay.buffers import Everything, Memory
 from cl_replay.setting_table import INHERITED, names
-from cl_replay.settings import describe, rebuild
+from cl_replay.settings import describe, import_object
 from cl_replay.training import checkpoints
 from cl_replay.training.extension import stored_memory
-from cl_replay.training.extension.old_tests import find_tests
+from cl_replay.training.extension.old_tests import find_tests, stream_arguments
 
 
 def read_finished(run: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
@@ -167,7 +167,10 @@ class ExtendedStream(TaskStream):
             require(kept.run_fingerprint == saved["fingerprint"], f"{path} is from another run")
             return kept
         try:
-            stream = rebuild(saved["settings"]["data"], "data")
+            data = saved["settings"]["data"]
+            kind = import_object("data", data["class_path"])
+            require(isinstance(kind, type) and issubclass(kind, TaskStream), f"{data['class_path']} is no stream")
+            stream = kind(**stream_arguments(data["init_args"]))
             stream.setup()
             require(stream.fingerprint == saved["fingerprint"], "its content has changed")
         except UsageError as error:

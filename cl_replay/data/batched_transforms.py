@@ -1,0 +1,183 @@
+"""The usual torchvision transforms for a whole batch on its device, with a draw for each image.
+
+Every draw is made on the CPU, so no step waits for the device, and all devices see the same draws.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Generator, Tensor
+from torchvision.transforms import v2
+from torchvision.transforms.v2 import functional
+
+from cl_replay.data.transform_settings import is_torchvisions
+from cl_replay.devices import send
+
+ATTEMPTS = 10
+"""So often torchvision draws a box before it gives up on one that fits."""
+
+
+def can_batch(step: Any) -> bool:
+    name = type(step).__name__
+    if not is_torchvisions(step) or name not in FORMS:
+        return False
+    if name == "RandomApply":  # A crop would leave only some of the images at another size.
+        return all(can_batch(each) and "Crop" not in type(each).__name__ for each in step.transforms)
+    if name == "RandomCrop":
+        return step.padding_mode != "symmetric" and isinstance(step.fill, int | float) and not step.pad_if_needed
+    if name == "RandomResizedCrop":
+        return getattr(step.interpolation, "value", step.interpolation) == "bilinear" and step.antialias is True
+    return name != "RandomErasing" or step.value not in (None, "random")
+
+
+def apply_batched(steps: Sequence[Any], x: Tensor, rng: Generator) -> Tensor:
+    for step in steps:
+        x = FORMS[type(step).__name__](step, x, rng)
+    return x
+
+
+def crop(x: Tensor, top: Tensor, left: Tensor, size: Sequence[int]) -> Tensor:
+    rows, columns = (send(at[:, None] + torch.arange(n), x.device) for at, n in zip((top, left), size, strict=True))
+    images = torch.arange(len(x), device=x.device)[:, None, None]
+    return x.permute(0, 2, 3, 1)[images, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+
+
+def resized_crop(
+    x: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor, size: Sequence[int]
+) -> Tensor:
+    """Bilinear with antialiasing, which is one matrix for each image's rows and one for its columns."""
+    real = x if x.dtype == torch.float64 else x.float()
+
+    def weights(start: Tensor, length: Tensor, before: int, after: int) -> Tensor:
+        start, length = (send(each.to(real.dtype), x.device)[:, None, None] for each in (start, length))
+        old, new = (torch.arange(count, device=x.device) + 0.5 for count in (before, after))
+        old, step = old - start, length / after
+        near = (1 - (old - new[:, None] * step).abs() / step.clamp(min=1)).clamp(min=0) * (old > 0) * (old < length)
+        return (near / near.sum(2, keepdim=True))[:, None]
+
+    with torch.autocast(x.device.type, enabled=False):  # A replayed batch is drawn inside the step.
+        real = weights(top, height, x.shape[2], size[0]) @ real @ weights(left, width, x.shape[3], size[1]).mT
+    return (real if x.is_floating_point() else real.round()).to(x.dtype)
+
+
+def erase(x: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor, value: Any) -> Tensor:
+    rows, columns = (
+        send((torch.arange(count) >= start[:, None]) & (torch.arange(count) < (start + length)[:, None]), x.device)
+        for start, length, count in ((top, height, x.shape[2]), (left, width, x.shape[3]))
+    )
+    fill = send(torch.tensor(value).to(x.dtype).view(-1, 1, 1), x.device)
+    return torch.where(rows[:, None, :, None] & columns[:, None, None, :], fill, x)
+
+
+def adjust(name: str, x: Tensor, factors: Tensor) -> Tensor:
+    """torchvision's `adjust_NAME`, with a factor for each image."""
+    if x.shape[1] == 1 and name in ("saturation", "hue"):
+        return x
+    factors, is_float = send(factors, x.device).view(-1, 1, 1, 1), x.is_floating_point()
+    if name == "hue":
+        return functional.to_dtype(_turn_hue(functional.to_dtype(x, scale=True), factors), x.dtype, scale=True)
+    mixed = x * factors
+    if name != "brightness":
+        grey = functional.rgb_to_grayscale(x).to(mixed.dtype)
+        mixed += (grey.mean((1, 2, 3), keepdim=True) if name == "contrast" else grey) * (1 - factors)
+    return mixed.clamp(0, 1 if is_float else 255).to(x.dtype)
+
+
+def _turn_hue(x: Tensor, turns: Tensor) -> Tensor:
+    red, green, blue = x.split(1, dim=1)
+    value = x.amax(1, keepdim=True)
+    chroma = value - x.amin(1, keepdim=True)
+    others = torch.where(value == green, blue - red + 2 * chroma, red - green + 4 * chroma)
+    sixths = torch.where(value == red, green - blue, others) / chroma.clamp(min=1e-12) + 6 * turns
+    sector = (sixths + torch.arange(5, 0, -2, device=x.device)[:, None, None]) % 6
+    return value - chroma * torch.minimum(sector, 4 - sector).clamp(0, 1)
+
+
+def crop_boxes(step: Any, count: int, height: int, width: int, rng: Generator) -> tuple[Tensor, ...]:
+    """The top, left, height and width that `RandomResizedCrop` draws."""
+    across, down = _sides(step, count, height * width, rng)
+    found, down, across = _first((across > 0) & (across <= width) & (down > 0) & (down <= height), down, across)
+    down = down.where(found, min(height, round(width / min(step.ratio))))
+    across = across.where(found, min(width, round(height * max(step.ratio))))
+    top, left = (_up_to(room, rng).where(found, room // 2) for room in (height - down, width - across))
+    return top, left, down, across
+
+
+def erased_boxes(step: Any, count: int, height: int, width: int, rng: Generator) -> tuple[Tensor, ...]:
+    """The top, left, height and width that `RandomErasing` draws. A box that never fitted is empty."""
+    down, across = _sides(step, count, height * width, rng)
+    found, down, across = _first((down < height) & (across < width), down, across)
+    down, across = down * found, across * found
+    return _up_to(height - down, rng), _up_to(width - across, rng), down, across
+
+
+def _sides(step: Any, count: int, area: int, rng: Generator) -> tuple[Tensor, Tensor]:
+    areas = area * torch.empty(count, ATTEMPTS).uniform_(*step.scale, generator=rng)
+    ratios = torch.empty(count, ATTEMPTS).uniform_(*map(math.log, step.ratio), generator=rng).exp()
+    return (areas * ratios).sqrt().round().long(), (areas / ratios).sqrt().round().long()
+
+
+def _first(fits: Tensor, *attempts: Tensor) -> list[Tensor]:
+    first = fits.byte().argmax(1, keepdim=True)
+    return [each.gather(1, first)[:, 0] for each in (fits, *attempts)]
+
+
+def _up_to(most: Tensor, rng: Generator) -> Tensor:
+    return torch.randint(2**62, most.shape, generator=rng) % (most + 1)
+
+
+def _change_some(x: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
+    if chosen.all() or not chosen.any():
+        return change(x) if chosen.all() else x
+    rows = send(chosen.nonzero()[:, 0], x.device)
+    return x.index_copy(0, rows, change(x.index_select(0, rows)))
+
+
+def _by_chance(change: Callable[[Any, Tensor, Generator], Tensor]) -> Callable[[Any, Tensor, Generator], Tensor]:
+    def form(step: Any, x: Tensor, rng: Generator) -> Tensor:
+        return _change_some(x, torch.rand(len(x), generator=rng) < step.p, lambda some: change(step, some, rng))
+
+    return form
+
+
+def _random_crop(step: Any, x: Tensor, rng: Generator) -> Tensor:
+    if padding := step.padding:
+        # v2 holds them as left, right, top and bottom.
+        padding = [padding[side] for side in (0, 2, 1, 3)] if isinstance(step, v2.RandomCrop) else padding
+        x = functional.pad(x, padding, step.fill, step.padding_mode)
+    top, left = (torch.randint(x.shape[2 + n] - step.size[n] + 1, (len(x),), generator=rng) for n in (0, 1))
+    return crop(x, top, left, step.size)
+
+
+def _random_resized_crop(step: Any, x: Tensor, rng: Generator) -> Tensor:
+    top, left, height, width = crop_boxes(step, len(x), x.shape[2], x.shape[3], rng)
+    return resized_crop(x, top, left, height, width, step.size)
+
+
+def _random_erasing(step: Any, x: Tensor, rng: Generator) -> Tensor:
+    top, left, height, width = erased_boxes(step, len(x), x.shape[2], x.shape[3], rng)
+    return erase(x, top, left, height, width, step.value)
+
+
+def _color_jitter(step: Any, x: Tensor, rng: Generator) -> Tensor:
+    names = [name for name in ("brightness", "contrast", "saturation", "hue") if getattr(step, name)]
+    factors = [torch.empty(len(x)).uniform_(*getattr(step, name), generator=rng) for name in names]
+    # Each image has its own order of the adjustments.
+    for due in torch.rand(len(names), len(x), generator=rng).argsort(0):
+        for number, name in enumerate(names):
+            x = _change_some(x, due == number, partial(adjust, name, factors=factors[number][due == number]))
+    return x
+
+
+FORMS = {
+    "RandomCrop": _random_crop,
+    "RandomResizedCrop": _random_resized_crop,
+    "ColorJitter": _color_jitter,
+    "RandomApply": _by_chance(lambda step, x, rng: apply_batched(step.transforms, x, rng)),
+    "RandomHorizontalFlip": _by_chance(lambda step, x, rng: x.flip(3)),
+    "RandomGrayscale": _by_chance(lambda step, x, rng: functional.rgb_to_grayscale(x).expand_as(x)),
+    "RandomErasing": _by_chance(_random_erasing),
+}

@@ -1,0 +1,161 @@
+"""Transforms between their two forms: objects, and the plain data that configs and checkpoints hold."""
+
+import ast
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from enum import Enum
+from typing import Any
+
+from torch import nn
+from torchvision import transforms as v1
+from torchvision.transforms import v2
+
+from cl_replay.content import _Walk
+from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.settings import import_object
+from cl_replay.shared_work import checksum
+
+CHAINS = (v1.Compose, v2.Compose, nn.Sequential)
+ENUMS = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}
+
+
+def read_transforms(setting: Any, field: str) -> tuple[list[Callable], list[dict[str, Any]]]:
+    """A setting's transforms in order, and their description, which is the same however they were given."""
+    steps, described = [], []
+    for given in _unchained(setting):
+        step = _built(given, field)
+        for each in _unchained(step):
+            steps.append(each)
+            described.append(_by_attributes(each) or _as_given(given if each is step else each, field))
+    return steps, described
+
+
+def within(steps: Any) -> Iterator[Any]:
+    """These transforms, and all that they hold."""
+    for step in _unchained(steps):
+        yield step
+        yield from within(list(getattr(step, "transforms", [])) if is_torchvisions(step) else [])
+
+
+def is_torchvisions(step: Any) -> bool:
+    """Whether it is of one of torchvision's classes, with none of its methods replaced."""
+    is_replaced = any(callable(getattr(type(step), name, None)) for name in getattr(step, "__dict__", ()))
+    return type(step).__module__.startswith("torchvision.transforms") and not is_replaced
+
+
+def _unchained(value: Any) -> list[Any]:
+    if type(value) in CHAINS:
+        value = list(getattr(value, "transforms", value))
+    elif isinstance(value, Mapping) and str(value.get("class_path")).rpartition(".")[2] == "Compose":
+        is_torchvision = value["class_path"] == "Compose" or value["class_path"].startswith("torchvision.")
+        arguments = value.get("init_args")
+        if is_torchvision and isinstance(arguments, Mapping) and arguments.keys() == {"transforms"}:
+            value = [arguments["transforms"]]
+    is_list = isinstance(value, list | tuple | nn.ModuleList)
+    return [step for each in value for step in _unchained(each)] if is_list else [value]
+
+
+def _built(given: Any, field: str) -> Callable:
+    if not isinstance(given, str | Mapping):
+        require(not isinstance(given, type), f"{field} needs a transform, not its class: call {given!r}")
+        require(callable(given), f"{field} takes a transform or a list of them, not {given!r:.80}")
+        return given
+    spec = {"class_path": given} if isinstance(given, str) else given
+    require("object" not in spec, f"{field} was a {spec.get('object')} object, which is not stored: give it again")
+    path, arguments = spec.get("class_path"), spec.get("init_args") or {}
+    require(
+        isinstance(path, str) and isinstance(arguments, Mapping) and spec.keys() <= {"class_path", "init_args"},
+        f"{field}: a transform is written as {{class_path: NAME, init_args: {{...}}}}, not as {given!r:.80}",
+    )
+    assert isinstance(path, str)
+    if "." not in path:
+        require_choice(field, path, [name for name, each in vars(v2).items() if isinstance(each, type)])
+    cls = import_object(field, path) if "." in path else getattr(v2, path)
+    require(isinstance(cls, type) and "__call__" in dir(cls), f"{field}: {path} is not a class of transforms")
+    try:
+        parameters = inspect.signature(cls).parameters
+        return cls(**{name: _argument(x, parameters.get(name), field) for name, x in arguments.items()})
+    except UsageError:
+        raise
+    except (TypeError, ValueError, SyntaxError) as error:
+        raise UsageError(f"{field}: cannot build {path}: {error}") from error
+
+
+def _argument(value: Any, parameter: inspect.Parameter | None, field: str) -> Any:
+    """YAML has no tuples, enums or objects."""
+    if parameter is None:
+        return value
+    if parameter.name == "transforms":
+        return [_built(each, field) for each in (value if isinstance(value, list | tuple) else [value])]
+    if isinstance(value, Mapping) and "class_path" in value:
+        return _built(value, field)
+    if isinstance(value, str) and parameter.name in ENUMS:
+        is_enum = isinstance(parameter.default, Enum) or "InterpolationMode" in str(parameter.annotation)
+        return ENUMS[parameter.name](value.rpartition(".")[2].lower()) if is_enum else value
+    if isinstance(value, str) and value.startswith("(") and value.endswith(")"):
+        return ast.literal_eval(value)
+    takes_tuple = isinstance(parameter.default, tuple) or "tuple" in str(parameter.annotation).lower()
+    return tuple(value) if isinstance(value, list) and takes_tuple else value
+
+
+def _by_attributes(step: Any) -> dict[str, Any] | None:
+    """The class and the arguments that are not defaults, if these build a transform that holds the very same."""
+    cls, arguments = type(step), {}
+    if inspect.isroutine(step) or cls.__module__ == "__main__":
+        return None
+    with suppress(Exception):  # A constructor may object in any way to the attributes that it has made.
+        held = dict(vars(step))
+        if cls is v2.RandomCrop and step.padding:
+            held["padding"] = [step.padding[side] for side in (0, 2, 1, 3)]  # It takes them in another order.
+        if cls is v2.RandomErasing and step.value is None:
+            held["value"] = "random"
+        for name, parameter in inspect.signature(cls).parameters.items():
+            value = _plain(held.get(name, getattr(step, name, None)), is_torchvisions(step))
+            if value is not None and (parameter.default is parameter.empty or value != _plain(parameter.default)):
+                arguments[name] = value
+        spec = {"class_path": _public_path(cls), "init_args": arguments}
+        if type(again := _built(spec, "")) is cls and _state(again) == _state(step):
+            return spec
+    return None
+
+
+def _state(step: Any) -> Any:
+    if not is_torchvisions(step):
+        return _digest(step)
+    return {name: _plain(x) for name, x in vars(step).items() if name[0] != "_" and name != "training"}
+
+
+def _plain(value: Any, rounds: bool = False) -> Any:
+    """`rounds` writes 1.0 as 1, so that the two give a sweep's run the same key."""
+    if isinstance(value, Enum) or hasattr(value, "tolist"):
+        return _plain(value.value if isinstance(value, Enum) else value.tolist(), rounds)
+    if isinstance(value, list | tuple | nn.ModuleList):
+        return [_plain(each, rounds) for each in value]
+    if value is None or isinstance(value, int | float | str):
+        return int(value) if rounds and isinstance(value, float) and value.is_integer() else value
+    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
+        return {key: _plain(each, rounds) for key, each in value.items()}
+    if spec := callable(value) and _by_attributes(value):
+        return spec
+    raise TypeError(f"{value!r} is not plain data")
+
+
+def _as_given(given: Any, field: str) -> dict[str, Any]:
+    with suppress(TypeError):
+        if isinstance(given, str | Mapping):
+            return {"init_args": {}} | _plain({"class_path": given} if isinstance(given, str) else dict(given))
+    step = _built(given, field)
+    named = step if inspect.isroutine(step) else type(step)
+    return {"object": f"{named.__qualname__} #{_digest(step)}"}
+
+
+def _digest(step: Any) -> str:
+    """Of its values and a lambda's code. Source files count in a run's content, where a change may be accepted."""
+    weights = [each.state_dict() for each in within(step) if isinstance(each, nn.Module)]
+    return checksum([_Walk(step).lines, weights])[:10]
+
+
+def _public_path(cls: type) -> str:
+    homes = (home.__name__ for home in (v1, v2) if getattr(home, cls.__name__, None) is cls)
+    return f"{next(homes, cls.__module__)}.{cls.__qualname__}"

@@ -1,0 +1,145 @@
+"""A user's transforms: checked once, and applied with seeded draws."""
+
+import inspect
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from cl_replay.data.batched_transforms import apply_batched, can_batch
+from cl_replay.data.scales import Scale
+from cl_replay.data.transform_settings import is_torchvisions, read_transforms, within
+from cl_replay.devices import send
+from cl_replay.errors import UsageError, require
+
+SETTINGS = ("augment",)
+"""Those of `TaskStream` that take transforms."""
+RESCALING = {"ToTensor", "Normalize", "ConvertImageDtype"}
+NEED_UNIT_RANGE = {
+    *("ColorJitter", "RandomPhotometricDistort", "RandomInvert", "RandomPosterize", "RandomSolarize"),
+    *("RandomAutocontrast", "RandomEqualize", "RandomAdjustSharpness", "GaussianNoise"),
+    *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"),
+}
+"""These take a float image to run from 0 to 1, and clip it to that."""
+OUR_JOB = "samples are scaled and standardised afterwards, as data.standardize or data.mean and data.std say"
+
+
+class Transforms:
+    """The transforms of one setting, which take an image as a tensor of channels x height x width."""
+
+    def __init__(self, setting: Any, field: str) -> None:
+        self.field = field
+        self.steps, self.described = read_transforms(setting, field)
+        self.is_batched = all(map(can_batch, self.steps))
+        for step in within(self.steps):
+            name = type(step).__name__
+            require(name not in RESCALING, f"{field}: leave {name} out, since it changes the scale: {OUR_JOB}")
+
+    def own_code(self) -> list[Any]:
+        """The functions and classes among the transforms that are not torchvision's."""
+        steps = (getattr(step, "lambd", step) for step in within(self.steps))
+        steps = (getattr(step, "func", step) for step in steps if not is_torchvisions(step))
+        return [step if inspect.isroutine(step) else type(step) for step in steps]
+
+    def on_batch(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        if not len(x):
+            return x
+        if self.is_batched and (x.is_floating_point() or x.dtype == torch.uint8):
+            return apply_batched(self.steps, x, rng)
+        with own_generators():
+            pairs = zip(x.cpu(), draw_seeds(len(x), rng), strict=True)
+            return send(torch.stack([self.on_image(image, seed, x.shape[1:]) for image, seed in pairs]), x.device)
+
+    def on_image(self, image: Tensor, seed: int, shape: Sequence[int] | None) -> Tensor:
+        """This seeds the global generators, so call it within `own_generators`. The result must have `shape`."""
+        torch.default_generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)
+        return self._through(self.steps, image, shape)
+
+    def check(self, images: Sequence[Tensor], shape: Sequence[int], scale: Scale | None = None) -> None:
+        """Tries the transforms on some images. `scale` is the data's, if that is not bytes."""
+        if scale:
+            self._check_unit_range(scale)
+        with own_generators():
+            first, second = (
+                torch.stack([self.on_image(image.clone(), seed, shape) for seed, image in enumerate(images)])
+                for _ in range(2)
+            )
+            self._through(_without_chance(self.steps), images[0].clone(), shape)
+        require(first.isfinite().all(), f"{self.field} gives NaN or infinity")
+        require(
+            torch.equal(first, second),
+            f"{self.field} keeps a state or a generator of its own, so no run could be repeated or resumed: "
+            "draw from the global generator of torch, NumPy or random",
+        )
+        if scale and scale.low is not None and scale.high is not None:
+            low, high, least, most = min(scale.low, 0), max(scale.high, 0), float(first.min()), float(first.max())
+            is_shrunk = 0 < first.abs().max() < torch.stack(list(images)).abs().max() / 10
+            require(
+                low - (high - low) / 2 <= least and most <= high + (high - low) / 2 and not is_shrunk,
+                f"{self.field} changes the scale, from {scale.low:.3g} to {scale.high:.3g} into {least:.3g} to "
+                f"{most:.3g}: {OUR_JOB}",
+            )
+
+    def _check_unit_range(self, scale: Scale) -> None:
+        is_unit = scale.low is None or scale.high is None or (scale.low >= 0 and scale.high <= 1)
+        for step in filter(is_torchvisions, within(self.steps)):
+            require(
+                is_unit or type(step).__name__ not in NEED_UNIT_RANGE or not getattr(step, "clip", True),
+                f"{self.field}: {type(step).__name__} needs bytes or pixels from 0 to 1, and would clip this "
+                f"data, which runs from {scale.low} to {scale.high}",
+            )
+
+    def _through(self, steps: list[Callable], image: Tensor, shape: Sequence[int] | None) -> Tensor:
+        result: Any = image
+        for step in steps:
+            try:
+                result = step(result)
+            except Exception as error:
+                raise UsageError(
+                    f"{self.field}: {getattr(step, '__name__', type(step).__name__)} fails on a {image.dtype} "
+                    f"tensor of shape {list(image.shape)}: {error}"
+                ) from error
+        result = pil_to_tensor(result) if hasattr(result, "getbands") else result
+        if not isinstance(result, Tensor):
+            raise UsageError(f"{self.field} must give one image as a tensor, not a {type(result).__name__}")
+        if result.dtype != image.dtype:
+            raise UsageError(f"{self.field} changes the dtype from {image.dtype} to {result.dtype}: {OUR_JOB}")
+        if shape is not None and list(result.shape) != list(shape):
+            raise UsageError(
+                f"{self.field} gives an image of shape {list(result.shape)}, but the network is tested on "
+                f"{list(shape)}: end with a crop or a resize to that shape"
+            )
+        return result.as_subclass(Tensor)
+
+
+def is_flag(setting: Any) -> bool:
+    return isinstance(setting, int | np.bool_) and setting in (0, 1)
+
+
+def draw_seeds(count: int, rng: torch.Generator) -> list[int]:
+    return torch.randint(2**62, (count,), generator=rng).tolist()
+
+
+@contextmanager
+def own_generators() -> Iterator[None]:
+    """Afterwards the global generators of torch, Python and NumPy are as they were."""
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state(states[2])
+
+
+def _without_chance(steps: Sequence[Any]) -> list[Callable]:
+    """With every `RandomApply` taken, so that a rare fault shows at once."""
+    parts = (_without_chance(x.transforms) if type(x).__name__ == "RandomApply" else [x] for x in steps)
+    return [step for part in parts for step in part]
