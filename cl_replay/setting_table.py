@@ -58,6 +58,7 @@ SETTINGS = {
     **dict.fromkeys(["data.scenario", "data.kind", "data.standardize"], WORD),
     **dict.fromkeys(["data.validation", "data.augment", "data.image_size", "data.pad_to"], INHERITED),
     **dict.fromkeys(["data.corrupt_test", "data.seed", "data.axes", "data.fields"], INHERITED),
+    **dict.fromkeys(["data.lazy", "data.test_transform"], INHERITED),
     **dict.fromkeys(["data.source", "data.source_args", "data.benchmark", "data.benchmark_args"], PLAIN),
     **dict.fromkeys(["data.num_tasks", "data.classes_per_task", "data.class_order", "data.splits"], PLAIN),
     **dict.fromkeys(["data.corruptions", "data.mean", "data.std", "data.blurry", "data.run"], PLAIN),

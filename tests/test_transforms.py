@@ -28,6 +28,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from cl_replay.cli.parser import StreamCLI
 from cl_replay.data import batched_transforms as batched
 from cl_replay.data.transforms import Transforms
 from cl_replay.errors import UsageError
@@ -234,9 +235,11 @@ def test_a_flag_a_config_and_python_give_one_run_that_can_be_extended(npz, confi
     written = [results(run)["settings"]["data"]["init_args"]["augment"] for run in ("flag", "python", "more")]
     assert written[0] == written[1] == written[2] and len(written[0]) == 4
     assert None not in results("more")["matrix"][-1]
-    assert "Normalize" in refused(
+    assert "leave Normalize out" in refused(
         capsys, "fit", "--data.augment={class_path: Normalize, init_args: {mean: [0], std: [1]}}"
     )
+    Path("one.yaml").write_text("data:\n  augment:\n    class_path: RandomCrop\n    init_args:\n      size: (6, 8)")
+    assert StreamCLI("fit", "", ["-c", "one.yaml"]).build("data").augment[0]["init_args"] == {"size": [6, 8]}
     assert printed_config(capsys, "--data.augment=true")["data"]["init_args"]["augment"] is True
 
 

@@ -12,6 +12,7 @@ from jsonargparse import get_loader, set_loader
 
 import cl_replay
 from cl_replay import linear, models, replay
+from cl_replay.data.transforms import SETTINGS as TRANSFORM_SETTINGS
 from cl_replay.errors import require
 from cl_replay.files import read_yaml
 from cl_replay.presets import find_config
@@ -116,6 +117,8 @@ def _spell(key: str, value: Any) -> Any:
         is_users_own = key.endswith("args") and key != "init_args"  # Free-form arguments stay as they are.
         return value if is_users_own else {k: _spell(str(k), v) for k, v in value.items()}
     setting = key.strip("-+").rpartition(".")[2]
+    if key.startswith("--data.") and setting in TRANSFORM_SETTINGS and value.lstrip().startswith("{"):
+        return f"[{value}]"  # The parser would read a lone transform by its own rules for classes.
     if isinstance(value, list) and setting in CLASS_SETTINGS:
         return [_spell(key, item) for item in value]
     if not isinstance(value, str):
@@ -138,6 +141,9 @@ def _config_text(path: Path) -> str:
         beside = path.parent / source
         if Path(source).suffix and not Path(source).exists() and beside.exists():
             data["source"] = str(beside)
+    for name in TRANSFORM_SETTINGS:
+        if isinstance(data, dict) and isinstance(data.get(name), dict):
+            data[name] = [data[name]]
     return yaml.safe_dump(_spell("", config), sort_keys=False)
 
 

@@ -1,5 +1,6 @@
 """The commands that train nothing: `test`, `predict`, `export` and `samples`."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,8 @@ def export(arguments: list[str]) -> None:
         f"Saved {' and '.join(map(str, found['files']))}. It takes {found['dtype']} samples of shape (N, "
         f"{', '.join(map(str, found['shape']))}), and scores {len(found['classes'])} classes."
     )
+    if found["test_transform"]:
+        print(f"Apply the run's test_transform to a picture first: {json.dumps(found['test_transform'])}")
 
 
 def _restored(cli: StreamCLI, command: str) -> tuple[Classifier, dict[str, Any]]:

@@ -127,9 +127,9 @@ class StreamCLI(LightningCLI):
             self.config["data.init_args.source"] = str(Path(source).expanduser().absolute())
         for name in transforms.SETTINGS if self.command == "fit" else ():
             # In one spelling, so that the same transforms make the same run of a sweep.
-            if isinstance(given := self.config.get(f"data.init_args.{name}"), list | dict | str):
+            if isinstance(given := self.config.get(f"data.init_args.{name}"), list | str):
                 described = transforms.Transforms(given, f"data.{name}").described
-                self.config[f"data.init_args.{name}"] = described or False
+                self.config[f"data.init_args.{name}"] = described or (False if name == "augment" else None)
 
     def instantiate_classes(self) -> None:
         """Building is left to `build`, since each command needs other parts."""

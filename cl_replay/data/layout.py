@@ -34,6 +34,8 @@ class Layout:
     """The fields of the training set's `Scale`."""
     unpadded_shape: list[int] | None = None
     """Of a sample before `pad_to`."""
+    test_transform: list[dict[str, Any]] | None = None
+    """What makes a sample of a full-size picture."""
 
     @property
     def output_count(self) -> int:

@@ -1,29 +1,22 @@
 """The samples of permuted tasks, held as one tensor and an order of pixels for each task."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.errors import require
+from cl_replay.data.virtual_rows import VirtualRows
 
-FORM = {
-    *("shape", "dtype", "device", "ndim", "nbytes", "is_cpu", "is_cuda", "requires_grad"),
-    *("size", "dim", "numel", "element_size", "is_floating_point", "__len__"),
-}
-"""A tensor's attributes that need none of its values."""
 GATHERED_VALUES = 2**17
 """In one gather, whose index takes 8 bytes for each value and should stay in the processor's cache."""
 
 
-class PermutedRows(Tensor):
-    """A read-only tensor whose row `i` is `samples[rows[i]]`, with its pixels in the order `orders[order_ids[i]]`.
+class PermutedRows(VirtualRows):
+    """Row `i` is `samples[rows[i]]`, with its pixels in the order `orders[order_ids[i]]`."""
 
-    Indexing by rows makes only those rows. Any other operation is given a plain tensor of all of them.
-    """
-
+    WHY_READ_ONLY = "the tasks of a permuted stream share their samples"
     samples: Tensor
     orders: Tensor
     rows: Tensor
@@ -70,42 +63,15 @@ class PermutedRows(Tensor):
             channels.copy_(channels.gather(2, orders[:, None].expand_as(channels)))
         return x
 
-    def __getitem__(self, index: Any) -> Tensor:
-        first, *rest = index if isinstance(index, tuple) and index else [index]
-        is_by_rows = isinstance(first, int | slice) if rest else getattr(first, "ndim", 0) < 2
-        if not is_by_rows or isinstance(first, bool):
-            return self[:][index]
-        rows, order_ids = self.rows[first], self.order_ids[first]
-        x = self._gather(rows.flatten(), order_ids.flatten()).view(*rows.shape, *self.samples.shape[1:])
-        return x[(*[slice(None)] * rows.ndim, *rest)]
+    def _form(self) -> Tensor:
+        return self.samples[:1].expand(len(self.rows), *self.samples.shape[1:])
 
-    def __iter__(self) -> Iterator[Tensor]:
-        return (row for chunk in storage.chunks(self) for row in chunk)
+    def _rows(self, index: Any) -> Tensor:
+        rows, order_ids = self.rows[index], self.order_ids[index]
+        return self._gather(rows.flatten(), order_ids.flatten()).view(*rows.shape, *self.samples.shape[1:])
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self), self.held()
-
-    def __deepcopy__(self, memo: Any) -> Self:
-        return self  # It cannot change.
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__, kwargs or {}
-        if name in FORM and args:
-            own, *rest = args
-            return func(own.samples[:1].expand(len(own.rows), *own.samples.shape[1:]), *rest, **kwargs)
-        is_in_place = name.endswith("_") and not name.endswith("__")
-        writes = is_in_place or name in ("__setitem__", "__set__", "__iand__", "__ior__", "__ixor__")
-        require(
-            not isinstance(args[0] if args and (writes or kwargs.get("inplace")) else kwargs.get("out"), cls),
-            "the tasks of a permuted stream share their samples, so these cannot be changed: change a clone()",
-        )
-        return func(*_plain(args), **{key: _plain(value) for key, value in kwargs.items()})
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        """For the few functions that do not ask `__torch_function__`, such as `torch.tensor`."""
-        return cls.__torch_function__(func.overloadpacket, types, args, kwargs)  # type: ignore[attr-defined]
 
 
 torch.serialization.add_safe_globals([PermutedRows])
@@ -114,9 +80,3 @@ torch.serialization.add_safe_globals([PermutedRows])
 def pixel_count(x: Tensor) -> int:
     """Of an image's channel. For other samples, the features or steps."""
     return x.shape[2] * x.shape[3] if x.ndim == 4 else x.shape[-1]
-
-
-def _plain(value: Any) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value[:] if isinstance(value, PermutedRows) else value

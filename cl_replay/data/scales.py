@@ -12,6 +12,7 @@ from cl_replay.errors import require
 
 MOST_VALUES = 2**22
 ENOUGH_SAMPLES = 20
+MOST_DECODED = 2000
 Given = float | list[float] | None
 
 
@@ -26,7 +27,10 @@ class Scale:
 
     @classmethod
     def of(cls, parts: list[Tensor]) -> "Scale":
-        """A constant channel gets a deviation of 1."""
+        """A constant channel gets a deviation of 1. Of many lazy images, an evenly spread sample is measured."""
+        if storage.is_lazy(parts[0]):
+            stride = math.ceil(sum(map(len, parts)) / MOST_DECODED)
+            parts = [storage.select(part, torch.arange(0, len(part), stride)) for part in parts]
         channels, is_float = parts[0].shape[1], parts[0].is_floating_point()
         # Around a value of the data's own, or a large offset would swamp the squares.
         origin = parts[0][0].reshape(channels, -1)[:, 0].double() if is_float else torch.zeros(channels).double()

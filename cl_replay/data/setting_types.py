@@ -16,4 +16,4 @@ else:
     # Given any type but str, LightningCLI would read the named file as a config.
     PathSetting = SourceSetting = Annotated[str, UNCHECKED]
     # With no types of items, or the parser would build the transforms by its own rules.
-    TransformSetting = Annotated[bool | list | dict | str, UNCHECKED]
+    TransformSetting = Annotated[bool | list | str, UNCHECKED]

@@ -17,7 +17,8 @@ from cl_replay.data import storage
 from cl_replay.data.readers.arrays import as_labels, as_names, as_samples
 from cl_replay.data.readers.axes import axes_like
 from cl_replay.data.readers.datasets import read_datasets
-from cl_replay.data.readers.image_folder import read_image_folder
+from cl_replay.data.readers.image_folder import read_images
+from cl_replay.data.readers.image_lists import LIST_SUFFIXES
 from cl_replay.data.readers.numpy_files import read_npz_source
 from cl_replay.data.readers.reading import USE_A_DATASET, Raw, Reading, Split, listed, splits_beside
 from cl_replay.data.stream import fingerprint
@@ -28,6 +29,7 @@ from cl_replay.limits import MAX_CLASSES
 TORCHVISION = {"cifar100": "CIFAR100", "cifar10": "CIFAR10", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 NAMES = ("digits", *TORCHVISION)
 DOWNLOAD_PATIENCE_SECONDS = 60
+LAZY_SOURCES = "data.lazy is for a folder or a list of image files: unset it"
 
 Label = int | str
 
@@ -79,14 +81,17 @@ def load_split(source: str, reading: Reading) -> tuple[Tensor, list[Label]]:
 
 def _read(source: Any, reading: Reading) -> Raw:
     if not isinstance(source, str | os.PathLike) or _is_import_path(str(source)):
+        require(not reading.lazy, LAZY_SOURCES)
         return read_datasets(source, reading)
     name, path = known_name(str(source)), Path(source).expanduser()
     require(
         name or path.exists(),
         f"data.source: {str(source)!r} is not a file, a folder, an import path or one of {', '.join(NAMES)}",
     )
+    has_files = not name and (path.is_dir() or path.suffix.lower() in LIST_SUFFIXES)
+    require(has_files or not reading.lazy, LAZY_SOURCES)
     unused = {"source_args": reading.source_args, "fields": None if reading.like else reading.fields}
-    if (name or path.is_file()) and not reading.like:
+    if not has_files and not reading.like:
         unused["image_size"] = reading.image_size  # type: ignore[assignment]
     if name:
         unused["splits"] = reading.splits
@@ -94,7 +99,7 @@ def _read(source: Any, reading: Reading) -> Raw:
         require(value is None, f"data.{setting} has no meaning for the source {source}")
     if name:
         return _digits() if name == "digits" else _torchvision(TORCHVISION[name])
-    raw = read_image_folder(path, reading) if path.is_dir() else read_npz_source(path, reading.splits)
+    raw = read_images(path, reading) if has_files else read_npz_source(path, reading.splits)
     if len(raw.splits) == 1 and not reading.splits and (others := splits_beside(path)):
         raw.warnings.append(
             f"{listed(others)} beside {path.name} is not read, and the test set is a part of {path.name}. "
@@ -106,7 +111,7 @@ def _read(source: Any, reading: Reading) -> Raw:
 def _is_import_path(source: str) -> bool:
     package, *rest = source.replace(":", ".").split(".")
     is_dotted = bool(rest) and all(part.isidentifier() for part in (package, *rest))
-    if not is_dotted or rest[-1].lower() in ("npz", "npy", "csv", "zip") or Path(source).exists():
+    if not is_dotted or rest[-1].lower() in ("npz", "npy", "csv", "txt", "zip") or Path(source).exists():
         return False
     return package == "__main__" or importlib.util.find_spec(package) is not None
 
@@ -117,6 +122,8 @@ def _as_samples(source: str, raw: Raw, reading: Reading) -> tuple[list[Tensor], 
         like or not (raw.axes and reading.axes),
         f"data.axes has no meaning for {source}, whose samples are pictures",
     )
+    if reading.lazy:
+        return [split.x for split in raw.splits], str(axes)
     if like and not axes:
         axes = axes_like(raw.splits[0].x, like.shape, like.axes)
     named = {f"{source}: {split.x_name}": split.x for split in raw.splits}
@@ -157,7 +164,7 @@ def _from_raw(source: str, raw: Raw, reading: Reading) -> Source:
         split_names[1] = "every fifth sample of each class"
         rows = _own_split(labels[0])
         xs, labels = [storage.select(xs[0], part) for part in rows], [labels[0][part] for part in rows]
-    if copies := _count_copies(*xs):
+    if copies := _count_copies(*map(storage.identities, xs)):
         raw.notes.append(f"{copies:,} of the {len(xs[1]):,} test samples equal a training sample.")
     summary = Summary.of(split_names, [len(y) for y in labels], names, axes, raw)
     return Source(xs[0], labels[0], xs[1], labels[1], classes, names, summary)

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import platformdirs
@@ -39,7 +39,7 @@ def cache_folder(size: int = 0) -> Path:
     require(
         size <= free,
         f"the data needs {size / 2**30:,.1f} GiB in {folder}, which has {free / 2**30:,.1f} GiB free: "
-        "set CL_REPLAY_DATA to a larger disk",
+        "set CL_REPLAY_DATA to a larger disk, or leave images in their files with data.lazy",
     )
     return folder
 
@@ -52,6 +52,10 @@ def shared_by(processes: int) -> Iterator[None]:
         yield
     finally:
         _processes.reset(token)
+
+
+def processes() -> int:
+    return _processes.get()
 
 
 def memory_budget() -> int:
@@ -111,5 +115,17 @@ def collect(parts: Iterable[Tensor], count: int) -> Tensor:
     return whole
 
 
-def select(x: Tensor, rows: Tensor) -> Tensor:
+def is_lazy(x: Any) -> bool:
+    """Whether these samples are `ImageFiles`, which must not all be decoded at once."""
+    return hasattr(x, "decoder")
+
+
+def identities(x: Any) -> Tensor:
+    """Rows that are equal where the samples are."""
+    return x.identities() if is_lazy(x) else x
+
+
+def select(x: Any, rows: Tensor) -> Tensor:
+    if is_lazy(x):
+        return x.select_rows(rows)
     return collect((x[part] for part in rows.split(chunk_rows(x.shape))), len(rows))

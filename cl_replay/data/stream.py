@@ -96,6 +96,6 @@ class Stream(Configurable, LightningDataModule, ABC):
 def fingerprint(tensors: Iterable[Tensor], text: str = "") -> str:
     """A checksum that tells a resumed run whether its data is still the same."""
     checksum = zlib.crc32(text.encode())
-    for chunk in (chunk for tensor in tensors for chunk in storage.chunks(tensor)):
+    for chunk in (chunk for tensor in tensors for chunk in storage.chunks(storage.identities(tensor))):
         checksum = zlib.crc32(chunk.contiguous().numpy().data, checksum)
     return f"{checksum:08x}"

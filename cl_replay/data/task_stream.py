@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from cl_replay.data import benchmarks, domains, storage, transforms
 from cl_replay.data.augment import crop_and_flip, pad
 from cl_replay.data.corruptions import Corruption, corrupt
 from cl_replay.data.given_benchmark import read_benchmark
+from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.increment import Increment
 from cl_replay.data.layout import Layout, assign_outputs, shared_heads
 from cl_replay.data.readers.axes import AXES, TOKENS
@@ -26,22 +28,21 @@ from cl_replay.data.sources import Source, form_of, known_name, load_source
 from cl_replay.data.splitter import DEFAULT_TASKS, ClassSplitter
 from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.data.tasks import Samples, Task, blurred, hold_out, untested
-from cl_replay.data.transforms import Transforms
+from cl_replay.data.transforms import TRIED_IMAGES, Transforms
 from cl_replay.devices import CPU, for_float64, free_bytes, send
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import object_name
 
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
-TRIED_IMAGES = 8
 
 
 class TaskStream(Stream):
     """A data set divided into classification tasks, or an Avalanche benchmark.
 
     Args:
-        source: digits, mnist, fashion-mnist, cifar10, cifar100; an .npz file or an image folder; a Dataset, a dict
-            of them by split, or the import path of what makes one.
+        source: digits, mnist, fashion-mnist, cifar10, cifar100; an .npz file; a folder or a list of images; a
+            Dataset, a dict of them by split, or the import path of what makes one.
         num_tasks: By default 10, or fewer if the classes do not suffice for two in each task.
         kind: Split the classes over the tasks, or give each task all of them, permuted or rotated.
         classes_per_task: Use only this many classes in every task, or in each. By default all are shared out.
@@ -67,6 +68,9 @@ class TaskStream(Stream):
         mean: In place of `standardize`: one number, or one for each channel. Bytes count as 0 to 1.
         std: With `mean`, likewise.
         blurry: This share of each task's training samples arrives in the other tasks, evenly.
+        lazy: Leave the images of a folder or a list in their files. `augment` then acts on the full-size pictures.
+        test_transform: With `lazy`, what makes a sample of a picture wherever it is not augmented, such as Resize
+            and CenterCrop. By default it is scaled and cropped as `image_size` says.
     """
 
     layout: Layout
@@ -79,6 +83,7 @@ class TaskStream(Stream):
     """How many tasks come before those of `source`, in an extension."""
     read_in_training = ("augment",)
     _augment: Transforms | None = None
+    _test_transform: Transforms | None = None
     _device = CPU
     _increment: Increment | None = None
     _shared: Path | None = None
@@ -110,6 +115,8 @@ class TaskStream(Stream):
         mean: float | list[float] | None = None,
         std: float | list[float] | None = None,
         blurry: float = 0.0,
+        lazy: bool | None = None,
+        test_transform: TransformSetting | None = None,
     ) -> None:
         super().__init__(seed)
         self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
@@ -120,6 +127,7 @@ class TaskStream(Stream):
         self.corruptions, self.corrupt_test, self.blurry = corruptions or {}, corrupt_test, blurry
         self.splits, self.source_args, self.fields = splits, source_args, fields
         self.standardize, self.mean, self.std = standardize, mean, std
+        self.lazy, self.test_transform = lazy, test_transform
         self.axes = axes and axes.upper()
         self._check_settings()
         # Once DDP has started, importing it fails in all but the first process.
@@ -128,6 +136,9 @@ class TaskStream(Stream):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "augment":
             self._read_augment(value)
+        elif name == "test_transform":
+            own = None if value is None or value is False else Transforms(value, "data.test_transform")
+            self._test_transform = own if own and own.steps else None
         super().__setattr__(name, value)
 
     def _read_augment(self, setting: Any) -> None:
@@ -137,8 +148,18 @@ class TaskStream(Stream):
             if augment:
                 self._try_out(augment)
         self._augment = augment
+        if self.lazy_images is not None:
+            self.lazy_images.decoder.set_augment(augment)
+
+    @property
+    def lazy_images(self) -> ImageFiles | None:
+        """The training inputs, once they have been read, if they stay in their files."""
+        x = self.train.x if hasattr(self, "train") else None
+        return x if isinstance(x, ImageFiles) else None
 
     def _try_out(self, augment: Transforms) -> None:
+        if self.lazy_images is not None:
+            return self.lazy_images.try_out(augment)
         rows = torch.linspace(0, len(self.train.y) - 1, TRIED_IMAGES).long().to(self.task_ids.device)
         scale = None if self.layout.dtype == str(torch.uint8) else self.layout.training_scale()
         augment.check(list(self.train.inputs(rows).cpu()), self.layout.shape, scale)
@@ -154,6 +175,12 @@ class TaskStream(Stream):
         require(
             kind == "split" or self.scenario != "class", f"a {kind} stream adds no classes: set another scenario"
         )
+        if self._test_transform:
+            require(self.lazy, "data.test_transform needs data.lazy true: otherwise data.image_size sets the size")
+            require(side is None, "data.test_transform sets the size: unset data.image_size")
+        in_memory = {"pad_to": self.pad_to, "corruptions": self.corruptions, "kind": kind != "split"}
+        for name, is_set in (in_memory | {"benchmark": self.benchmark is not None}).items():
+            require(not (is_set and self.lazy), f"data.{name} needs the samples in memory: unset it, or data.lazy")
         if self.axes is not None:
             require_choice("data.axes", self.axes, AXES)
         if self.benchmark is not None:
@@ -189,12 +216,20 @@ class TaskStream(Stream):
 
     def arguments(self) -> dict[str, Any]:
         source = os.fspath(self.source) if isinstance(self.source, str | os.PathLike) else object_name(self.source)
-        described = {"augment": self._augment.described or False} if self._augment else {}
-        return {**super().arguments(), "source": source, **described}
+        arguments = {**super().arguments(), "source": source}
+        if "lazy" in arguments:
+            arguments["lazy"] = self.lazy or None
+        if "test_transform" in arguments:
+            arguments["test_transform"] = None
+        return arguments | {name: own.described or False for name, own in self._transforms().items()}
+
+    def _transforms(self) -> dict[str, Transforms]:
+        given = zip(transforms.SETTINGS, (self._augment, self._test_transform), strict=True)
+        return {name: own for name, own in given if own}
 
     def content(self) -> dict[str, str]:
         """Digests of the code of the stream's own class, and of any transforms that are not torchvision's."""
-        own = {"augment": self._augment.own_code()} if self._augment else {}
+        own = {name: each.own_code() for name, each in self._transforms().items()}
         return super().content() | {f"data.{name}": digest(code) for name, code in own.items() if code}
 
     def prepare_data(self) -> None:
@@ -232,6 +267,14 @@ class TaskStream(Stream):
                 self._lay_out()
         self._read_augment(self.augment)  # Again, since a list or a transform may have been changed in place.
 
+    def teardown(self, stage: str) -> None:
+        if self.lazy_images is not None:
+            self.lazy_images.decoder.stop_workers()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.teardown("fit")
+        super().on_exception(exception)
+
     def _own_share_of_memory(self) -> AbstractContextManager[None]:
         return storage.shared_by(self.trainer.num_devices if self.trainer else 1)
 
@@ -254,7 +297,9 @@ class TaskStream(Stream):
         if self.blurry:
             require(scenario != "task", "a blurry stream's samples have no task label: set data.scenario to class")
             train, self.sizes = blurred(train, self.sizes, self.blurry, self.seed)
-            first_task = train.x[: self.sizes[0]]
+            first_task = (
+                storage.select(train.x, torch.arange(self.sizes[0])) if self.lazy else train.x[: self.sizes[0]]
+            )
         mean, std = self._standardization(scale, first_task)
         self._hold(train, self.sizes)
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
@@ -267,6 +312,7 @@ class TaskStream(Stream):
             scale=asdict(scale),
             is_blurry=bool(self.blurry),
             unpadded_shape=self._unpadded_shape if self.pad_to else None,
+            test_transform=self._test_transform.described if self._test_transform else None,
         )
 
     def _hold(self, train: Samples, counts: list[int]) -> None:
@@ -291,6 +337,8 @@ class TaskStream(Stream):
             self.train.x.dtype != torch.float64 or for_float64(device) == device,
             f"this data needs float64, which {device.type} lacks: centre it, or set trainer.accelerator to cpu",
         )
+        if self.lazy:
+            return
         home = device if self.train.input_bytes() < free_bytes(device) / 4 else CPU
         self.train, self.task_ids = self.train.to(home), self.task_ids.to(home)
 
@@ -299,7 +347,19 @@ class TaskStream(Stream):
 
     def view(self, ids: Tensor, rng: torch.Generator | None = None) -> Tensor:
         """The inputs of these rows of `train`, on the device. With `rng` they are augmented anew."""
-        x = self.inputs(send(ids, self.task_ids.device))
+        return next(self.views([ids], rng))
+
+    def views(self, batches: Sequence[Tensor], rng: torch.Generator | None = None) -> Iterator[Tensor]:
+        """`view` of each of `batches`. Lazy images are decoded ahead."""
+        if (files := self.lazy_images) is None:
+            inputs = (self.inputs(send(ids, self.task_ids.device)) for ids in batches)
+        elif self._augment and self.augment:
+            return (send(x, self._device) for x in files.batches(batches, rng))
+        else:
+            inputs = (send(x, self._device) for x in files.batches(batches))
+        return (self._augmented(x, rng) for x in inputs)
+
+    def _augmented(self, x: Tensor, rng: torch.Generator | None) -> Tensor:
         if rng is None or not self.augment:
             return x
         return self._augment.on_batch(x, rng) if self._augment else crop_and_flip(x, rng)
@@ -378,4 +438,5 @@ class TaskStream(Stream):
 
     def _reading(self) -> Reading:
         like = self._increment.known.sample_form() if self._increment else None
-        return Reading(self.image_size, self.splits, self.axes, self.source_args, self.fields, like)
+        settings = self.image_size, self.splits, self.axes, self.source_args, self.fields
+        return Reading(*settings, like, self.lazy, self._test_transform)

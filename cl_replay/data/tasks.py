@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
+from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.permuted_rows import PermutedRows
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.sources import Label
@@ -29,10 +30,14 @@ class Samples(NamedTuple):
     @staticmethod
     def joined(parts: list["Samples"]) -> "Samples":
         xs, y = [part.x for part in parts], torch.cat([part.y for part in parts])
+        if isinstance(xs[-1], ImageFiles):
+            return Samples(ImageFiles.joined(xs), y)
         is_permuted = any(isinstance(x, PermutedRows) for x in xs)
         return Samples(PermutedRows.joined(xs) if is_permuted else storage.collect(xs, len(y)), y)
 
     def inputs(self, rows: Tensor) -> Tensor:
+        if isinstance(self.x, ImageFiles):
+            return next(self.x.batches([rows]))
         return self.x.gather_rows(rows) if isinstance(self.x, PermutedRows) else self.x.index_select(0, rows)
 
     def input_bytes(self) -> int:

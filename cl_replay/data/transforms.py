@@ -17,8 +17,9 @@ from cl_replay.data.transform_settings import is_torchvisions, read_transforms, 
 from cl_replay.devices import send
 from cl_replay.errors import UsageError, require
 
-SETTINGS = ("augment",)
+SETTINGS = ("augment", "test_transform")
 """Those of `TaskStream` that take transforms."""
+TRIED_IMAGES = 8
 RESCALING = {"ToTensor", "Normalize", "ConvertImageDtype"}
 NEED_UNIT_RANGE = {
     *("ColorJitter", "RandomPhotometricDistort", "RandomInvert", "RandomPosterize", "RandomSolarize"),
@@ -62,14 +63,16 @@ class Transforms:
         np.random.seed(seed % 2**32)
         return self._through(self.steps, image, shape)
 
-    def check(self, images: Sequence[Tensor], shape: Sequence[int], scale: Scale | None = None) -> None:
+    def check(
+        self, images: Sequence[Tensor], shape: Sequence[int], scale: Scale | None = None, is_random: bool = True
+    ) -> None:
         """Tries the transforms on some images. `scale` is the data's, if that is not bytes."""
         if scale:
             self._check_unit_range(scale)
         with own_generators():
-            first, second = (
-                torch.stack([self.on_image(image.clone(), seed, shape) for seed, image in enumerate(images)])
-                for _ in range(2)
+            first, second, other = (
+                torch.stack([self.on_image(x.clone(), seed, shape) for seed, x in enumerate(images, start)])
+                for start in (0, 0, len(images))
             )
             self._through(_without_chance(self.steps), images[0].clone(), shape)
         require(first.isfinite().all(), f"{self.field} gives NaN or infinity")
@@ -77,6 +80,10 @@ class Transforms:
             torch.equal(first, second),
             f"{self.field} keeps a state or a generator of its own, so no run could be repeated or resumed: "
             "draw from the global generator of torch, NumPy or random",
+        )
+        require(
+            is_random or (torch.equal(first, other) and not any("Random" in type(x).__name__ for x in self.steps)),
+            f"{self.field} must not be random: random transforms belong in data.augment",
         )
         if scale and scale.low is not None and scale.high is not None:
             low, high, least, most = min(scale.low, 0), max(scale.high, 0), float(first.min()), float(first.max())
@@ -129,10 +136,11 @@ def draw_seeds(count: int, rng: torch.Generator) -> list[int]:
 
 @contextmanager
 def own_generators() -> Iterator[None]:
-    """Afterwards the global generators of torch, Python and NumPy are as they were."""
+    """Afterwards the global generators of torch, Python and NumPy are as they were. Meanwhile autocast is off."""
     states = torch.get_rng_state(), random.getstate(), np.random.get_state()
     try:
-        yield
+        with torch.autocast("cpu", enabled=False):
+            yield
     finally:
         torch.set_rng_state(states[0])
         random.setstate(states[1])

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -11,9 +12,9 @@ from cl_replay.errors import UsageError, require
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Image.Image]:
+def opened(path: Path | str, content: BinaryIO | None = None) -> Iterator[Image.Image]:
     try:
-        with Image.open(path) as image:
+        with Image.open(content or path) as image:
             yield image
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UsageError(f"cannot read the image {path}: {error}") from error
@@ -31,17 +32,19 @@ def is_grey(image: Image.Image) -> bool:
     return image.mode in ("1", "L", "LA") or image.mode.startswith("I")
 
 
-def as_pixels(image: Image.Image, mode: str, size: tuple[int, int]) -> np.ndarray:
-    """Upright, on white where it is transparent, and scaled and cropped to `size`. `mode` is L, RGB or I;16."""
+def as_pixels(image: Image.Image, mode: str, size: tuple[int, int] | None) -> np.ndarray:
+    """Upright, on white where it is transparent, and scaled and cropped to any `size`. `mode` is L, RGB or I;16."""
     require(image.mode not in ("F", "I"), "its 32-bit pixels have no set range; save the data as an .npz file")
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # Otherwise Pillow would only copy it.
+        image = ImageOps.exif_transpose(image)
     if mode == "I;16":
         image = Image.fromarray(np.asarray(image).astype(np.float32))
     elif image.mode.startswith("I;16"):
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8)).convert(mode)
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert(mode)
-    else:
+    elif image.mode != mode:
         image = image.convert(mode)
-    pixels = np.asarray(image if image.size == size else ImageOps.fit(image, size))
+    pixels = np.asarray(ImageOps.fit(image, size) if size and size != image.size else image)
     return pixels.round().clip(0, 65535).astype("<u2") if mode == "I;16" else pixels

@@ -38,6 +38,9 @@ class Reading:
     fields: Sequence[int | str] | None = None
     like: Form | None = None
     """For a model that has been trained: the form to read samples into."""
+    lazy: bool | None = None
+    test_transform: Any = None
+    """As `Transforms`."""
 
     def __post_init__(self) -> None:
         for role in self.splits or {}:
@@ -49,7 +52,8 @@ class Reading:
 class Split(NamedTuple):
     name: str
     """What the source calls it."""
-    x: np.ndarray
+    x: Any
+    """An array, or `ImageFiles`."""
     y: np.ndarray
     x_name: str
     y_name: str

@@ -10,6 +10,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torchmetrics import Metric
 
+from cl_replay.data.image_files import in_batches
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import placed, send
 from cl_replay.errors import require
@@ -100,9 +101,9 @@ class Evaluator:
         with evaluating(network), evaluation_weights(network, self.method):
             for task, (x, y) in enumerate(tests):
                 closed = torch.stack([network.hidden[task], ~network.owns[task]])[:, None]
-                x, y = (features[task] if features else x)[mine], y[mine]
-                for start in range(0, len(y), self.batch_size):
-                    inputs, labels = (send(part[start : start + self.batch_size], device) for part in (x, y))
+                parts = (in_batches(part, self.batch_size, mine) for part in (features[task] if features else x, y))
+                for batch in zip(*parts, strict=True):
+                    inputs, labels = (send(part, device) for part in batch)
                     found = scores(network, self.method, inputs, readouts, bool(features))
                     for metric, own in zip(metrics, found, strict=True):
                         metric.update(own, labels, task, closed)

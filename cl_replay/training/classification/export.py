@@ -19,6 +19,8 @@ from cl_replay.training.classifier import Classifier
 
 CLASSES = "classes"
 """The key of the class names, as JSON: among an exported program's extra files, or in an ONNX model's metadata."""
+TEST_TRANSFORM = "test_transform"
+"""Likewise the key of what makes a sample of a picture, for a run that had such transforms."""
 
 
 class Standalone(nn.Module):
@@ -51,7 +53,7 @@ class Standalone(nn.Module):
 def export(model: Classifier, path: str | Path, task: int | None = None) -> dict[str, Any]:
     """Write a `.pt2` or an `.onnx` file, for the CPU.
 
-    Returns the `shape` and `dtype` of a sample, the `classes`, and the `files` that were written.
+    Returns the `shape` and `dtype` of a sample, its `test_transform`, the `classes`, and the `files` written.
     """
     path, layout = Path(path).expanduser(), model.layout
     require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
@@ -69,8 +71,10 @@ def export(model: Classifier, path: str | Path, task: int | None = None) -> dict
     except Exception as error:
         raise UsageError(f"torch cannot export this model: {str(error)[:300]}") from error
     _forget_source_lines(program)
-    files = _save_onnx(program, names, path) if path.suffix == ".onnx" else _save_program(program, names, path)
-    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), "classes": names, "files": files}
+    facts = {CLASSES: names, TEST_TRANSFORM: layout.test_transform}
+    save = _save_onnx if path.suffix == ".onnx" else _save_program
+    files = save(program, {key: json.dumps(value) for key, value in facts.items() if value}, path)
+    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), **facts, "files": files}
 
 
 def _forget_source_lines(program: torch.export.ExportedProgram) -> None:
@@ -81,15 +85,15 @@ def _forget_source_lines(program: torch.export.ExportedProgram) -> None:
                 node.meta.pop("stack_trace", None)
 
 
-def _save_program(program: torch.export.ExportedProgram, names: list[str], path: Path) -> list[Path]:
+def _save_program(program: torch.export.ExportedProgram, texts: dict[str, str], path: Path) -> list[Path]:
     content = io.BytesIO()
-    torch.export.save(program, content, extra_files={CLASSES: json.dumps(names)})
+    torch.export.save(program, content, extra_files=texts)
     with atomic_file(path) as file:
         file.write(content.getbuffer())
     return [path]
 
 
-def _save_onnx(program: torch.export.ExportedProgram, names: list[str], path: Path) -> list[Path]:
+def _save_onnx(program: torch.export.ExportedProgram, texts: dict[str, str], path: Path) -> list[Path]:
     require(
         importlib.util.find_spec("onnxscript"),
         "ONNX needs onnxscript: pip install '.[onnx]' in a clone of cl_replay",
@@ -104,7 +108,7 @@ def _save_onnx(program: torch.export.ExportedProgram, names: list[str], path: Pa
         ) from error
     assert converted is not None
     ClearMetadataAndDocStringPass()(converted.model)  # The conversion traces again.
-    converted.model.metadata_props[CLASSES] = json.dumps(names)
+    converted.model.metadata_props.update(texts)
     path.parent.mkdir(parents=True, exist_ok=True)
     # An ONNX file cannot hold 2 GB, so torch puts large weights in a second file, which the first one names.
     with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:

@@ -5,7 +5,7 @@ import hashlib
 import sys
 import uuid
 import zipfile
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from cl_replay.data import storage
+from cl_replay.data.image_files import ImageFiles, in_batches
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
 from cl_replay.files import atomic_file
@@ -36,13 +37,17 @@ class _Samples:
         self.keys = [
             hashlib.blake2b(x.tobytes(), digest_size=16).digest()
             for part in parts
-            for chunk in storage.chunks(part)
+            for chunk in storage.chunks(storage.identities(part))
             for x in chunk.cpu().numpy()
         ]
         self.places = dict(zip(self.keys, ((part, row) for part in parts for row in range(len(part))), strict=True))
 
-    def batch(self, keys: Iterable[bytes]) -> Tensor:
-        return torch.stack([part[row].cpu() for part, row in (self.places[key] for key in keys)])
+    def batches(self, keys: list[bytes]) -> Iterator[Tensor]:
+        places: list[tuple[Any, int]] = [self.places[key] for key in keys]
+        if isinstance(first := places[0][0], ImageFiles):
+            return in_batches(ImageFiles([part.pictures[row] for part, row in places], first.decoder), BATCH)
+        shares = (places[start : start + BATCH] for start in range(0, len(places), BATCH))
+        return (torch.stack([part[row].cpu() for part, row in share]) for share in shares)
 
 
 def with_features(stream: TaskStream, network: Network, identity: Any, trainer: Trainer) -> TaskStream:
@@ -85,8 +90,8 @@ def features_of(network: Network, parts: list[Tensor], identity: Any, shows_prog
     with bar:
         for start in range(0, len(missing), SHARD):
             wanted, found = missing[start : start + SHARD], []
-            for first in range(0, len(wanted), BATCH):
-                found.append(_compute(network, samples.batch(wanted[first:][:BATCH])))
+            for x in samples.batches(wanted):
+                found.append(_compute(network, x))
                 bar.update(len(found[-1]))
             shard = dict(zip(wanted, torch.cat(found), strict=True))
             known |= shard
@@ -138,7 +143,7 @@ def _read(folder: Path, network: Network, samples: _Samples) -> dict[bytes, Tens
         except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
             continue  # What a damaged file held is computed again.
         tried = list(found)[:: len(found) // 2 + 1]
-        if gives(network, samples.batch(tried), torch.stack([found[key] for key in tried])):
+        if gives(network, next(samples.batches(tried)), torch.stack([found[key] for key in tried])):
             known = found | known
     return known
 

@@ -37,8 +37,7 @@ class Pool:
         y, task = self.stream.train.y[rows].to(self.device), self.stream.task_ids[rows].to(self.device)
         replayed = task != (-1 if self.new_task is None else self.new_task)
         parts = [whole.split(sizes) for whole in (rows, order.to(self.device), y, task, replayed)]
-        for chosen, places, y, task, replayed in zip(*parts, strict=True):
-            x = self.stream.view(chosen, rng)
+        for x, chosen, places, y, task, replayed in zip(self.stream.views(parts[0], rng), *parts, strict=True):
             columns = {name: values[places] for name, values in self.columns.items()}
             yield Batch(x, y, task, replayed, columns, ids=chosen).with_features(self._features(chosen))
 

@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 
 from cl_replay.data.augment import pad
+from cl_replay.data.image_files import in_batches
 from cl_replay.data.readers.arrays import as_samples
 from cl_replay.data.readers.axes import TOKENS, axes_like
 from cl_replay.data.readers.folder_layout import is_image
 from cl_replay.data.readers.image_folder import read_unlabelled
 from cl_replay.data.readers.numpy_files import Npz, read_npy
-from cl_replay.data.readers.reading import listed
+from cl_replay.data.readers.reading import Reading, listed
 from cl_replay.data.task_stream import TaskStream
+from cl_replay.data.transforms import Transforms
 from cl_replay.errors import require, require_tasks
 from cl_replay.settings import describe
 from cl_replay.training import checkpoints, comparison
@@ -32,7 +34,11 @@ def read_inputs(model: Classifier, checkpoint: dict[str, Any], path: Path) -> tu
         array = _read_array(path)
         axes = axes_like(array, form.shape, form.axes)
     else:
-        array, files, warnings = read_unlabelled(path, form)
+        transform = Transforms(layout.test_transform, "data.test_transform") if layout.test_transform else None
+        reading = Reading(like=form, lazy=data_settings.get("lazy"), test_transform=transform)
+        array, files, warnings = read_unlabelled(path, reading)
+        if reading.lazy:
+            return array, files, warnings + layout.training_scale().check(f"the input {path}", [array])
         axes = "NHWC" if array.ndim == 4 else "NHW"
     [x], _ = as_samples({str(path): array}, axes, layout.dtype)
     x = pad(x, data_settings.get("pad_to"))
@@ -113,7 +119,7 @@ def _read_array(path: Path) -> np.ndarray:
 @torch.no_grad()
 def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
     names = class_names(model, task)
-    scores = torch.cat([model(part.to(model.device), task).cpu() for part in x.split(128)])
+    scores = torch.cat([model(part.to(model.device), task).cpu() for part in in_batches(x, 128)])
     gives_logits = model.method.readouts[model.readout_names[0]].gives_logits
     column, values = ("probability", scores.softmax(1)) if gives_logits else ("score", scores)
     return [

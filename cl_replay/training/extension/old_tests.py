@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,16 +10,18 @@ import torch
 
 from cl_replay.data.augment import pad
 from cl_replay.data.layout import Layout
+from cl_replay.data.readers.image_lists import LIST_SUFFIXES
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.sources import load_split
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
+from cl_replay.data.transforms import SETTINGS, Transforms
 from cl_replay.errors import UsageError
 from cl_replay.settings import rebuild
 
 
-def find_tests(increments: list[dict[str, Any]], layout: Layout) -> list[Samples | None]:
+def find_tests(increments: list[dict[str, Any]], layout: Layout, test_transform: Any) -> list[Samples | None]:
     """For each task its test set, if exactly that one can still be read."""
     tests: list[Samples | None] = []
     for increment in increments:
@@ -26,7 +29,9 @@ def find_tests(increments: list[dict[str, Any]], layout: Layout) -> list[Samples
         found: list[Samples | None] = [None] * len(checksums)
         for read in (_from_whole_source, _from_test_split):
             with suppress(UsageError, OSError):
-                for number, test in enumerate(read(increment, layout, first) if None in found else ()):
+                for number, test in enumerate(
+                    read(increment, layout, first, test_transform) if None in found else ()
+                ):
                     # A checksum from format 1 of the stored memory is of the inputs alone.
                     if checksums[number] in (fingerprint(test), fingerprint([test.x])):
                         found[number] = test
@@ -34,13 +39,14 @@ def find_tests(increments: list[dict[str, Any]], layout: Layout) -> list[Samples
     return tests
 
 
-def stream_arguments(settings: dict[str, Any]) -> dict[str, Any]:
-    """From stored settings, for a stream that is only read. Its augmentation may have been an object."""
-    return rebuild({name: value for name, value in settings.items() if name != "augment"}, "data")
+def stream_arguments(settings: dict[str, Any], test_transform: Any) -> dict[str, Any]:
+    """From stored settings, for a stream that is only read. Its transforms may have been objects."""
+    arguments = rebuild({name: value for name, value in settings.items() if name not in SETTINGS}, "data")
+    return arguments | ({"test_transform": test_transform} if settings.get("test_transform") else {})
 
 
-def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
-    stream = TaskStream(**stream_arguments(increment["settings"]))
+def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[Samples]:
+    stream = TaskStream(**stream_arguments(increment["settings"], transform))
     if first:
         stream.follow(layout, first)
     for number, task in enumerate(stream.clean_tasks()[0][: len(increment["tests"])]):
@@ -49,16 +55,18 @@ def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int) ->
         yield test.relabelled(layout.outputs[first + number]) if is_same else Samples(test.x[:0], test.y[:0])
 
 
-def _from_test_split(increment: dict[str, Any], layout: Layout, first: int) -> Iterator[Samples]:
+def _from_test_split(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[Samples]:
     """For when the training folder or arrays have been deleted."""
     settings, name = increment["settings"], increment["test_split"]
     source = settings.get("source")
+    if isinstance(source, str) and Path(source).suffix.lower() in LIST_SUFFIXES:
+        source = str(Path(source).parent)
     if not isinstance(source, str) or not Path(source).exists():
         return
     splits = {"train": name if Path(source).is_dir() else name.split(", ")}
-    x, labels = load_split(
-        source, Reading(settings.get("image_size"), splits, settings.get("axes"), like=layout.sample_form())
-    )
+    reading = Reading(settings.get("image_size"), splits, settings.get("axes"), like=layout.sample_form())
+    own_transform = Transforms(transform, "data.test_transform") if layout.test_transform else None
+    x, labels = load_split(source, replace(reading, lazy=settings.get("lazy"), test_transform=own_transform))
     for task in range(first, first + len(increment["tests"])):
         output_of = dict(zip(map(str, layout.classes[task]), layout.outputs[task], strict=True))
         y = torch.tensor([output_of.get(str(label), -1) for label in labels])

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
+from cl_replay.data.decoding import Picture
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.task_stream import TaskStream
@@ -19,8 +20,8 @@ from cl_replay.training import checkpoints
 
 FILE = "memory.pt"
 INCREMENTS_KEY = "deliveries"
-FORMAT = 2
-"""In format 1, the checksum of a test set left out its labels."""
+FORMAT = 3
+"""In format 1, the checksum of a test set left out its labels. Format 2 had no `file_sizes`."""
 
 
 @dataclass
@@ -38,6 +39,8 @@ class StoredMemory:
     trained: Tensor
     tested: Tensor
     """A hash of each sample that was ever in a training set, and in a test set."""
+    file_sizes: list[int] | None = None
+    """Of lazy images. Then `x` holds the bytes of their files, one after another."""
 
     @classmethod
     def of(cls, stream: TaskStream, kept: list[Tensor]) -> "StoredMemory":
@@ -52,7 +55,15 @@ class StoredMemory:
             "test_split": stream.summary.splits["test"]["name"],
             "tests": [fingerprint(test) for test in stream.test[stream.first_task :]],
         }
-        x, y = (part[rows].cpu() for part in stream.train)
+        y, file_sizes = stream.train.y[rows].cpu(), None
+        if stream.lazy_images is None:
+            x = stream.train.x[rows].cpu()
+        else:
+            content, file_sizes = bytearray(), []
+            for picture in stream.lazy_images.select_rows(rows).pictures:
+                content += (own := picture.read())
+                file_sizes.append(len(own))
+            x = torch.from_numpy(np.frombuffer(content, np.uint8))
         increments = [increment]
         earlier = getattr(stream, "earlier", None)
         trained, tested = hashes([stream.train.x]), hashes([test.x for test in stream.test])
@@ -60,7 +71,15 @@ class StoredMemory:
             increments = [*earlier.increments, *increments]
             trained, tested = torch.cat([earlier.trained, trained]), torch.cat([earlier.tested, tested])
         fingerprints = stream.fingerprint, stream.facts()["source_fingerprint"]
-        return cls(*fingerprints, stream.sizes, positions, x, y, increments, trained.unique(), tested.unique())
+        seen = trained.unique(), tested.unique()
+        return cls(*fingerprints, stream.sizes, positions, x, y, increments, *seen, file_sizes)
+
+    def pictures(self) -> list[Picture]:
+        return (
+            [Picture.kept(own.numpy().tobytes()) for own in self.x.split(self.file_sizes)]
+            if self.file_sizes
+            else []
+        )
 
     def write(self, path: Path) -> None:
         content = {"format": FORMAT, **vars(self)}
@@ -76,6 +95,6 @@ class StoredMemory:
 
 def hashes(parts: list[Tensor]) -> Tensor:
     digests = bytearray()
-    for chunk in (chunk for part in parts for chunk in storage.chunks(part)):
+    for chunk in (chunk for part in parts for chunk in storage.chunks(storage.identities(part))):
         digests += b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in chunk.cpu().numpy())
     return torch.from_numpy(np.frombuffer(digests, np.int64).copy())

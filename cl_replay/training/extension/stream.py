@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.setting_types import PathSetting, SourceSetting
@@ -81,15 +82,25 @@ class ExtendedStream(TaskStream):
                 describe(getattr(self, name)) in (None, kept.increments[0]["settings"].get(name)),
                 f"an extension keeps its run's standardisation: unset data.{name}",
             )
+        require(
+            bool(self.lazy) == (kept.file_sizes is not None)
+            and self.arguments()["test_transform"] == self.known.test_transform,
+            "an extension reads images as its run did: leave data.lazy and data.test_transform as they were",
+        )
         super()._lay_out()
         require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
         self._warn_of_leaks(kept)
         self._inherit_warnings()
-        tests = find_tests(kept.increments, self.known)
+        tests = find_tests(kept.increments, self.known, self.test_transform)
         self.unmeasured = [task for task, test in enumerate(tests) if test is None]
         nothing = Samples(*(part[:0] for part in self.test[0]))
         self.test = [*(test or nothing for test in tests), *self.test]
-        self._hold(Samples.joined([Samples(kept.x, kept.y), self.train]), [*map(len, kept.positions), *self.sizes])
+        x = kept.x
+        if self.lazy_images is not None:
+            decoder = self.lazy_images.decoder  # One for all, so that they share its workers.
+            x = ImageFiles(kept.pictures(), decoder)
+            self.test = [Samples(ImageFiles(getattr(own, "pictures", []), decoder), y) for own, y in self.test]
+        self._hold(Samples.joined([Samples(x, kept.y), self.train]), [*map(len, kept.positions), *self.sizes])
         self.sizes, self.earlier = [*kept.sizes, *self.sizes], kept
         # The old test sets are not in it, so a run resumes whether or not they are still there.
         self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
@@ -170,7 +181,7 @@ class ExtendedStream(TaskStream):
             data = saved["settings"]["data"]
             kind = import_object("data", data["class_path"])
             require(isinstance(kind, type) and issubclass(kind, TaskStream), f"{data['class_path']} is no stream")
-            stream = kind(**stream_arguments(data["init_args"]))
+            stream = kind(**stream_arguments(data["init_args"], self.test_transform))
             stream.setup()
             require(stream.fingerprint == saved["fingerprint"], "its content has changed")
         except UsageError as error:

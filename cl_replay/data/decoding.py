@@ -1,0 +1,164 @@
+"""Image files into tensors when they are asked for, in worker processes."""
+
+import copy
+import hashlib
+import io
+import math
+import multiprocessing
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import suggested_max_num_workers
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from cl_replay.data import storage
+from cl_replay.data.readers.pictures import as_pixels, opened
+from cl_replay.data.transforms import Transforms, own_generators
+from cl_replay.errors import UsageError, require
+
+MOST_WORKERS = 8
+
+
+class Picture(NamedTuple):
+    """A file as it was when the data was read."""
+
+    path: str
+    digest: bytes
+    stamp: tuple[int, int] | None = None
+    content: bytes | None = None
+    """Of a picture that a finished run has kept, whose file may be gone."""
+
+    @classmethod
+    def at(cls, path: Path) -> "Picture":
+        try:
+            return cls(str(path.absolute()), _digest(path.read_bytes()), _stamp(path))
+        except OSError as error:
+            raise UsageError(f"cannot read the image {path}: {error}") from error
+
+    @classmethod
+    def kept(cls, content: bytes) -> "Picture":
+        return cls("a picture that the earlier run kept", _digest(content), content=content)
+
+    def read(self) -> bytes:
+        if self.content is not None:
+            return self.content
+        with suppress(OSError):
+            content = (path := Path(self.path)).read_bytes()
+            if _stamp(path) == self.stamp or _digest(content) == self.digest:
+                return content
+        raise UsageError(
+            f"the image {self.path} has changed or gone since the data was read: put it back as it was, and go on "
+            "with cl-replay fit --ckpt_path RUN/last.ckpt"
+        )
+
+
+Request = list[tuple[Picture, int | None]]
+"""Pictures, each with the seed of its augmentation, or with None to get it as it is tested."""
+
+
+class Decoder(Dataset):
+    """With no `test_transform`, a picture is tested scaled and cropped to `shape`."""
+
+    def __init__(self, shape: Sequence[int], test_transform: Transforms | None) -> None:
+        self.shape, self.test_transform = list(shape), test_transform
+        self.augment: Transforms | None = None
+        self._workers = worker_count()
+        self._idle: list[DataLoader] = []
+
+    def set_augment(self, augment: Transforms | None) -> None:
+        self.augment = augment
+        self.stop_workers()  # They hold the one before.
+
+    def stop_workers(self) -> None:
+        self._idle = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_idle": []}
+
+    def full_size(self, picture: Picture, size: tuple[int, int] | None = None) -> Tensor:
+        with opened(picture.path, io.BytesIO(picture.read())) as image:
+            pixels = as_pixels(image, "L" if self.shape[0] == 1 else "RGB", size)
+        return torch.from_numpy(np.array(np.atleast_3d(pixels))).permute(2, 0, 1)
+
+    def batches(self, requests: Sequence[Request]) -> Iterator[Tensor]:
+        """One for each request, none of which is empty. The workers run ahead of the caller."""
+        if not requests:
+            return
+        # Few requests are cut up, so that all workers have a share.
+        shares = math.ceil(max(1, self._workers) / len(requests))
+        pieces = [_cut(request, shares) for request in requests]
+        # A step may ask for replayed pictures in the middle of an epoch, and then gets a second loader.
+        idle = self._idle
+        loader = idle.pop() if idle else self._loader()
+        loader.sampler[:] = [piece for own in pieces for piece in own]  # type: ignore[index]
+        answers = iter(loader)
+        for own in pieces:
+            found = [next(answers) for _ in own]
+            if errors := [each for each in found if isinstance(each, str)]:
+                raise UsageError(errors[0])
+            if own is pieces[-1]:
+                idle.append(loader)
+            yield torch.cat(found) if len(found) > 1 else found[0]
+
+    def __getitem__(self, request: Request) -> Tensor | str:
+        """A fault comes back as its message, since the loader would put a traceback into an exception."""
+        threads = torch.get_num_threads()
+        try:
+            torch.set_num_threads(1)  # As in a worker, so that sums are rounded alike.
+            with own_generators():
+                return default_collate([self._image(*each) for each in request])
+        except UsageError as error:
+            return str(error)
+        finally:
+            torch.set_num_threads(threads)
+
+    def _image(self, picture: Picture, seed: int | None) -> Tensor:
+        transforms = self.test_transform if seed is None else self.augment
+        if transforms is None:
+            return self.full_size(picture, (self.shape[2], self.shape[1]))
+        image = self.full_size(picture)
+        try:
+            return transforms.on_image(image, seed or 0, self.shape)
+        except UsageError as error:
+            raise UsageError(f"{picture.path}: {error}") from error
+
+    def _loader(self) -> DataLoader:
+        return DataLoader(
+            # A copy with no loaders, so that the workers end as soon as their loader is dropped.
+            copy.copy(self),
+            batch_size=None,
+            sampler=[],
+            num_workers=self._workers,
+            persistent_workers=self._workers > 0,
+            generator=torch.Generator(),  # Or it would draw from the global one.
+        )
+
+
+def worker_count() -> int:
+    """CL_REPLAY_WORKERS, or this process's share of the cores."""
+    if given := os.environ.get("CL_REPLAY_WORKERS"):
+        require(given.isdecimal(), f"CL_REPLAY_WORKERS must be a whole number, not {given!r}")
+        return int(given)
+    if multiprocessing.current_process().daemon:
+        return 0  # It may have no children.
+    return min(MOST_WORKERS, suggested_max_num_workers(storage.processes()) + 1)
+
+
+def _cut(request: Request, count: int) -> list[Request]:
+    size = math.ceil(len(request) / count)
+    return [request[start : start + size] for start in range(0, len(request), size)]
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest()[:16]
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_ctime_ns

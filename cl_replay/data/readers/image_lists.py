@@ -1,0 +1,119 @@
+"""List files, with the path of an image and its label on each line."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from cl_replay.data.readers.folder_layout import SUFFIXES, Labelled
+from cl_replay.data.readers.reading import choose_splits, listed, role_of, splits_beside
+from cl_replay.errors import UsageError, require
+
+LIST_SUFFIXES = (".txt", ".lst", ".list")
+IMAGE = rf".+?(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
+# A label may hold spaces only where quotes, a tab, a comma or a semicolon set it off.
+LINE = re.compile(
+    rf"""(?P<quote>["']?)(?P<path>{IMAGE})(?P=quote)"""
+    r"""(?:[\s,;]+"([^"]+)"|[\s,;]+'([^']+)'|\s*[\t,;]\s*([^\t,;"#|]+?)|\s+([^\s,;"#|]+))[\s,;]*""",
+    re.IGNORECASE,
+)
+
+
+class ImageLists:
+    """`splits` has each split's images with their classes, by the name of its list, the training split first."""
+
+    def __init__(self, root: Path, lists: list[Path]) -> None:
+        self.root = root
+        self.left_out: list[str] = []
+        self.notes: list[str] = []
+        self._places: dict[str, tuple[str, int]] = {}
+        self.splits = {_name(file, root): self._read(file) for file in lists}
+        labels = {label for images in self.splits.values() for _, label in images}
+        numbers = {label: str(int(label.partition(".")[0])) for label in labels if _is_whole_number(label)}
+        spelt: dict[str, str] = {}
+        for label in sorted(labels):
+            other = spelt.setdefault(label.casefold(), label)
+            require(other == label, f"{lists[0]}: are the labels {other!r} and {label!r} one? Spell it alike")
+        if numbers and len(numbers) < len(labels):
+            self.notes.append(
+                f"Some labels are numbers, and others are names, such as {listed(sorted(labels - set(numbers)), 3)}."
+            )
+        for name, images in self.splits.items():
+            self.splits[name] = [(image, numbers.get(label, label)) for image, label in images]
+
+    def _read(self, file: Path) -> Labelled:
+        images: Labelled = []
+        folder = None
+        for number, line in enumerate(_lines(file), 1):
+            if not line.strip(",; \t") or (line.startswith("#") and not LINE.fullmatch(line.split()[0] + " 0")):
+                continue
+            where, found = f"{file}, line {number}", LINE.fullmatch(line)
+            if not found and not images and not re.search(r"[/\\]|\.\w", line):
+                self.left_out.append(f"the heading {listed([line])} of {file.name}")
+                continue
+            if not found:
+                raise UsageError(f"{where} must be the path of an image and then one label, not {line[:100]!r}")
+            name = found["path"].replace("\\", "/")
+            folder = folder or self._folder(file, name, where)
+            require((image := folder / name).is_file(), f"{where}: there is no file {image}")
+            first = self._places.setdefault(os.path.realpath(image), (file.name, number))
+            require(
+                first == (file.name, number), f"{where}: {name} is in {first[0]}, line {first[1]} too: drop one"
+            )
+            images.append((image, next(filter(None, found.groups()[2:])).strip()))
+        require(images, f"{file} lists no images: each line needs the path of one, and then its label")
+        return images
+
+    def _folder(self, file: Path, name: str, where: str) -> Path:
+        """The one that a list's paths start from."""
+        tried = dict.fromkeys([self.root, file.parent, self.root / "images", self.root / file.stem])
+        found = {os.path.realpath(folder / name): folder for folder in tried if os.path.isfile(folder / name)}  # noqa: PTH113 (Path.is_file raises on long text)
+        require(
+            len(found) == 1,
+            f"{where}: {name!r} is in {'several' if found else 'none'} of {', '.join(map(str, tried))}. "
+            "Give the folder that the paths start from as data.source, and the lists as data.splits",
+        )
+        return next(iter(found.values()))
+
+
+def named_lists(source: Path, stated: dict[str, Any] | None) -> list[Path]:
+    """The lists that a source and `data.splits` name, if they name any. A training list brings its test list."""
+    root = source if source.is_dir() else source.parent
+    if not stated:
+        stems = [source.stem, *(Path(name).stem for name in splits_beside(source))]
+        stems = choose_splits(str(root), stems) if source.is_file() and len(stems) > 1 else stems
+        return [source.with_stem(stem) for stem in stems] if source.is_file() else []
+    lists = [root / Path(str(stated[role])).expanduser() for role in ("train", "test") if role in stated]
+    if source.is_dir() and not any(x.is_file() or (x.suffix in LIST_SUFFIXES and not x.exists()) for x in lists):
+        return []
+    for file in lists:
+        require(file.is_file(), f"data.splits: there is no list {file}")
+    require(len({file.resolve() for file in lists}) == len(lists), "data.splits: train and test are one list")
+    require(
+        source.is_dir() or any(map(source.samefile, lists)),
+        f"data.splits does not name {source.name}: give the folder of the images as data.source",
+    )
+    return lists
+
+
+def lists_in(folder: Path) -> list[Path]:
+    """Those whose names say which split they are, if one is for training."""
+    lists = sorted(x for x in folder.iterdir() if x.suffix.lower() in LIST_SUFFIXES and role_of(x.stem))
+    return lists if any(role_of(file.stem) == "train" for file in lists) else []
+
+
+def _lines(file: Path) -> list[str]:
+    try:
+        text = file.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start}): save it so") from error
+    require("\0" not in text, f"{file} is not UTF-8 text: save it so")
+    return [line.strip().strip("\ufeff\x1a") for line in text.split("\n")]
+
+
+def _is_whole_number(label: str) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d{1,17}(\.0*)?", label))
+
+
+def _name(file: Path, root: Path) -> str:
+    return file.relative_to(root).as_posix() if file.is_relative_to(root) else str(file)
