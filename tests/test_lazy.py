@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from pretend_gpu import Gpu
 from support import cli, fit, load, on, refused, results, same_weights, tiny_model, tiny_stream
 from torchvision.transforms import v2
 
-from cl_replay import Concurrent, replay
+from cl_replay import Concurrent, Finetune, replay
 from cl_replay.data.decoding import Decoder
 from cl_replay.errors import UsageError
 from cl_replay.training import Classifier, RunFolder, extend
@@ -180,6 +181,18 @@ def test_an_extension_replays_full_size_pictures_whose_files_are_gone(as_list):
         extend("first", "new", test_transform=v2.Resize((8, 8)))[1].setup()
 
 
+def test_a_run_that_kept_nothing_can_be_extended():
+    fit(tiny_model(Finetune()), tiny_stream(photos("old", [0, 1]), **LAZY, num_tasks=1), RunFolder("first"))
+    assert None not in fit(*extend("first", photos("new", [2, 3]))).history.matrix[-1]
+
+
+def test_lazy_images_reach_a_gpu():
+    gpu, model = Gpu(), tiny_model(Concurrent(), {"epochs": 1}, objective=replay.DERPlusPlus())
+    with gpu.active():
+        fit(model, tiny_stream(photos(), **LAZY), RunFolder("run"), **gpu.trainer_flags())
+    assert (results("run")["device"], results("run")["complete"]) == ("cuda", True)
+
+
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
@@ -211,6 +224,7 @@ def test_only_files_can_be_lazy_and_too_many_to_decode_point_to_that(npz, monkey
         {},
         {"line": "{}\t{}\r\n\r\n".format, "encoding": "utf-8-sig"},
         {"line": '"{}";"{}";\n'.format, "head": "# Birds\npath;label\n"},
+        {"line": lambda path, label: f"{path} {int(label):e}\n"},
         {"line": lambda path, label: f"  .\\{path.replace('/', chr(92))} , 0{label}.0 \r"},
     ],
 )
@@ -221,6 +235,13 @@ def test_a_list_gives_its_folders_samples(form):
         assert torch.equal(own.train.x[:], folders.train.x) and torch.equal(own.train.y, folders.train.y)
         assert torch.equal(own.test[2].x[:], folders.test[2].x)
         assert own.layout.names == [[name[1:] for name in names] for names in folders.layout.names]
+
+
+def test_a_list_may_spell_accents_either_way():
+    file = Path(write_lists(photos(labels=[0, 1])))
+    Path("photos/train/c0/00.jpg").rename("photos/train/c0/e\u0301 a.jpg")
+    file.write_text(file.read_text().replace("c0/00.jpg", "c0/\xe9 a.jpg"), "utf-8")
+    assert len(load(file).train.y) == 16
 
 
 def test_lists_are_found_side_by_side_or_by_splits_and_are_never_passed_over_in_silence():
@@ -244,6 +265,7 @@ def test_lists_are_found_side_by_side_or_by_splits_and_are_never_passed_over_in_
         ("train/c0/new.jpg", "line 17 must be"),
         ("train/c0/new.jpg 0 1", "line 17 must be"),
         ("train/c0/new.jpg,0,train", "line 17 must be"),
+        ("train/c0/new.jpg NA", "labelled 'NA'"),
         ("train/c0/gone.jpg 0", "line 17: there is no file"),
         ("train/c0/01.jpg 1", "line 2 too"),
         ("test/c0/08.jpg 0", "train.txt, line 17 too"),

@@ -68,7 +68,7 @@ def _built(given: Any, field: str) -> Callable:
         isinstance(path, str) and isinstance(arguments, Mapping) and spec.keys() <= {"class_path", "init_args"},
         f"{field}: a transform is written as {{class_path: NAME, init_args: {{...}}}}, not as {given!r:.80}",
     )
-    assert isinstance(path, str)
+    assert isinstance(path, str) and isinstance(arguments, Mapping)
     if "." not in path:
         require_choice(field, path, [name for name, each in vars(v2).items() if isinstance(each, type)])
     cls = import_object(field, path) if "." in path else getattr(v2, path)

@@ -2,6 +2,8 @@
 
 import os
 import re
+import unicodedata
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,8 @@ from cl_replay.errors import UsageError, require
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 IMAGE = rf".+?(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
+NUMBER = re.compile(r"[-+]?\d{1,17}(\.\d*([eE][-+]?\d\d?)?|[eE][-+]\d\d?)?")
+NO_LABEL = {"na", "n/a", "nan", "null", "none", "?", "-"}
 # A label may hold spaces only where quotes, a tab, a comma or a semicolon set it off.
 LINE = re.compile(
     rf"""(?P<quote>["']?)(?P<path>{IMAGE})(?P=quote)"""
@@ -28,18 +32,23 @@ class ImageLists:
         self.notes: list[str] = []
         self._places: dict[str, tuple[str, int]] = {}
         self.splits = {_name(file, root): self._read(file) for file in lists}
-        labels = {label for images in self.splits.values() for _, label in images}
-        numbers = {label: str(int(label.partition(".")[0])) for label in labels if _is_whole_number(label)}
-        spelt: dict[str, str] = {}
-        for label in sorted(labels):
-            other = spelt.setdefault(label.casefold(), label)
-            require(other == label, f"{lists[0]}: are the labels {other!r} and {label!r} one? Spell it alike")
-        if numbers and len(numbers) < len(labels):
-            self.notes.append(
-                f"Some labels are numbers, and others are names, such as {listed(sorted(labels - set(numbers)), 3)}."
-            )
+        numbers = self._numbers({label for images in self.splits.values() for _, label in images}, lists[0])
         for name, images in self.splits.items():
             self.splits[name] = [(image, numbers.get(label, label)) for image, label in images]
+
+    def _numbers(self, labels: set[str], file: Path) -> dict[str, str]:
+        """One spelling for each label that is a number, so that 03 and 3.0 are one class."""
+        numbers = {x: str(int(Decimal(x))) for x in labels if NUMBER.fullmatch(x) and float(x).is_integer()}
+        names: dict[str, str] = {}
+        for label in sorted(labels - set(numbers)):
+            other = names.setdefault(label.casefold(), label)
+            require(other == label, f"{file}: are the labels {other!r} and {label!r} one class? Spell them alike")
+            require(not (numbers and label.casefold() in NO_LABEL), f"{file}: drop the lines labelled {label!r}")
+        if numbers and names:
+            self.notes.append(
+                f"Some labels are numbers, and others are names, such as {listed(names.values(), 3)}."
+            )
+        return numbers
 
     def _read(self, file: Path) -> Labelled:
         images: Labelled = []
@@ -55,7 +64,8 @@ class ImageLists:
                 raise UsageError(f"{where} must be the path of an image and then one label, not {line[:100]!r}")
             name = found["path"].replace("\\", "/")
             folder = folder or self._folder(file, name, where)
-            require((image := folder / name).is_file(), f"{where}: there is no file {image}")
+            if not (image := _existing(folder / name)):
+                raise UsageError(f"{where}: there is no file {folder / name}")
             first = self._places.setdefault(os.path.realpath(image), (file.name, number))
             require(
                 first == (file.name, number), f"{where}: {name} is in {first[0]}, line {first[1]} too: drop one"
@@ -67,7 +77,7 @@ class ImageLists:
     def _folder(self, file: Path, name: str, where: str) -> Path:
         """The one that a list's paths start from."""
         tried = dict.fromkeys([self.root, file.parent, self.root / "images", self.root / file.stem])
-        found = {os.path.realpath(folder / name): folder for folder in tried if os.path.isfile(folder / name)}  # noqa: PTH113 (Path.is_file raises on long text)
+        found = {os.path.realpath(folder / name): folder for folder in tried if _existing(folder / name)}
         require(
             len(found) == 1,
             f"{where}: {name!r} is in {'several' if found else 'none'} of {', '.join(map(str, tried))}. "
@@ -111,8 +121,10 @@ def _lines(file: Path) -> list[str]:
     return [line.strip().strip("\ufeff\x1a") for line in text.split("\n")]
 
 
-def _is_whole_number(label: str) -> bool:
-    return bool(re.fullmatch(r"[-+]?\d{1,17}(\.0*)?", label))
+def _existing(path: Path) -> Path | None:
+    """macOS stores accents in another form than editors do."""
+    spellings = [path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))]
+    return next(filter(os.path.isfile, spellings), None)
 
 
 def _name(file: Path, root: Path) -> str:
