@@ -43,6 +43,7 @@ SETTINGS = {
     "model.update": CLASS | PREDICTS | INDIRECT,
     "model.readout": CLASS | INDIRECT,
     "model.readout.class_weight": FORKS | WORD,
+    "model.readout.strength": FORKS,
     "model.retrieval": CLASS,
     "model.learning": FORKS,
     "model.learning.mixing": WORD,

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from cl_replay.errors import UsageError, require
 from cl_replay.setting_table import ADDED_DEFAULTS
-from cl_replay.type_checks import check_argument, checked
+from cl_replay.type_checks import check_argument, checked, own_defaults
 
 REVISION = 1
 """Raised whenever a correction changes a built-in part's numbers, so that reports can name older runs."""
@@ -23,7 +23,7 @@ class _MarksBuilt(ABCMeta):
     """Lets an object tell what is set after its constructor from what that sets."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        instance = super().__call__(*args, **kwargs)
+        instance = super().__call__(*args, **kwargs, **own_defaults(cls.__signature__, args, kwargs))
         instance.__dict__["_changed"] = ()
         return instance
 
@@ -83,6 +83,18 @@ class Configurable(metaclass=_MarksBuilt):
             elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
                 named[name] = value
         return named | {name: value for name, value in self.changed_attributes().items() if name in named}
+
+
+def adopt_assignments(value: Any) -> None:
+    """Builds each of our objects again whose arguments were assigned to, so that its checks and effects hold."""
+    for item in value if isinstance(value, list | tuple) else ():
+        adopt_assignments(item)
+    if isinstance(value, Configurable):
+        arguments, changed = value.arguments(), value.changed_attributes()
+        adopt_assignments(list(arguments.values()))
+        if changed.keys() & arguments.keys() and is_built_in(value) and not hasattr(value, "setup"):
+            fresh = {name: x for name, x in vars(type(value)(**arguments)).items() if name[0] != "_"}
+            vars(value).update(fresh | changed)
 
 
 def describe(value: Any) -> Any:

@@ -1,7 +1,9 @@
 """Arguments from Python, checked against their annotations as the command line checks its flags."""
 
+import copy
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial, wraps
@@ -24,9 +26,15 @@ def checked(function: F) -> F:
         for name, value in signature.bind(*args, **kwargs).arguments.items():
             if name in named:
                 check_argument(function, name, value)
-        return function(*args, **kwargs)
+        return function(*args, **kwargs, **own_defaults(signature, args, kwargs))
 
     return cast(F, with_checks)
+
+
+def own_defaults(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
+    """Copies of the default strategies, buffers and parts, since a change to one would reach every later run."""
+    left = [each for each in list(signature.parameters.values())[len(args) :] if each.name not in kwargs]
+    return {each.name: copy.deepcopy(each.default) for each in left if hasattr(each.default, "changed_attributes")}
 
 
 def check_argument(owner: Any, name: str, value: Any) -> None:
@@ -37,8 +45,7 @@ def check_argument(owner: Any, name: str, value: Any) -> None:
         return
     plain = _plain(value)
     if not (_fits(plain, annotation) or (isinstance(plain, list) and _fits(tuple(plain), annotation))):
-        words = inspect.formatannotation(annotation).split(" ")
-        expected = " ".join(word.rpartition(".")[2] if word.count("[") == 0 else word for word in words)
+        expected = re.sub(r"(\w+\.)+(?=\w)", "", inspect.formatannotation(annotation))
         where = owner.__qualname__.removesuffix(".__init__")
         raise UsageError(f"{where}: {name} must be {expected}, not {' '.join(repr(value).split())[:80]}")
 

@@ -181,6 +181,14 @@ def test_latex_holds_nothing_that_pdflatex_lacks(capsys):
     assert r"$\lambda$$\leq$2 $\Omega$ na\"{i}ve {[U+732B]} &" in latex and latex.isascii()
 
 
+def test_a_seed_that_diverged_is_said_to_have(capsys):
+    write_sweep({"base": BASE}, lambda variant, seed, results: results.update(complete=seed > 1))
+    [folder] = [path.parent for path in Path().rglob("results.json") if json.loads(path.read_text())["seed"] == 0]
+    (folder / "output.log").write_text("error: training diverged (NaN or infinity) in task 1\n")
+    out = report(capsys)
+    assert "base, seed 0: Diverged" in out and "base, seed 1: Unfinished" in out
+
+
 def test_runs_from_before_a_correction_are_named(capsys):
     def built_in(name, **arguments):
         return {"class_path": f"cl_replay.{name}", "init_args": arguments}

@@ -295,6 +295,24 @@ def test_an_online_buffer_chooses_by_the_network_without_moving_it_and_resumes(n
         run(strategy=GDumb())
 
 
+def test_some_rows_of_the_outputs_can_be_taken_and_written(npz):
+    class Marks(Penalty, Counted):
+        needs_teacher = True
+
+        def after_step(self, step): ...
+
+        def penalty(self, batch):
+            if batch.task:
+                first = batch.take(batch.y == 0)
+                assert torch.equal(first.teacher.logits, batch.teacher.logits[batch.y == 0])
+                batch.step.write("times", first, torch.ones(len(first.y)))
+            return 0.0
+
+    stream = tiny_stream(npz)
+    kept, columns = fit(tiny_model(Concurrent(), objective=Marks()), stream).method.stored_columns.tasks[0]
+    assert torch.equal(columns["times"] == 1, stream.labels(0)[kept] == 0)
+
+
 def test_state_bytes_counts_teachers_averages_modules_and_what_a_part_declares(npz):
     class Declares(Update):
         def after_task(self, view): ...
@@ -345,6 +363,7 @@ def part(**members):
     ("settings", "reason"),
     [
         ({"update": part(needs_layers=["conv"])}, "'conv' is unknown"),
+        ({"buffer": type("Both", (replay.OnlineReservoir, Counted), {})(9)}, "not called as a part"),
         ({"update": part(needs_layers="0")}, "list of names"),
         ({"update": part(changes_logits=True)}, "must return an nn.Module"),
         ({"update": part(hold_out=lambda _, view: torch.arange(3))}, "a bool for each of 40"),

@@ -1,6 +1,7 @@
 """Finding runs on disk, and telling which variant each belongs to."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -44,6 +45,18 @@ def state_of(folder: Path) -> str:
     if results_in(folder).get("complete"):
         return "finished"
     return "unfinished" if (folder / "last.ckpt").exists() else "new"
+
+
+def log_of(folder: Path) -> list[str]:
+    log = folder / LOG
+    return log.read_text("utf-8", errors="replace").strip().splitlines() if log.exists() else []
+
+
+def has_diverged(folder: Path) -> bool:
+    """Whether NaN or infinity ended the run. The engine then says "diverged", wherever it first saw them."""
+    errors = [line for line in log_of(folder) if line.startswith("error: ")]  # A logger may print after them.
+    says_so = any("diverged" in re.split(r"[\s,:;()]+|\.\B", line) for line in errors[-1:])
+    return says_so and state_of(folder) != "finished"
 
 
 def find_runs(paths: Sequence[Path]) -> Found:

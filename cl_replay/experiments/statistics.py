@@ -11,7 +11,7 @@ from cl_replay.errors import require_choice
 from cl_replay.experiments.corrections import corrected_since
 from cl_replay.experiments.estimates import Estimate, holm
 from cl_replay.experiments.naming import flatten
-from cl_replay.experiments.runs import Found, Record
+from cl_replay.experiments.runs import Found, Record, has_diverged
 from cl_replay.metric_table import METRICS, Metric
 from cl_replay.results_file import Results
 
@@ -141,7 +141,8 @@ def _usable(
             continue
         found = list(record.results.get("notes", []))
         if not record.results["complete"]:
-            found = ["Unfinished, and left out."]
+            flatters = "Diverged, and left out, which flatters the mean of the other seeds."
+            found = [flatters if has_diverged(record.folder) else "Unfinished, and left out."]
         elif record.results["measure"] != measure:
             found = [f"Not comparable, and left out: it measures {record.results['measure']}, not {measure}."]
         elif record.seed in runs:

@@ -11,7 +11,7 @@ from typing import Any
 from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.experiments.grid import Grid, Point, list_hint
 from cl_replay.experiments.identity import Folders, Resolved, Stamps
-from cl_replay.experiments.runs import LOG, MANIFEST, MANIFEST_FORMAT, TUNING, state_of
+from cl_replay.experiments.runs import LOG, MANIFEST, MANIFEST_FORMAT, TUNING, has_diverged, log_of, state_of
 from cl_replay.files import read_yaml, write_json
 from cl_replay.metric_table import METRICS
 from cl_replay.presets import FOLDER, find_config
@@ -49,19 +49,11 @@ class Run:
 
     @property
     def diverged(self) -> bool:
-        """Whether NaN or infinity ended the run. The engine then says "diverged", wherever it first saw them."""
-        errors = [line for line in self._log() if line.startswith("error: ")]  # A logger may print after them.
-        return self.state != "finished" and any(
-            "diverged" in re.split(r"[\s,:;()]+|\.\B", line) for line in errors[-1:]
-        )
+        return has_diverged(self.folder)
 
     def last_words(self, code: int) -> str:
-        words = "".join(self._log()[-1:]).strip() if code >= 0 else ""
+        words = "".join(log_of(self.folder)[-1:]).strip() if code >= 0 else ""
         return f"{words or 'killed'} (exit {code}; see {self.folder / LOG})"
-
-    def _log(self) -> list[str]:
-        log = self.folder / LOG
-        return log.read_text("utf-8", errors="replace").strip().splitlines() if log.exists() else []
 
 
 @dataclass

@@ -91,6 +91,16 @@ class Outputs:
         if self.recorded is not None:
             self.columns = {**self.columns, "recorded": self.recorded}
 
+    def take(self, rows: Tensor | slice) -> "Outputs":
+        def part(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: part(each) for name, each in value.items()}
+            if isinstance(value, Tensor):
+                return value[rows.to(value.device) if isinstance(rows, Tensor) else rows]
+            return value.take(rows) if isinstance(value, Outputs) else value
+
+        return Outputs(**part(vars(self)))
+
 
 @dataclass
 class View:

@@ -71,6 +71,7 @@ class Scorecard:
     def matrix(self, rows: list[list[float | None]]) -> None:
         self.replay.matrices[self._key] = rows
 
+    @checked
     def add(self, accuracies: Iterable[SupportsFloat]) -> dict[str, float]:
         """Takes a fraction for each task so far, or for all tasks. Returns the values to log."""
         row = [float(accuracy) for accuracy in accuracies]

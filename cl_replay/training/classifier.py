@@ -24,7 +24,7 @@ from cl_replay.replay.access import Batch
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import inherit
 from cl_replay.replay.objectives import CrossEntropy, Objective
-from cl_replay.replay.part import Combination, defines
+from cl_replay.replay.part import Combination, Part, defines
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.readouts import Head, Readout
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
@@ -112,13 +112,16 @@ class Classifier(ContinualModule):
         self.unknown_to_ddp: set[nn.Parameter] = set()
         """The parameters that were frozen when DDP took the model. A part may unfreeze them."""
         self._blueprint: dict[str, Any] | None = None
+        self._check_settings()
+
+    def _check_settings(self) -> None:
         require(
-            init is None or not (freeze_backbone or self._is_pretrained),
+            self.init is None or not (self.freeze_backbone or self._is_pretrained),
             "model.init would replace the backbone's pretrained or frozen weights",
         )
-        if evaluate_every is not None:
-            require(evaluate_every > 0, f"model.evaluate_every must be above 0, not {evaluate_every}")
-            require(evaluate in ("task", "stage"), "model.evaluate_every needs model.evaluate task or stage")
+        if self.evaluate_every is not None:
+            require(self.evaluate_every > 0, f"model.evaluate_every must be above 0, not {self.evaluate_every}")
+            require(self.evaluate in ("task", "stage"), "model.evaluate_every needs model.evaluate task or stage")
 
     def assemble(self) -> None:
         super().assemble()
@@ -130,6 +133,11 @@ class Classifier(ContinualModule):
         self.method = Method(
             self.objectives(), self.update, self.readout, others, getattr(self.memory.buffer, "sees_steps", False)
         )
+        for name, given in (("replay", self.replay), ("buffer", self.buffer)):
+            require(
+                not isinstance(given, Part) or any(type(given) is type(part) for part in self.method.given),
+                f"as model.{name}, {type(given).__name__} is not called as a part: give it as model.update too",
+            )
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
             require(not any(each and each.needs_gradient for each in self.replay.similarities()), NO_GRADIENT)
@@ -342,6 +350,7 @@ class Classifier(ContinualModule):
         if stage == "predict":
             return
         super().setup(stage)
+        self._check_settings()
         self.stream = self.adapt_stream(self.stream)
         self.history.test_sizes = [len(test.y) for test in self.stream.test]
         self.stream.to(self.trainer.strategy.root_device)

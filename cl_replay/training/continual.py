@@ -28,7 +28,7 @@ from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
 from cl_replay.setting_table import LATE, RECORDED, names
-from cl_replay.settings import Configurable, describe, rebuild
+from cl_replay.settings import Configurable, adopt_assignments, describe, rebuild
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
 from cl_replay.training.epoch import Epoch
 from cl_replay.training.history import Cursor, History, Row, TrainingClock
@@ -186,7 +186,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         require(
             math.isfinite(self.epoch_loss) and weights_finite,
             f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "
-            f"epoch {self.cursor.epoch + 1}: lower model.{self.stage_kind}.lr",
+            f"epoch {self.cursor.epoch + 1}: lower model.{self.stage_kind}.lr, or the weight of any penalty",
         )
         self.stage_optimizer.advance_schedule("epoch", self.epoch_loss)
         self.history.samples_trained += sum(map(len, self.epoch.batches)) + self.epoch.extra_samples
@@ -472,6 +472,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self._assembled = self.arguments()
 
     def adopt_changed_choices(self) -> None:
+        adopt_assignments(self)
         changed = [name for name, value in self.arguments().items() if self._assembled.get(name) is not value]
         if changed := [name for name in changed if name not in names(LATE)]:
             require(

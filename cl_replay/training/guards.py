@@ -56,6 +56,12 @@ def check_trainer(trainer: Trainer) -> None:
             require(not isinstance(callback, kind), f"{kind.__name__} {reason}")
         if isinstance(callback, callbacks.ModelCheckpoint) and lightning_internals.saves_inside_epochs(callback):
             raise UsageError("a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume")
+        if isinstance(callback, callbacks.ModelCheckpoint) and callback.monitor:
+            warnings.warn(
+                f"{callback.monitor} after one task cannot be compared with that after another, so ModelCheckpoint's "
+                "best may know the first task alone: keep the last checkpoint instead",
+                stacklevel=1,
+            )
         is_own = not type(callback).__module__.startswith("lightning.")
         for hook in ("on_validation_batch_start", "on_validation_batch_end") if is_own else ():
             require(

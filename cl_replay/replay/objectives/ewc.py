@@ -26,7 +26,7 @@ class EWC(QuadraticPenalty):
 
     def __init__(
         self,
-        weight: float = 100.0,
+        weight: float = 1.0,
         decay: float | None = None,
         fisher: Literal["sampled", "empirical", "weighted"] = "sampled",
     ) -> None:

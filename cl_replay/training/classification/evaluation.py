@@ -114,11 +114,12 @@ class Evaluator:
 
 
 def rare_and_missed(stream: TaskStream, predicted: Tensor, count: int) -> list[str]:
-    """The classes that are never predicted, and have under half of an even share of their task's test samples."""
-    names = []
+    """The classes that are never predicted, and have under half of the test samples of the average class."""
+    names, layout = [], stream.layout
+    average = sum(len(y) for _, y in stream.test[:count]) / sum(map(len, layout.outputs[:count]))
     for task, (_, y) in enumerate(stream.test[:count]):
-        outputs, sizes = stream.layout.outputs[task], y.cpu().bincount(minlength=len(predicted))
-        is_missed = ((predicted == 0) & (sizes > 0) & (2 * len(outputs) * sizes < len(y))).tolist()
+        outputs, sizes = layout.outputs[task], y.cpu().bincount(minlength=len(predicted))
+        is_missed = ((predicted == 0) & (sizes > 0) & (sizes < max(average, len(y) / len(outputs)) / 2)).tolist()
         names += [
             name for output, name in zip(outputs, stream.layout.names[task], strict=True) if is_missed[output]
         ]

@@ -215,7 +215,7 @@ class StageRun:
         def answer(given: Batch) -> Outputs:
             is_known = given is batch and not self.method.batch_changers and not torch.is_grad_enabled()
             if is_known and self._latest is not None:
-                return _first_rows(self._latest, len(batch.y))
+                return self._latest.take(slice(len(batch.y)))
             with evaluating(module.network):
                 return self.forward(given)
 
@@ -231,10 +231,3 @@ class StageRun:
 
 def _refuse_only(which: str) -> View:
     raise UsageError("with an online buffer, on_store sees the step's new rows alone: use view.only in after_task")
-
-
-def _first_rows(outputs: Outputs, count: int) -> Outputs:
-    rows = {name: value[:count].detach() for name, value in vars(outputs).items() if isinstance(value, Tensor)}
-    for table in ("columns", "layers"):
-        rows[table] = {name: value[:count].detach() for name, value in getattr(outputs, table).items()}  # type: ignore[assignment]
-    return replace(outputs, **rows, teacher=outputs.teacher and _first_rows(outputs.teacher, count))  # type: ignore[arg-type]
