@@ -58,7 +58,7 @@ def check_trainer(trainer: Trainer) -> None:
             raise UsageError("a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume")
         if isinstance(callback, callbacks.ModelCheckpoint) and callback.monitor:
             warnings.warn(
-                f"{callback.monitor} after one task cannot be compared with that after another, so ModelCheckpoint's "
+                f"{callback.monitor} cannot be compared between tasks, so ModelCheckpoint's "
                 "best may know the first task alone: keep the last checkpoint instead",
                 stacklevel=1,
             )
