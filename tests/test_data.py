@@ -187,7 +187,7 @@ def test_cifar_files_through_torchvision(source, tmp_path, monkeypatch):
         ({"class_order": [0, 1, 1]}, "twice"),
         ({"validation": 5}, "data.validation"),
         ({"pad_to": 4}, "data.pad_to"),
-        ({"augment": torch.nn.Identity()}, "augment must be bool"),
+        ({"augment": torch.nn.Identity()}, "data.augment"),
         ({"blurry": 0.001, "scenario": "class"}, "moves no sample"),
     ],
 )

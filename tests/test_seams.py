@@ -236,7 +236,7 @@ def test_inner_layers_are_those_before_an_in_place_activation(npz):
 def test_a_changed_batch_is_the_one_that_is_trained_on(npz):
     class Invert(Update):
         def change_batch(self, batch, step):
-            return batch._replace(x=255 - batch.x)
+            return batch.replace(x=255 - batch.x)
 
     invert = on("on_train_batch_start", lambda module, batch, _: batch.x.copy_(255 - batch.x))
     by_hand = fit(tiny_model(Concurrent()), tiny_stream(npz), invert)

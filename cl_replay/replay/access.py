@@ -38,6 +38,9 @@ class Batch(NamedTuple):
     def with_features(self, features: Tensor | None) -> "Batch":
         return self if features is None else self._replace(known=(self.x, features, self.x._version))
 
+    def replace(self, **fields: Any) -> "Batch":
+        return self._replace(**fields)
+
     def take(self, rows: Tensor) -> "Batch":
         columns = {name: values[rows] for name, values in self.columns.items()}
         features = None if self.features is None else self.features[rows]

@@ -114,6 +114,8 @@ def adapt_trainer(trainer: Trainer) -> None:
 def silence_stray_warnings() -> None:
     # Lightning's use of torch, which no user can mend.
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec.. is deprecated")
+    # A process may have no test sample, and an extension no test set.
+    warnings.filterwarnings("ignore", "The ``compute`` method of metric TaskAccuracy was called before")
     # Reviews are short by design, and each epoch's loss is logged anyway.
     warnings.filterwarnings("ignore", "The number of training batches .* is smaller than the logging interval")
 

@@ -1,10 +1,10 @@
 """What is kept of old tasks. A buffer is a policy with no state; `Memory` holds what it chose."""
 
-from cl_replay.replay.buffers.base import Buffer, FixedCapacity, Offer, even_shares
+from cl_replay.replay.buffers.base import Buffer, FixedCapacity, Offer, OnlineBuffer, even_shares
 from cl_replay.replay.buffers.class_balanced import ClassBalanced
 from cl_replay.replay.buffers.herding import Herding
 from cl_replay.replay.buffers.memory import Memory
-from cl_replay.replay.buffers.online import OnlineBuffer, OnlineClassBalanced, OnlineReservoir
+from cl_replay.replay.buffers.online import OnlineClassBalanced, OnlineReservoir
 from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.buffers.uniform import Everything, PerClass, Reservoir, TaskBalanced
 

@@ -3,10 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cl_replay.errors import UsageError, require
+from cl_replay.replay.access import Step
+from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.similarity import Probe
 from cl_replay.settings import Configurable
 
@@ -63,6 +66,29 @@ class FixedCapacity(Buffer):
     def __init__(self, capacity: int) -> None:
         require(capacity >= 0, f"buffer.capacity must be 0 or more, not {capacity}")
         self.capacity = capacity
+
+
+class OnlineBuffer(FixedCapacity):
+    """Define `observe` or `observe_step`."""
+
+    is_online = random_shares = True
+
+    @property
+    def sees_steps(self) -> bool:
+        return type(self).observe_step is not OnlineBuffer.observe_step
+
+    def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
+        """For each new sample the slot that it takes, or -1. Empty slots must be taken in order.
+
+        Of two samples that take one slot, the later stays.
+        """
+        raise UsageError(
+            f"{type(self).__name__} must define observe: observe_step is only for steps of a Classifier"
+        )
+
+    def observe_step(self, slots: Slots, step: Step) -> np.ndarray:
+        """In place of `observe`, for a buffer that measures the network. `step.batch` holds the new samples."""
+        raise NotImplementedError
 
 
 def even_shares(available: Sequence[int], capacity: int) -> list[int]:

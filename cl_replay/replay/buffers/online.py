@@ -3,35 +3,10 @@
 import numpy as np
 import torch
 
-from cl_replay.errors import UsageError
-from cl_replay.replay.access import Step
-from cl_replay.replay.buffers.base import FixedCapacity
+from cl_replay.replay.buffers.base import OnlineBuffer
 from cl_replay.replay.buffers.slots import Slots
 
 NOT_KEPT = -1
-
-
-class OnlineBuffer(FixedCapacity):
-    """Define `observe` or `observe_step`."""
-
-    is_online = random_shares = True
-
-    @property
-    def sees_steps(self) -> bool:
-        return type(self).observe_step is not OnlineBuffer.observe_step
-
-    def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
-        """For each new sample the slot that it takes, or -1. Empty slots must be taken in order.
-
-        Of two samples that take one slot, the later stays.
-        """
-        raise UsageError(
-            f"{type(self).__name__} must define observe: observe_step is only for steps of a Classifier"
-        )
-
-    def observe_step(self, slots: Slots, step: Step) -> np.ndarray:
-        """In place of `observe`, for a buffer that measures the network. `step.batch` holds the new samples."""
-        raise NotImplementedError
 
 
 class OnlineReservoir(OnlineBuffer):

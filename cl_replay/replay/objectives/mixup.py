@@ -36,7 +36,7 @@ class Mixup(Objective):
         x = batch.x.to(torch.promote_types(batch.x.dtype, torch.float32))
         shares = torch.full_like(batch.y, float(share), dtype=x.dtype)
         columns = {"mixup y": batch.y[other], "mixup task": batch.task[other], "mixup share": shares}
-        return batch._replace(x=x[other].lerp(x, float(share)), columns=batch.columns | columns)
+        return batch.replace(x=x[other].lerp(x, float(share)), columns=batch.columns | columns)
 
     def loss(self, batch: Outputs) -> Tensor:
         # With a head for each task, the other row's label is scored by its own head.

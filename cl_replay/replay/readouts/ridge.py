@@ -65,8 +65,8 @@ class Ridge(FromSums):
         # Cross-validation from sums takes a heavy sample for many, and so would overfit the small classes.
         heaviest = float((sums["y"] / view.state["y"].clamp_min(1)).max())
         strength = self.strength or heaviest * _best_strength(spectrum, targets, count, shares)
-        if view.log:
-            view.log("ridge_strength", strength)
+        if log := getattr(view, "log", None):
+            log("ridge_strength", strength)
         weights = axes @ (targets / (spectrum + strength)[:, None])
         fitted = {"weights": weights.float(), "mean": mean.float(), "shares": shares.float()}
         fitted["strength"] = torch.tensor(strength, dtype=torch.float64)
