@@ -38,6 +38,9 @@ class Batch(NamedTuple):
     def with_features(self, features: Tensor | None) -> "Batch":
         return self if features is None else self._replace(known=(self.x, features, self.x._version))
 
+    def replace(self, **fields: Any) -> "Batch":
+        return self._replace(**fields)
+
     def take(self, rows: Tensor) -> "Batch":
         columns = {name: values[rows] for name, values in self.columns.items()}
         features = None if self.features is None else self.features[rows]
@@ -90,6 +93,16 @@ class Outputs:
             self.columns = {**self.columns, "stored": self.stored}
         if self.recorded is not None:
             self.columns = {**self.columns, "recorded": self.recorded}
+
+    def take(self, rows: Tensor | slice) -> "Outputs":
+        def part(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: part(each) for name, each in value.items()}
+            if isinstance(value, Tensor):
+                return value[rows.to(value.device) if isinstance(rows, Tensor) else rows]
+            return value.take(rows) if isinstance(value, Outputs) else value
+
+        return Outputs(**part(vars(self)))
 
 
 @dataclass

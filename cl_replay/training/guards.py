@@ -56,6 +56,12 @@ def check_trainer(trainer: Trainer) -> None:
             require(not isinstance(callback, kind), f"{kind.__name__} {reason}")
         if isinstance(callback, callbacks.ModelCheckpoint) and lightning_internals.saves_inside_epochs(callback):
             raise UsageError("a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume")
+        if isinstance(callback, callbacks.ModelCheckpoint) and callback.monitor:
+            warnings.warn(
+                f"{callback.monitor} cannot be compared between tasks, so ModelCheckpoint's "
+                "best may know the first task alone: keep the last checkpoint instead",
+                stacklevel=1,
+            )
         is_own = not type(callback).__module__.startswith("lightning.")
         for hook in ("on_validation_batch_start", "on_validation_batch_end") if is_own else ():
             require(
@@ -108,6 +114,8 @@ def adapt_trainer(trainer: Trainer) -> None:
 def silence_stray_warnings() -> None:
     # Lightning's use of torch, which no user can mend.
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec.. is deprecated")
+    # A process may have no test sample, and an extension no test set.
+    warnings.filterwarnings("ignore", "The ``compute`` method of metric TaskAccuracy was called before")
     # Reviews are short by design, and each epoch's loss is logged anyway.
     warnings.filterwarnings("ignore", "The number of training batches .* is smaller than the logging interval")
 
