@@ -36,6 +36,11 @@ def files_of(value: Any, field: str) -> set[Path]:
     return {file for _, x in _named(value, field) for file in ([x] if isinstance(x, Path) else _Walk(x).files)}
 
 
+def values_of(value: Any) -> list[str]:
+    """What an object holds, without its code's files."""
+    return _Walk(value).lines
+
+
 def digest(value: Any) -> str:
     walk = _Walk(value)
     text = repr([walk.lines, sorted(map(source_text, walk.files)), sorted(map(_package_digest, walk.packages))])

@@ -16,7 +16,7 @@ from cl_replay.errors import require
 if TYPE_CHECKING:
     from torch import Tensor
 
-MATRIX, TASK_IL_MATRIX = "matrix", "matrix_task_il"
+MATRIX, TASK_IL_MATRIX, TOP5_MATRIX = "matrix", "matrix_task_il", "matrix_top5"
 
 
 def average_accuracy(matrix: "Tensor") -> "Tensor":
@@ -35,6 +35,14 @@ def pooled_accuracy(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
         return matrix.new_tensor(math.nan)
     sizes = matrix.new_tensor(test_sizes[: len(matrix)])
     return (matrix[-1, : len(matrix)] * sizes).sum() / sizes.sum()
+
+
+def incremental_pooled_accuracy(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
+    """The mean of pooled accuracy after each task, the first included."""
+    if not test_sizes:
+        return matrix.new_tensor(math.nan)
+    sizes = matrix.new_tensor(test_sizes[: len(matrix)])
+    return ((matrix[:, : len(matrix)].tril() * sizes).sum(1) / sizes.cumsum(0)).mean()
 
 
 def backward_transfer(matrix: "Tensor") -> "Tensor":
@@ -106,6 +114,8 @@ class Metric:
     """Whether `cl-replay test` can give it, from one measurement."""
     stored: bool = True
     """If not, reports work it out from the matrix."""
+    on_request: bool = False
+    """Whether a run has it only if `model.metrics` names it."""
     sign: int = 1
     """-1 if lower is better."""
 
@@ -130,6 +140,14 @@ METRICS = {
         Metric(
             "acc_pooled", "pooled ACC", pooled_accuracy, also_takes="test_sizes", shown_in="class", of_last_row=True
         ),
+        Metric(
+            "acc_incremental_pooled",
+            "incremental pooled ACC",
+            incremental_pooled_accuracy,
+            also_takes="test_sizes",
+            shown_in="class",
+        ),
+        Metric("top5", "top-5 ACC", average_accuracy, matrix=TOP5_MATRIX, of_last_row=True, on_request=True),
         Metric("bwt", "BWT", backward_transfer, headline=True),
         Metric("bwt_final", "final BWT", final_backward_transfer, "Final BWT"),
         Metric("forgetting", "forgetting", forgetting, "Forgetting", sign=-1),
@@ -154,9 +172,12 @@ METRICS = {
 }
 
 
-def stored_metrics(measure: str, scenario: str | None, anytime: bool = False) -> list[Metric]:
+def stored_metrics(
+    measure: str, scenario: str | None, anytime: bool = False, asked: Sequence[str] = ()
+) -> list[Metric]:
     """With `anytime`, also those that need evaluations inside tasks."""
     metrics = [metric for metric in METRICS[measure] if metric.stored and metric.exists_in(scenario)]
+    metrics = [metric for metric in metrics if not metric.on_request or metric.key in asked]
     return [metric for metric in metrics if anytime or metric.also_takes != "during"]
 
 

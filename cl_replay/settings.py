@@ -160,10 +160,12 @@ def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any
     """Where two descriptions differ, by the dotted names of their flags."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return {} if old == new else {field: (old, new)}
-    if old.get("class_path") != new.get("class_path"):
-        return {field: (old.get("class_path"), new.get("class_path"))}
+    paths = old.get("class_path"), new.get("class_path")
+    # The two recipes differ only in their defaults, and a config cannot tell them apart.
+    if paths[0] != paths[1] and not all(str(path).startswith("cl_replay.replay.recipe.") for path in paths):
+        return {field: paths}
     found = {}
-    for key in {**old, **new}:
+    for key in (key for key in {**old, **new} if key != "class_path"):
         name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
         found.update(differences(old.get(key), new.get(key), name))
     return found

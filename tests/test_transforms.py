@@ -32,6 +32,7 @@ from cl_replay.cli.parser import StreamCLI
 from cl_replay.data import batched_transforms as batched
 from cl_replay.data.transforms import Transforms
 from cl_replay.errors import UsageError
+from cl_replay.models import MLP
 from cl_replay.training import RunFolder, extend
 
 WRITTEN = """
@@ -262,3 +263,15 @@ def test_a_sweep_knows_transforms_by_what_they_are(config, capsys):
 
     found = keys("RandomHorizontalFlip", flip(0.4), True)
     assert len(set(found)) == 3 and keys([flip(0.5)]) == found[:1]
+
+
+def test_a_transforms_code_counts_in_a_resume_and_its_stages_are_not_shared(npz, monkeypatch):
+    Path("own_turn.py").write_text(code := "class Turn:\n    def __call__(self, x):\n        return x.flip(1)\n")
+    monkeypatch.syspath_prepend(".")
+    stream = partial(tiny_stream, npz, augment="own_turn.Turn")
+    (model := tiny_model(backbone=MLP([4]))).shared_stages = Path("shared")
+    fit(model, stream(), RunFolder("run"), max_steps=7)
+    assert not Path("shared").exists()
+    Path("own_turn.py").write_text(code.replace("flip(1)", "flip(-1)"))
+    with pytest.raises(UsageError, match=r"data\.augment differ"):
+        fit(tiny_model(backbone=MLP([4])), stream(), ckpt_path="run/last.ckpt")

@@ -11,7 +11,7 @@ from torch import nn
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cl_replay.content import _Walk
+from cl_replay.content import values_of
 from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.settings import import_object
 from cl_replay.shared_work import checksum
@@ -153,7 +153,7 @@ def _as_given(given: Any, field: str) -> dict[str, Any]:
 def _digest(step: Any) -> str:
     """Of its values and a lambda's code. Source files count in a run's content, where a change may be accepted."""
     weights = [each.state_dict() for each in within(step) if isinstance(each, nn.Module)]
-    return checksum([_Walk(step).lines, weights])[:10]
+    return checksum([values_of(step), weights])[:10]
 
 
 def _public_path(cls: type) -> str:

@@ -15,7 +15,7 @@ from cl_replay.experiments.runs import Found, Record, has_diverged
 from cl_replay.metric_table import METRICS, Metric
 from cl_replay.results_file import Results
 
-COSTS = ("samples_trained", "train_seconds", "memory_bytes", "state_bytes")
+COSTS = ("samples_trained", "train_seconds", "memory_bytes", "state_bytes", "parameters", "train_flops")
 # Runs that differ in one of these answer different questions.
 QUESTION = ("measure", "evaluated_on", "scenario", "class_order", "tasks")
 

@@ -71,6 +71,35 @@ class ResNet18(Backbone):
         return network.to(memory_format=torch.channels_last) if self.width >= 16 else network
 
 
+class ResNet32(Backbone):
+    """The CIFAR network of "Deep Residual Learning for Image Recognition", whose shortcuts have no parameters."""
+
+    def build(self, shape: Sequence[int]) -> nn.Module:
+        require(len(shape) == 3, f"ResNet32 needs images, not samples of shape {tuple(shape)}: use MLP")
+        layers: list[nn.Module] = [
+            nn.Conv2d(shape[0], 16, 3, 1, 1, bias=False),
+            BatchNorm(16),
+            nn.ReLU(inplace=True),
+        ]
+        for narrow, wide in ((16, 16), (16, 32), (32, 64)):
+            layers.append(
+                BasicBlock(narrow, wide, wide // narrow, _Widen() if wide > narrow else None, norm_layer=BatchNorm)
+            )
+            layers += [BasicBlock(wide, wide, norm_layer=BatchNorm) for _ in range(4)]
+        network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        for layer in network.modules():
+            if isinstance(layer, nn.Conv2d):
+                nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+        return network.to(memory_format=torch.channels_last)
+
+
+class _Widen(nn.Module):
+    """Every second pixel, with as many channels of zeros again."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return nn.functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
+
+
 class MLP(Backbone):
     """Fully connected layers with ReLU.
 

@@ -36,6 +36,7 @@ from cl_replay.replay.objectives import (
     Objective,
     OwnLoss,
     Penalty,
+    SupervisedContrastive,
 )
 from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.part import Combination, Part
@@ -110,6 +111,7 @@ __all__ = [
     "Similarity",
     "Slots",
     "Step",
+    "SupervisedContrastive",
     "TaskBalanced",
     "TextureDistance",
     "TrueGap",

@@ -163,6 +163,8 @@ class Step:
     """How many samples of the memory belong to the tasks of this stage."""
     draw_replayable: Callable[[int], Batch] = UNSET
     """As `draw`, from those."""
+    again: Callable[..., Batch] = UNSET
+    """A second view of a batch's samples: newly augmented, or with `augmented=False` as they are stored."""
     kept: Callable[[Any], Batch] = UNSET
     """The memory's samples of these numbers, below `memory_size`. With an online buffer, they are its slots."""
     stepped: Callable[[list[Tensor]], list[Tensor]] = UNSET

@@ -86,7 +86,5 @@ def joined(first: Batch, second: Batch) -> Batch:
     features = (
         None if first.features is None or second.features is None else torch.cat([first.features, second.features])
     )
-    ids = (
-        torch.cat([first.ids, second.ids]) if columns and first.ids is not None and second.ids is not None else None
-    )
+    ids = None if first.ids is None or second.ids is None else torch.cat([first.ids, second.ids])
     return Batch(x, y, task, replayed, columns, ids=ids).with_features(features)

@@ -56,6 +56,8 @@ class Part(Configurable, ABC):
     """Whether to refuse a model whose features we cannot find."""
     needs_layers: Sequence[str] = ()
     """Names within the backbone, whose outputs are then in `Outputs.layers`."""
+    needs_augmentation = False
+    """Whether it calls `Step.again`, and so means nothing on a stream that is not augmented."""
     changes_logits = False
     """Whether the network's logits pass through this part's module: in training, evaluation and export alike."""
     is_plain_at_first = False

@@ -12,6 +12,8 @@ COST_COLUMNS = {
     "seconds": ("seconds", "train_seconds", 1),
     "memory": ("memory kB", "memory_bytes", 1000),
     "state": ("state kB", "state_bytes", 1000),
+    "parameters": ("parameters", "parameters", 1),
+    "flops": ("GFLOPs", "train_flops", 1e9),
 }
 
 
@@ -67,6 +69,7 @@ def shown_metrics(comparison: Comparison) -> list[Metric]:
     runs = [run for variant in comparison.variants for run in variant.runs.values()]
     scenarios = {run.get("scenario") for run in runs} or {None}
     shown = [metric for metric in METRICS[comparison.measure] if any(map(metric.is_shown_in, scenarios))]
+    shown = [metric for metric in shown if not metric.on_request or any(metric.key in run for run in runs)]
     if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
         # With test sets of one size, weighing by them gives ACC again.
         shown = [metric for metric in shown if metric.also_takes != "test_sizes"]

@@ -19,6 +19,7 @@ PLOTS = (
     (plots.differences, "Paired differences", "Each seed against the same seed of the baseline."),
     (plots.after_tasks, "After each task", "Each metric over the tasks so far."),
     (plots.inside_tasks, "Inside tasks", "Means over seeds. A dip on the old tasks is the stability gap."),
+    (plots.against_costs, "Accuracy against cost", "Means over seeds, with bars of one deviation."),
 )
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1700px; margin: 2em auto; padding: 0 1em; color: #222 }

@@ -11,7 +11,7 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from cl_replay.errors import require
 from cl_replay.experiments.statistics import Comparison, Report, Variant, value
@@ -31,7 +31,9 @@ def as_pdf(report: Report) -> bytes:
     """A page for each plot."""
     figures = []
     for comparison in report.comparisons:
-        for figure in filter(None, (plot(comparison) for plot in (differences, after_tasks, inside_tasks))):
+        for figure in filter(
+            None, (plot(comparison) for plot in (differences, after_tasks, inside_tasks, against_costs))
+        ):
             if len(report.comparisons) > 1:
                 figure.suptitle(comparison.condition)
             figures.append(figure)
@@ -116,6 +118,29 @@ def inside_tasks(comparison: Comparison) -> Figure | None:
         axes.set(xlabel="optimizer step", ylabel=f"mean accuracy on the {label} (%)")
         axes.grid(alpha=0.3)
     return _with_legend(figure, lines, drawn) if drawn else None
+
+
+@rc_context(PLOT_STYLE)
+def against_costs(comparison: Comparison) -> Figure | None:
+    costs = {"train_flops": "training FLOPs", "parameters": "parameters"}
+    variants = [variant for variant in comparison.variants if variant.runs]
+    drawn = [variant for variant in variants if all(variant.estimates[key].mean > 0 for key in costs)]
+    if not drawn:
+        return None
+    figure, metric = Figure(figsize=(11, 4), layout="constrained"), _headlines(comparison)[0]
+    for axes, (key, label) in zip(figure.subplots(1, 2, sharey=True), costs.items(), strict=True):
+        marks = []
+        for variant in drawn:
+            score, index = variant.estimates[metric.key], variants.index(variant)
+            style: Any = {"color": f"C{index}", "marker": "osD^v<>p"[index % 8], "ls": "", "fillstyle": "none"}
+            marks.append(
+                axes.errorbar(variant.estimates[key].mean, 100 * score.mean, 100 * score.deviation, **style)
+            )
+        axes.set(xlabel=label, xlim=(0, 1.1 * max(variant.estimates[key].mean for variant in drawn)))
+        axes.xaxis.set_major_formatter(EngFormatter())
+        axes.grid(alpha=0.3)
+    figure.axes[0].set_ylabel(f"{metric.label} (%)")
+    return _with_legend(figure, marks, drawn)
 
 
 def matrices_of(variant: Variant) -> np.ndarray:

@@ -23,7 +23,16 @@ STEP = "trainer/global_step"
 START_SECONDS = 30
 FINISH_SECONDS = 120
 ARTIFACT_FILES = ("results.json", "config.yaml", "last.ckpt")
-SUMMARY = ("complete", "samples_trained", "train_seconds", "memory_bytes", "state_bytes", "device_name")
+SUMMARY = (
+    "complete",
+    "samples_trained",
+    "train_seconds",
+    "memory_bytes",
+    "state_bytes",
+    "parameters",
+    "train_flops",
+    "device_name",
+)
 LABEL_LETTERS = {"job_type": 64, "group": 128}
 """The most that W&B's server takes."""
 

@@ -70,7 +70,7 @@ def config_of(checkpoint: dict[str, Any], with_data: bool = True) -> str:
         "this run was given objects in Python, so its checkpoint holds no config: add --config, or use Python",
     )
     own = config["model"]["init_args"]
-    recipes = {kind: own[kind]["init_args"] for kind in ("learning", "review") if kind in own}
+    recipes = {kind: own[kind]["init_args"] for kind in ("learning", "review", "first_task") if own.get(kind)}
     config["model"] = {**config["model"], "init_args": own | recipes}
     return yaml.safe_dump({**config, "seed_everything": own["seed"] % 2**32}, sort_keys=False)
 

@@ -15,7 +15,7 @@ from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import avoid_channels_last
 from cl_replay.errors import require, require_choice, require_tasks
-from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX
+from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX, TOP5_MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
 from cl_replay.models.heads import Linear, OutputLayer
 from cl_replay.models.initialization import initialize
@@ -68,6 +68,8 @@ class Classifier(ContinualModule):
         init: How linear and convolutional layers start, with zero biases. By default as their constructors choose.
         evaluate_every: Measure accuracy inside tasks too, after every so many optimizer steps.
         head: The output layer: Linear or Cosine.
+        first_task: The recipe for learning task 0, in place of `learning`, of which it takes no setting.
+        metrics: Further ones to measure: `top5`.
     """
 
     stream_class = TaskStream
@@ -101,12 +103,15 @@ class Classifier(ContinualModule):
         init: Literal["xavier", "kaiming"] | None = None,
         evaluate_every: int | None = None,
         head: OutputLayer = Linear(),
+        first_task: Recipe | None = None,
+        metrics: list[Literal["top5"]] | None = None,
     ) -> None:
-        self.head = head
+        self.head, self.first_task, self.asked_metrics = head, first_task, metrics or ()
         self.objective, self.update, self.readout = objective, update, readout
         self.retrieval, self.outputs, self.init, self.evaluate_every = retrieval, outputs, init, evaluate_every
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
         super().__init__(replay, buffer, learning, review, evaluate, seed)
+        self.history.train_flops = 0
         self._backbone = [backbone]  # In a list, or a module would count among the weights twice.
         self._missing_weights: MissingWeights | None = None
         self.unknown_to_ddp: set[nn.Parameter] = set()
@@ -201,24 +206,29 @@ class Classifier(ContinualModule):
         self.network.reveal(self.cursor.task)
         if self.freeze_backbone and None in self.replay.similarities():
             require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
-        self.between_stages.before_task()
+        with self.counting_flops():
+            self.between_stages.before_task()
 
     def on_task_stored(self) -> None:
         self.method.fitted = {}
         self.method.stored_columns.keep(self.memory.kept)
-        if self.reestimate_batch_norm and not self.plan.memory_stages:
-            self.between_stages.reestimate_statistics()  # The weights are final, and the records are of those.
-        self.between_stages.on_store()
+        with self.counting_flops():
+            if self.reestimate_batch_norm and not self.plan.memory_stages:
+                self.between_stages.reestimate_statistics()  # The weights are final, and the records are of those.
+            self.between_stages.on_store()
 
     def on_task_end(self) -> None:
-        if self.reestimate_batch_norm and self.plan.memory_stages:
-            self.between_stages.reestimate_statistics()
-        self.between_stages.after_task()
+        with self.counting_flops():
+            if self.reestimate_batch_norm and self.plan.memory_stages:
+                self.between_stages.reestimate_statistics()
+            self.between_stages.after_task()
         if self.method.defining("after_task"):
             self.equalize([*self.parameters(), *self.tensors_of_each_process()])
         self.history.state_bytes = max(self.history.state_bytes, self.method.state_bytes(self.network))
         self.method.end_task()
-        features.check_features(self.stream, self.network)
+        # The check computes one sample's features, so this counts the task's, wherever they came from.
+        with self.counting_flops(times=self.stream.sizes[self.cursor.task]):
+            features.check_features(self.stream, self.network)
         if self.plan.trains:
             with self.clock.paused():
                 self.between_stages.fit_readouts(self.samples.tasks, self.readout_names)
@@ -290,6 +300,11 @@ class Classifier(ContinualModule):
         self._run.close()
         super().on_train_epoch_end()
 
+    def on_failure(self) -> None:
+        if hasattr(self, "_run"):
+            self._run.flops.end()
+        self.on_fit_end()
+
     def tensors_of_each_process(self) -> Iterator[Tensor]:
         yield from super().tensors_of_each_process()
         for key in self.method.keys_in_steps:
@@ -302,8 +317,9 @@ class Classifier(ContinualModule):
             return self._first_readouts_row(count)
         self.other_rows = {}
         for name, rows in zip(self.readout_names, self._accuracies(count, self.readout_names), strict=True):
-            matrices = (MATRIX, TASK_IL_MATRIX) if self.scenario == "class" else (MATRIX,)
-            self.other_rows |= {self.prefix_of(name) + x: row for x, row in zip(matrices, rows, strict=False)}
+            for matrix, row in zip((MATRIX, TASK_IL_MATRIX, TOP5_MATRIX), rows, strict=True):
+                if any(metric.matrix == matrix for metric in self.stored_metrics):
+                    self.other_rows[self.prefix_of(name) + matrix] = row
         return self.other_rows.pop(MATRIX)
 
     def _first_readouts_row(self, count: int) -> list[float]:
@@ -352,6 +368,9 @@ class Classifier(ContinualModule):
         super().setup(stage)
         self._check_settings()
         self.stream = self.adapt_stream(self.stream)
+        for part in self.method.given:
+            is_served = self.stream.augment or not part.needs_augmentation
+            require(is_served, f"{type(part).__name__} compares two views of a sample: set data.augment")
         self.history.test_sizes = [len(test.y) for test in self.stream.test]
         self.stream.to(self.trainer.strategy.root_device)
         parent = None if self.learner.plans else getattr(self.stream, "parent", None)

@@ -3,8 +3,8 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from numbers import Real
 from pathlib import Path
@@ -31,6 +31,7 @@ from cl_replay.setting_table import LATE, RECORDED, names
 from cl_replay.settings import Configurable, adopt_assignments, describe, rebuild
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
 from cl_replay.training.epoch import Epoch
+from cl_replay.training.flops import FlopCounter
 from cl_replay.training.history import Cursor, History, Row, TrainingClock
 from cl_replay.training.optimization import StageOptimizer
 from cl_replay.training.run_metrics import MatrixMaker, RunMetrics
@@ -47,6 +48,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
     needs_float64 = False
     scenario: str | None = None
     evaluate_every: int | None = None
+    first_task: Recipe | None = None
+    asked_metrics: Sequence[str] = ()
     accept_changed_code = False
     """Whether to go on from a checkpoint although a method's code or attributes have changed since."""
     stream: Any
@@ -164,7 +167,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
         if self.cursor.task == 0 and self.measures_ahead and self.evaluate != "never":
             with self.clock.paused():
                 self.history.untrained = self.measure_tasks(len(self.stream.sizes))
-        plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
+        with self.counting_flops():
+            plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
         self.history.plans.append(plan.as_record())
 
     def _restart(self) -> None:
@@ -176,7 +180,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
         def labels(task: int) -> Tensor:
             return self.stream.labels(task).cpu()[self.positions(task)]
 
-        self.learner.store(labels(self.cursor.task), self.probe(), labels)
+        with self.counting_flops():
+            self.learner.store(labels(self.cursor.task), self.probe(), labels)
         self.history.plans[-1] = self.plan.as_record()
         self.on_task_stored()
 
@@ -186,10 +191,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
         require(
             math.isfinite(self.epoch_loss) and weights_finite,
             f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "
-            f"epoch {self.cursor.epoch + 1}: lower model.{self.stage_kind}.lr, or the weight of any penalty",
+            f"epoch {self.cursor.epoch + 1}: lower model.{self.recipe_name}.lr, or the weight of any penalty",
         )
         self.stage_optimizer.advance_schedule("epoch", self.epoch_loss)
         self.history.samples_trained += sum(map(len, self.epoch.batches)) + self.epoch.extra_samples
+        flops = torch.tensor(self.epoch.flops, device=self.device if self.trainer.world_size > 1 else None)
+        self.history.add_flops(int(self.trainer.strategy.reduce(flops, reduce_op="sum")))
         self.log_values({"train/epoch_loss": self.epoch_loss, **self._due_values()})
         self.equalize(self.tensors_of_each_process())
         self.cursor.epoch += 1
@@ -216,6 +223,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
         count = len(self.stream.sizes)
         with self.clock.paused():
             return History.padded(self.measure_tasks(min(count, self.cursor.task + 1 + self.measures_ahead)), count)
+
+    @contextmanager
+    def counting_flops(self, times: int = 1) -> Iterator[None]:
+        with FlopCounter() as counter:
+            yield
+        self.history.add_flops(times * counter.total)
 
     def equalize(self, tensors: Iterable[Tensor]) -> None:
         """Gives every process the first one's values."""
@@ -257,7 +270,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.stream = stream
         self.adopt_changed_choices()
         if not (self.content and self.learner.plans):
-            self.content = self.read_content() | content_of(type(stream), "data")
+            self.content = self.read_content() | stream.content()
         self.learner.expect(len(stream.sizes))
         # Scores and features may differ between devices by rounding, and plans and memories must not.
         self.learner.agree = lambda decision: self.trainer.strategy.broadcast(decision)
@@ -313,22 +326,21 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self.batch_loss(batch)
-        # By position, because some optimizers evaluate a batch more than once.
-        self.epoch.losses[batch_idx:] = [loss.detach()]
+        self.epoch.note_loss(batch_idx, loss.detach())
         return loss
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         rate = self.stage_optimizer.optimizer.param_groups[0]["lr"]
         super().optimizer_step(*args, **kwargs)
-        self.stage_optimizer.advance_schedule("step", self.epoch.losses[-1])
+        self.stage_optimizer.advance_schedule("step", self.epoch.latest_loss)
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         step = self.global_step + 1  # Lightning counts this step once we return.
         if every and step % every == 0 and self.trainer.loggers:
-            loss = self.trainer.strategy.reduce(self.epoch.losses[-1].clone())
+            loss = self.trainer.strategy.reduce(self.epoch.latest_loss.clone())
             self.log_values({"train/loss": float(loss), "train/lr": float(rate), **self._due_values()}, step)
 
     def on_train_epoch_end(self) -> None:
-        if len(self.epoch.losses) < len(self.epoch.batches):
+        if self.epoch.batches_done < len(self.epoch.batches):
             return  # Cut short by max_steps or max_time: a resume trains this epoch again.
         assert self._stream_left is not None
         next(self._stream_left, None)
@@ -384,8 +396,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
         return "review" if self.planned_stage.is_review else "learning"
 
     @property
+    def recipe_name(self) -> str:
+        is_first = "first_task" in self.recipes and not self.cursor.task and self.stage_kind == "learning"
+        return "first_task" if is_first else self.stage_kind
+
+    @property
     def recipe(self) -> Recipe:
-        return self.recipes[self.stage_kind]
+        return self.recipes[self.recipe_name]
 
     @property
     def stage_epochs(self) -> int:
@@ -430,7 +447,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def stored_metrics(self) -> list[Metric]:
-        return stored_metrics(self.measure, self.scenario, anytime=bool(self.evaluate_every))
+        return stored_metrics(self.measure, self.scenario, bool(self.evaluate_every), self.asked_metrics)
 
     def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
         """The metrics that follow from the run's own matrix."""
@@ -458,6 +475,9 @@ class ContinualModule(Configurable, LightningModule, ABC):
         notes = [*self.stream.warnings(), *(f"{name} cannot be compared between runs." for name in unknown)]
         return notes + [note for kind, recipe in self.recipes.items() for note in recipe.notes(f"model.{kind}")]
 
+    def count_parameters(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())
+
     def memory_bytes(self) -> int:
         return sum(self.memory.sizes) * self.stream.sample_bytes
 
@@ -466,6 +486,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def assemble(self) -> None:
         """Builds what follows from the settings, which may be set until training starts."""
         self.recipes = {"learning": self.learning, "review": self.review}
+        if self.first_task is not None:
+            require(
+                self.replay.learns_in_turn,
+                f"{type(self.replay).__name__} has no first task: unset model.first_task",
+            )
+            self.recipes["first_task"] = self.first_task
         for kind, recipe in self.recipes.items():
             recipe.check(f"model.{kind}")
         self.learner = Learner(self.replay, self.buffer, self.seed)

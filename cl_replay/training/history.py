@@ -43,6 +43,8 @@ class History:
     """For each fork, the parent's `model` settings and `content`."""
     samples_trained: int = 0
     train_seconds: float = 0.0
+    train_flops: int | None = None
+    """None where they are not counted, as in a run that an earlier release began."""
     state_bytes: int = 0
     """The most that the method has held at a task's end, besides the memory."""
     test_sizes: list[int] = field(default_factory=list)
@@ -55,6 +57,10 @@ class History:
     def padded(row: Row | list[float], count: int) -> Row:
         """With None for NaN, and for the tasks that were not measured."""
         return [*(None if x is None or math.isnan(x) else x for x in row), *[None] * (count - len(row))]
+
+    def add_flops(self, flops: int) -> None:
+        if self.train_flops is not None:
+            self.train_flops += flops
 
     def add_rows(self, row: Row, others: dict[str, list[float]]) -> None:
         for name, other in others.items():

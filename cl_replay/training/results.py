@@ -20,6 +20,7 @@ def collect_results(module: ContinualModule) -> Results:
         **module.stream.facts(),
         "memory": module.memory.sizes,
         "memory_bytes": module.memory_bytes(),
+        "parameters": module.count_parameters(),
         "notes": _notes(module),
         "device": module.trainer.strategy.root_device.type,
         "device_name": device_name(module.trainer.strategy.root_device),

@@ -16,6 +16,7 @@ from cl_replay.replay.objectives.lucir import LUCIR
 from cl_replay.replay.objectives.mixup import Mixup
 from cl_replay.replay.objectives.own_loss import OwnLoss
 from cl_replay.replay.objectives.si import SI
+from cl_replay.replay.objectives.supervised_contrastive import SupervisedContrastive
 from cl_replay.replay.objectives.wa import WA
 
 __all__ = [
@@ -38,4 +39,5 @@ __all__ = [
     "Outputs",
     "OwnLoss",
     "Penalty",
+    "SupervisedContrastive",
 ]

@@ -58,7 +58,7 @@ def scores(
 
 
 class TaskAccuracy(Metric):
-    """Of one readout on each task: among the outputs that a sample may use, and among its own task's alone."""
+    """By task: among the outputs that a sample may use, among its own task's alone, and top-5."""
 
     right: Tensor
     predicted: Tensor
@@ -66,14 +66,18 @@ class TaskAccuracy(Metric):
 
     def __init__(self, tasks: int, outputs: int, **options: Any) -> None:
         super().__init__(**options)
-        for name, shape in (("right", (2, tasks)), ("predicted", (outputs,)), ("undefined", ())):
+        for name, shape in (("right", (3, tasks)), ("predicted", (outputs,)), ("undefined", ())):
             self.add_state(name, torch.zeros(shape, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, scores: Tensor, labels: Tensor, task: int, closed: Tensor) -> None:
         self.undefined += (scores.isnan() & ~closed[0]).sum()
         # Even an output that a readout rules out beats one that the sample may not use.
-        guesses = torch.where(closed, -torch.inf, scores.nan_to_num()).argmax(2)
-        self.right[:, task] += (guesses == labels).sum(1)
+        scores = torch.where(closed, -torch.inf, scores.nan_to_num())
+        guesses, own = scores.argmax(2), scores[0].gather(1, labels[:, None])
+        # Of equal scores the first leads, as in argmax.
+        is_earlier = torch.arange(scores.shape[2], device=labels.device) < labels[:, None]
+        ahead = ((scores[0] > own) | ((scores[0] == own) & is_earlier)).sum(1)
+        self.right[:, task] += torch.cat([guesses == labels, ahead[None] < 5]).sum(1)
         self.predicted.index_add_(0, guesses[0], torch.ones_like(labels))
 
     def compute(self) -> list[Tensor]:
@@ -110,7 +114,7 @@ class Evaluator:
         right, predicted, undefined = zip(*(metric.compute() for metric in metrics), strict=True)
         for name, is_undefined in zip(readouts, undefined, strict=True):
             require(not is_undefined, f"the readout {name} gave NaN as a score: training may have diverged")
-        accuracies = torch.stack(right).view(-1, 2, count).double() / torch.tensor([len(y) for _, y in tests])
+        accuracies = torch.stack(right).view(-1, 3, count).double() / torch.tensor([len(y) for _, y in tests])
         return accuracies.tolist(), rare_and_missed(self.stream, predicted[0].view(-1), count)
 
 

@@ -31,7 +31,7 @@ def may_share(module: "Classifier") -> bool:
         and not (module.evaluate_every or module.trainer.world_size > 1)
         and not isinstance(module.given_backbone, Imported)
         and "." not in f"{module.recipe.optimizer}{module.recipe.scheduler}"
-        and not any(name.startswith(("model.objective", "model.update")) for name in module.content)
+        and not any(name.startswith(("model.objective", "model.update", "data.")) for name in module.content)
         and module.trainer.precision != "16-mixed"  # Its loss scale goes on from stage to stage.
     )
 
@@ -70,7 +70,8 @@ class StageCache:
         module.network.load_state_dict(found["weights"], strict=False)
         module.method.load_changes(found["method"])
         torch.set_rng_state(found["generator"])
-        samples, seconds, steps, logged_steps = found["costs"]
+        samples, seconds, steps, logged_steps, flops = found["costs"]
+        module.history.add_flops(flops)
         module.history.samples_trained += samples
         module.history.train_seconds += seconds
         lightning_internals.count_steps(module.trainer, steps, logged_steps)
@@ -87,6 +88,7 @@ class StageCache:
         is_first = not module.cursor.task and not module.retrieves
         is_plain = is_first and all(part.is_plain_at_first for part in parts.values())
         return [
+            module.history.train_flops is None,
             [device_name(module.device), module.trainer.log_every_n_steps, bool(module.trainer.loggers)],  # type: ignore[attr-defined]
             [torch.get_float32_matmul_precision(), torch.are_deterministic_algorithms_enabled(), module.compiles],
             [model, settings["data"], settings["trainer"], module.stream.fingerprint, describe(module.layout)],
@@ -100,4 +102,10 @@ class StageCache:
 
     def _costs(self) -> list[float]:
         history, logged = self.module.history, lightning_internals.logged_steps(self.module.trainer)
-        return [history.samples_trained, history.train_seconds, self.module.global_step, logged]
+        return [
+            history.samples_trained,
+            history.train_seconds,
+            self.module.global_step,
+            logged,
+            history.train_flops or 0,
+        ]

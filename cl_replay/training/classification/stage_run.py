@@ -20,6 +20,7 @@ from cl_replay.training.classification.dropped_writes import LentColumns, StrayW
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import BUFFER, RETRIEVAL
 from cl_replay.training.classification.step_memory import LiveMemory
+from cl_replay.training.flops import StepFlops
 
 if TYPE_CHECKING:
     from cl_replay.training.classifier import Classifier
@@ -44,6 +45,7 @@ class StageRun:
         self._labels = module.stream.labels(task).cpu()
         self._scales_loss = getattr(module.trainer.precision_plugin, "scaler", None) is not None
         self._unsynced = [each for each in self.parameters if each in module.unknown_to_ddp]
+        self.flops = StepFlops()
         self._is_skipped = False
         self._replayed: Batch | None = None
         self._latest: Outputs | None = None
@@ -53,6 +55,8 @@ class StageRun:
     # A step, in the order of the calls.
 
     def retrieve(self, batch: Batch) -> None:
+        # Draws from a memory of over 256 samples are taken to be of one size.
+        self.flops.begin((len(batch.y), min(self.memory.size, 256), min(len(self.memory.replayable), 256)))
         for step in self.steps.values():
             step.batch, step.lr = batch, self.optimizer.optimizer.param_groups[0]["lr"]
             step.memory_size, step.replayable = self.memory.size, len(self.memory.replayable)
@@ -131,11 +135,14 @@ class StageRun:
                 taken = self.module.memory.observe(positions, labels, step and replace(step, batch=batch))
             if taken:
                 self.memory.note(taken, self.method.record("on_store", len(positions), partial(self._view, batch)))
+        self.flops.end()
         if self._lent:
             self._lent.check_unchanged()
 
     def close(self) -> None:
         """When the epoch ends, or is cut short."""
+        self.flops.end()
+        self.epoch.flops = self.flops.total
         self.module.memory.follow_slots()
         self.idle_heads.restore()
         self.method.check_states()
@@ -157,6 +164,7 @@ class StageRun:
             draw=partial(self._draw, self.memory.draw, rng=rng),
             draw_replayable=partial(self._draw, self.memory.draw_replayable, rng=rng),
             kept=partial(self._draw, self.memory.take, rng=rng),
+            again=partial(self._again, rng=rng),
             outputs=self._outputs,
             loss=self._loss_of,
             gradient=self._gradient,
@@ -183,6 +191,12 @@ class StageRun:
         if self._lent:
             self._lent.watch(batch.columns)
         return batch
+
+    def _again(self, batch: Batch | Outputs, augmented: bool = True, *, rng: torch.Generator) -> Batch:
+        require(batch.ids is not None, "again needs a batch that the run gave, or rows of one by batch.take")
+        tasks = batch.task if isinstance(batch, Batch) else batch.tasks
+        x = self.module.stream.view(batch.ids, rng if augmented else None)
+        return Batch(x, batch.y, tasks, batch.replayed, batch.columns, ids=batch.ids)
 
     def _outputs(self, batch: Batch, parameters: list[Tensor] | None = None) -> Outputs:
         if torch.is_grad_enabled():
