@@ -8,7 +8,7 @@ CPU = torch.device("cpu")
 
 def send(x: Tensor, device: torch.device) -> Tensor:
     """`x` on the device. Only a copy to CUDA does not wait, since MPS may read a temporary after it is freed."""
-    return x.to(device, non_blocking=device.type == "cuda")
+    return x if x.device == device else x.to(device, non_blocking=device.type == "cuda")
 
 
 def for_float64(device: torch.device) -> torch.device:

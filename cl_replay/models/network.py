@@ -214,7 +214,7 @@ class Network(nn.Module):
                 f"the model returns a {type(output).__name__} {when}, where one tensor is needed: "
                 "turn its further outputs off, or wrap it in a module that returns the one to use"
             )
-        return output.flatten(1)
+        return output if output.ndim == 2 else output.flatten(1)
 
     def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
         return max(map(max, outputs)) + 1

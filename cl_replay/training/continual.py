@@ -326,21 +326,23 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor:
         loss = self.batch_loss(batch)
-        self.epoch.note_loss(batch_idx, loss.detach())
+        self.epoch.note_loss(batch_idx, loss)
         return loss
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
         rate = self.stage_optimizer.optimizer.param_groups[0]["lr"]
         super().optimizer_step(*args, **kwargs)
-        self.stage_optimizer.advance_schedule("step", self.epoch.latest_loss)
+        self.stage_optimizer.advance_schedule("step", self.epoch.losses[-1])
         every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
         step = self.global_step + 1  # Lightning counts this step once we return.
         if every and step % every == 0 and self.trainer.loggers:
-            loss = self.trainer.strategy.reduce(self.epoch.latest_loss.clone())
+            loss = self.epoch.losses[-1]
+            if self.trainer.world_size > 1:
+                loss = self.trainer.strategy.reduce(torch.tensor(float(loss), device=self.device))
             self.log_values({"train/loss": float(loss), "train/lr": float(rate), **self._due_values()}, step)
 
     def on_train_epoch_end(self) -> None:
-        if self.epoch.batches_done < len(self.epoch.batches):
+        if len(self.epoch.losses) < len(self.epoch.batches):
             return  # Cut short by max_steps or max_time: a resume trains this epoch again.
         assert self._stream_left is not None
         next(self._stream_left, None)

@@ -15,10 +15,7 @@ class Epoch:
     batches: list[Tensor]
     """Of row numbers."""
     load: Callable[[list[Tensor]], Iterator[Any]]
-    losses: Tensor = field(default_factory=lambda: torch.empty(0))
-    """One tensor, since a small one kept from each step stops the allocator reusing the large ones' room."""
-    latest_loss: Tensor = field(default_factory=lambda: torch.empty(()))
-    batches_done: int = 0
+    losses: list[Tensor | float] = field(default_factory=list)
     extra_samples: int = 0
     """The rows that were trained on besides those of the batches."""
     flops: int = 0
@@ -31,11 +28,11 @@ class Epoch:
 
     def note_loss(self, batch: int, loss: Tensor) -> None:
         """By position, because some optimizers evaluate a batch more than once."""
-        if not self.batches_done:
-            self.losses = loss.new_empty(len(self.batches))
-        self.losses[batch] = self.latest_loss = loss
-        self.batches_done = batch + 1
+        # On the CPU, a small tensor kept from each step would stop the allocator reusing the large ones' room.
+        self.losses[batch:] = [loss.item() if loss.device.type == "cpu" else loss.detach()]
 
     def mean_loss(self) -> Tensor:
         sizes = torch.tensor([len(batch) for batch in self.batches])
-        return ((self.losses.cpu().double() * sizes).sum() / sizes.sum()).float()
+        losses: Any = self.losses
+        losses = torch.stack(losses) if isinstance(losses[0], Tensor) else torch.tensor(losses, dtype=torch.float64)
+        return ((losses.cpu().double() * sizes).sum() / sizes.sum()).float()

@@ -47,7 +47,7 @@ class Forward:
         # Only a pass that trains the network's own weights moves its statistics.
         if weights is not None or (self.statistics and self.network.training and not torch.is_grad_enabled()):
             run = partial(self._look, weights or {})
-        if len(batch.y) >= 2 * self.processes:
+        if batch.y.shape[0] >= 2 * self.processes:
             outputs = self._outputs(self.network, run, batch)
         else:
             with evaluating(self.network.batch_norms()):  # One sample has no batch statistics.

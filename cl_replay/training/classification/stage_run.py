@@ -49,14 +49,16 @@ class StageRun:
         self._is_skipped = False
         self._replayed: Batch | None = None
         self._latest: Outputs | None = None
-        self._lent = None if all(map(is_built_in, method.given)) else LentColumns()
+        hooked = [module, module.memory.buffer, *method.given, *module.trainer.callbacks]  # type: ignore[attr-defined]
+        self._runs_users_code = not all(map(is_built_in, hooked))
+        self._lent = LentColumns() if self._runs_users_code else None
         self._stray: StrayWeights | None = None
 
     # A step, in the order of the calls.
 
     def retrieve(self, batch: Batch) -> None:
         # Draws from a memory of over 256 samples are taken to be of one size.
-        self.flops.begin((len(batch.y), min(self.memory.size, 256), min(len(self.memory.replayable), 256)))
+        self.flops.begin((batch.y.shape[0], min(self.memory.size, 256), min(len(self.memory.replayable), 256)))
         for step in self.steps.values():
             step.batch, step.lr = batch, self.optimizer.optimizer.param_groups[0]["lr"]
             step.memory_size, step.replayable = self.memory.size, len(self.memory.replayable)
@@ -67,8 +69,8 @@ class StageRun:
             with self._trying() if self.retrieval.needs_network else nullcontext():
                 picked = self.retrieval.pick(self.steps[RETRIEVAL])
             require(isinstance(picked, Batch), f"{type(self.retrieval).__name__}.pick must return a Batch")
-            self.epoch.extra_samples += len(picked.y)
-            self._replayed = picked if len(picked.y) else None
+            self.epoch.extra_samples += picked.y.shape[0]
+            self._replayed = picked if picked.y.shape[0] else None
 
     def loss(self, batch: Batch) -> Tensor:
         passes = [batch]
@@ -117,7 +119,8 @@ class StageRun:
         for key, update in self.method.updates.items():
             update.gradient(self.steps[key])
         self.idle_heads.note_gradient()
-        self.optimizer.match_layouts()
+        if self._runs_users_code:
+            self.optimizer.match_layouts()
 
     def after_step(self) -> None:
         if self.method.updates and not self._is_skipped:
