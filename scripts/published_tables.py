@@ -15,6 +15,7 @@ MNIST = {
     "DER++ 500": ("91.00", "98.94"),
     "A-GEM 500": ("46.66", "98.93"),
 }
+CLS_ER = {"CLS-ER 200": ("89.54", "97.97"), "CLS-ER 500": ("92.05", "98.95")}
 CIFAR = {"ER 1000": ("11.2", "16.8"), "ER 2000": ("14.6", "20.9"), "MIR 1000": ("11.7", "16.4")}
 
 
@@ -29,9 +30,9 @@ def cell(ours: Estimate, published: str) -> str:
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    found = variants("online-mnist")
+    found = variants("online-mnist") | variants("online-mnist-clser")
     print("| method and memory | class-IL | task-IL |\n|---|---|---|")
-    for name, (class_il, task_il) in MNIST.items():
+    for name, (class_il, task_il) in (MNIST | CLS_ER).items():
         ours = found[name].estimates
         print(f"| {name} | {cell(ours['acc'], class_il)} | {cell(ours['acc_task_il'], task_il)} |")
     found = variants("online-cifar100")

@@ -33,6 +33,7 @@ SWEEPS = [
     "cifar100-map-class",
     "cifar100-map-task",
 ]
+PUBLISHED = ["online-mnist", "online-mnist-clser", "online-cifar100"]
 COLUMNS = {
     "pretrained": "seeds acc acc_task_il memory",
     "pretrained-subset": "seeds acc acc_task_il memory",
@@ -66,7 +67,7 @@ def test_the_tables_are_the_reports(sweep, capsys):
     assert tables and [table for table in tables_of(PAGE) if table in tables] == tables
 
 
-@pytest.mark.parametrize("sweep", [*SWEEPS, "linear-mnist", "online-mnist", "online-cifar100"])
+@pytest.mark.parametrize("sweep", [*SWEEPS, *PUBLISHED, "linear-mnist"])
 def test_the_kept_runs_are_those_of_the_shipped_sweep(sweep):
     spec, records = Sweep(sweep), find_runs([RESULTS / sweep]).records
     assert all(record.results["complete"] for record in records)
