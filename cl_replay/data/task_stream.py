@@ -347,17 +347,17 @@ class TaskStream(Stream):
 
     def view(self, ids: Tensor, rng: torch.Generator | None = None) -> Tensor:
         """The inputs of these rows of `train`, on the device. With `rng` they are augmented anew."""
-        return next(self.views([ids], rng))
+        if self.lazy_images is not None:
+            return next(self.views([ids], rng))
+        return self._augmented(self.inputs(send(ids, self.task_ids.device)), rng)
 
     def views(self, batches: Sequence[Tensor], rng: torch.Generator | None = None) -> Iterator[Tensor]:
         """`view` of each of `batches`. Lazy images are decoded ahead."""
         if (files := self.lazy_images) is None:
-            inputs = (self.inputs(send(ids, self.task_ids.device)) for ids in batches)
-        elif self._augment and self.augment:
+            return (self.view(ids, rng) for ids in batches)
+        if self._augment and self.augment:
             return (send(x, self._device) for x in files.batches(batches, rng))
-        else:
-            inputs = (send(x, self._device) for x in files.batches(batches))
-        return (self._augmented(x, rng) for x in inputs)
+        return (self._augmented(send(x, self._device), rng) for x in files.batches(batches))
 
     def _augmented(self, x: Tensor, rng: torch.Generator | None) -> Tensor:
         if rng is None or not self.augment:

@@ -333,12 +333,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
         rate = self.stage_optimizer.optimizer.param_groups[0]["lr"]
         super().optimizer_step(*args, **kwargs)
         self.stage_optimizer.advance_schedule("step", self.epoch.losses[-1])
-        every = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
-        step = self.global_step + 1  # Lightning counts this step once we return.
-        if every and step % every == 0 and self.trainer.loggers:
+        trainer = self.trainer
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        step = trainer.global_step + 1  # Lightning counts this step once we return.
+        if every and step % every == 0 and trainer.loggers:
             loss = self.epoch.losses[-1]
-            if self.trainer.world_size > 1:
-                loss = self.trainer.strategy.reduce(torch.tensor(float(loss), device=self.device))
+            if trainer.world_size > 1:
+                loss = trainer.strategy.reduce(torch.tensor(float(loss), device=self.device))
             self.log_values({"train/loss": float(loss), "train/lr": float(rate), **self._due_values()}, step)
 
     def on_train_epoch_end(self) -> None:

@@ -12,7 +12,7 @@ from cl_replay.replay.access import Step
 from cl_replay.replay.buffers.base import Buffer, Offer
 from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import generator
+from cl_replay.seeding import derive_seed, generator
 
 MANY_TASKS = 20
 """Past this the positions are saved as one tensor, since saving each would slow every checkpoint."""
@@ -27,6 +27,7 @@ class Memory:
         self.kept: list[Tensor] = []
         self.seen = 0
         self.slots = Slots() if buffer.is_online else None
+        self._rng = torch.Generator()  # Seeded anew at each step, which is quicker than making one.
 
     @property
     def sizes(self) -> list[int]:
@@ -56,7 +57,8 @@ class Memory:
         assert slots is not None
         buffer: Any = self.buffer
         if step is None:
-            places = np.asarray(buffer.observe(slots, classes, generator(self.seed, "observe", slots.seen)))
+            self._rng.manual_seed(derive_seed(self.seed, "observe", slots.seen))
+            places = np.asarray(buffer.observe(slots, classes, self._rng))
         else:
             places = np.asarray(buffer.observe_step(slots, step))
         filled = len(slots)

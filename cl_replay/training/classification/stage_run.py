@@ -57,15 +57,16 @@ class StageRun:
     # A step, in the order of the calls.
 
     def retrieve(self, batch: Batch) -> None:
+        size, replayable = self.memory.size, len(self.memory.replayable)
         # Draws from a memory of over 256 samples are taken to be of one size.
-        self.flops.begin((batch.y.shape[0], min(self.memory.size, 256), min(len(self.memory.replayable), 256)))
+        self.flops.begin((batch.y.shape[0], min(size, 256), min(replayable, 256)))
         for step in self.steps.values():
             step.batch, step.lr = batch, self.optimizer.optimizer.param_groups[0]["lr"]
-            step.memory_size, step.replayable = self.memory.size, len(self.memory.replayable)
+            step.memory_size, step.replayable = size, replayable
         if self._lent:
             self._lent.watch(batch.columns)
         self._replayed = None
-        if self.retrieval is not None and len(self.memory.replayable):
+        if self.retrieval is not None and replayable:
             with self._trying() if self.retrieval.needs_network else nullcontext():
                 picked = self.retrieval.pick(self.steps[RETRIEVAL])
             require(isinstance(picked, Batch), f"{type(self.retrieval).__name__}.pick must return a Batch")

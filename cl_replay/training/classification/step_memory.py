@@ -67,8 +67,9 @@ class LiveMemory(FixedMemory):
         for slot in taken:
             self._rows[slot] = self._first_new + self.slots.positions[slot]
         self._index(self.slots.tasks)
-        new = {name: rows[_index(list(taken.values()), rows)] for name, rows in columns.items()}
-        write_slots(self.columns, len(self.slots), list(taken), new)
+        if columns or self.columns:
+            new = {name: rows[_index(list(taken.values()), rows)] for name, rows in columns.items()}
+            write_slots(self.columns, len(self.slots), list(taken), new)
 
     def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
         batch = self.pool.replay(torch.from_numpy(self._rows[chosen]), rng)
