@@ -8,12 +8,13 @@ import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax
 from support import fit, on, same_weights, tiny_model, tiny_stream
+from torch import nn
 from torch.nn.functional import cross_entropy, margin_ranking_loss, mse_loss, normalize
 
 from cl_replay import Concurrent, Finetune, GDumb, Joint, replay
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP, Cosine
-from cl_replay.replay import CLSER, EWC, LUCIR, SI, WA, BiC, Mixup
+from cl_replay.replay import CLSER, EWC, LUCIR, SI, WA, BiC, Mixup, fisher
 from cl_replay.training import RunFolder, extend
 
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "decay_at": (), "lr": 0.02}
@@ -64,9 +65,9 @@ def test_ewcs_gradient_is_that_of_the_published_penalty(npz, decay, kind):
     def check(module, _):
         batch, parameters = batches[-1], list(module.network.parameters())
         loss = cross_entropy(module.network(batch.x, 0), batch.y)
-        for age, (anchor, fisher) in enumerate(zip(ends[::-1], fishers[::-1], strict=True)):
-            anchor, fisher = (anchor, fisher) if decay is None else (ends[-1], decay**age * fisher)
-            loss = loss + 3 / 2 * (fisher * (flat(parameters) - anchor).square()).sum()
+        for age, (anchor, own) in enumerate(zip(ends[::-1], fishers[::-1], strict=True)):
+            anchor, own = (anchor, own) if decay is None else (ends[-1], decay**age * own)
+            loss = loss + 3 / 2 * (own * (flat(parameters) - anchor).square()).sum()
         gaps.append((flat(torch.autograd.grad(loss, parameters)) - flat(p.grad for p in parameters)).abs().max())
 
     batches = []
@@ -87,6 +88,20 @@ def test_the_sampled_fisher_is_the_true_one_on_average(npz):
 
     expected = fisher_by_hand(train(Often(), stream, learning={"lr": 1e-4}).network, stream, 0, "sampled")
     assert (found[0] - expected).norm() < 0.05 * expected.norm()
+
+
+@pytest.mark.parametrize(("runs", "slow_batches"), [(1, 1), (2, 5)])
+def test_the_quick_fisher_is_not_taken_for_a_layer_that_runs_twice(npz, monkeypatch, runs, slow_batches):
+    stream = tiny_stream(npz, num_tasks=1, class_order=[0, 1], scenario="class")
+    calls, slow = [], fisher._by_samples
+    monkeypatch.setattr(fisher, "MOST_SAMPLES", 8)
+    monkeypatch.setattr(fisher, "_by_samples", lambda *given: calls.append(1) or slow(*given))
+    backbone = nn.Sequential(nn.Flatten(), nn.Linear(192, 6), *[nn.Linear(6, 6), nn.Tanh()] * runs)
+    model = fit(tiny_model(Finetune(), backbone=backbone, objective=EWC(fisher="weighted")), stream)
+    [state] = filter(None, model.method.states.values())
+    found = 2 * flat(state[f"importance {name}"] for name, _ in model.network.named_parameters())
+    torch.testing.assert_close(found, fisher_by_hand(model.network, stream, 0, "weighted"), rtol=1e-3, atol=1e-8)
+    assert len(calls) == slow_batches
 
 
 def test_si_by_hand(npz):
