@@ -114,8 +114,8 @@ class Metric:
     """Whether `cl-replay test` can give it, from one measurement."""
     stored: bool = True
     """If not, reports work it out from the matrix."""
-    on_request: bool = False
-    """Whether a run has it only if `model.metrics` names it."""
+    on_request: str | None = None
+    """The name that must be in `model.metrics` for a run to have it."""
     sign: int = 1
     """-1 if lower is better."""
 
@@ -147,7 +147,16 @@ METRICS = {
             also_takes="test_sizes",
             shown_in="class",
         ),
-        Metric("top5", "top-5 ACC", average_accuracy, matrix=TOP5_MATRIX, of_last_row=True, on_request=True),
+        Metric("top5", "top-5 ACC", average_accuracy, matrix=TOP5_MATRIX, of_last_row=True, on_request="top5"),
+        Metric(
+            "top5_pooled",
+            "pooled top-5 ACC",
+            pooled_accuracy,
+            matrix=TOP5_MATRIX,
+            also_takes="test_sizes",
+            of_last_row=True,
+            on_request="top5",
+        ),
         Metric("bwt", "BWT", backward_transfer, headline=True),
         Metric("bwt_final", "final BWT", final_backward_transfer, "Final BWT"),
         Metric("forgetting", "forgetting", forgetting, "Forgetting", sign=-1),
@@ -177,7 +186,7 @@ def stored_metrics(
 ) -> list[Metric]:
     """With `anytime`, also those that need evaluations inside tasks."""
     metrics = [metric for metric in METRICS[measure] if metric.stored and metric.exists_in(scenario)]
-    metrics = [metric for metric in metrics if not metric.on_request or metric.key in asked]
+    metrics = [metric for metric in metrics if not metric.on_request or metric.on_request in asked]
     return [metric for metric in metrics if anytime or metric.also_takes != "during"]
 
 

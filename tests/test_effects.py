@@ -215,6 +215,14 @@ def test_a_virtual_step_ends_where_the_real_one_does(npz, learning):
     torch.testing.assert_close(foreseen, real)
 
 
+def test_mir_leaves_a_layer_that_is_used_twice_its_own_weights(npz):
+    backbone = nn.Sequential(nn.Flatten(), nn.Linear(192, 6), *[nn.Linear(6, 6), nn.Tanh()] * 2)
+    model, held = tiny_model(Concurrent(), backbone=backbone, retrieval=replay.MIR(2, candidates=8)), []
+    note = on("on_train_batch_end", lambda module, *_: held.append(module.network.backbone[2].weight))
+    fit(model, tiny_stream(npz, scenario="class"), note)
+    assert all(weight is held[0] for weight in held)
+
+
 def test_mir_picks_by_interference_whatever_the_dropout(npz):
     checked = []
 

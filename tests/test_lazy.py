@@ -131,7 +131,7 @@ def test_a_file_that_is_damaged_during_a_run_costs_no_training(name, workers, mo
     file = Path(photos(), name)
     whole, content = fit(tiny_model(), stream()), file.read_bytes()
     monkeypatch.setenv("CL_REPLAY_WORKERS", workers)
-    with pytest.raises(UsageError, match=f"^the image .*{name} has changed.*last.ckpt$"):
+    with pytest.raises(UsageError, match=f"^the image .*{name} has changed.*--ckpt_path$"):
         fit(
             tiny_model(), stream(), RunFolder("run"), on("on_train_start", lambda _: file.write_bytes(content[:99]))
         )
@@ -257,6 +257,16 @@ def test_lists_are_found_side_by_side_or_by_splits_and_are_never_passed_over_in_
     assert load("set", image_size=8).fingerprint == expected
     splits = {"train": "../train.txt", "test": str(Path("set/val.txt").absolute())}
     assert load("set/images", image_size=8, splits=splits).fingerprint == expected
+
+
+def test_a_list_is_tested_by_the_one_of_its_own_name():
+    expected = load(write_lists(photos()), image_size=8).fingerprint
+    Path("photos/train.txt").rename("photos/train_6.txt")
+    with pytest.raises(UsageError, match=r"whether train_6\.txt is tested by test\.txt"):
+        load("photos/train_6.txt", image_size=8)
+    Path("photos/test.txt").rename("photos/val_6.txt")
+    Path("photos/test.txt").write_text("test/c0/00.jpg 0")
+    assert load("photos/train_6.txt", image_size=8).fingerprint == expected
 
 
 @pytest.mark.parametrize(

@@ -147,8 +147,10 @@ def test_top_5_is_scikit_learns(capsys):
     model, stream = Classifier.load_from_checkpoint("run/last.ckpt"), TaskStream("digits", scenario="class", seed=0)
     stream.setup()
     expected = [top_k_accuracy_score(y, model(x).detach(), k=5, labels=range(10)) for x, y in stream.test]
-    assert results("run")["matrix_top5"][-1] == pytest.approx(expected) and 0 < min(expected) < 1
+    assert results("run")["matrix_top5"][-1] == pytest.approx(expected) and 0.2 < np.mean(expected) < 0.8
     assert results("run")["top5"] == pytest.approx(np.mean(expected))
+    sizes = [len(y) for _, y in stream.test]
+    assert results("run")["top5_pooled"] == pytest.approx(np.average(expected, weights=sizes))
     capsys.readouterr()
     cli("report", "run")
     assert "top-5 ACC" in capsys.readouterr().out

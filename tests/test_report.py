@@ -75,6 +75,12 @@ def test_runs_that_are_not_comparable_get_no_difference(capsys, key):
     assert figures(capsys)["other", "acc"]["difference_mean"] == ""
 
 
+def test_unequal_memories_get_a_note(capsys):
+    kept = {"base": [10, 14], "other": [80, 80], "same": [12, 12], "none": [0, 0]}
+    write_sweep(dict.fromkeys(kept, BASE), lambda variant, _, results: results.update(memory=kept[variant]))
+    assert re.findall(r"\w+: It keeps.*", report(capsys)) == ["other: It keeps 160 samples, and base 24."]
+
+
 def test_an_unreadable_run_is_named(capsys):
     write_sweep({"base": BASE})
     Path("sweep/0-1/results.json").write_text('{"format": 1, "compl')

@@ -54,7 +54,7 @@ class Picture(NamedTuple):
                 return content
         raise UsageError(
             f"the image {self.path} has changed or gone since the data was read: put it back as it was, and go on "
-            "with cl-replay fit --ckpt_path RUN/last.ckpt"
+            "by giving the run's last.ckpt to cl-replay fit as --ckpt_path"
         )
 
 

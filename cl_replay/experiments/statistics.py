@@ -208,6 +208,9 @@ def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: l
         notes.append(f"{variant.name}: Every seed has the same matrix as in {base.name}.")
     if differ("data_fingerprint"):
         notes.append(f"{variant.name}: Its data differs from that of {base.name}, so the difference includes that.")
+    kept = [[sum(run.get("memory") or ()) for run in pair] for pair in pairs]
+    if unequal := [(own, other) for own, other in kept if own and other and own != other]:
+        notes.append(f"{variant.name}: It keeps {unequal[0][0]:,} samples, and {base.name} {unequal[0][1]:,}.")
     if len(pairs) < 2 and variant.runs and base.runs:
         notes.append(f"{variant.name}: An interval needs two or more seeds in common with {base.name}.")
     # Every metric inherits the rounding of the matrix's cells, however small it is itself.

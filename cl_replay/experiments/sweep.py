@@ -283,5 +283,6 @@ def _require_measured(key: str | None, config: dict[str, Any]) -> None:
     for metric in (each for each in METRICS["accuracy"] if each.key == key):
         exists = not scenario or metric.exists_in(scenario)
         require(exists, f"select.metric: {key} needs the {metric.only_in} scenario")
-        require(not metric.on_request or key in (model.get("metrics") or ()), f"{key} must be in model.metrics")
+        asked = model.get("metrics") or ()
+        require(metric.on_request in (None, *asked), f"{metric.on_request} must be in model.metrics")
         require(metric.also_takes != "during" or model.get("evaluate_every"), f"{key} needs model.evaluate_every")

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch.func import grad, vmap
 
 from cl_replay.errors import UsageError
 from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.probe import run_with
 
 MOST_VALUES = 2**22
 """In the gradients of the samples that are taken together."""
@@ -46,7 +47,7 @@ def _by_samples(
     """The sum of the squared gradients, each times its share, for any network."""
 
     def of_sample(weights: Tensors, x: Tensor, hidden: Tensor, chosen: Tensor) -> Tensor:
-        return _log_probability(functional_call(network, weights, (x[None],))[1][0], hidden, chosen)
+        return _log_probability(run_with(network, weights, x[None])[1][0], hidden, chosen)
 
     weights = {name: value.detach() for name, value in parameters.items()}
     try:

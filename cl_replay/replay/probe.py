@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.func import functional_call
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import DataLoader
 
@@ -25,6 +26,21 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for layer, mode in modes:
             layer.training = mode
+
+
+def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any) -> Any:
+    """The model's answer, with `weights` in place of its own of the same names."""
+    own = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    stand_ins = {own[name]: value for name, value in weights.items()}
+    # torch's own tying would leave the stand-ins in a layer that the model holds twice.
+    places = {
+        name: stand_ins[value]
+        for path, layer in model.named_modules()
+        for members in (layer.named_parameters, layer.named_buffers)
+        for name, value in members(path, recurse=False, remove_duplicate=False)
+        if value in stand_ins
+    }
+    return functional_call(model, places, inputs, tie_weights=False)
 
 
 @contextmanager

@@ -35,7 +35,7 @@ def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str,
         columns[metric.key] = Column(metric.label, cells, _best(comparison, metric))
     for name, (title, key, unit) in COST_COLUMNS.items():
         means = [v.estimates[key].mean for v in variants]
-        digits = int(name == "seconds" and any(mean < 10 for mean in means))
+        digits = int(name in ("seconds", "flops") and any(mean / unit < 10 for mean in means))
         columns[name] = Column(title, ["-" if math.isnan(x) else f"{x / unit:,.{digits}f}" for x in means])
     pairs = [str(v.differences[first].count) if v.differences else "-" for v in variants]
     columns["pairs"] = Column("pairs", pairs)

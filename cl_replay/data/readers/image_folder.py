@@ -87,7 +87,8 @@ def left_in_files(paths: list[Path], reading: Reading) -> tuple[ImageFiles, list
         infos = _in_threads(_inspect_whole, paths)
         if damaged := [(path, info) for path, info in zip(paths, infos, strict=True) if isinstance(info, str)]:
             others = listed(f"{path.parent.name}/{path.name}" for path, _ in damaged[1:])
-            raise UsageError(f"{damaged[0][1]}. Mend or remove it" + f", and also {others}" * (len(damaged) > 1))
+            also = f", and also {others}" * (len(damaged) > 1)
+            raise UsageError(f"{damaged[0][1]}. Mend or remove it{also}. A run that has begun needs it as it was")
         canvas = dict(zip(("mode", "size", "notes"), _canvas(infos, paths, reading), strict=True))
         shared_work.write(cached, canvas)
     require(canvas["mode"] != "I;16", "data.lazy reads 8 bits, and these images need all their 16: unset it")

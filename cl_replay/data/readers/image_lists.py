@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_replay.data.readers.folder_layout import SUFFIXES, Labelled
-from cl_replay.data.readers.reading import choose_splits, listed, role_of, splits_beside
+from cl_replay.data.readers.reading import ROLES, choose_splits, listed, role_of, splits_beside
 from cl_replay.errors import UsageError, require
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
@@ -90,9 +90,7 @@ def named_lists(source: Path, stated: dict[str, Any] | None) -> list[Path]:
     """The lists that a source and `data.splits` name, if they name any. A training list brings its test list."""
     root = source if source.is_dir() else source.parent
     if not stated:
-        stems = [source.stem, *(Path(name).stem for name in splits_beside(source))]
-        stems = choose_splits(str(root), stems) if source.is_file() and len(stems) > 1 else stems
-        return [source.with_stem(stem) for stem in stems] if source.is_file() else []
+        return _with_test_list(source) if source.is_file() else []
     lists = [root / Path(str(stated[role])).expanduser() for role in ("train", "test") if role in stated]
     if source.is_dir() and not any(x.is_file() or (x.suffix in LIST_SUFFIXES and not x.exists()) for x in lists):
         return []
@@ -106,6 +104,24 @@ def named_lists(source: Path, stated: dict[str, Any] | None) -> list[Path]:
     return lists
 
 
+def _with_test_list(source: Path) -> list[Path]:
+    """`train_100.txt` goes with `val_100.txt`, and never with the `val.txt` of a larger set."""
+    beside = splits_beside(source)
+    stems = [Path(name).stem for name in beside if _without_role(Path(name).stem) == _without_role(source.stem)]
+    require(
+        stems or not beside,
+        f"cannot tell whether {source.name} is tested by {listed(beside)}: name its lists in data.splits, "
+        f"such as {{train: {source.name}, test: NAME}}",
+    )
+    stems = choose_splits(str(source.parent), [source.stem, *stems]) if stems else [source.stem]
+    return [source.with_stem(stem) for stem in stems]
+
+
+def _without_role(stem: str) -> str:
+    words = sorted((word for spellings in ROLES.values() for word in spellings), key=len, reverse=True)
+    return re.sub("|".join(words), "", stem.lower())
+
+
 def lists_in(folder: Path) -> list[Path]:
     """Those whose names say which split they are, if one is for training."""
     lists = sorted(x for x in folder.iterdir() if x.suffix.lower() in LIST_SUFFIXES and role_of(x.stem))
@@ -116,7 +132,8 @@ def _lines(file: Path) -> list[str]:
     try:
         text = file.read_text("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(f"{file} is not UTF-8 text ({error.reason} at byte {error.start}): save it so") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise UsageError(f"{file} is not UTF-8 text, from line {line}: save it so") from error
     require("\0" not in text, f"{file} is not UTF-8 text: save it so")
     return [line.strip().strip("\ufeff\x1a") for line in text.split("\n")]
 

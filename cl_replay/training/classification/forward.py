@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch.strategies import Strategy
 from torch import Tensor
-from torch.func import functional_call
 
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Batch, Outputs, Tensors
-from cl_replay.replay.probe import evaluating
+from cl_replay.replay.probe import evaluating, run_with
 from cl_replay.settings import is_built_in
 from cl_replay.training.classification.method import Method
 
@@ -62,7 +61,7 @@ class Forward:
 
     def _look(self, weights: Tensors, *inputs: Any) -> Any:
         statistics = {name: value.clone() for name, value in self.statistics.items()}
-        return functional_call(self.network, statistics | weights, inputs)
+        return run_with(self.network, statistics | weights, *inputs)
 
     def _outputs(self, network: Any, run: Callable[..., Any], batch: Batch) -> Outputs:
         known = None if self.layers else batch.features
