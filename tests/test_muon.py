@@ -64,3 +64,14 @@ def test_a_network_that_it_would_not_train_as_named_is_refused(npz):
         ConvMuon([nn.Parameter(torch.zeros(2, 2, 1, 1))]).step()
     with pytest.raises(UsageError, match="conv_momentum must be below 1"):
         Recipe(optimizer="ConvMuon", optimizer_args={"conv_momentum": 1}).check("model.learning")
+
+
+def test_bfloat16_rounds_a_step_and_no_more():
+    start, gradient = torch.randn(2, 16, 4, 3, 3, generator=torch.Generator().manual_seed(0))
+    steps = []
+    for bfloat16 in (False, True):
+        weight = nn.Parameter(start.clone())
+        weight.grad = gradient
+        ConvMuon([weight], bfloat16=bfloat16).step()
+        steps.append(weight.detach() - start)
+    assert 0 < (steps[1] - steps[0]).norm() < 0.05 * steps[0].norm()

@@ -1,7 +1,18 @@
 """Backbones, and the network that puts heads on one."""
 
-from cl_replay.models.backbones import MLP, Backbone, Imported, ResNet18, ResNet32
+from cl_replay.models.backbones import MLP, Backbone, Imported, ResNet7, ResNet18, ResNet32
 from cl_replay.models.heads import Cosine, Linear, OutputLayer
 from cl_replay.models.pretrained import Pretrained
 
-__all__ = ["MLP", "Backbone", "Cosine", "Imported", "Linear", "OutputLayer", "Pretrained", "ResNet18", "ResNet32"]
+__all__ = [
+    "MLP",
+    "Backbone",
+    "Cosine",
+    "Imported",
+    "Linear",
+    "OutputLayer",
+    "Pretrained",
+    "ResNet7",
+    "ResNet18",
+    "ResNet32",
+]

@@ -5,6 +5,7 @@ import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -98,6 +99,41 @@ class _Widen(nn.Module):
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return nn.functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
+
+
+class ResNet7(Backbone):
+    """A shallow network for small images, which shrinks them early and so learns much for its arithmetic.
+
+    A stride-2 stem is followed by two stages, each a pooled convolution and a residual one, and a 1x1 convolution.
+
+    Args:
+        widths: The channels of the stem and of the two stages.
+        features: Those of the last convolution.
+    """
+
+    def __init__(self, widths: tuple[int, int, int] = (32, 64, 256), features: int = 1024) -> None:
+        require(all(0 < width <= 4096 for width in widths), f"backbone.widths run from 1 to 4,096, not {widths}")
+        require(0 < features <= 16_384, f"backbone.features runs from 1 to 16,384, not {features}")
+        self.widths, self.features = widths, features
+
+    def build(self, shape: Sequence[int]) -> nn.Module:
+        is_image = len(shape) == 3 and min(shape[1:]) >= 8
+        require(is_image, f"ResNet7 needs images of 8 x 8 or more, not samples of shape {tuple(shape)}: use MLP")
+        layers = [nn.Conv2d(shape[0], self.widths[0], 4, 2, 1, bias=False), *_activation(self.widths[0])]
+        for narrow, wide in pairwise(self.widths):
+            layers += [nn.Conv2d(narrow, wide, 3, 1, 1, bias=False), nn.MaxPool2d(2), *_activation(wide)]
+            layers.append(_Residual(nn.Conv2d(wide, wide, 3, 1, 1, bias=False), *_activation(wide)))
+        layers += [nn.Conv2d(self.widths[-1], self.features, 1, bias=False), *_activation(self.features)]
+        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(memory_format=torch.channels_last)
+
+
+def _activation(channels: int) -> list[nn.Module]:
+    return [BatchNorm(channels), nn.SiLU()]
+
+
+class _Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
 
 
 class MLP(Backbone):

@@ -25,6 +25,7 @@ class ConvMuon(Optimizer):
         weight_decay: Of SGD.
         conv_step: A convolution's step is about `lr * conv_step` of its norm.
         conv_momentum: The convolutions' Nesterov momentum.
+        bfloat16: Orthogonalise in that precision, as the original does. It is quicker where the hardware has it.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class ConvMuon(Optimizer):
         weight_decay: float = 0.0,
         conv_step: float = 0.5,
         conv_momentum: float = 0.8,
+        bfloat16: bool = False,
     ) -> None:
         settings = {
             "lr": lr,
@@ -46,7 +48,7 @@ class ConvMuon(Optimizer):
         for name, value in settings.items():
             require(value >= 0, f"ConvMuon's {name} must be 0 or more, not {value}")
         require(conv_momentum < 1, f"ConvMuon's conv_momentum must be below 1, not {conv_momentum}")
-        super().__init__(params, settings)
+        super().__init__(params, settings | {"bfloat16": bfloat16})
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -99,8 +101,8 @@ def _turn(weight: Tensor, gradient: Tensor, velocity: Tensor, group: dict[str, A
     velocity.mul_(group["conv_momentum"]).add_(gradient)
     # The order of the columns does not matter, and this one needs no copy of channels-last weights.
     ahead = gradient.add(velocity, alpha=group["conv_momentum"]).movedim(1, -1)
-    matrix = ahead.flatten(1)
-    direction = orthogonalize(matrix).reshape(ahead.shape).movedim(-1, 1)
+    matrix = ahead.flatten(1).bfloat16() if group.get("bfloat16") else ahead.flatten(1)
+    direction = orthogonalize(matrix).to(ahead.dtype).reshape(ahead.shape).movedim(-1, 1)
     norm = weight.norm()
     # An orthogonal matrix has the norm sqrt(rank).
     weight.addcmul_(direction, norm, value=-group["lr"] * group["conv_step"] / min(matrix.shape) ** 0.5)
