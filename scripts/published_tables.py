@@ -16,6 +16,7 @@ MNIST = {
     "A-GEM 500": ("46.66", "98.93"),
 }
 CLS_ER = {"CLS-ER 200": ("89.54", "97.97"), "CLS-ER 500": ("92.05", "98.95")}
+PERMUTED = {"no replay": "40.70", "online EWC": "75.79", "SI": "65.86", "ER 500": "80.60", "DER++ 500": "88.21"}
 CIFAR = {"ER 1000": ("11.2", "16.8"), "ER 2000": ("14.6", "20.9"), "MIR 1000": ("11.7", "16.4")}
 
 
@@ -35,6 +36,10 @@ def main() -> None:
     for name, (class_il, task_il) in (MNIST | CLS_ER).items():
         ours = found[name].estimates
         print(f"| {name} | {cell(ours['acc'], class_il)} | {cell(ours['acc_task_il'], task_il)} |")
+    found = variants("permuted-mnist")
+    print("\n| method and memory | ACC |\n|---|---|")
+    for name, published in PERMUTED.items():
+        print(f"| {name} | {cell(found[name].estimates['acc'], published)} |")
     found = variants("online-cifar100")
     print("\n| method and memory | seeds | head | nearest mean |\n|---|---|---|---|")
     for name, (head, nearest) in CIFAR.items():

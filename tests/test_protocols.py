@@ -17,7 +17,7 @@ from cl_replay.cli.parser import StreamCLI
 from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError
 from cl_replay.metric_table import incremental_pooled_accuracy
-from cl_replay.models import MLP, ResNet18, ResNet32
+from cl_replay.models import MLP, ResNet7, ResNet18, ResNet32
 from cl_replay.replay import Recipe
 from cl_replay.training import Classifier, RunFolder
 
@@ -34,6 +34,21 @@ def test_resnet32_has_the_published_size():
     assert round(sum(each.numel() for each in network.parameters()), -4) == 460_000
     assert round(counter.get_total_flops() / 2, -6) == 69_000_000
     assert sum(isinstance(layer, nn.Conv2d | nn.Linear) for layer in network.modules()) == 32
+
+
+def test_resnet7s_size_by_hand():
+    network = ResNet7((2, 3, 5), 7).build([3, 8, 8])
+    convolutions = 3 * 2 * 16 + (2 * 3 + 3 * 3 + 3 * 5 + 5 * 5) * 9 + 5 * 7
+    assert sum(each.numel() for each in network.parameters()) == convolutions + 2 * (2 + 3 + 3 + 5 + 5 + 7)
+    assert network(torch.zeros(2, 3, 8, 8)).shape == (2, 7)
+    with pytest.raises(UsageError, match="8 x 8 or more"):
+        ResNet7().build([3, 7, 32])
+
+
+def test_our_preset_has_pycils_tasks_and_memory():
+    (ours, stream), (theirs, published) = preset("cifar100-b0"), preset("pycil-wa")
+    assert (stream.class_order, stream.classes_per_task) == (published.class_order, published.classes_per_task)
+    assert (stream.scenario, vars(ours.buffer)) == ("class", vars(theirs.buffer))
 
 
 @pytest.mark.parametrize("name", ["pycil-replay", "pycil-icarl", "pycil-wa"])

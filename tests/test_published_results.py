@@ -33,7 +33,7 @@ SWEEPS = [
     "cifar100-map-class",
     "cifar100-map-task",
 ]
-PUBLISHED = ["online-mnist", "online-mnist-clser", "online-cifar100"]
+PUBLISHED = ["online-mnist", "online-mnist-clser", "permuted-mnist", "online-cifar100"]
 COLUMNS = {
     "pretrained": "seeds acc acc_task_il memory",
     "pretrained-subset": "seeds acc acc_task_il memory",
@@ -108,7 +108,7 @@ def test_the_similarity_table_is_the_scripts(monkeypatch, capsys):
 def test_the_online_tables_are_the_scripts(monkeypatch, capsys):
     script(monkeypatch, "published_tables.py")
     tables = capsys.readouterr().out.split("\n\n")
-    assert len(tables) == 2 and all(table in PAGE for table in tables)
+    assert len(tables) == 3 and all(table in PAGE for table in tables)
 
 
 def test_the_linear_map_is_the_scripts():

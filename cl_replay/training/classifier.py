@@ -53,7 +53,7 @@ class Classifier(ContinualModule):
     Args:
         replay: Which tasks are trained together, and in what order.
         buffer: What is kept of old tasks.
-        backbone: ResNet18, MLP, Pretrained, Imported, or any module that turns samples into features.
+        backbone: ResNet18, ResNet7, ResNet32, MLP, Pretrained, Imported, or any module that gives features.
         objective: The loss, or a list whose losses add up.
         learning: The recipe for stages that learn the new task.
         review: The recipe for reviews of the memory.
