@@ -197,7 +197,8 @@ class StageRun:
         return batch
 
     def _again(self, batch: Batch | Outputs, augmented: bool = True, *, rng: torch.Generator) -> Batch:
-        require(batch.ids is not None, "again needs a batch that the run gave, or rows of one by batch.take")
+        if batch.ids is None:
+            raise UsageError("again needs a batch that the run gave, or rows of one by batch.take")
         tasks = batch.task if isinstance(batch, Batch) else batch.tasks
         x = self.module.stream.view(batch.ids, rng if augmented else None)
         return Batch(x, batch.y, tasks, batch.replayed, batch.columns, ids=batch.ids)
