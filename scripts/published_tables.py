@@ -5,6 +5,7 @@ from pathlib import Path
 
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Estimate, Variant, compare
+from cl_replay.reporting.columns import spread
 
 RESULTS = Path(__file__).parent.parent / "results"
 MNIST = {
@@ -26,7 +27,7 @@ def variants(sweep: str) -> dict[str, Variant]:
 
 
 def cell(ours: Estimate, published: str) -> str:
-    return f"{100 * ours.mean:.2f} ± {100 * ours.deviation:.2f} ({published})"
+    return f"{spread(ours, 'accuracy')} ({published})"
 
 
 def main() -> None:
@@ -45,6 +46,9 @@ def main() -> None:
     for name, (head, nearest) in CIFAR.items():
         by_head, by_mean = (found[each].estimates["acc"] for each in (name, f"{name} (NearestMean)"))
         print(f"| {name} | {by_head.count} | {cell(by_head, head)} | {cell(by_mean, nearest)} |")
+    ours = variants("online-cifar100-scr")["SCR 2000"].estimates["acc"]
+    print("\n| method and memory | seeds | nearest mean |\n|---|---|---|")
+    print(f"| SCR 2000 | {ours.count} | {cell(ours, '32.8 ± 0.7')} |")
 
 
 if __name__ == "__main__":

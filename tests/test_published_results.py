@@ -33,7 +33,7 @@ SWEEPS = [
     "cifar100-map-class",
     "cifar100-map-task",
 ]
-PUBLISHED = ["online-mnist", "online-mnist-clser", "permuted-mnist", "online-cifar100"]
+PUBLISHED = ["online-mnist", "online-mnist-clser", "permuted-mnist", "online-cifar100", "online-cifar100-scr"]
 COLUMNS = {
     "pretrained": "seeds acc acc_task_il memory",
     "pretrained-subset": "seeds acc acc_task_il memory",
@@ -67,7 +67,9 @@ def test_the_tables_are_the_reports(sweep, capsys):
     assert tables and [table for table in tables_of(PAGE) if table in tables] == tables
 
 
-@pytest.mark.parametrize("sweep", [*SWEEPS, *PUBLISHED, "linear-mnist"])
+@pytest.mark.parametrize(
+    "sweep", [*SWEEPS, *PUBLISHED, "cifar100-b0", "cifar100-b0-review", "cifar100-b0-joint", "linear-mnist"]
+)
 def test_the_kept_runs_are_those_of_the_shipped_sweep(sweep):
     spec, records = Sweep(sweep), find_runs([RESULTS / sweep]).records
     assert all(record.results["complete"] for record in records)
@@ -108,7 +110,13 @@ def test_the_similarity_table_is_the_scripts(monkeypatch, capsys):
 def test_the_online_tables_are_the_scripts(monkeypatch, capsys):
     script(monkeypatch, "published_tables.py")
     tables = capsys.readouterr().out.split("\n\n")
-    assert len(tables) == 3 and all(table in PAGE for table in tables)
+    assert len(tables) == 4 and all(table in PAGE for table in tables)
+
+
+def test_the_headline_table_is_the_scripts(monkeypatch, capsys):
+    script(monkeypatch, "b0_table.py")
+    table = capsys.readouterr().out
+    assert "`cifar100-b0`" in table and table in PAGE and table in (ROOT / "README.md").read_text()
 
 
 def test_the_linear_map_is_the_scripts():
