@@ -1,6 +1,6 @@
 # Does a balanced review add to the sweep cifar100-b0?
 base: cifar100-b0
-seeds: [1]
+seeds: [1, 2]
 baseline: cifar100-b0
 set:
   trainer.precision: bf16-mixed
