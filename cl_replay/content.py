@@ -65,7 +65,7 @@ def _named(value: Any, field: str) -> Iterator[tuple[str, Any]]:
             text, path = str(value), Path(value).expanduser()
             if ("." in text and path.is_file()) or (text and field.endswith(WEIGHTS) and path.exists()):
                 yield field, path
-            elif field.endswith(IMPORT_PATHS) and {".", ":"} & set(text):
+            elif (field.endswith(IMPORT_PATHS) or ".metrics." in field) and {".", ":"} & set(text):
                 yield from [(field, code)] if _is_outside(code := import_object(field, text)) else []
     elif not (isinstance(value, _PLAIN) or hasattr(value, "tolist")):
         yield field, value

@@ -104,10 +104,15 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
-def csv_text(rows: list[dict[str, Any]]) -> str:
-    """A table with the columns of the first row."""
+def printable(words: str) -> str:
+    """Users' text, with a space for each line break or character that would steer a terminal."""
+    return "".join(character if character.isprintable() else " " for character in words)
+
+
+def csv_text(rows: list[dict[str, Any]], columns: list[str] | None = None) -> str:
+    """By default with the columns of the first row."""
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
+    writer = csv.DictWriter(text, columns or list(rows[0]), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()

@@ -9,6 +9,8 @@ MAX_TASKS = 2_000
 MAX_CLASSES = 100_000
 MAX_SAMPLES = 10**8
 MAX_SAMPLE_VALUES = 2**24
+MAX_TABLE_BYTES = 2**33
+MAX_COLUMNS = 10_000
 MAX_PARAMETERS = 2**32
 MAX_MAGNITUDE = 1e15
 """Of a linear task's noise and true weights, whose fourth powers a standard error needs."""

@@ -5,8 +5,9 @@ row for each finished task, and gives NaN where it is undefined. torch is not im
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +18,12 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MATRIX, TASK_IL_MATRIX, TOP5_MATRIX = "matrix", "matrix_task_il", "matrix_top5"
+NAMED_METRICS = {
+    "top5": "top-5 ACC",
+    "macro_f1": "macro F1",
+    "balanced_accuracy": "balanced accuracy",
+    "auroc": "AUROC",
+}
 
 
 def average_accuracy(matrix: "Tensor") -> "Tensor":
@@ -94,6 +101,11 @@ def just_learned(matrix: "Tensor") -> "Tensor":
     return matrix.diagonal().mean()
 
 
+def latest(matrix: "Tensor") -> "Tensor":
+    """For a matrix whose diagonal has the value over all test samples so far."""
+    return matrix.diagonal()[-1]
+
+
 @dataclass(frozen=True)
 class Metric:
     key: str
@@ -118,6 +130,7 @@ class Metric:
     """The name that must be in `model.metrics` for a run to have it."""
     sign: int = 1
     """-1 if lower is better."""
+    in_percent: bool = True
 
     def exists_in(self, scenario: str | None) -> bool:
         return self.only_in in (None, scenario)
@@ -127,6 +140,27 @@ class Metric:
 
     def of(self, matrix: "Tensor", facts: dict[str, Any]) -> "Tensor":
         return self.formula(matrix, facts[self.also_takes]) if self.also_takes else self.formula(matrix)
+
+    @property
+    def unit(self) -> int:
+        return 100 if self.in_percent else 1
+
+    def format(self, value: float | None, sign: str = "") -> str:
+        if value is None or math.isnan(value):
+            return "-"
+        return f"{100 * value:{sign}z.2f}" if self.in_percent else f"{value:{sign}z.4f}"
+
+
+def _on_request(name: str, higher_is_better: bool = True) -> list[Metric]:
+    """For a name in `model.metrics`: its final value, and its transfer."""
+    label, matrix, sign = NAMED_METRICS.get(name, name), f"matrix_{name}", 1 if higher_is_better else -1
+    own = partial(Metric, matrix=matrix, on_request=name, sign=sign, in_percent=name in NAMED_METRICS)
+    final, transfer = partial(own, of_last_row=True), own(f"{name}_bwt", f"BWT of {label}", backward_transfer)
+    if name == "top5":
+        pooled = final("top5_pooled", f"pooled {label}", pooled_accuracy, also_takes="test_sizes")
+        return [final(name, label, average_accuracy, headline=True), pooled, transfer]
+    # A mean over tasks would miss the false alarms that one task's classes raise on another's samples.
+    return [final(name, label, latest, matrix=f"{matrix}_so_far", headline=True), transfer]
 
 
 JUST_LEARNED = Metric("just_learned", "just learned", just_learned, stored=False)
@@ -147,16 +181,6 @@ METRICS = {
             also_takes="test_sizes",
             shown_in="class",
         ),
-        Metric("top5", "top-5 ACC", average_accuracy, matrix=TOP5_MATRIX, of_last_row=True, on_request="top5"),
-        Metric(
-            "top5_pooled",
-            "pooled top-5 ACC",
-            pooled_accuracy,
-            matrix=TOP5_MATRIX,
-            also_takes="test_sizes",
-            of_last_row=True,
-            on_request="top5",
-        ),
         Metric("bwt", "BWT", backward_transfer, headline=True),
         Metric("bwt_final", "final BWT", final_backward_transfer, "Final BWT"),
         Metric("forgetting", "forgetting", forgetting, "Forgetting", sign=-1),
@@ -164,6 +188,7 @@ METRICS = {
         Metric("acc_anytime", "anytime ACC", anytime_accuracy, also_takes="during"),
         Metric("stability_gap", "stability gap", stability_gap, also_takes="during", sign=-1),
         JUST_LEARNED,
+        *(metric for name in NAMED_METRICS for metric in _on_request(name)),
     ),
     "error": (
         Metric(
@@ -174,30 +199,38 @@ METRICS = {
             headline=True,
             of_last_row=True,
             sign=-1,
+            in_percent=False,
         ),
-        Metric("forgetting", "F", final_backward_transfer, "Forgetting F", headline=True, sign=-1),
-        replace(JUST_LEARNED, sign=-1),
+        Metric(
+            "forgetting", "F", final_backward_transfer, "Forgetting F", headline=True, sign=-1, in_percent=False
+        ),
+        replace(JUST_LEARNED, sign=-1, in_percent=False),
     ),
 }
 
 
+def metrics_for(measure: str, asked: Mapping[str, bool]) -> list[Metric]:
+    """The run's score comes first. `asked` says of each name in `model.metrics` whether higher is better."""
+    usual = [metric for metric in METRICS[measure] if not metric.on_request]
+    return usual + [metric for name, is_higher in asked.items() for metric in _on_request(name, is_higher)]
+
+
+def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
+    """All that any of these results can have. They are of one measure."""
+    asked = {name: is_higher for run in runs for name, is_higher in run.get("further_metrics", {}).items()}
+    return metrics_for(runs[0]["measure"] if runs else "accuracy", asked)
+
+
 def stored_metrics(
-    measure: str, scenario: str | None, anytime: bool = False, asked: Sequence[str] = ()
+    measure: str, scenario: str | None, anytime: bool = False, asked: Mapping[str, bool] = {}
 ) -> list[Metric]:
     """With `anytime`, also those that need evaluations inside tasks."""
-    metrics = [metric for metric in METRICS[measure] if metric.stored and metric.exists_in(scenario)]
-    metrics = [metric for metric in metrics if not metric.on_request or metric.on_request in asked]
+    metrics = [metric for metric in metrics_for(measure, asked) if metric.stored and metric.exists_in(scenario)]
     return [metric for metric in metrics if anytime or metric.also_takes != "during"]
 
 
-def metric_named(key: str | None, measure: str) -> Metric:
-    """By default ACC, or for errors G."""
-    metrics = {metric.key: metric for metric in METRICS[measure]}
-    require(key is None or key in metrics, f"select.metric: {key!r} is unknown; choose from {', '.join(metrics)}")
-    return metrics[key] if key else METRICS[measure][0]
-
-
-def format_value(value: float | None, measure: str, sign: str = "") -> str:
-    if value is None or math.isnan(value):
-        return "-"
-    return f"{100 * value:{sign}z.2f}" if measure == "accuracy" else f"{value:{sign}z.4f}"
+def metric_named(key: str | None, metrics: Sequence[Metric]) -> Metric:
+    """By default the first."""
+    by_key = {metric.key: metric for metric in metrics}
+    require(key is None or key in by_key, f"select.metric: {key!r} is unknown; choose from {', '.join(by_key)}")
+    return by_key[key] if key else metrics[0]

@@ -110,6 +110,8 @@ def describe(value: Any) -> Any:
         return [describe(item) for item in value]
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if _is_metric_class(value):
+        return _path(value)
     if hasattr(value, "tolist"):
         return describe(value.tolist())
     if isinstance(value, float) and not math.isfinite(value):
@@ -150,6 +152,8 @@ def rebuild(described: Any, field: str) -> Any:
         raise UsageError(f"{field} was a {described['object']} object, which is not stored: pass {field}=...")
     if described.keys() == {"class_path", "init_args"}:
         cls = import_object(field, described["class_path"])
+        if _is_metric_class(cls):
+            return described  # It is built once the number of classes is known.
         ours = isinstance(cls, type) and (issubclass(cls, Configurable) or dataclasses.is_dataclass(cls))
         require(ours, f"{field}: {described['class_path']} is not a class of settings")
         return cls(**rebuild(described["init_args"], field))
@@ -204,6 +208,10 @@ def import_object(field: str, path: str) -> Any:
         return found
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise UsageError(f"{field}: cannot import {path!r} ({error})") from error
+
+
+def _is_metric_class(value: Any) -> bool:
+    return isinstance(value, type) and hasattr(value, "higher_is_better")
 
 
 def _built_in_name(value: Any) -> Any:

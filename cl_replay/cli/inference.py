@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,97 @@ from cl_replay import training
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.cli.trainers import inference_trainer
 from cl_replay.data import TaskStream
+from cl_replay.data.increment import require_matchable
+from cl_replay.data.readers.reading import listed
 from cl_replay.devices import device_name
 from cl_replay.errors import require
-from cl_replay.files import csv_text, write_text
+from cl_replay.files import csv_text, printable, write_text
 from cl_replay.reporting.tables import spreadsheet_text
 from cl_replay.settings import describe
 from cl_replay.training import Classifier
 from cl_replay.training.checkpoints import KEY, read_checkpoint
-from cl_replay.training.classification.prediction import predict_samples, predict_stream, read_inputs
+from cl_replay.training.classification.inputs import Inputs, read_inputs
+from cl_replay.training.classification.prediction import (
+    class_names,
+    predict_samples,
+    predict_stream,
+    scores_of,
+    settle_task,
+)
+from cl_replay.training.classification.verdict import CLASS_COLUMNS, Verdict, check_max_loss
 from cl_replay.training.comparison import check_for_inference
+from cl_replay.training.extension.stored_memory import count_trained
 from cl_replay.training.results import format_metrics
+
+FAILED = 3
+"""The exit status of a model that has lost too much. Errors have 1 and 2."""
 
 
 def test(arguments: list[str]) -> None:
-    cli = StreamCLI("test", "Measure a checkpoint on every task that it has learned.", arguments)
+    cli = StreamCLI(
+        "test",
+        "Measure a checkpoint on every task that it has learned, or on other labelled data beside an older one.",
+        arguments,
+        input={
+            "type": str | None,
+            "help": "A labelled table, folder, list or .npz file, in place of the run's test set.",
+        },
+        versus={"type": str | None, "help": "An older checkpoint, to compare with on --input."},
+        max_loss={
+            "type": float | dict[str, float] | None,
+            "help": f"Exit with {FAILED} if any metric is more points worse than this, or such as '{{acc: 0.5}}'.",
+        },
+        task={"type": int | None, "help": "The task of the samples in --input, if there is a head per task."},
+        output={"type": str | None, "help": "A CSV file for the rows that were right and are now wrong."},
+    )
     require(cli.config["ckpt_path"], "cl-replay test needs --ckpt_path")
+    for flag, needed in (("versus", "input"), ("task", "input"), ("max_loss", "versus"), ("output", "versus")):
+        require(cli.config[flag] is None or cli.config[needed], f"--{flag} needs --{needed}")
+    if cli.config["input"]:
+        return _test_on_input(cli)
     model, stream = cli.build("model"), cli.build("data")
     precision = _weights_precision(read_checkpoint(cli.config["ckpt_path"]))
     trainer = inference_trainer(cli.config["trainer"], precision, model.needs_float64 or precision == "64-true")
     [values] = trainer.test(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"], verbose=False)
     print(f"Device: {device_name(trainer.strategy.root_device)}", file=sys.stderr)
     print(format_metrics(model, {name.removeprefix("test/"): value for name, value in values.items()}))
+
+
+def _test_on_input(cli: StreamCLI) -> None:
+    config, models = cli.config, [_restored(cli, "test")]
+    further, paths = models[0][0].further_metrics, {"new": config["ckpt_path"], "old": config["versus"]}
+    _require_not_overwritten(config, "input", "ckpt_path", "versus")
+    if config["max_loss"] is not None:
+        check_max_loss(config["max_loss"], further)
+    if config["versus"]:
+        models.append(_restored(StreamCLI("test", "", [f"--ckpt_path={config['versus']}"]), "test"))
+    answers, read = [], []
+    for (model, checkpoint), (age, path) in zip(models, paths.items(), strict=False):
+        who = f"the {age} model" if config["versus"] else "the model"
+        task = settle_task(_placed(model, config), config["task"])
+        found = _read_input(cli, model, checkpoint, is_labelled=True)
+        names = class_names(model, task)
+        require_matchable(sorted(set(found.labels)), names)
+        if unknown := [label for label in found.labels if label not in names]:
+            found.warnings.append(
+                f"{len(unknown):,} rows count as wrong, since it lacks {listed(dict.fromkeys(unknown))}."
+            )
+        if count := count_trained(Path(path).expanduser().parent, checkpoint, found.x):
+            found.warnings.append(f"{count:,} rows equal one of its training samples, which flatters it.")
+        _warn(f"For {who}: {warning}" for warning in found.warnings)
+        answers.append((names, scores_of(model, found.x, task)))
+        read.append(found)
+    verdict = Verdict(read[0].labels, answers, further)
+    print(verdict.text())
+    if config["output"]:
+        _write_rows(
+            verdict.broken_rows(read[0].names), config["output"], ["sample", *read[0].names, *CLASS_COLUMNS]
+        )
+    if config["max_loss"] is not None:
+        failures = verdict.failures(config["max_loss"])
+        print(f"FAILED: {'; '.join(failures)}." if failures else "Passed: no loss is beyond --max_loss.")
+        if failures:
+            sys.exit(FAILED)
 
 
 def _weights_precision(checkpoint: dict[str, Any]) -> Any:
@@ -47,32 +118,68 @@ def predict(arguments: list[str]) -> None:
         arguments,
         input={
             "type": str | None,
-            "help": "An image, a folder of images, or an .npy or .npz file. By default the run's test set.",
+            "help": "A table, an image, a folder of images, or an .npy or .npz file. By default the test set.",
         },
         task={"type": int | None, "help": "The task of the samples in --input, if there is a head per task."},
         output={"type": str | None, "help": "The CSV file to write. By default, standard output."},
     )
     config = cli.config
     model, checkpoint = _restored(cli, "predict")
-    for name in ("input", "ckpt_path"):
-        paths = [Path(config[each]).expanduser().resolve() for each in (name, "output") if config[each]]
-        require(len(set(paths)) == len(paths), f"--output would overwrite --{name}")
-    is_float64 = model.layout.dtype == str(torch.float64) or model.network.mean.dtype == torch.float64
-    model.to(inference_trainer(config["trainer"], None, is_float64).strategy.root_device)
+    _require_not_overwritten(config, "input", "ckpt_path")
+    _placed(model, config)
     if config["input"]:
-        x, files, warnings = read_inputs(model, checkpoint, Path(config["input"]).expanduser())
-        rows = predict_samples(model, x, config["task"])
-        if files:
-            rows = [{"file": file, **row} for file, row in zip(files, rows, strict=True)]
-        for warning in warnings:
-            print(f"Warning: {warning}", file=sys.stderr)
+        found = _read_input(cli, model, checkpoint, is_labelled=False)
+        rows = predict_samples(model, found.x, config["task"])
+        rows = [{key: own[number] for key, own in found.names.items()} | row for number, row in enumerate(rows)]
+        _warn(found.warnings)
     else:
         rows = predict_stream(model, checkpoint, cli.build("data"), config["task"])
-    rows = [{key: spreadsheet_text(x) if isinstance(x, str) else x for key, x in row.items()} for row in rows]
-    if config["output"]:
-        write_text(Path(config["output"]).expanduser(), csv_text(rows))
+    _write_rows(rows, config["output"], list(rows[0]))
+
+
+def _read_input(cli: StreamCLI, model: Classifier, checkpoint: dict[str, Any], is_labelled: bool) -> Inputs:
+    """A model reads its own input columns. The command says how the file is written, and which are its labels."""
+    given, own = cli.config["data.init_args"], checkpoint[KEY]["settings"]["data"]["init_args"]
+    is_commands = given.get("text") and own.get("text")
+    names = [
+        "separator",
+        "decimal",
+        "label",
+        "id",
+        *["text"] * bool(is_commands),
+        *["image"] * (not model.layout.encoding),
+    ]
+    settings = own | {name: given.get(name) for name in names}
+    return read_inputs(model.layout, settings, Path(cli.config["input"]).expanduser(), is_labelled)
+
+
+def _placed(model: Classifier, config: Any) -> Classifier:
+    is_float64 = model.layout.dtype == str(torch.float64) or model.network.mean.dtype == torch.float64
+    return model.to(inference_trainer(config["trainer"], None, is_float64).strategy.root_device)
+
+
+def _require_not_overwritten(config: Any, *flags: str) -> None:
+    for name in flags:
+        paths = [Path(config[each]).expanduser().resolve() for each in (name, "output") if config[each]]
+        require(len(set(paths)) == len(paths), f"--output would overwrite --{name}")
+
+
+def _warn(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
+
+
+def _write_rows(rows: list[dict[str, Any]], path: str | None, columns: list[str]) -> None:
+    def as_text(value: Any) -> Any:
+        return spreadsheet_text(value) if isinstance(value, str) else value
+
+    text = csv_text(
+        [{as_text(key): as_text(x) for key, x in row.items()} for row in rows], list(map(as_text, columns))
+    )
+    if path:
+        write_text(Path(path).expanduser(), text)
     else:
-        sys.stdout.write(csv_text(rows))
+        sys.stdout.write(text)
 
 
 def export(arguments: list[str]) -> None:
@@ -88,6 +195,8 @@ def export(arguments: list[str]) -> None:
         f"Saved {' and '.join(map(str, found['files']))}. It takes {found['dtype']} samples of shape (N, "
         f"{', '.join(map(str, found['shape']))}), and scores {len(found['classes'])} classes."
     )
+    if found["encoding"]:
+        print("Make samples of rows by the file's `encoding`, as the manual's page on tables shows.")
     if found["test_transform"]:
         print(f"Apply the run's test_transform to a picture first: {json.dumps(found['test_transform'])}")
 

@@ -121,10 +121,12 @@ class StreamCLI(LightningCLI):
         seed = self.config["seed_everything"]
         require(0 <= seed < 2**32, f"seed_everything runs from 0 to 2^32 - 1, not {seed}")
         require(self.config["wandb"] or not self.config["wandb_artifact"], "--wandb_artifact needs --wandb")
-        source = self.config.get("data.init_args.source")
-        if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
-            # So that the saved config works from any folder.
-            self.config["data.init_args.source"] = str(Path(source).expanduser().absolute())
+        for key in ("data.init_args.source", "data.init_args.remove"):
+            path = self.config.get(key)
+            if isinstance(path, str) and not known_name(path) and Path(path).expanduser().exists():
+                self.config[key] = str(
+                    Path(path).expanduser().absolute()
+                )  # So that the saved config works anywhere.
         for name in transforms.SETTINGS if self.command == "fit" else ():
             # In one spelling, so that the same transforms make the same run of a sweep.
             if isinstance(given := self.config.get(f"data.init_args.{name}"), list | str):

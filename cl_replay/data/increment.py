@@ -1,6 +1,7 @@
 """Data for a model that has been trained already: read to fit it, with its classes matched to the known ones."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
@@ -35,7 +36,7 @@ class Increment:
             f"the new data has {x.dtype} samples of shape {list(x.shape[1:])}, "
             f"but the model was trained on {known.dtype} of shape {known.shape}",
         )
-        has_scale = known.axes != TOKENS and (known.scale or not known.from_benchmark)
+        has_scale = known.axes != TOKENS and not known.encoding and (known.scale or not known.from_benchmark)
         return known.training_scale().check("the new data", parts) if has_scale else []
 
     def assign_outputs(self, tasks: list[Task], summary: Summary, is_ordered: bool) -> list[list[int]]:
@@ -45,10 +46,12 @@ class Increment:
         by_name = dict(zip(chain(*known.names), chain(*known.outputs), strict=True))
         names, before = [name for task in tasks for name in task.names], set(by_name)
         if scenario != "task":
-            _require_matchable(names, by_name)
+            require_matchable(names, by_name)
+        retired = [name for name in names if by_name.get(name) in (known.retired or ()) and scenario != "task"]
+        require(not retired, f"the class {listed(retired[:1])} is retired: drop it from the new data")
         for task in tasks:
             require(scenario != "task" or len(task.names) > 1, "one class is always right in the task scenario")
-            if scenario == "domain" and by_name.keys().isdisjoint(task.names):
+            if scenario == "domain" and not task.name and by_name.keys().isdisjoint(task.names):
                 shared = len(by_name) > count or len(known.outputs) == 1
                 require(
                     shared and len(task.names) == count,
@@ -71,7 +74,8 @@ class Increment:
                 f"some of the classes {listed(task.names)} share an output, so one task cannot tell them apart",
             )
         added, shared_names = sorted(set(names) - before), sorted(set(names) & before)
-        summary.notes.append(f"New classes: {listed(added)}. Known ones: {listed(shared_names)}.")
+        kinds = {"New classes": added, "Classes that the model knows": shared_names}
+        summary.notes += [f"{kind}: {listed(own)}." for kind, own in kinds.items() if own]
         return rows
 
 
@@ -86,14 +90,14 @@ def _say_matching(task: Task, by_name: dict[str, int], summary: Summary, is_orde
         summary.warnings.append(f"{matching} That order is arbitrary: to choose another, {remedy}.")
 
 
-def _require_matchable(names: list[str], known: dict[str, int]) -> None:
+def require_matchable(names: list[str], known: Collection[str]) -> None:
     spellings = {_letters(name): name for name in known}
     for name in names:
         like = spellings.get(_letters(name), name)
         require(name in known or like == name, f"is the new class {name!r} the known {like!r}? Rename it")
     unnamed, were_unnamed = (all(name.lstrip("-").isdecimal() for name in each) for each in (names, known))
     require(
-        unnamed == were_unnamed or not known.keys().isdisjoint(names),
+        unnamed == were_unnamed or not set(known).isdisjoint(names),
         f"classes are matched by name, but the run has {listed(known, 3)} and the new data {listed(names, 3)}: "
         "name both alike, for example by an array `classes`",
     )

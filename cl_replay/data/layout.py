@@ -36,6 +36,15 @@ class Layout:
     """Of a sample before `pad_to`."""
     test_transform: list[dict[str, Any]] | None = None
     """What makes a sample of a full-size picture."""
+    encoding: dict[str, Any] | None = None
+    """What makes a sample of a table's row."""
+    task_names: list[str | None] | None = None
+    retired: list[int] | None = None
+    """The outputs that are never chosen again."""
+
+    @property
+    def is_text(self) -> bool:
+        return "tokenizer" in (self.encoding or {})
 
     @property
     def output_count(self) -> int:
@@ -92,7 +101,7 @@ def assign_outputs(tasks: list[Task], scenario: str) -> list[list[int]]:
             f"a task with one class is always right in the {scenario} scenario: lower data.num_tasks",
         )
     first = set(tasks[0].classes)
-    if scenario == "domain" and not any(first & set(task.classes) for task in tasks[1:]):
+    if scenario == "domain" and not tasks[0].name and not any(first & set(task.classes) for task in tasks[1:]):
         # Tasks with classes of their own: each task's j-th class shares output j.
         sizes = [len(task.classes) for task in tasks]
         require(len(set(sizes)) == 1, f"the domain scenario needs as many classes in each task, not {sizes}")

@@ -51,6 +51,12 @@ class Scale:
         least = (1e-14 if parts[0].dtype == torch.float64 else 1e-6) * mean.abs()
         return cls(mean.tolist(), torch.where(std > least, std, std.clamp_min(1)).tolist(), low, high)
 
+    @classmethod
+    def of_encoded(cls, parts: list[Tensor]) -> "Scale":
+        """A table's encoding has scaled them already."""
+        lows, highs = zip(*(part.aminmax() for part in parts), strict=True)
+        return cls([0.0], [1.0], float(min(lows)), float(max(highs)))
+
     def check(self, what: str, parts: list[Tensor]) -> list[str]:
         """Refuses samples that are ten times off. Returns a warning for a lesser difference."""
         stride = max(1, sum(part.numel() for part in parts) // MOST_VALUES)

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import socket
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,9 @@ class Source:
     classes: list[Label]
     names: list[str]
     summary: Summary
+    task_names: list[str] = field(default_factory=list, kw_only=True)
+    tasks: tuple[Tensor, ...] = field(default=(), kw_only=True)
+    """Where the source says which task a sample is of: the training samples' tasks, and the test samples'."""
 
     @cached_property
     def fingerprint(self) -> str:
@@ -79,6 +82,17 @@ def load_split(source: str, reading: Reading) -> tuple[Tensor, list[Label]]:
     return x, as_labels(source, raw.splits[0].y, len(x)).tolist()
 
 
+def load_labelled(source: str, reading: Reading) -> tuple[Tensor, list[str], Raw]:
+    """The samples of a source's test split, or all if it has none, and the names of their classes."""
+    raw = _read(source, reading)
+    every = np.unique(np.concatenate([as_labels(source, own.y, len(own.x)) for own in raw.splits])).tolist()
+    names = dict(zip(map(str, every), _class_names(every, raw), strict=True))
+    if len(raw.splits) > 1:
+        raw.left_out.append(f"the training split, {raw.splits.pop(0).name}")
+    [x], _ = _as_samples(source, raw, reading)
+    return x, [names[str(label)] for label in as_labels(source, raw.splits[0].y, len(x)).tolist()], raw
+
+
 def _read(source: Any, reading: Reading) -> Raw:
     if not isinstance(source, str | os.PathLike) or _is_import_path(str(source)):
         require(not reading.lazy, LAZY_SOURCES)
@@ -111,7 +125,11 @@ def _read(source: Any, reading: Reading) -> Raw:
 def _is_import_path(source: str) -> bool:
     package, *rest = source.replace(":", ".").split(".")
     is_dotted = bool(rest) and all(part.isidentifier() for part in (package, *rest))
-    if not is_dotted or rest[-1].lower() in ("npz", "npy", "csv", "txt", "zip") or Path(source).exists():
+    if (
+        not is_dotted
+        or rest[-1].lower() in ("npz", "npy", "csv", "tsv", "parquet", "jsonl", "txt", "zip")
+        or Path(source).exists()
+    ):
         return False
     return package == "__main__" or importlib.util.find_spec(package) is not None
 
@@ -162,7 +180,7 @@ def _from_raw(source: str, raw: Raw, reading: Reading) -> Source:
     split_names = [train.name, test.name]
     if len(xs) == 1:
         split_names[1] = "every fifth sample of each class"
-        rows = _own_split(labels[0])
+        rows = own_split(labels[0])
         xs, labels = [storage.select(xs[0], part) for part in rows], [labels[0][part] for part in rows]
     if copies := _count_copies(*map(storage.identities, xs)):
         raw.notes.append(f"{copies:,} of the {len(xs[1]):,} test samples equal a training sample.")
@@ -191,7 +209,7 @@ def _class_names(labels: list[Label], raw: Raw) -> list[str]:
     return [str(label) for label in labels]
 
 
-def _own_split(y: Tensor) -> tuple[Tensor, Tensor]:
+def own_split(y: Tensor) -> tuple[Tensor, Tensor]:
     """Every fifth sample of a class is for testing, or the last of 2 to 4. No seed changes this."""
     test = torch.zeros(len(y), dtype=torch.bool)
     for rows in y.argsort(stable=True).split(y.bincount().tolist()):

@@ -1,4 +1,4 @@
-"""Which rows of a source make each task. Avalanche's `nc_benchmark` assigns them."""
+"""Which rows of a source make each task: by class, through Avalanche's `nc_benchmark`, or by a column."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -59,6 +59,23 @@ class ClassSplitter:
         settings = "data.num_tasks and data.classes_per_task" if per_task else "data.num_tasks"
         require(needed <= len(order), f"{settings}: {count} tasks need {needed} {too_few}")
         return (order[:needed] if per_task else order).tensor_split(count)
+
+
+def split_by_column(source: Source) -> list[Task]:
+    """Each task has the classes of its own rows, so they may recur, and new ones may come at any time."""
+    count, tasks = len(source.task_names), []
+    train, test = (
+        (own + 1).argsort(stable=True).split((own + 1).bincount(minlength=count + 1).tolist())[1:]
+        for own in source.tasks
+    )
+    for name, trained, tested in zip(source.task_names, train, test, strict=True):
+        ys = source.y_train[trained], source.y_test[tested]
+        is_present = torch.cat(ys).bincount() > 0
+        labels, local = is_present.nonzero().flatten().tolist(), is_present.cumsum(0) - 1
+        parts = Samples(source.x_train[trained], local[ys[0]]), Samples(source.x_test[tested], local[ys[1]])
+        classes, names = [source.classes[label] for label in labels], [source.names[label] for label in labels]
+        tasks.append(Task(*parts, classes, names, name=name or None))
+    return tasks
 
 
 def _positions(source: Source, class_order: Sequence[Label]) -> list[int]:

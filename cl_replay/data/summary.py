@@ -1,12 +1,21 @@
 """What was read of a source, as it is printed before training and kept in the results."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from cl_replay.data.readers.reading import Raw, listed
 from cl_replay.data.scales import Scale
+from cl_replay.files import printable
 
 AXIS_NAMES = {1: "features", 2: "channels x steps", 3: "channels x height x width"}
+
+
+class Remarks(Protocol):
+    """Where a reader leaves what the user should know."""
+
+    left_out: list[str]
+    notes: list[str]
+    warnings: list[str]
 
 
 @dataclass
@@ -60,4 +69,4 @@ class Summary:
             more = f"; and {len(self.left_out) - 10:,} more" if len(self.left_out) > 10 else ""
             lines.append(f"  left out: {'; '.join(self.left_out[:10])}{more}")
         lines += [f"  {note}" for note in self.notes]
-        return "\n".join("".join(c if c.isprintable() else " " for c in line) for line in lines)
+        return "\n".join(map(printable, lines))

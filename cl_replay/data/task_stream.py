@@ -25,14 +25,15 @@ from cl_replay.data.readers.reading import Reading
 from cl_replay.data.scales import Scale, check_standardization, standardization
 from cl_replay.data.setting_types import SourceSetting, TransformSetting
 from cl_replay.data.sources import Source, form_of, known_name, load_source
-from cl_replay.data.splitter import DEFAULT_TASKS, ClassSplitter
+from cl_replay.data.splitter import DEFAULT_TASKS, ClassSplitter, split_by_column
 from cl_replay.data.stream import Stream, fingerprint
+from cl_replay.data.tables.settings import Encoding, Period, TableSettings
 from cl_replay.data.tasks import Samples, Task, blurred, hold_out, untested
 from cl_replay.data.transforms import TRIED_IMAGES, Transforms
 from cl_replay.devices import CPU, for_float64, free_bytes, send
 from cl_replay.errors import require, require_choice, require_tasks
 from cl_replay.seeding import derive_seed, generator, seeded
-from cl_replay.settings import object_name
+from cl_replay.settings import describe, object_name
 
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
 
@@ -42,13 +43,13 @@ class TaskStream(Stream):
 
     Args:
         source: digits, mnist, fashion-mnist, cifar10, cifar100; an .npz file; a folder or a list of images; a
-            Dataset, a dict of them by split, or the import path of what makes one.
-        num_tasks: By default 10, or fewer if the classes do not suffice for two in each task.
+            table, or a folder of them; a Dataset, a dict of them by split, or the import path of what makes one.
+        num_tasks: By default 10, or fewer if the classes do not suffice for two in each task. For a table, one.
         kind: Split the classes over the tasks, or give each task all of them, permuted or rotated.
         classes_per_task: Use only this many classes in every task, or in each. By default all are shared out.
         class_order: The classes to use, in order, by label or name. By default the seed shuffles them.
         scenario: A head per task, one head over all classes so far, or one head for all tasks. By default task;
-            domain if permuted or rotated; class for a benchmark without task labels.
+            domain if permuted or rotated; class for a table, with `task_by`, or if a benchmark has no task labels.
         benchmark: In place of `source`, an Avalanche benchmark, or the path of a function that makes one.
         benchmark_args: That function's arguments.
         validation: Hold out this share of each class, and evaluate on it in place of the test set.
@@ -71,6 +72,19 @@ class TaskStream(Stream):
         lazy: Leave the images of a folder or a list in their files. `augment` then acts on the full-size pictures.
         test_transform: With `lazy`, what makes a sample of a picture wherever it is not augmented, such as Resize
             and CenterCrop. By default it is scaled and cropped as `image_size` says.
+        label: A table's column of classes.
+        text: Its column of texts, for a `TextEncoder`.
+        image: Its column of paths of images, which start from the table's folder.
+        features: Its columns of numbers and categories to learn from. By default all the others.
+        ignore: Columns not to learn from.
+        categories: Columns whose numbers stand for categories.
+        id: The column that names a row or its owner, for predictions and for removal.
+        task_by: A column with a task for each value, or `folder` for images laid out as `DOMAIN/CLASS/photo.jpg`.
+        task_period: If that column holds dates, the period that makes a task.
+        task_order: The values to use, in order. By default numbers and dates rise, and others come as first seen.
+        date_format: Such as `%d.%m.%Y`. By default the year comes first, as in 2024-12-31.
+        separator: Of a CSV file's columns: a character, or `tab`. By default a comma, and a tab in a .tsv file.
+        decimal: The decimal mark, by default a point.
     """
 
     layout: Layout
@@ -81,6 +95,12 @@ class TaskStream(Stream):
     """A frozen backbone's, in the copy of the stream that its module holds."""
     first_task = 0
     """How many tasks come before those of `source`, in an extension."""
+    ids: list[str] | None = None
+    """Of the rows of `source` in `train`, where a table names them."""
+    encoding: Encoding | None = None
+    """How a table's rows become samples. It is fitted to the training rows, unless a model's is set here first."""
+    tokenized_for: Any = None
+    """The settings of the backbone whose tokenizer that has."""
     read_in_training = ("augment",)
     _augment: Transforms | None = None
     _test_transform: Transforms | None = None
@@ -117,6 +137,19 @@ class TaskStream(Stream):
         blurry: float = 0.0,
         lazy: bool | None = None,
         test_transform: TransformSetting | None = None,
+        label: str | None = None,
+        text: str | None = None,
+        image: str | None = None,
+        features: list[str] | None = None,
+        ignore: list[str] | None = None,
+        categories: list[str] | None = None,
+        id: str | None = None,
+        task_by: str | None = None,
+        task_period: Period | None = None,
+        task_order: list[Any] | None = None,
+        date_format: str | None = None,
+        separator: str | None = None,
+        decimal: str | None = None,
     ) -> None:
         super().__init__(seed)
         self.source = os.fspath(source) if isinstance(source, os.PathLike) else source
@@ -128,6 +161,10 @@ class TaskStream(Stream):
         self.splits, self.source_args, self.fields = splits, source_args, fields
         self.standardize, self.mean, self.std = standardize, mean, std
         self.lazy, self.test_transform = lazy, test_transform
+        self.label, self.text, self.image, self.id = label, text, image, id
+        self.features, self.ignore, self.categories = features, ignore, categories
+        self.task_by, self.task_period, self.task_order = task_by, task_period, task_order
+        self.date_format, self.separator, self.decimal = date_format, separator, decimal
         self.axes = axes and axes.upper()
         self._check_settings()
         # Once DDP has started, importing it fails in all but the first process.
@@ -183,10 +220,19 @@ class TaskStream(Stream):
             require(not (is_set and self.lazy), f"data.{name} needs the samples in memory: unset it, or data.lazy")
         if self.axes is not None:
             require_choice("data.axes", self.axes, AXES)
-        if self.benchmark is not None:
-            splits_classes = self.num_tasks or self.classes_per_task or self.class_order
+        table = TableSettings.of(vars(self))
+        require(
+            not (table.task_by and self._splits_classes),
+            "data.task_by defines the tasks: unset data.num_tasks, kind, classes_per_task and class_order",
+        )
+        is_path = isinstance(self.source, str | os.PathLike) and not known_name(str(self.source))
+        for name in table.given:
             require(
-                self.source == "digits" and kind == "split" and not splits_classes,
+                is_path and self.benchmark is None, f"data.{name} is for your own files: set data.source to them"
+            )
+        if self.benchmark is not None:
+            require(
+                self.source == "digits" and not self._splits_classes,
                 "data.benchmark defines the tasks: "
                 "unset data.source, num_tasks, kind, classes_per_task, class_order",
             )
@@ -206,6 +252,10 @@ class TaskStream(Stream):
             ]
             for task, chain in (self.corruptions or {}).items()
         }
+
+    @property
+    def _splits_classes(self) -> bool:
+        return bool(self.num_tasks or self.classes_per_task or self.class_order) or self.kind != "split"
 
     def _has_read(self) -> bool:
         return super()._has_read() or self._source is not None
@@ -240,9 +290,40 @@ class TaskStream(Stream):
     def _load(self) -> Source:
         self._check_settings()
         with self._own_share_of_memory():
-            source = load_source(self.source, self._reading())
+            source = self._load_tables() or load_source(self.source, self._reading())
         self._source_fingerprint, self.source_form = source.fingerprint, source.form
         return source
+
+    def _load_tables(self) -> Source | None:
+        """None for any other kind of source."""
+        table, name = TableSettings.of(vars(self)), str(self.source)
+        path = Path(name).expanduser()
+        is_there = isinstance(self.source, str | os.PathLike) and not known_name(name) and os.path.exists(path)  # noqa: PTH110
+        require(is_there or not table.given, f"data.source: there is no file or folder at {name}")
+        is_table = is_there and table.is_table(path)
+        require(
+            is_table or not self.encoding, f"the model was trained on a table's columns, and {name} is no table"
+        )
+        if not (is_table or table.given):
+            return None
+        from cl_replay.data.tables.source import load_tables
+
+        unused = ["axes", "fields", "source_args"]
+        if is_table and not table.image:
+            unused += ["image_size", "lazy", "pad_to", "mean", "std", *["standardize"] * bool(table.text)]
+            require(self.standardize != "none", "a table's numbers are always scaled: unset data.standardize")
+        for setting in unused:
+            require(getattr(self, setting) in (None, False), f"data.{setting} has no meaning for the source {name}")
+        return load_tables(path, table, self._reading())
+
+    def _tokenizer(self) -> dict[str, Any]:
+        backbone: Any = getattr(self.trainer and self.trainer.lightning_module, "given_backbone", None)
+        require(
+            hasattr(backbone, "tokenizer"),
+            "data.text needs a model with a tokenizer: set model.backbone to TextEncoder",
+        )
+        self.tokenized_for = describe(backbone)
+        return backbone.tokenizer()
 
     def content_id(self) -> str:
         if self.benchmark is not None:
@@ -260,6 +341,7 @@ class TaskStream(Stream):
     def follow(self, known: Layout, first_task: int) -> None:
         """Read the data for a model that has learned `known`, as the tasks from `first_task` on."""
         self._increment, self.first_task = Increment(known), first_task
+        self.encoding = known.encoding
 
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "layout"):
@@ -281,10 +363,11 @@ class TaskStream(Stream):
     def _lay_out(self) -> None:
         tasks, scenario = self.clean_tasks()
         first = first_task = tasks[0].train.x
-        scale = Scale.of([task.train.x for task in tasks])
+        inputs = [task.train.x for task in tasks]
+        scale = Scale.of_encoded(inputs) if self.encoding else Scale.of(inputs)
         self.summary.warnings += untested(tasks, self.first_task)
         self.summary.describe_stream(tasks, scale, self.axes)
-        if self.axes != TOKENS and not self.validation:
+        if self.axes != TOKENS and not self.validation and not self.encoding:
             self.summary.warnings += scale.check("the test set", [task.test.x for task in tasks])
         if self._increment:
             outputs = self._increment.assign_outputs(tasks, self.summary, bool(self.class_order))
@@ -294,7 +377,9 @@ class TaskStream(Stream):
         self.sizes, self.sample_bytes = [len(task.train.y) for task in tasks], first[0].nbytes
         self.test = [task.test.relabelled(row) for task, row in zip(tasks, outputs, strict=True)]
         train = Samples.joined([task.train.relabelled(row) for task, row in zip(tasks, outputs, strict=True)])
+        ids = [each for task in tasks for each in task.ids or ()]
         if self.blurry:
+            require(not ids, "data.blurry and data.id do not go together: unset one")
             require(scenario != "task", "a blurry stream's samples have no task label: set data.scenario to class")
             train, self.sizes = blurred(train, self.sizes, self.blurry, self.seed)
             first_task = (
@@ -302,6 +387,7 @@ class TaskStream(Stream):
             )
         mean, std = self._standardization(scale, first_task)
         self._hold(train, self.sizes)
+        self.ids = ids or None
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
         classes, names = [task.classes for task in tasks], [task.names for task in tasks]
         self.layout = Layout(
@@ -313,6 +399,8 @@ class TaskStream(Stream):
             is_blurry=bool(self.blurry),
             unpadded_shape=self._unpadded_shape if self.pad_to else None,
             test_transform=self._test_transform.described if self._test_transform else None,
+            encoding=self.encoding,
+            task_names=[task.name for task in tasks] if tasks[0].name else None,
         )
 
     def _hold(self, train: Samples, counts: list[int]) -> None:
@@ -377,6 +465,7 @@ class TaskStream(Stream):
             "evaluated_on": "validation" if self.validation else "test",
             "class_order": [label for classes in self.layout.classes for label in classes],
             "class_names": self.layout.names,
+            "task_names": self.layout.task_names,
             "sample_shape": self.layout.shape,
             "source_fingerprint": self._source_fingerprint,
             "source_form": self.source_form,
@@ -387,10 +476,17 @@ class TaskStream(Stream):
         """The tasks before any corruption, and their scenario."""
         if self._increment:
             self._increment.check_settings(self.scenario, self.kind, self.blurry, self.image_size)
+        source: Any = None
         if self.benchmark is None:
             source, self._source = self._source or self._load(), None
-            tasks, self.summary = self._splitter().split(source), source.summary
-            scenario: str = self.scenario or ("task" if self.kind == "split" else "domain")
+            self.summary, has_columns = source.summary, bool(source.tasks)
+            if has_columns and not self._splits_classes:
+                tasks = split_by_column(replace(source, task_names=source.task_names or [""]))
+            else:
+                tasks = self._splitter().split(source)
+            scenario: str = self.scenario or (
+                "domain" if self.kind != "split" else "class" if has_columns else "task"
+            )
         else:
             self._check_settings()
             with seeded(self.seed, "benchmark"):
@@ -400,6 +496,9 @@ class TaskStream(Stream):
         if self.validation:
             rngs = (generator(self.seed, "validation", self.first_task + number) for number in range(len(tasks)))
             tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
+        if source and source.tasks:
+            tasks = source.encoded(tasks, self.standardize == "first_task", self._tokenizer)
+            self.encoding = source.encoding
         self._unpadded_shape = list(tasks[0].train.x.shape[1:])
         if self.pad_to is not None:
             tasks = [replace(task, train=self._padded(task.train), test=self._padded(task.test)) for task in tasks]
@@ -430,6 +529,8 @@ class TaskStream(Stream):
     def _standardization(self, scale: Scale, first_task: Tensor) -> tuple[list[float], list[float]]:
         if self._increment:
             return self._increment.known.mean, self._increment.known.std
+        if self.encoding:
+            return [0.0], [1.0]
         is_asked = self.standardize is not None or self.mean is not None
         if self.axes == TOKENS or (self.benchmark is not None and not is_asked):
             require(not is_asked, "tokens are not standardised: unset data.standardize, mean and std")
@@ -439,4 +540,4 @@ class TaskStream(Stream):
     def _reading(self) -> Reading:
         like = self._increment.known.sample_form() if self._increment else None
         settings = self.image_size, self.splits, self.axes, self.source_args, self.fields
-        return Reading(*settings, like, self.lazy, self._test_transform)
+        return Reading(*settings, like, self.lazy, self._test_transform, self.encoding)

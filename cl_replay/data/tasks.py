@@ -60,6 +60,9 @@ class Task:
     names: list[str]
     head: int | None = None
     """A benchmark's task label. Tasks that have the same one share a head."""
+    name: str | None = None
+    ids: list[str] | None = None
+    """Of the training samples, where a table names its rows."""
 
 
 def untested(tasks: list[Task], first: int) -> list[str]:

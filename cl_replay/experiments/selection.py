@@ -8,7 +8,7 @@ from cl_replay.experiments.estimates import ROUNDING, Estimate
 from cl_replay.experiments.grid import Grid
 from cl_replay.experiments.statistics import value
 from cl_replay.experiments.sweep import Run, Sweep
-from cl_replay.metric_table import metric_named
+from cl_replay.metric_table import metric_named, metrics_of
 from cl_replay.results_file import RESULTS, read_results
 
 
@@ -42,8 +42,8 @@ def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> d
         if not any(run.diverged for run in own)
     }
     require(results, f"every point of {variant} diverged: try lower learning rates")
-    measure = next(iter(results.values()))[0]["measure"]
-    metric = metric_named(key, measure)
+    first = next(iter(results.values()))
+    measure, metric = first[0]["measure"], metric_named(key, metrics_of(first))
     estimates = {number: Estimate.of([value(each, metric) for each in own]) for number, own in results.items()}
     # A score that is NaN or infinite has diverged too, if other points have a number for it.
     estimates = {number: each for number, each in estimates.items() if math.isfinite(each.mean)}
@@ -56,5 +56,6 @@ def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> d
         tried.append({"settings": point, "label": grid.label(point), "scores": scores})
     seeds = [run.seed for run in runs[0]]
     found = {"measure": measure, "metric": metric.key, "seeds": seeds, "chosen": best}
+    found |= {key: first[0][key] for key in ("further_metrics", "higher_is_better") if key in first[0]}
     is_tie = len(estimates) > 1 and not Estimate.of([each.mean for each in estimates.values()]).deviation
     return found | {"edges": {} if is_tie else grid.edges(points[best]), "is_tie": is_tie, "tried": tried}

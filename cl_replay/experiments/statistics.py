@@ -12,7 +12,7 @@ from cl_replay.experiments.corrections import corrected_since
 from cl_replay.experiments.estimates import Estimate, holm
 from cl_replay.experiments.naming import flatten
 from cl_replay.experiments.runs import Found, Record, has_diverged
-from cl_replay.metric_table import METRICS, Metric
+from cl_replay.metric_table import Metric, metrics_of
 from cl_replay.results_file import Results
 
 COSTS = ("samples_trained", "train_seconds", "memory_bytes", "state_bytes", "parameters", "train_flops")
@@ -41,6 +41,8 @@ class Comparison:
     measure: str
     baseline: str
     variants: list[Variant]
+    metrics: list[Metric]
+    """The first is the score."""
 
 
 @dataclass
@@ -104,7 +106,7 @@ def _by_readout(record: Record) -> list[Record]:
     notes = [*results["notes"], f"The row with no readout in brackets is by {first}."]
     records = [replace(record, results=results | {"notes": notes})]
     for name, own in further:
-        by_readout = results | own | {"notes": [], "during": []}
+        by_readout = results | own | {"notes": [], "during": [], "per_class": []}
         records.append(replace(record, variant=f"{record.variant} ({name})", results=by_readout))
     return records
 
@@ -112,10 +114,11 @@ def _by_readout(record: Record) -> list[Record]:
 def _compare_variants(condition: str, records: list[Record], preferred: list[Any], notes: list[str]) -> Comparison:
     measure = next((record.results["measure"] for record in records if record.results), "accuracy")
     seeds = sorted({record.seed for record in records})
+    metrics = metrics_of([each.results for each in records if each.results and each.results["measure"] == measure])
     variants = {}
     for name in dict.fromkeys(record.variant for record in records):
         runs = _usable(name, [record for record in records if record.variant == name], seeds, measure, notes)
-        estimates = {m.key: Estimate.of([value(run, m) for run in runs.values()]) for m in METRICS[measure]}
+        estimates = {m.key: Estimate.of([value(run, m) for run in runs.values()]) for m in metrics}
         estimates |= {key: Estimate.of([_stored(run, key) for run in runs.values()]) for key in COSTS}
         variants[name] = Variant(name, runs, estimates)
     base = next((variants[name] for name in preferred if name in variants), None)
@@ -123,12 +126,12 @@ def _compare_variants(condition: str, records: list[Record], preferred: list[Any
         notes.append(f"There is no variant {preferred[0]} to compare with.")
     for variant in variants.values():
         if base is not None and variant is not base:
-            variant.differences = _paired(variant, base, METRICS[measure], notes)
+            variant.differences = _paired(variant, base, metrics, notes)
     tested = [variant for variant in variants.values() if variant.differences]
-    for metric in METRICS[measure]:
+    for metric in metrics:
         for variant, p in zip(tested, holm([each.differences[metric.key].p for each in tested]), strict=True):
             variant.adjusted_p[metric.key] = p
-    return Comparison(condition, measure, base.name if base else "", list(variants.values()))
+    return Comparison(condition, measure, base.name if base else "", list(variants.values()), metrics)
 
 
 def _usable(
@@ -152,7 +155,7 @@ def _usable(
         else:
             found += _doubts(record.results, runs)
             runs[record.seed] = record.results
-            if math.isnan(value(record.results, METRICS[measure][0])):
+            if math.isnan(value(record.results, metrics_of([record.results])[0])):
                 is_measured = any(x is not None for x in record.results["matrix"][-1])
                 found.append("Not evaluated on every task." if is_measured else "Not evaluated.")
         for remark in found:

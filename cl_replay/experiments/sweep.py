@@ -219,7 +219,7 @@ class Sweep:
         self._require(not both, f"select.seeds must not be reported too, and {both} would be")
         share, metric = settings.get("validation", 0.1), settings.get("metric")
         self._require(type(share) is float and 0 < share < 1, "select.validation is a share between 0 and 1")
-        if metric is not None:
+        if metric is not None and str(metric)[:1].islower():  # A class's name is checked against model.metrics.
             known = {each.key: each for own in METRICS.values() for each in own}
             require_choice(f"{self.path}: select.metric", metric, known)
         return Select(metric, seeds, share)
@@ -280,9 +280,12 @@ def _require_measured(key: str | None, config: dict[str, Any]) -> None:
     """Refuses a metric that the settings rule out. A benchmark chooses its own scenario."""
     model, scenario = config["model"]["init_args"], config["data"]["init_args"].get("scenario")
     require(model.get("evaluate") != "never", "select needs model.evaluate, which is never")
+    asked = str(model.get("metrics"))
+    if key and key[0].isupper():
+        name = key.removesuffix("_bwt")
+        require(re.search(rf"\b{re.escape(name)}\b", asked), f"select.metric: {name} must be in model.metrics")
     for metric in (each for each in METRICS["accuracy"] if each.key == key):
         exists = not scenario or metric.exists_in(scenario)
         require(exists, f"select.metric: {key} needs the {metric.only_in} scenario")
-        asked = model.get("metrics") or ()
-        require(metric.on_request in (None, *asked), f"{metric.on_request} must be in model.metrics")
+        require((metric.on_request or "") in asked, f"{metric.on_request} must be in model.metrics")
         require(metric.also_takes != "during" or model.get("evaluate_every"), f"{key} needs model.evaluate_every")

@@ -3,6 +3,7 @@
 from cl_replay.models.backbones import MLP, Backbone, Imported, ResNet7, ResNet18, ResNet32
 from cl_replay.models.heads import Cosine, Linear, OutputLayer
 from cl_replay.models.pretrained import Pretrained
+from cl_replay.models.text import TextEncoder
 
 __all__ = [
     "MLP",
@@ -15,4 +16,5 @@ __all__ = [
     "ResNet7",
     "ResNet18",
     "ResNet32",
+    "TextEncoder",
 ]

@@ -29,6 +29,8 @@ class Network(nn.Module):
     has_features = True
     opens_all = False
     """Whether a shared head uses all of its outputs from the start."""
+    retired: Sequence[int] = ()
+    """The outputs that no sample may use again."""
 
     def __init__(
         self,
@@ -111,6 +113,11 @@ class Network(nn.Module):
         elif self.head_of_task:
             for tasks in self._by_head(range(task + 1)):
                 self.hidden[tasks] = ~self.owns[tasks].any(0)
+        self.hidden[:, list(self.retired)] = True
+
+    def retire(self, outputs: Sequence[int]) -> None:
+        self.retired = outputs
+        self.owns[:, list(outputs)] = False
 
     def unused_outputs(self, tasks: Iterable[int]) -> Tensor:
         return self.hidden[list(tasks)].all(0)

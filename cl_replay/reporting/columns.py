@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cl_replay.experiments.estimates import MOST_SEEDS, Estimate, seeds_needed
 from cl_replay.experiments.statistics import Comparison, Variant
-from cl_replay.metric_table import METRICS, Metric, format_value
+from cl_replay.metric_table import Metric
 
 COST_COLUMNS = {
     "samples": ("samples", "samples_trained", 1),
@@ -27,11 +27,10 @@ class Column:
 
 def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str, Column]:
     """The columns, by the names that `--columns` takes. `detect` is in the table's unit."""
-    measure, variants = comparison.measure, comparison.variants
-    first = METRICS[measure][0].key
+    variants, first = comparison.variants, comparison.metrics[0].key
     columns = {"seeds": Column("seeds", [str(len(v.runs)) for v in variants])}
-    for metric in METRICS[measure]:
-        cells = [spread(v.estimates[metric.key], measure) for v in variants]
+    for metric in comparison.metrics:
+        cells = [spread(v.estimates[metric.key], metric) for v in variants]
         columns[metric.key] = Column(metric.label, cells, _best(comparison, metric))
     for name, (title, key, unit) in COST_COLUMNS.items():
         means = [v.estimates[key].mean for v in variants]
@@ -39,14 +38,13 @@ def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str,
         columns[name] = Column(title, ["-" if math.isnan(x) else f"{x / unit:,.{digits}f}" for x in means])
     pairs = [str(v.differences[first].count) if v.differences else "-" for v in variants]
     columns["pairs"] = Column("pairs", pairs)
-    for metric in METRICS[measure]:
+    for metric in comparison.metrics:
         key, label = metric.key, metric.label
         differences = [v.differences.get(key) for v in variants]
-        columns[f"delta_{key}"] = Column(f"Δ {label}", [_interval(each, measure) for each in differences])
+        columns[f"delta_{key}"] = Column(f"Δ {label}", [_interval(each, metric) for each in differences])
         columns[f"p_{key}"] = Column(f"Holm p, {label}", [_p(v.adjusted_p.get(key, math.nan)) for v in variants])
         if detect is not None:
-            difference = detect / 100 if measure == "accuracy" else detect
-            cells = [_needed(each, difference) for each in differences]
+            cells = [_needed(each, detect / metric.unit) for each in differences]
             columns[f"needed_{key}"] = Column(f"seeds to detect {detect:g} in {label}", cells)
     return columns
 
@@ -68,23 +66,22 @@ def usual_columns(comparison: Comparison) -> list[str]:
 def shown_metrics(comparison: Comparison) -> list[Metric]:
     runs = [run for variant in comparison.variants for run in variant.runs.values()]
     scenarios = {run.get("scenario") for run in runs} or {None}
-    shown = [metric for metric in METRICS[comparison.measure] if any(map(metric.is_shown_in, scenarios))]
-    shown = [metric for metric in shown if not metric.on_request or any(metric.key in run for run in runs)]
+    shown = [metric for metric in comparison.metrics if any(map(metric.is_shown_in, scenarios))]
     if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
         # With test sets of one size, weighing by them gives ACC again.
         shown = [metric for metric in shown if metric.also_takes != "test_sizes"]
     return [m for m in shown if m.also_takes != "during" or any(run.get("during") for run in runs)]
 
 
-def spread(estimate: Estimate, measure: str) -> str:
-    mean, deviation = format_value(estimate.mean, measure), format_value(estimate.deviation, measure)
+def spread(estimate: Estimate, metric: Metric) -> str:
+    mean, deviation = metric.format(estimate.mean), metric.format(estimate.deviation)
     return mean if math.isnan(estimate.deviation) else f"{mean} ± {deviation}"
 
 
-def _interval(estimate: Estimate | None, measure: str) -> str:
+def _interval(estimate: Estimate | None, metric: Metric) -> str:
     if estimate is None:
         return "-"
-    mean, low, high = (format_value(x, measure, "+") for x in (estimate.mean, estimate.low, estimate.high))
+    mean, low, high = (metric.format(x, "+") for x in (estimate.mean, estimate.low, estimate.high))
     return mean if math.isnan(estimate.low) else f"{mean} [{low}, {high}]"
 
 
@@ -107,7 +104,7 @@ def _best(comparison: Comparison, metric: Metric) -> list[int]:
         return is_comparable and not math.isnan(variant.estimates[metric.key].mean)
 
     scores = {
-        row: metric.sign * float(format_value(variant.estimates[metric.key].mean, comparison.measure))
+        row: metric.sign * float(metric.format(variant.estimates[metric.key].mean))
         for row, variant in enumerate(comparison.variants)
         if competes(variant)
     }

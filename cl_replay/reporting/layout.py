@@ -5,11 +5,15 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from cl_replay.errors import require, require_choice
-from cl_replay.experiments.estimates import LEVEL, POWER, Estimate
+from cl_replay.experiments.estimates import LEVEL, POWER, ROUNDING, Estimate
 from cl_replay.experiments.statistics import Comparison, Report
-from cl_replay.metric_table import METRICS, metric_named
+from cl_replay.metric_table import metric_named, metrics_of
 from cl_replay.reporting.columns import Column, columns_of, spread, usual_columns
+
+MOST_CLASSES = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,7 @@ class Style:
     caption: str | None = None
     label: str | None = None
     detect: float | None = None
+    classes: bool = False
 
     def __post_init__(self) -> None:
         require(self.detect is None or 0 < self.detect < math.inf, f"--detect must be above 0, not {self.detect}")
@@ -49,10 +54,11 @@ class Table:
 
 def result_tables(report: Report, style: Style = Style()) -> list[Table]:
     if not style.side_by_side or len(report.comparisons) == 1:
-        return [_table([each], style, len(report.comparisons) > 1) for each in report.comparisons]
+        tables = [_table([each], style, len(report.comparisons) > 1) for each in report.comparisons]
+        return tables + (class_tables(report) if style.classes else [])
     is_alike = len({(each.measure, each.baseline) for each in report.comparisons}) == 1
     require(is_alike, "--side_by_side needs conditions with one measure and one baseline")
-    return [_table(report.comparisons, style, False)]
+    return [_table(report.comparisons, style, False), *(class_tables(report) if style.classes else [])]
 
 
 def choice_tables(report: Report) -> list[Table]:
@@ -63,11 +69,12 @@ def choice_tables(report: Report) -> list[Table]:
     tables = []
     for condition, choices in by_condition.items():
         measure, seeds = choices[0]["measure"], ", ".join(map(str, choices[0]["seeds"]))
+        metric = metric_named(choices[0]["metric"], metrics_of(choices))
         rows = [
             [
                 choice["variant"],
                 point["label"],
-                spread(Estimate.of(point["scores"]), measure) if point["scores"] else "diverged",
+                spread(Estimate.of(point["scores"]), metric) if point["scores"] else "diverged",
                 "yes" if number == choice["chosen"] else "",
             ]
             for choice in choices
@@ -75,8 +82,28 @@ def choice_tables(report: Report) -> list[Table]:
         ]
         unit = "validation accuracy in percent" if measure == "accuracy" else "errors"
         text = f"{condition + ': t' if condition else 'T'}he settings tried, as {unit} (tuning seeds: {seeds})."
-        header = ["variant", "settings", metric_named(choices[0]["metric"], measure).label, "chosen"]
+        header = ["variant", "settings", metric.label, "chosen"]
         tables.append(Table(text, header, rows, names=2))
+    return tables
+
+
+def class_tables(report: Report) -> list[Table]:
+    """For each condition, the classes whose recall has fallen furthest from its best."""
+    tables = []
+    for comparison in report.comparisons:
+        rows, percent = [], comparison.metrics[0].format
+        for variant in comparison.variants:
+            recalls: dict[str, list[tuple[float, float]]] = {}
+            for each in (each for run in variant.runs.values() for each in run.get("per_class", [])):
+                if each["recall"] is not None:
+                    recalls.setdefault(each["name"], []).append((each["best_recall"], each["recall"]))
+            means: list[Any] = [(name, *np.mean(own, axis=0)) for name, own in recalls.items()]
+            for name, best, last in sorted(means, key=lambda mean: mean[2] - mean[1])[:MOST_CLASSES]:
+                figures = [percent(best), percent(last), percent(last - best, "+")]
+                rows += [[variant.name, name, *figures]] * bool(best - last > ROUNDING)
+        text = f"{comparison.condition + ': t' if comparison.condition else 'T'}he classes that lost most"
+        header = ["variant", "class", "best recall", "final recall", "change"]
+        tables += [Table(f"{text}, in percent, as means over seeds.", header, rows, names=2)] * bool(rows)
     return tables
 
 
@@ -103,7 +130,7 @@ def _table(comparisons: list[Comparison], style: Style, is_one_of_several: bool)
 
 
 def _chosen_columns(comparison: Comparison, style: Style) -> dict[str, Column]:
-    columns, first = columns_of(comparison, style.detect), METRICS[comparison.measure][0].key
+    columns, first = columns_of(comparison, style.detect), comparison.metrics[0].key
     names = list(style.columns or ([first, f"delta_{first}"] if style.side_by_side else usual_columns(comparison)))
     for name in names:
         require(style.detect or not name.startswith("needed_"), f"the column {name} needs --detect")

@@ -3,6 +3,7 @@
 import base64
 import io
 import math
+from dataclasses import replace
 from html import escape
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 from matplotlib import colormaps, colors, rc_context
 
 from cl_replay.experiments.statistics import Comparison, Report, Variant
-from cl_replay.metric_table import format_value
+from cl_replay.metric_table import Metric
 from cl_replay.replay.plan import format_plan, format_scores
 from cl_replay.reporting import plots
 from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
@@ -46,7 +47,7 @@ def as_html(report: Report, style: Style = Style()) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>Replay results</title><style>{STYLE}</style><h1>Replay results</h1>\n"
         + (f'<ul class="notes">{notes}</ul>\n' if notes else "")
-        + "\n".join(map(_captioned, [*result_tables(report, style), *choice_tables(report)]))
+        + "\n".join(map(_captioned, [*result_tables(report, replace(style, classes=True)), *choice_tables(report)]))
         + "\n".join(map(_section, report.comparisons))
         + "\n</html>\n"
     )
@@ -70,7 +71,7 @@ def _section(comparison: Comparison) -> str:
     means = [plots.matrices_of(variant).mean(0) for variant in variants]
     known = [x for mean in means for x in mean.flat if math.isfinite(x)] or [0]
     scale = colors.Normalize(min(known), max(known))
-    maps = (_heat_map(v.name, mean, comparison.measure, scale) for v, mean in zip(variants, means, strict=True))
+    maps = (_heat_map(v.name, mean, comparison.metrics[0], scale) for v, mean in zip(variants, means, strict=True))
     parts += [
         f"<h3>Mean {escape(comparison.measure)} on each task</h3>",
         f'<div class="maps">{"".join(maps)}</div>',
@@ -92,13 +93,13 @@ def _table(table: Table) -> str:
     return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
 
 
-def _heat_map(name: str, matrix: np.ndarray, measure: str, scale: colors.Normalize) -> str:
+def _heat_map(name: str, matrix: np.ndarray, score: Metric, scale: colors.Normalize) -> str:
     def cell(value: float) -> str:
         if math.isnan(value):
             return "<td></td>"
         level = float(scale(value))
         fill, ink = colors.to_hex(colormaps["Blues"](0.1 + 0.8 * level)), "white" if level > 0.6 else "black"
-        return f'<td style="background:{fill};color:{ink}">{format_value(value, measure)}</td>'
+        return f'<td style="background:{fill};color:{ink}">{score.format(value)}</td>'
 
     header = "<tr><th>task</th>" + "".join(f"<th>{task}</th>" for task in range(len(matrix))) + "</tr>"
     rows = "".join(f"<tr><th>after {task}</th>{''.join(map(cell, row))}</tr>" for task, row in enumerate(matrix))

@@ -15,7 +15,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from cl_replay.errors import require
 from cl_replay.experiments.statistics import Comparison, Report, Variant, value
-from cl_replay.metric_table import METRICS, Metric
+from cl_replay.metric_table import MATRIX, Metric
 
 # Publishers refuse the Type 3 fonts that are matplotlib's default in a PDF.
 PLOT_STYLE: Any = {
@@ -61,7 +61,7 @@ def differences(comparison: Comparison) -> Figure | None:
 
 def draw_differences(axes: Axes, comparison: Comparison, metric: Metric) -> None:
     [base] = (variant for variant in comparison.variants if variant.name == comparison.baseline)
-    rows, unit = paired_variants(comparison), _unit(comparison)
+    rows, unit = paired_variants(comparison), metric.unit
     for row, variant in enumerate(rows):
         seeds = [unit * (value(a, metric) - value(b, metric)) for a, b in variant.pairs_with(base)]
         gain = variant.differences[metric.key]
@@ -83,11 +83,11 @@ def paired_variants(comparison: Comparison) -> list[Variant]:
 def after_tasks(comparison: Comparison) -> Figure | None:
     if not (variants := [variant for variant in comparison.variants if variant.runs]):
         return None
-    figure, curves, unit = Figure(figsize=(11, 4), layout="constrained"), _headlines(comparison), _unit(comparison)
+    figure, curves = Figure(figsize=(11, 4), layout="constrained"), _headlines(comparison)
     for axes, metric in zip(figure.subplots(1, len(curves)), curves, strict=True):
-        lines = []
+        lines, unit = [], metric.unit
         for index, variant in enumerate(variants):
-            matrices = torch.from_numpy(matrices_of(variant))
+            matrices = torch.from_numpy(matrices_of(variant, metric.matrix))
             tasks = range(matrices.shape[1])
             values = unit * np.array([[float(metric.formula(each[: t + 1])) for t in tasks] for each in matrices])
             mean = values.mean(0)
@@ -95,7 +95,7 @@ def after_tasks(comparison: Comparison) -> Figure | None:
             if len(values) > 1:
                 deviation = values.std(0, ddof=1)
                 axes.fill_between(tasks, mean - deviation, mean + deviation, color=f"C{index}", alpha=0.12, lw=0)
-        axes.set(xlabel="after task", ylabel=f"{metric.label} (%)" if unit == 100 else metric.title)
+        axes.set(xlabel="after task", ylabel=f"{metric.label} (%)" if unit == 100 else metric.title or metric.label)
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.grid(alpha=0.3)
     figure.axes[-1].set_title("Means over seeds, with bands of one deviation", loc="right", fontsize="small")
@@ -143,16 +143,16 @@ def against_costs(comparison: Comparison) -> Figure | None:
     return _with_legend(figure, marks, drawn)
 
 
-def matrices_of(variant: Variant) -> np.ndarray:
-    return np.array([run["matrix"] for run in variant.runs.values()], dtype=float)
+def matrices_of(variant: Variant, name: str = MATRIX) -> np.ndarray:
+    """With NaN for a run that lacks this one."""
+    blank = [np.full_like(run[MATRIX], np.nan, dtype=float) for run in variant.runs.values()]
+    return np.array(
+        [run.get(name, own) for run, own in zip(variant.runs.values(), blank, strict=True)], dtype=float
+    )
 
 
 def _headlines(comparison: Comparison) -> list[Metric]:
-    return [metric for metric in METRICS[comparison.measure] if metric.headline]
-
-
-def _unit(comparison: Comparison) -> int:
-    return 100 if comparison.measure == "accuracy" else 1
+    return [metric for metric in comparison.metrics if metric.headline]
 
 
 def _wrapped(name: str) -> list[str]:

@@ -9,6 +9,7 @@ from dataclasses import astuple
 
 from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.statistics import Report
+from cl_replay.files import printable
 from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
 
 CAPITALS = ("Gamma", "Delta", "Theta", "Lambda", "Xi", "Pi", "Sigma", "Upsilon", "Phi", "Psi", "Omega")
@@ -39,19 +40,19 @@ ACCENTS = dict(
 def as_terminal(report: Report, style: Style = Style()) -> str:
     blocks = []
     for table in [*choice_tables(report), *result_tables(report, style)]:
-        rows = [[_printable(cell) for cell in row] for row in (table.flat_header, *table.rows)]
+        rows = [[printable(cell) for cell in row] for row in (table.flat_header, *table.rows)]
         for row, column in table.bold:
             rows[row + 1][column] = f"*{rows[row + 1][column]}"
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         form = "  ".join(f"{{:{'<' if place < table.names else '>'}{width}}}" for place, width in enumerate(widths))
-        blocks.append("\n".join([_printable(table.caption), *(form.format(*row).rstrip() for row in rows)]))
-    notes = "\n".join(f"Note: {_printable(note)}" for note in report.notes)
+        blocks.append("\n".join([printable(table.caption), *(form.format(*row).rstrip() for row in rows)]))
+    notes = "\n".join(f"Note: {printable(note)}" for note in report.notes)
     return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
 
 
 def as_markdown(report: Report, style: Style = Style()) -> str:
     def text(words: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", _printable(words))
+        return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", printable(words))
 
     blocks = []
     for table in [*result_tables(report, style), *choice_tables(report)]:
@@ -103,7 +104,7 @@ def _latex_table(table: Table, label: str | None) -> list[str]:
 
 
 def _latex(words: str) -> str:
-    return "".join(map(_latex_character, unicodedata.normalize("NFC", _printable(words))))
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", printable(words))))
 
 
 def _latex_character(character: str) -> str:
@@ -119,7 +120,7 @@ def _latex_character(character: str) -> str:
 def spreadsheet_text(words: str) -> str:
     """The text, with a `'` in front if a spreadsheet would run it as a formula."""
     is_formula = words.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-\d+", words)
-    return f"'{_printable(words)}" if is_formula else _printable(words)
+    return f"'{printable(words)}" if is_formula else printable(words)
 
 
 def as_csv(report: Report) -> str:
@@ -144,7 +145,3 @@ def as_csv(report: Report) -> str:
                 tested = figures(*astuple(difference), difference.p, variant.adjusted_p.get(metric, math.nan))
                 writer.writerow([*names, *figures(*astuple(estimate)), baseline, *tested])
     return out.getvalue()
-
-
-def _printable(words: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in words)

@@ -100,8 +100,10 @@ class WandbLog(Logger, Checkpoint):
         summary, tables = {name: results[name] for name in SUMMARY}, {}
         for prefix, own in {"": results, **further}.items():
             summary |= {prefix + key: own[key] for key in module.metrics()}
-            rows = [[task, *row] for task, row in enumerate(own["matrix"])]
-            tables[f"{prefix}matrix"] = wandb.Table(columns, rows)
+            for name in ("matrix", *(f"matrix_{asked}" for asked in module.asked_metrics)):
+                tables[prefix + name] = wandb.Table(columns, [[task, *row] for task, row in enumerate(own[name])])
+        if classes := results["per_class"]:
+            tables["per_class"] = wandb.Table(list(classes[0]), [list(each.values()) for each in classes])
         plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
         self.run.summary.update(summary)
         self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})

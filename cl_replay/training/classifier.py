@@ -3,9 +3,9 @@
 import copy
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +15,12 @@ from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import avoid_channels_last
 from cl_replay.errors import require, require_choice, require_tasks
-from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX, TOP5_MATRIX
+from cl_replay.metric_table import MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
 from cl_replay.models.heads import Linear, OutputLayer
 from cl_replay.models.initialization import initialize
 from cl_replay.models.network import Network
+from cl_replay.models.text import TextEncoder
 from cl_replay.replay.access import Batch
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import inherit
@@ -35,14 +36,16 @@ from cl_replay.replay.updates import Update
 from cl_replay.seeding import seeded
 from cl_replay.settings import describe, is_built_in
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
-from cl_replay.training.classification import evaluation, features
+from cl_replay.training.classification import evaluation, features, per_class
 from cl_replay.training.classification.between_stages import BetweenStages
+from cl_replay.training.classification.further_metrics import further_metrics
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.probe import ClassifierProbe
 from cl_replay.training.classification.sample_store import SampleStore
 from cl_replay.training.classification.stage_cache import StageCache, may_share
 from cl_replay.training.classification.stage_run import StageRun
 from cl_replay.training.continual import ContinualModule, Evaluate
+from cl_replay.type_checks import UNCHECKED
 
 NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to FeatureDistance"
 
@@ -53,7 +56,7 @@ class Classifier(ContinualModule):
     Args:
         replay: Which tasks are trained together, and in what order.
         buffer: What is kept of old tasks.
-        backbone: ResNet18, ResNet7, ResNet32, MLP, Pretrained, Imported, or any module that gives features.
+        backbone: ResNet18, ResNet7, ResNet32, MLP, Pretrained, TextEncoder, Imported, or a module giving features.
         objective: The loss, or a list whose losses add up.
         learning: The recipe for stages that learn the new task.
         review: The recipe for reviews of the memory.
@@ -69,7 +72,7 @@ class Classifier(ContinualModule):
         evaluate_every: Measure accuracy inside tasks too, after every so many optimizer steps.
         head: The output layer: Linear or Cosine.
         first_task: The recipe for learning task 0, in place of `learning`, of which it takes no setting.
-        metrics: Further ones to measure: `top5`.
+        metrics: Further ones to measure: top5, macro_f1, balanced_accuracy, auroc, or torchmetrics classes.
     """
 
     stream_class = TaskStream
@@ -104,9 +107,10 @@ class Classifier(ContinualModule):
         evaluate_every: int | None = None,
         head: OutputLayer = Linear(),
         first_task: Recipe | None = None,
-        metrics: list[Literal["top5"]] | None = None,
+        metrics: Annotated[list, UNCHECKED] | None = None,
     ) -> None:
-        self.head, self.first_task, self.asked_metrics = head, first_task, metrics or ()
+        self.head, self.first_task, self.further_metrics = head, first_task, further_metrics(metrics)
+        self.asked_metrics = {metric.name: metric.higher_is_better for metric in self.further_metrics}
         self.objective, self.update, self.readout = objective, update, readout
         self.retrieval, self.outputs, self.init, self.evaluate_every = retrieval, outputs, init, evaluate_every
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
@@ -316,11 +320,14 @@ class Classifier(ContinualModule):
         if not self.learner.plans:
             return self._first_readouts_row(count)
         self.other_rows = {}
-        for name, rows in zip(self.readout_names, self._accuracies(count, self.readout_names), strict=True):
-            for matrix, row in zip((MATRIX, TASK_IL_MATRIX, TOP5_MATRIX), rows, strict=True):
-                if any(metric.matrix == matrix for metric in self.stored_metrics):
-                    self.other_rows[self.prefix_of(name) + matrix] = row
+        self._measured = self._measure(count, self.readout_names, self.further_metrics)
+        for name, measurement in zip(self.readout_names, self._measured, strict=True):
+            for matrix in dict.fromkeys(metric.matrix for metric in self.stored_metrics):
+                self.other_rows[self.prefix_of(name) + matrix] = measurement.rows[matrix]
         return self.other_rows.pop(MATRIX)
+
+    def on_task_measured(self) -> None:
+        per_class.record(self.history, self.stream, self._measured[0], len(self.history.matrix))
 
     def _first_readouts_row(self, count: int) -> list[float]:
         """Empty while that readout has nothing to be fitted to."""
@@ -328,14 +335,15 @@ class Classifier(ContinualModule):
         has_samples = self.learner.plans and (slots is None or len(slots))
         if defines(self.method.readouts[name], "fit") and not has_samples:
             return []
-        return self._accuracies(count, [name])[0][0]
+        return self._measure(count, [name])[0].rows[MATRIX]
 
-    def _accuracies(self, count: int, readouts: list[str]) -> list[list[list[float]]]:
+    def _measure(
+        self, count: int, readouts: list[str], further: Sequence[Any] = ()
+    ) -> list[evaluation.Measurement]:
         self.between_stages.fit_readouts([task for task in self.samples.tasks if task < count], readouts)
         size = max(64, self.learning.batch_size)
-        evaluator = evaluation.Evaluator(self.network, self.method, self.stream, self.trainer, size)
-        accuracies, self.history.never_predicted = evaluator.measure(count, readouts)
-        return accuracies
+        evaluator = evaluation.Evaluator(self.network, self.method, self.stream, self.trainer, size, further)
+        return evaluator.measure(count, min(count, self.cursor.task + 1), readouts)
 
     def _evaluate_inside_task(self) -> None:
         during, task = self.history.during, self.cursor.task
@@ -371,6 +379,10 @@ class Classifier(ContinualModule):
         for part in self.method.given:
             is_served = self.stream.augment or not part.needs_augmentation
             require(is_served, f"{type(part).__name__} compares two views of a sample: set data.augment")
+        require(
+            self.stream.tokenized_for in (None, describe(self.given_backbone)),
+            "this stream holds the tokens of another backbone: make a new one",
+        )
         self.history.test_sizes = [len(test.y) for test in self.stream.test]
         self.stream.to(self.trainer.strategy.root_device)
         parent = None if self.learner.plans else getattr(self.stream, "parent", None)
@@ -399,7 +411,10 @@ class Classifier(ContinualModule):
         comparison.check_fork(saved, self.learner)
         inherit(self, parent["state_dict"])
         self.history.grow(test_sizes)
-        self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.num_outputs)
+        self.method.forget(self.memory, self.stream.removed)  # type: ignore[attr-defined]
+        self.network.reveal(self.cursor.task - 1)
+        if not self.finished:  # An extension that only removes keeps its readouts' fits.
+            self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.num_outputs)
         self.stage_optimizer.grow(self, lambda kind: self.parameter_groups(self.recipes[kind]))
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
@@ -450,10 +465,13 @@ class Classifier(ContinualModule):
             self.network = self.build_network(layout)
             if self.init:
                 initialize(self.network, self.init)
+        self.network.retire(layout.retired or [])
         if self.outputs == "all" or layout.is_blurry:
             require(layout.scenario != "task", "model.outputs is for a shared head: set data.scenario to class")
             self.network.opens_all = True
         self.method.build(layout.scenario, self.network, self.seed)
+        for metric in self.further_metrics:  # So that one which cannot work fails before training.
+            metric.of(torch.eye(2, self.network.num_outputs).double().softmax(1), torch.arange(2))
         if lightning_internals.has_trainer(self):
             if self.trainer.state.fn == "fit":
                 guards.check_bfloat16(self.trainer, self.network)
@@ -462,6 +480,10 @@ class Classifier(ContinualModule):
 
     def build_network(self, layout: Layout) -> Network:
         given, arguments = self.given_backbone, layout.network_arguments()
+        require(
+            layout.is_text or not isinstance(given, TextEncoder),
+            "TextEncoder needs a column of texts: set data.text",
+        )
         if isinstance(given, nn.Module):
             backbone = copy.deepcopy(given)  # So that one module can start several runs from the same weights.
         else:
@@ -480,7 +502,9 @@ class Classifier(ContinualModule):
         notes = [*super().notes(), *self.method.notes()]
         if self.scenario == "class" and min(map(len, self.layout.outputs)) == 1:
             notes.append("A task with one class is always right in task-IL ACC.")
-        if self._is_pretrained and not getattr(self.given_backbone, "normalizes_itself", False):
+        if self._is_pretrained and not (
+            self.layout.is_text or getattr(self.given_backbone, "normalizes_itself", False)
+        ):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
         is_scaled = self.stream.mean is not None or self.stream.standardize in ("all", "first_task")
         if is_scaled and getattr(self.given_backbone, "normalizes_itself", False):

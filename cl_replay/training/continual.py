@@ -3,7 +3,7 @@
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import asdict
 from numbers import Real
@@ -49,7 +49,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
     scenario: str | None = None
     evaluate_every: int | None = None
     first_task: Recipe | None = None
-    asked_metrics: Sequence[str] = ()
+    asked_metrics: Mapping[str, bool] = {}
+    """For each name in `model.metrics`, whether higher is better."""
     accept_changed_code = False
     """Whether to go on from a checkpoint although a method's code or attributes have changed since."""
     stream: Any
@@ -118,6 +119,9 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def on_task_end(self) -> None:
         """After the task's last stage, and before it is evaluated."""
+
+    def on_task_measured(self) -> None:
+        """After the task's row has joined the matrix."""
 
     def cached_stage(self) -> Any:
         """The present stage's place in a `StageCache`, if runs share their stages."""
@@ -216,6 +220,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.other_rows = {}
         with lightning_internals.validating(self.trainer) if is_due else nullcontext():
             self.history.add_rows(self._measure_row() if is_due else [None] * count, self.other_rows)
+            if is_due:
+                self.on_task_measured()
             self.log_values(self.task_values(task))
             self.cursor, self._mid_epoch = Cursor(task + 1), False  # A callback may save a checkpoint now.
 

@@ -50,6 +50,9 @@ class History:
     test_sizes: list[int] = field(default_factory=list)
     never_predicted: list[str] = field(default_factory=list)
     """The rare classes that the latest evaluation never predicted."""
+    per_class: list[dict[str, Any]] = field(default_factory=list)
+    best_recalls: list[list[float]] = field(default_factory=list)
+    """For each task and each of its classes, the best so far on that task's test samples."""
     other_matrices: dict[str, list[Row]] = field(default_factory=dict)
     """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
 

@@ -1,18 +1,22 @@
 """A run's results, as `results.json` holds them and as they are printed."""
 
 from cl_replay.devices import device_name
-from cl_replay.metric_table import MATRIX, Metric, format_value
+from cl_replay.metric_table import MATRIX, Metric
 from cl_replay.results_file import Results, as_results
+from cl_replay.training.classification import per_class
 from cl_replay.training.continual import ContinualModule
 
 LIBRARIES = ("torchvision", "lightning", "avalanche-lib", "imagecorruptions-imaug")
 
 
 def collect_results(module: ContinualModule) -> Results:
-    history = {name: value for name, value in vars(module.history).items() if name != "other_matrices"}
+    history = {
+        name: x for name, x in vars(module.history).items() if name not in ("other_matrices", "best_recalls")
+    }
     fields = {
         "complete": module.finished,
         "measure": module.measure,
+        "further_metrics": dict(module.asked_metrics),
         "seed": module.seed,
         **module.metrics(),
         **module.matrices(),
@@ -37,20 +41,22 @@ def collect_results(module: ContinualModule) -> Results:
 
 
 def format_results(module: ContinualModule) -> str:
-    count, measure = len(module.stream.sizes), module.measure
+    count, score = len(module.stream.sizes), module.stored_metrics[0]
     lines = []
     for readout in module.readout_names:
         matrices = module.matrices(readout)
         by_readout = f", by {readout}" if len(module.readout_names) > 1 else ""
         lines.append(f"{_title(module)} on each task{by_readout}:")
-        rows = [[format_value(x, measure) for x in row] for row in matrices[MATRIX]]
+        rows = [[score.format(x) for x in row] for row in matrices[MATRIX]]
         width = max([9, *(len(cell) + 2 for row in rows for cell in row)])
         lines.append(" " * 14 + "".join(f"{task:>{width}}" for task in range(count)))
         for task, row in enumerate(rows):
             lines.append(f"after task {task:<3}" + "".join(f"{cell:>{width}}" for cell in row))
         values = module.run_metrics.of(matrices, readout)
-        cells = [f"{_label(m, module)} {format_value(values.get(m.key), measure)}" for m in _shown(module)]
-        lines.append("   ".join(cells))
+        for asked in (None, *module.asked_metrics):
+            shown = [metric for metric in _shown(module) if metric.on_request == asked]
+            lines.append("   ".join(f"{_label(m, module)} {m.format(values.get(m.key))}" for m in shown))
+    lines += per_class.summary(module.history)
     if not module.finished:
         lines.append(f"Unfinished: {len(module.history.matrix)} of {count} tasks are done.")
     return "\n".join([*lines, *(f"Note: {note}" for note in _notes(module))])
@@ -58,17 +64,18 @@ def format_results(module: ContinualModule) -> str:
 
 def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
     """A row for each metric and task, and a column for each readout."""
-    labels = {m.key: _label(m, module) for m in _shown(module) if m.of_last_row}
-    labels |= {f"{module.measure}/task_{task}": f"task {task}" for task in range(module.cursor.task)}
+    rows = [(m.key, _label(m, module), m) for m in _shown(module) if m.of_last_row]
+    rows += [(f"{module.measure}/task_{task}", f"task {task}", rows[0][2]) for task in range(module.cursor.task)]
+    indent = max(16, *(len(label) for _, label, _ in rows))
     readouts = module.readout_names
     prefixes = [module.run_metrics.prefix_of(readout) for readout in readouts]
     width = max(9, *(len(readout) + 2 for readout in readouts))
     lines = [f"{_title(module)}:"]
     if len(readouts) > 1:
-        lines.append(" " * 16 + "".join(f"{readout:>{width}}" for readout in readouts))
-    for key, label in labels.items():
-        cells = [format_value(values.get(prefix + key), module.measure) for prefix in prefixes]
-        lines.append(f"{label:<16}" + "".join(f"{cell:>{width}}" for cell in cells))
+        lines.append(" " * indent + "".join(f"{readout:>{width}}" for readout in readouts))
+    for key, label, metric in rows:
+        cells = [metric.format(values.get(prefix + key)) for prefix in prefixes]
+        lines.append(f"{label:<{indent}}" + "".join(f"{cell:>{width}}" for cell in cells))
     if not module.finished:
         lines.append(f"Unfinished: {module.cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
     lines += [f"Note: {warning}" for warning in module.stream.warnings()]

@@ -32,7 +32,9 @@ class FolderLayout:
         self._places: dict[Path, tuple[Path, Path]] = {}
         places = self._stated(stated) if stated else [(folder, "") for folder in self._found(_unwrapped(root))]
         folders = [folder for folder, _ in places]
-        homes = [each / inner for folder, inner in places if not _is_annotated(folder) for each in _folders(folder)]
+        homes = [
+            each / inner for folder, inner in places if not _is_annotated(folder) for each in subfolders(folder)
+        ]
         # A link to one of these leads to images that have a place already.
         self._entered = {
             place for each in (*folders, *homes) for place in (each.resolve(), *each.resolve().parents)
@@ -64,7 +66,7 @@ class FolderLayout:
         return places
 
     def _found(self, root: Path) -> list[Path]:
-        folders = {folder.name: _unwrapped(folder) for folder in _folders(root)}
+        folders = {folder.name: _unwrapped(folder) for folder in subfolders(root)}
         trees = [name for name, folder in folders.items() if _is_labelled(folder)]
         if any(role_of(name) == "train" for name in trees):
             chosen = choose_splits(str(root), trees)
@@ -84,7 +86,7 @@ class FolderLayout:
             f"{root}: {listed(generic or splits or folders)} cannot be told from classes: {STATE_SPLITS}. "
             + USE_A_DATASET,
         )
-        inner = Counter(each.name for name in trees for each in _folders(folders[name]))
+        inner = Counter(each.name for name in trees for each in subfolders(folders[name]))
         nested = [name for name in trees if not any(map(is_image, _visible(folders[name])))]
         require(
             len(inner.keys() & folders.keys()) < 2
@@ -97,7 +99,7 @@ class FolderLayout:
     def _list_split(self, folder: Path, inner: str, is_test: bool) -> Labelled:
         if _is_annotated(folder):
             return self._list_annotated(folder)
-        require(_folders(folder), f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
+        require(subfolders(folder), f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
         images = []
         for path in _visible(folder):
             if path.is_dir():
@@ -177,7 +179,7 @@ def _visible(folder: Path) -> list[Path]:
     return sorted(paths, key=lambda path: unicodedata.normalize("NFC", path.name))
 
 
-def _folders(folder: Path) -> list[Path]:
+def subfolders(folder: Path) -> list[Path]:
     return [path for path in _visible(folder) if path.is_dir()]
 
 
@@ -190,16 +192,16 @@ def _is_annotated(folder: Path) -> bool:
 
 
 def _is_labelled(folder: Path) -> bool:
-    folders = _folders(folder)
+    folders = subfolders(folder)
     is_one_class = len(folders) == 1 and folders[0].name.lower() not in NOT_CLASSES and role_of(folder.name)
     return len(folders) > 1 or bool(is_one_class) or _is_annotated(folder)
 
 
 def _unwrapped(folder: Path) -> Path:
     """Past folders that hold just one folder of folders, as an unpacked archive often does."""
-    inner = _folders(folder)
+    inner = subfolders(folder)
     if len(inner) != 1 or inner[0].is_symlink() or any(map(is_image, _visible(folder))):
         return folder
     only = inner[0]
-    is_wrapper = _folders(only) and not any(map(is_image, _visible(only)))
+    is_wrapper = subfolders(only) and not any(map(is_image, _visible(only)))
     return _unwrapped(only) if is_wrapper else folder

@@ -47,8 +47,7 @@ def read_images(source: Path, reading: Reading) -> Raw:
     """From a folder or a list."""
     layout, warnings = _layout(source, reading.splits)
     paths = [path for images in layout.splits.values() for path, _ in images]
-    pixels, notes = left_in_files(paths, reading) if reading.lazy else _decoded(paths, reading)
-    axes = "NHWC" if pixels.ndim == 4 and pixels.shape[1 if reading.lazy else 3] == 3 else "NHW"
+    pixels, axes, notes = read_files(paths, reading)
     raw, start = Raw([], axes=axes, left_out=layout.left_out, notes=layout.notes + notes, warnings=warnings), 0
     for name, images in layout.splits.items():
         labels, end = np.array([label for _, label in images]), start + len(images)
@@ -56,6 +55,12 @@ def read_images(source: Path, reading: Reading) -> Raw:
         raw.splits.append(Split(name, x, labels, name, name))
         start = end
     return raw
+
+
+def read_files(paths: list[Path], reading: Reading) -> tuple[Any, str, list[str]]:
+    """The pixels, their axes, and any notes."""
+    pixels, notes = left_in_files(paths, reading) if reading.lazy else _decoded(paths, reading)
+    return pixels, "NHWC" if pixels.ndim == 4 and pixels.shape[1 if reading.lazy else 3] == 3 else "NHW", notes
 
 
 def read_unlabelled(path: Path, reading: Reading) -> tuple[Any, list[str], list[str]]:

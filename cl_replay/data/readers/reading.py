@@ -41,6 +41,8 @@ class Reading:
     lazy: bool | None = None
     test_transform: Any = None
     """As `Transforms`."""
+    encoding: dict[str, Any] | None = None
+    """For a model that has been trained on a table: how it reads a row."""
 
     def __post_init__(self) -> None:
         for role in self.splits or {}:

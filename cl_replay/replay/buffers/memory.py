@@ -71,6 +71,20 @@ class Memory:
         )
         return slots.fill(places, len(self.kept), positions.numpy(), classes)
 
+    def drop(self, removed: list[Tensor]) -> Tensor:
+        """These positions of each task. Returns which of an online buffer's slots stay."""
+        self.kept = [own[~torch.isin(own, gone)] for own, gone in zip(self.kept, removed, strict=True)]
+        stays = np.ones(len(self.slots or ()), bool)
+        if (slots := self.slots) is not None:
+            for task, gone in enumerate(removed):
+                stays &= (slots.tasks != task) | ~np.isin(slots.positions, gone.numpy())
+            slots.tasks, slots.positions, slots.labels = (
+                slots.tasks[stays],
+                slots.positions[stays],
+                slots.labels[stays],
+            )
+        return torch.from_numpy(np.flatnonzero(stays))
+
     def follow_slots(self) -> None:
         """Bring `kept` up to date with what an online buffer has dropped of the finished tasks."""
         if self.slots is not None:

@@ -21,6 +21,8 @@ CLASSES = "classes"
 """The key of the class names, as JSON: among an exported program's extra files, or in an ONNX model's metadata."""
 TEST_TRANSFORM = "test_transform"
 """Likewise the key of what makes a sample of a picture, for a run that had such transforms."""
+ENCODING = "encoding"
+"""And that of what makes a sample of a table's row."""
 
 
 class Standalone(nn.Module):
@@ -42,7 +44,7 @@ class Standalone(nn.Module):
         self.register_buffer("outputs", (~self.network.hidden[task]).nonzero().flatten())
 
     def forward(self, x: Tensor) -> Tensor:
-        if list(x.shape[1:]) != self.shape:
+        if x.ndim == 4 and list(x.shape[1:]) != self.shape:
             down, across = self.shape[1] - x.shape[2], self.shape[2] - x.shape[3]
             x = nn.functional.pad(x.float(), [across // 2, across - across // 2, down // 2, down - down // 2])
         fitted = {key: getattr(self.fitted, key.replace(".", " ")) for key in self.keys}
@@ -53,7 +55,7 @@ class Standalone(nn.Module):
 def export(model: Classifier, path: str | Path, task: int | None = None) -> dict[str, Any]:
     """Write a `.pt2` or an `.onnx` file, for the CPU.
 
-    Returns the `shape` and `dtype` of a sample, its `test_transform`, the `classes`, and the `files` written.
+    Returns a sample's `shape`, `dtype`, `test_transform` and `encoding`, the `classes`, and the `files` written.
     """
     path, layout = Path(path).expanduser(), model.layout
     require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
@@ -71,7 +73,7 @@ def export(model: Classifier, path: str | Path, task: int | None = None) -> dict
     except Exception as error:
         raise UsageError(f"torch cannot export this model: {str(error)[:300]}") from error
     _forget_source_lines(program)
-    facts = {CLASSES: names, TEST_TRANSFORM: layout.test_transform}
+    facts = {CLASSES: names, TEST_TRANSFORM: layout.test_transform, ENCODING: layout.encoding}
     save = _save_onnx if path.suffix == ".onnx" else _save_program
     files = save(program, {key: json.dumps(value) for key, value in facts.items() if value}, path)
     return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), **facts, "files": files}

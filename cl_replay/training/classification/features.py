@@ -21,6 +21,7 @@ from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
 from cl_replay.files import atomic_file
 from cl_replay.models.network import Network
+from cl_replay.models.text import PADDING
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import seeded
 from cl_replay.shared_work import checksum
@@ -41,6 +42,10 @@ class _Samples:
             for x in chunk.cpu().numpy()
         ]
         self.places = dict(zip(self.keys, ((part, row) for part in parts for row in range(len(part))), strict=True))
+
+    def sample(self, key: bytes) -> Tensor:
+        part, row = self.places[key]
+        return part[row]
 
     def batches(self, keys: list[bytes]) -> Iterator[Tensor]:
         places: list[tuple[Any, int]] = [self.places[key] for key in keys]
@@ -80,6 +85,8 @@ def features_of(network: Network, parts: list[Tensor], identity: Any, shows_prog
     folder = None if identity is None else _folder_of(network, parts[0], identity)
     known = _read(folder, network, samples) if folder else {}
     missing = [key for key in samples.places if key not in known]
+    if network.takes_tokens:  # Texts of one length need no padding.
+        missing.sort(key=lambda key: int((samples.sample(key) != PADDING).sum()))
     bar = tqdm(
         desc="Features",
         total=len(missing),

@@ -13,6 +13,7 @@ from cl_replay.devices import placed
 from cl_replay.errors import require, require_choice
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.buffers import Memory
 from cl_replay.replay.columns import Columns
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
@@ -214,6 +215,12 @@ class Method:
             for name, rows in columns.items():
                 if rows.shape[1:] == (before,) and rows.is_floating_point():
                     columns[name] = grown(rows, [len(rows), now], -torch.inf)
+
+    def forget(self, memory: Memory, removed: list[Tensor]) -> None:
+        """Drops these positions of each task from the memory, with all that is recorded for them."""
+        slots = memory.drop(removed)
+        self.slot_columns = {name: rows[slots] for name, rows in self.slot_columns.items()}
+        self.stored_columns.keep(memory.kept)
 
     def changed_by_steps(self) -> dict[str, Any]:
         states = {key: self.states[key] for key in self.keys_in_steps if self.states[key]}

@@ -14,11 +14,13 @@ from cl_replay.data.readers.image_lists import LIST_SUFFIXES
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.sources import load_split
 from cl_replay.data.stream import fingerprint
+from cl_replay.data.tables.settings import TableSettings
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.data.transforms import SETTINGS, Transforms
 from cl_replay.errors import UsageError
 from cl_replay.settings import rebuild
+from cl_replay.training.classification.inputs import read_table
 
 
 def find_tests(increments: list[dict[str, Any]], layout: Layout, test_transform: Any) -> list[Samples | None]:
@@ -27,7 +29,7 @@ def find_tests(increments: list[dict[str, Any]], layout: Layout, test_transform:
     for increment in increments:
         first, checksums = len(tests), increment["tests"]
         found: list[Samples | None] = [None] * len(checksums)
-        for read in (_from_whole_source, _from_test_split):
+        for read in (_from_whole_source, _from_test_split, _from_test_table):
             with suppress(UsageError, OSError):
                 for number, test in enumerate(
                     read(increment, layout, first, test_transform) if None in found else ()
@@ -47,8 +49,9 @@ def stream_arguments(settings: dict[str, Any], test_transform: Any) -> dict[str,
 
 def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[Samples]:
     stream = TaskStream(**stream_arguments(increment["settings"], transform))
+    stream.encoding = layout.encoding
     if first:
-        stream.follow(layout, first)
+        stream.follow(replace(layout, retired=None), first)
     for number, task in enumerate(stream.clean_tasks()[0][: len(increment["tests"])]):
         test = stream.corrupted(task, number).test
         is_same = task.classes == layout.classes[first + number]
@@ -61,7 +64,7 @@ def _from_test_split(increment: dict[str, Any], layout: Layout, first: int, tran
     source = settings.get("source")
     if isinstance(source, str) and Path(source).suffix.lower() in LIST_SUFFIXES:
         source = str(Path(source).parent)
-    if not isinstance(source, str) or not Path(source).exists():
+    if not isinstance(source, str) or not Path(source).exists() or settings.get("label"):
         return
     splits = {"train": name if Path(source).is_dir() else name.split(", ")}
     reading = Reading(settings.get("image_size"), splits, settings.get("axes"), like=layout.sample_form())
@@ -72,3 +75,23 @@ def _from_test_split(increment: dict[str, Any], layout: Layout, first: int, tran
         y = torch.tensor([output_of.get(str(label), -1) for label in labels])
         own = Samples(x, y).take(y >= 0) if (y >= 0).any() else None
         yield Samples(pad(own.x, settings.get("pad_to")), own.y) if own else Samples(x[:0], y[:0])
+
+
+def _from_test_table(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[Samples]:
+    """For when the table of training rows has been deleted."""
+    settings = increment["settings"]
+    if not settings.get("label"):
+        return
+    from cl_replay.data.tables.source import task_values
+
+    source, name = Path(settings["source"]), (settings.get("splits") or {}).get("test", increment["test_split"])
+    found = read_table(layout, settings, (source.parent if source.suffix else source) / name, is_labelled=True)
+    by_column = TableSettings.of(settings)
+    names = task_values(found.table, by_column).to_list() if by_column.task_by else [None] * len(found.labels)
+    for task in range(first, first + len(increment["tests"])):
+        output_of = dict(zip(layout.names[task], layout.outputs[task], strict=True))
+        own = layout.task_names[task] if layout.task_names else None
+        y = torch.tensor(
+            [output_of.get(x, -1) if name == own else -1 for x, name in zip(found.labels, names, strict=True)]
+        )
+        yield Samples(found.x, y).take(y >= 0)

@@ -1,7 +1,8 @@
 """What a finished run keeps so that it can be extended: its buffer's samples, and where its test sets were."""
 
 import hashlib
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,9 @@ from cl_replay.training import checkpoints
 
 FILE = "memory.pt"
 INCREMENTS_KEY = "deliveries"
+OF_EXTENSION = ("run", "remove", "remove_classes", "retire_classes")
 FORMAT = 3
-"""In format 1, the checksum of a test set left out its labels. Format 2 had no `file_sizes`."""
+"""In format 1, the checksum of a test set left out its labels. Format 2 had no `file_sizes` or ids."""
 
 
 @dataclass
@@ -41,12 +43,24 @@ class StoredMemory:
     """A hash of each sample that was ever in a training set, and in a test set."""
     file_sizes: list[int] | None = None
     """Of lazy images. Then `x` holds the bytes of their files, one after another."""
+    ids: Tensor = field(default_factory=lambda: id_hashes([]))
+    trained_ids: Tensor = field(default_factory=lambda: id_hashes([]))
+    """A hash of each kept sample's id, 0 where it has none, and of each id that was ever in a training set."""
+
+    def __post_init__(self) -> None:
+        if not len(self.ids):
+            self.ids = torch.zeros_like(self.y)
 
     @classmethod
     def of(cls, stream: TaskStream, kept: list[Tensor]) -> "StoredMemory":
+        earlier = getattr(stream, "earlier", None)
+        if earlier and stream.first_task == len(stream.sizes):
+            return replace(earlier, run_fingerprint=stream.fingerprint)
         positions = [each.unique() for each in kept]
         rows = torch.cat([stream.rows(task, own) for task, own in enumerate(positions)]).to(stream.task_ids.device)
-        settings = {name: value for name, value in describe(stream)["init_args"].items() if name != "run"}
+        settings = {
+            name: value for name, value in describe(stream)["init_args"].items() if name not in OF_EXTENSION
+        }
         source = settings.get("source")
         if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
             settings["source"] = str(Path(source).expanduser().absolute())
@@ -65,14 +79,48 @@ class StoredMemory:
                 file_sizes.append(len(own))
             x = torch.from_numpy(np.frombuffer(content, np.uint8))
         increments = [increment]
-        earlier = getattr(stream, "earlier", None)
+        ids = trained_ids = (
+            id_hashes(stream.ids) if stream.ids else torch.zeros(sum(stream.sizes[stream.first_task :])).long()
+        )
         trained, tested = hashes([stream.train.x]), hashes([test.x for test in stream.test])
         if earlier:
             increments = [*earlier.increments, *increments]
             trained, tested = torch.cat([earlier.trained, trained]), torch.cat([earlier.tested, tested])
+            ids, trained_ids = torch.cat([earlier.ids, ids]), torch.cat([earlier.trained_ids, ids])
         fingerprints = stream.fingerprint, stream.facts()["source_fingerprint"]
         seen = trained.unique(), tested.unique()
-        return cls(*fingerprints, stream.sizes, positions, x, y, increments, *seen, file_sizes)
+        return cls(
+            *fingerprints,
+            stream.sizes,
+            positions,
+            x,
+            y,
+            increments,
+            *seen,
+            file_sizes,
+            ids[rows.cpu()],
+            trained_ids.unique(),
+        )
+
+    def without(self, is_removed: Tensor) -> "StoredMemory":
+        stays, sizes = ~is_removed, self.file_sizes
+        x = (
+            self.x[stays]
+            if sizes is None
+            else self.x[stays.repeat_interleave(torch.tensor(sizes, dtype=torch.long))]
+        )
+        return replace(
+            self,
+            positions=self.positions_of(stays),
+            x=x,
+            y=self.y[stays],
+            ids=self.ids[stays],
+            file_sizes=sizes and list(itertools.compress(sizes, stays.tolist())),
+        )
+
+    def positions_of(self, is_chosen: Tensor) -> list[Tensor]:
+        by_task = is_chosen.split([len(own) for own in self.positions])
+        return [own[chosen] for own, chosen in zip(self.positions, by_task, strict=True)]
 
     def pictures(self) -> list[Picture]:
         return (
@@ -91,6 +139,18 @@ class StoredMemory:
         content = checkpoints.load_file(path)
         require(content.pop("format") <= FORMAT, f"{path} is from a later cl_replay")
         return cls(increments=content.pop(INCREMENTS_KEY), **content)
+
+
+def count_trained(folder: Path, checkpoint: dict[str, Any], x: Tensor) -> int:
+    """How many of these samples the run in `folder` has trained on, as far as its file tells."""
+    kept = StoredMemory.read(folder / FILE) if (folder / FILE).exists() else None
+    is_own = kept and kept.run_fingerprint == checkpoint[checkpoints.KEY]["fingerprint"]
+    return int(torch.isin(hashes([x]), kept.trained).sum()) if kept and is_own else 0
+
+
+def id_hashes(ids: list[str]) -> Tensor:
+    digests = b"".join(hashlib.blake2b(each.casefold().encode(), digest_size=8).digest() for each in ids)
+    return torch.from_numpy(np.frombuffer(digests, np.int64).copy())
 
 
 def hashes(parts: list[Tensor]) -> Tensor:

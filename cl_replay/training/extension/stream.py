@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import os
 from contextlib import suppress
 from dataclasses import replace
@@ -11,14 +12,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cl_replay.data.decoding import Decoder
 from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.setting_types import PathSetting, SourceSetting
 from cl_replay.data.stream import fingerprint
+from cl_replay.data.summary import Summary
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import UsageError, require
+from cl_replay.files import printable
 from cl_replay.limits import MAX_TASKS
 from cl_replay.replay.buffers import Everything, Memory
 from cl_replay.setting_table import INHERITED, names
@@ -26,6 +30,7 @@ from cl_replay.settings import describe, import_object
 from cl_replay.training import checkpoints
 from cl_replay.training.extension import stored_memory
 from cl_replay.training.extension.old_tests import find_tests, stream_arguments
+from cl_replay.training.extension.removal import ONCE, Removal
 
 
 def read_finished(run: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
@@ -54,13 +59,34 @@ class ExtendedStream(TaskStream):
 
     Args:
         run: The finished run's folder.
-        source: The new data, by default one task.
+        source: The new data, by default one task. It may be left out to remove alone.
+        remove: Rows to drop from the stored memory: a table with their `data.id`, or the samples themselves.
+        remove_classes: Classes whose samples to drop from the stored memory.
+        retire_classes: Classes to drop from the stored memory, and never to predict again.
     """
 
-    def __init__(self, run: PathSetting, source: SourceSetting | None = None, **settings: Any) -> None:
-        require(source is not None or settings.get("benchmark"), "an extension needs new data: set data.source")
-        super().__init__("digits" if source is None else source, **settings)
-        self.run = os.fspath(run)
+    removed: list[Tensor]
+    """For each earlier task, the positions that have left the memory."""
+
+    def __init__(
+        self,
+        run: PathSetting,
+        source: SourceSetting | None = None,
+        remove: PathSetting | None = None,
+        remove_classes: list[int | str] | None = None,
+        retire_classes: list[int | str] | None = None,
+        **settings: Any,
+    ) -> None:
+        self._has_tasks = source is not None or bool(settings.get("benchmark"))
+        require(
+            self._has_tasks or remove or remove_classes or retire_classes,
+            "an extension needs new data: set data.source",
+        )
+        super().__init__(
+            source if source is not None else "digits" if self._has_tasks else os.fspath(run), **settings
+        )
+        self.run, self.remove = os.fspath(run), remove and os.fspath(remove)
+        self.remove_classes, self.retire_classes = remove_classes, retire_classes
 
     def arguments(self) -> dict[str, Any]:
         defaults = {name: each.default for name, each in inspect.signature(TaskStream).parameters.items()}
@@ -68,7 +94,8 @@ class ExtendedStream(TaskStream):
 
     def prepare_data(self) -> None:
         self._read_parent()
-        super().prepare_data()
+        if self._has_tasks:
+            super().prepare_data()
 
     def content_id(self) -> str:
         self.setup()
@@ -87,13 +114,30 @@ class ExtendedStream(TaskStream):
             and self.arguments()["test_transform"] == self.known.test_transform,
             "an extension reads images as its run did: leave data.lazy and data.test_transform as they were",
         )
-        super()._lay_out()
-        require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
-        self._warn_of_leaks(kept)
+        inherited = inherited_settings(self.parent)
+        for name in ("text", "features", "categories") if self.known.encoding else ():
+            is_same = describe(getattr(self, name)) == inherited.get(name)
+            require(
+                is_same or (name == "text" and self.text),
+                f"an extension reads its run's columns: leave data.{name} as it was",
+            )
+        used = [plain for kind in ("numbers", "categories") for plain in (self.known.encoding or {}).get(kind, ())]
+        require(set(used).isdisjoint(self.ignore or ()), "data.ignore names a column that the model was trained on")
+        if self._has_tasks:
+            super()._lay_out()
+            require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
+            self._warn_of_leaks(kept)
+        else:
+            self._lay_out_nothing(kept)
         self._inherit_warnings()
+        removal = Removal(self, kept)
+        kept, self.removed, retired = removal.kept, removal.positions, removal.retired
         tests = find_tests(kept.increments, self.known, self.test_transform)
         self.unmeasured = [task for task, test in enumerate(tests) if test is None]
-        nothing = Samples(*(part[:0] for part in self.test[0]))
+        nothing = self.train.take(torch.arange(0))
+        tests = [
+            test.take(~torch.isin(test.y, torch.tensor(retired))) if test and retired else test for test in tests
+        ]
         self.test = [*(test or nothing for test in tests), *self.test]
         x = kept.x
         if self.lazy_images is not None:
@@ -105,10 +149,34 @@ class ExtendedStream(TaskStream):
         # The old test sets are not in it, so a run resumes whether or not they are still there.
         self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
         self._source_fingerprint = fingerprint([], kept.source_fingerprint + self._source_fingerprint)
-        self.layout = self._joined_layout()
-        self.summary.notes.append(
-            f"The new tasks count from {self.first_task}, and the earlier ones have {len(kept.y):,} kept samples."
+        self.layout = replace(self._joined_layout(), retired=retired or None)
+        first = (
+            f"The new tasks count from {self.first_task}, and the earlier ones" if self._has_tasks else "The tasks"
         )
+        self.summary.notes.append(f"{first} have {len(kept.y):,} kept samples.")
+
+    def _lay_out_nothing(self, kept: stored_memory.StoredMemory) -> None:
+        """In place of new data."""
+        x = (
+            kept.x[:0]
+            if kept.file_sizes is None
+            else ImageFiles([], Decoder(self.known.shape, self._test_transform))
+        )
+        self._hold(Samples(x, kept.y[:0]), [0])
+        self.sizes, self.test, self.fingerprint, self.sample_bytes = (
+            [],
+            [],
+            "",
+            x.element_size() * math.prod(self.known.shape),
+        )
+        self.layout = replace(self.known, outputs=[], classes=[], names=[], task_names=None)
+        self.summary = Summary({}, 0, [], self.known.axes, [], [])
+        self.summary.warnings.append(
+            "Nothing was trained or measured, so these figures are from before the removal: see cl-replay test."
+        )
+
+    def summary_text(self) -> str:
+        return super().summary_text() if self._has_tasks else "\n".join(map(printable, self.summary.notes))
 
     def rows(self, task: int, positions: Tensor) -> Tensor:
         if task >= self.first_task:
@@ -150,6 +218,7 @@ class ExtendedStream(TaskStream):
         """Those of the earlier tasks' data, such as of a class without test samples, still hold."""
         with suppress(OSError, ValueError, KeyError):
             earlier = json.loads((self._folder / "results.json").read_bytes())["data_summary"]["warnings"]
+            earlier = [warning for warning in earlier if not warning.startswith(ONCE)]
             self.summary.warnings += [f"Before task {self.first_task}: {warning}" for warning in earlier]
 
     def facts(self) -> dict[str, Any]:
@@ -182,6 +251,7 @@ class ExtendedStream(TaskStream):
             kind = import_object("data", data["class_path"])
             require(isinstance(kind, type) and issubclass(kind, TaskStream), f"{data['class_path']} is no stream")
             stream = kind(**stream_arguments(data["init_args"], self.test_transform))
+            stream.encoding = self.known.encoding
             stream.setup()
             require(stream.fingerprint == saved["fingerprint"], "its content has changed")
         except UsageError as error:
@@ -195,8 +265,10 @@ class ExtendedStream(TaskStream):
     def _joined_layout(self) -> Layout:
         known, new = self.known, self.layout
         heads = known.heads and [*known.heads, *(max(known.heads) + 1 + n for n in range(len(new.outputs)))]
+        names = [name for own in (known, new) for name in own.task_names or [None] * len(own.outputs)]
         return replace(
             known,
+            task_names=names if any(names) else None,
             outputs=known.outputs + new.outputs,
             classes=known.classes + new.classes,
             names=known.names + new.names,

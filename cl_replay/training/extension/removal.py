@@ -1,0 +1,106 @@
+"""Dropping rows and classes from a run's stored memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from cl_replay.data.image_files import ImageFiles
+from cl_replay.data.readers.reading import listed
+from cl_replay.data.tables.settings import TableSettings
+from cl_replay.errors import require
+from cl_replay.training.classification.inputs import read_inputs
+from cl_replay.training.extension.stored_memory import StoredMemory, hashes, id_hashes
+
+if TYPE_CHECKING:
+    from cl_replay.training.extension.stream import ExtendedStream
+
+ONCE = ("Removed ", "Of the rows to remove", "Nothing was trained")
+"""The beginnings of the warnings that a later extension does not repeat."""
+
+
+class Removal:
+    """What an extension's `remove`, `remove_classes` and `retire_classes` come to."""
+
+    def __init__(self, stream: "ExtendedStream", kept: StoredMemory) -> None:
+        self.stream, self.kept, self.warnings = stream, kept, stream.summary.warnings
+        retiring = self._outputs("retire_classes", stream.retire_classes or ())
+        self.retired = sorted({*(stream.known.retired or ()), *retiring})
+        self._check_retired(retiring)
+        outputs = [*retiring, *self._outputs("remove_classes", stream.remove_classes or ())]
+        is_removed = torch.isin(kept.y, torch.tensor(outputs, dtype=torch.long))
+        if stream.remove:
+            is_removed |= self._named_rows(Path(stream.remove).expanduser())
+        self.positions = kept.positions_of(is_removed)
+        self.kept = self.kept.without(is_removed)
+        if stream.remove or outputs:
+            self.warnings.append(
+                f"Removed {int(is_removed.sum()):,} of the {len(kept.y):,} stored samples. "
+                f"The weights do not forget them, and {stream.run} still holds them."
+            )
+
+    def _outputs(self, setting: str, classes: Sequence[int | str]) -> list[int]:
+        known = self.stream.known
+        pairs = set(zip(chain(*known.names), chain(*known.outputs), strict=True))
+        names, wanted = {name for name, _ in pairs}, set(map(str, classes))
+        require(
+            wanted <= names,
+            f"data.{setting}: the run has no class {listed(wanted - names)}, but {listed(sorted(names))}",
+        )
+        outputs = {output for name, output in pairs if name in wanted}
+        others = sorted(name for name, output in pairs if output in outputs and name not in wanted)
+        require(not others, f"data.{setting}: {listed(others)} has the same output, so name it too")
+        return sorted(outputs)
+
+    def _check_retired(self, retiring: list[int]) -> None:
+        known, new = self.stream.known, self.stream.layout.outputs
+        if not retiring:
+            return
+        require(
+            set(retiring).isdisjoint(chain(*new)), "data.retire_classes: the new data has such samples: drop them"
+        )
+        heads = known.outputs if known.scenario == "task" else [list(chain(*known.outputs, *new))]
+        fewest = min(len(set(own) - set(self.retired)) for own in heads)
+        require(fewest > 1, "data.retire_classes would leave a head with fewer than two classes")
+        self.warnings.append(
+            f"The retired classes {listed(self.stream.retire_classes or ())} count in the matrix up to task "
+            f"{len(known.outputs) - 1} and not after it, which transfer and forgetting include. "
+            "A task with no other class is null."
+        )
+
+    def _named_rows(self, path: Path) -> Tensor:
+        """By their ids if the run has some, and otherwise by their content."""
+        stream, kept = self.stream, self.kept
+        new = stream.train.x
+        if stream.id and TableSettings().is_table(path):
+            from cl_replay.data.tables.table import Table
+
+            require(
+                kept.ids.all(), "data.remove: some stored rows have no id. Set data.id to null, and give whole rows"
+            )
+            ids = Table.read(path, TableSettings.of(vars(stream))).words(stream.id, "id")
+            named, held, arriving = id_hashes(ids.to_list()), kept.ids, id_hashes(stream.ids or [])
+            seen, self.kept = kept.trained_ids, replace(kept, trained_ids=_others(kept.trained_ids, named))
+        else:
+            x = ImageFiles(kept.pictures(), new.decoder) if isinstance(new, ImageFiles) else kept.x
+            named, held, arriving = (
+                hashes([read_inputs(stream.known, vars(stream), path).x]),
+                hashes([x]),
+                hashes([new]),
+            )
+            seen, self.kept = kept.trained, replace(kept, trained=_others(kept.trained, named))
+        require(not torch.isin(arriving, named).any(), f"the new data has rows that {path.name} removes: drop them")
+        if unknown := len(_others(named, seen)):
+            self.warnings.append(
+                f"Of the rows to remove, {unknown:,} of {len(named):,} are none of this run's training rows. "
+                "If they should be, they are written differently, and were not removed."
+            )
+        return torch.isin(held, named)
+
+
+def _others(values: Tensor, named: Tensor) -> Tensor:
+    return values[~torch.isin(values, named)]
