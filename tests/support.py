@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import runpy
 import socket
 import struct
@@ -278,3 +279,38 @@ class Scripted(Strategy):
 
     def plan(self, context):
         return Plan(self.plans[context.task])
+
+
+def write_rows(path, rows, **options):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with Path(path).open("w", newline="", encoding=options.pop("encoding", "utf-8")) as file:
+        writer = csv.DictWriter(file, list(rows[0]), **options)
+        writer.writeheader()
+        writer.writerows(rows)
+    return str(path)
+
+
+def read_rows(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def customers(count=120, seed=0, classes=("stay", "leave"), month=1):
+    """Rows whose class shows, with noise, in `spend`. Every seventh lacks its `age`."""
+    rng = np.random.default_rng(seed)
+    labels = rng.permutation(np.arange(count) % len(classes))
+    return [
+        {
+            "customer": f"c{seed}-{number}",
+            "date": f"2024-{month:02}-{rng.integers(1, 29):02}",
+            "spend": round(rng.normal(100 + 30 * label, 15), 2),
+            "age": "" if number % 7 == 3 else int(rng.integers(18, 60)),
+            "plan": str(rng.choice(["Basic", "Plus", "Max"])),
+            "outcome": classes[label],
+        }
+        for number, label in enumerate(labels)
+    ]
+
+
+def code_blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)

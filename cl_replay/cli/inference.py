@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from cl_replay.training.checkpoints import KEY, read_checkpoint
 from cl_replay.training.classification.inputs import Inputs, read_inputs
 from cl_replay.training.classification.prediction import (
     class_names,
+    own_test_set,
     predict_samples,
     predict_stream,
     scores_of,
@@ -47,7 +49,7 @@ def test(arguments: list[str]) -> None:
             "type": str | None,
             "help": "A labelled table, folder, list or .npz file, in place of the run's test set.",
         },
-        versus={"type": str | None, "help": "An older checkpoint, to compare with on --input."},
+        versus={"type": str | None, "help": "An older checkpoint, to compare with on the same rows."},
         max_loss={
             "type": float | dict[str, float] | None,
             "help": f"Exit with {FAILED} if any metric is more points worse than this, or such as '{{acc: 0.5}}'.",
@@ -56,10 +58,11 @@ def test(arguments: list[str]) -> None:
         output={"type": str | None, "help": "A CSV file for the rows that were right and are now wrong."},
     )
     require(cli.config["ckpt_path"], "cl-replay test needs --ckpt_path")
-    for flag, needed in (("versus", "input"), ("task", "input"), ("max_loss", "versus"), ("output", "versus")):
+    for flag, needed in (("max_loss", "versus"), ("output", "versus")):
         require(cli.config[flag] is None or cli.config[needed], f"--{flag} needs --{needed}")
-    if cli.config["input"]:
-        return _test_on_input(cli)
+    if cli.config["input"] or cli.config["versus"]:
+        return _test_on_rows(cli)
+    require(cli.config["task"] is None, "--task needs --input or --versus")
     model, stream = cli.build("model"), cli.build("data")
     precision = _weights_precision(read_checkpoint(cli.config["ckpt_path"]))
     trainer = inference_trainer(cli.config["trainer"], precision, model.needs_float64 or precision == "64-true")
@@ -68,7 +71,7 @@ def test(arguments: list[str]) -> None:
     print(format_metrics(model, {name.removeprefix("test/"): value for name, value in values.items()}))
 
 
-def _test_on_input(cli: StreamCLI) -> None:
+def _test_on_rows(cli: StreamCLI) -> None:
     config, models = cli.config, [_restored(cli, "test")]
     further, paths = models[0][0].further_metrics, {"new": config["ckpt_path"], "old": config["versus"]}
     _require_not_overwritten(config, "input", "ckpt_path", "versus")
@@ -76,11 +79,20 @@ def _test_on_input(cli: StreamCLI) -> None:
         check_max_loss(config["max_loss"], further)
     if config["versus"]:
         models.append(_restored(StreamCLI("test", "", [f"--ckpt_path={config['versus']}"]), "test"))
-    answers, read = [], []
+    answers, read = [], list[Inputs]()
     for (model, checkpoint), (age, path) in zip(models, paths.items(), strict=False):
         who = f"the {age} model" if config["versus"] else "the model"
         task = settle_task(_placed(model, config), config["task"])
-        found = _read_input(cli, model, checkpoint, is_labelled=True)
+        if config["input"]:
+            found = _read_input(cli, model, checkpoint, is_labelled=True)
+        elif read:
+            forms = [(own.layout.shape, own.layout.dtype, own.layout.encoding) for own, _ in models]
+            require(
+                forms[0] == forms[1], "the two models take samples in different forms: give the rows as --input"
+            )
+            found = replace(read[0], warnings=[])
+        else:
+            found = own_test_set(model, checkpoint, cli.build("data"), config["task"])
         names = class_names(model, task)
         require_matchable(sorted(set(found.labels)), names)
         if unknown := [label for label in found.labels if label not in names]:
@@ -96,7 +108,9 @@ def _test_on_input(cli: StreamCLI) -> None:
     print(verdict.text())
     if config["output"]:
         _write_rows(
-            verdict.broken_rows(read[0].names), config["output"], ["sample", *read[0].names, *CLASS_COLUMNS]
+            verdict.broken_rows(read[0].names),
+            config["output"],
+            [*dict.fromkeys(["sample", *read[0].names]), *CLASS_COLUMNS],
         )
     if config["max_loss"] is not None:
         failures = verdict.failures(config["max_loss"])

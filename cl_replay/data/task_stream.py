@@ -313,7 +313,10 @@ class TaskStream(Stream):
             unused += ["image_size", "lazy", "pad_to", "mean", "std", *["standardize"] * bool(table.text)]
             require(self.standardize != "none", "a table's numbers are always scaled: unset data.standardize")
         for setting in unused:
-            require(getattr(self, setting) in (None, False), f"data.{setting} has no meaning for the source {name}")
+            require(
+                (value := getattr(self, setting)) is None or value is False,
+                f"data.{setting} has no meaning for the source {name}",
+            )
         return load_tables(path, table, self._reading())
 
     def _tokenizer(self) -> dict[str, Any]:

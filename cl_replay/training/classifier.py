@@ -411,10 +411,10 @@ class Classifier(ContinualModule):
         comparison.check_fork(saved, self.learner)
         inherit(self, parent["state_dict"])
         self.history.grow(test_sizes)
-        self.method.forget(self.memory, self.stream.removed)  # type: ignore[attr-defined]
-        self.network.reveal(self.cursor.task - 1)
         if not self.finished:  # An extension that only removes keeps its readouts' fits.
             self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.num_outputs)
+        self.method.forget(self.memory, self.stream.removed, self.network.retired, self.network.num_outputs)  # type: ignore[attr-defined]
+        self.network.reveal(self.cursor.task - 1)
         self.stage_optimizer.grow(self, lambda kind: self.parameter_groups(self.recipes[kind]))
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:

@@ -77,7 +77,7 @@ class History:
         stages = [each["row"] for each in self.after_stage]
         for row in itertools.chain(self.matrix, stages, *self.other_matrices.values()):
             row += [None] * (len(test_sizes) - len(row))
-        self.test_sizes = self.test_sizes + test_sizes[len(self.test_sizes) :]
+        self.test_sizes = [now or before or 0 for now, before in itertools.zip_longest(test_sizes, self.test_sizes)]
         self.untrained = []  # The untrained network never saw the new tasks.
         # Without every test set nothing more is measured inside tasks, and the old measurements would mislead.
         during = self.during if all(test_sizes) else []

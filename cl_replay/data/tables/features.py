@@ -137,9 +137,7 @@ class Features:
         counts = np.bincount(labels)
         for column in sample if len(labels) >= ENOUGH_ROWS else ():
             # In a column's order, nearly every row then has a neighbour of its own class.
-            y = labels[
-                column.to_frame().select(pl.arg_sort_by(pl.nth(0), maintain_order=True)).to_series().to_numpy()
-            ]
+            y = labels[column.rank("ordinal").fill_null(0).to_numpy().argsort(kind="stable")]
             is_same = y[1:] == y[:-1]
             shares = np.bincount(y, np.r_[is_same, False] | np.r_[False, is_same])[counts > 1] / counts[counts > 1]
             if len(shares) > 1 and shares.mean() >= 0.99:

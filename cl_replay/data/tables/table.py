@@ -41,6 +41,7 @@ class Table:
                 frame, first = _read_csv(path, settings.separator or ("tab" if suffix == ".tsv" else ",")), 2
         except pl.exceptions.PolarsError as error:
             raise UsageError(f"cannot read {path}: {str(error).splitlines()[0][:200]}{_remedy(error)}") from error
+        require(not {"\0", "\ufffd"} & set("".join(frame.columns)), f"{path} is not UTF-8 text: save it so")
         require(frame.width <= MAX_COLUMNS, f"{path} has {frame.width:,} columns; the limit is {MAX_COLUMNS:,}")
         require(frame.height, f"{path} has no rows below its first line, {listed(map(repr, frame.columns), 3)}")
         is_used = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series()

@@ -70,9 +70,16 @@ def read_table(layout: Layout, settings: Settings, path: Path, is_labelled: bool
     columns = read_columns([table], named, _reading(layout, settings), raw)
     [x] = columns.encode(layout.encoding or {}, [torch.arange(len(table))], raw)
     shown = [name for name in (named.id, named.text, named.image) if name and table.find(name)]
-    names = {"row": table.row_numbers.tolist()} | {name: table.words(name).to_list() for name in shown}
+    names = {"row": table.row_numbers.tolist()} | {
+        _heading(name): table.column(name).cast(str).to_list() for name in shown
+    }
     warnings = [each for each in raw.warnings + raw.notes if not each.startswith("0 of")]
     return _checked(Inputs(x, warnings, names, labels, table), layout, settings, path)
+
+
+def _heading(column: str) -> str:
+    """A user's column must not take the place of one of ours."""
+    return f"{column} (input)" if column in ("row", "sample", "prediction", "probability", "score") else column
 
 
 def _reading(layout: Layout, settings: Settings) -> Reading:

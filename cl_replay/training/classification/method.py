@@ -211,16 +211,25 @@ class Method:
         self.fitted = {}
         for key, part in self.parts.items():
             part.grow(self.states[key], before, now)
-        for columns in (self.slot_columns, *(own for _, own in self.stored_columns.tasks.values())):
-            for name, rows in columns.items():
-                if rows.shape[1:] == (before,) and rows.is_floating_point():
-                    columns[name] = grown(rows, [len(rows), now], -torch.inf)
+        for columns, name in self._columns_by_output(before):
+            columns[name] = grown(columns[name], [len(columns[name]), now], -torch.inf)
 
-    def forget(self, memory: Memory, removed: list[Tensor]) -> None:
-        """Drops these positions of each task from the memory, with all that is recorded for them."""
+    def forget(self, memory: Memory, removed: list[Tensor], retired: Sequence[int], outputs: int) -> None:
+        """Drops these positions of each task from the memory, and from its columns these and the `retired` outputs."""
         slots = memory.drop(removed)
         self.slot_columns = {name: rows[slots] for name, rows in self.slot_columns.items()}
         self.stored_columns.keep(memory.kept)
+        for columns, name in self._columns_by_output(outputs):
+            columns[name][:, list(retired)] = -torch.inf
+
+    def _columns_by_output(self, outputs: int) -> list[tuple[Tensors, str]]:
+        tables = [self.slot_columns, *(own for _, own in self.stored_columns.tasks.values())]
+        return [
+            (own, name)
+            for own in tables
+            for name, x in own.items()
+            if x.shape[1:] == (outputs,) and x.is_floating_point()
+        ]
 
     def changed_by_steps(self) -> dict[str, Any]:
         states = {key: self.states[key] for key in self.keys_in_steps if self.states[key]}

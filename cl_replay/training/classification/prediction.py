@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from cl_replay.data.image_files import in_batches
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
+from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_tasks
 from cl_replay.settings import describe
 from cl_replay.training import checkpoints, comparison
+from cl_replay.training.classification.inputs import Inputs
 from cl_replay.training.classifier import Classifier
 
 
@@ -38,6 +41,28 @@ def class_names(model: Classifier, task: int) -> list[str]:
 def predict_stream(
     model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None
 ) -> list[dict[str, Any]]:
+    rows = []
+    for number, x, labels in _test_sets(model, checkpoint, stream, task):
+        for row, label in zip(_predict(model, x, number), labels, strict=True):
+            rows.append({"task": number, **row, "label": label})
+    return rows
+
+
+def own_test_set(model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None) -> Inputs:
+    """The test samples of `task`, or of all tasks."""
+    tests = _test_sets(model, checkpoint, stream, task)
+    x = Samples.joined([Samples(x, torch.zeros(len(x))) for _, x, _ in tests]).x
+    rows = [(number, sample, label) for number, _, labels in tests for sample, label in enumerate(labels)]
+    tasks, samples, labels = map(list, zip(*rows, strict=True))
+    gone = sorted(set(range(model.cursor.task)) - set(tasks)) if task is None else []
+    warnings = [f"There is no test data of task {listed(gone)}."] * bool(gone)
+    return Inputs(x, warnings, {"task": tasks, "sample": samples}, labels)
+
+
+def _test_sets(
+    model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None
+) -> list[tuple[int, Tensor, list[str]]]:
+    """Each task with its samples and their classes, but for an inherited one whose test set is gone."""
     learned = _finished_tasks(model)
     tasks = range(learned) if task is None else [task]
     require_tasks("--task", tasks, learned)
@@ -46,16 +71,12 @@ def predict_stream(
     saved, settings = checkpoint[checkpoints.KEY], {"data": describe(stream)}
     comparison.check_for_inference(saved, settings)
     comparison.check_data(saved, settings, stream.fingerprint)
-    rows = []
+    tests = []
     for number in tasks:
-        x, y = stream.test[number]
-        if not len(y):
-            continue  # An inherited task whose test set is gone.
-        names = _output_names(model, number)
-        for row, label in zip(_predict(model, x, number), y.tolist(), strict=True):
-            rows.append({"task": number, **row, "label": names[label]})
-    require(rows, f"the test set of task {task} is gone")
-    return rows
+        (x, y), names = stream.test[number], _output_names(model, number)
+        tests += [(number, x, [names[label] for label in y.tolist()])] * bool(len(y))
+    require(tests, f"the test set of task {listed(tasks)} is gone")
+    return tests
 
 
 def _finished_tasks(model: Classifier) -> int:
