@@ -115,6 +115,19 @@ def collect(parts: Iterable[Tensor], count: int) -> Tensor:
     return whole
 
 
+def divide(x: Any, sizes: list[int]) -> list[Tensor]:
+    """Into parts of these sizes, with no copy."""
+    return [select(x, rows) for rows in torch.arange(len(x)).split(sizes)] if is_lazy(x) else list(x.split(sizes))
+
+
+def join(parts: Sequence[Tensor]) -> Tensor:
+    """With no copy if they are all the parts of one tensor, in order."""
+    whole, sizes = parts[0]._base, list(map(len, parts))
+    if whole is not None and len(whole) == sum(sizes) and all(map(Tensor.is_set_to, whole.split(sizes), parts)):
+        return whole
+    return collect(parts, sum(sizes))
+
+
 def is_lazy(x: Any) -> bool:
     """Whether these samples are `ImageFiles`, which must not all be decoded at once."""
     return hasattr(x, "decoder")

@@ -33,7 +33,7 @@ class Samples(NamedTuple):
         if isinstance(xs[-1], ImageFiles):
             return Samples(ImageFiles.joined(xs), y)
         is_permuted = any(isinstance(x, PermutedRows) for x in xs)
-        return Samples(PermutedRows.joined(xs) if is_permuted else storage.collect(xs, len(y)), y)
+        return Samples(PermutedRows.joined(xs) if is_permuted else storage.join(xs), y)
 
     def inputs(self, rows: Tensor) -> Tensor:
         if isinstance(self.x, ImageFiles):

@@ -23,7 +23,6 @@ FAR = 10
 """In deviations: a column whose median lies further from the training rows' mean gets a warning."""
 DATE = r"^(\d{4}[-/.]\d\d?([-/.]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ T].*)?$"
 LIKE_A_NUMBER = r"^[-+\u{2212}(']?\p{Sc}?\s*[-+]?[.,]?\d[\d.,'\u{2019}\s]*([eE][-+]?\d+)?\s*[%\p{Sc})-]?$"
-NO_NUMBER = "which is no number: mend it, or set data.decimal, or name the column in data.categories or data.ignore"
 
 
 class Features:
@@ -31,9 +30,9 @@ class Features:
 
     def __init__(self, tables: list[Table], numbers: list[str], categories: list[str]) -> None:
         self.tables, self.numbers, self.categories = tables, numbers, categories
-        columns = {name: [_numbers(table, name) for table in tables] for name in numbers}
-        columns |= {name: [_categories(table, name) for table in tables] for name in categories}
-        self.frame = pl.DataFrame({name: pl.concat(parts, rechunk=True) for name, parts in columns.items()})
+        columns = dict(zip(numbers, zip(*(table.numbers(numbers) for table in tables), strict=True), strict=True))
+        columns |= {name: tuple(_categories(table, name) for table in tables) for name in categories}
+        self.frame = pl.DataFrame({name: pl.concat(parts) for name, parts in columns.items()})
 
     @classmethod
     def chosen(cls, tables: list[Table], settings: TableSettings, remarks: Remarks) -> "Features":
@@ -69,14 +68,17 @@ class Features:
         """To these rows alone."""
         is_used = np.zeros(self.frame.height, bool)
         is_used[rows.numpy()] = True
-        frame, numbers, categories = self.frame.filter(is_used), {}, {}
+        numbers, flags, categories, mask = {}, [], {}, pl.Series(is_used)
         for name in self.numbers:
-            mean, deviation = frame[name].mean() or 0.0, frame[name].std(ddof=0) or 0.0
-            numbers[name] = [mean, deviation if deviation > 1e-12 * abs(mean) else 1.0]  # type: ignore[operator, arg-type]
+            values: Any = self.frame[name].filter(mask)
+            mean, deviation = values.mean() or 0.0, values.std(ddof=0) or 0.0
+            numbers[name] = [mean, deviation if deviation > 1e-12 * abs(mean) else 1.0]
+            flags += [name] * values.has_nulls()
         for name in self.categories:
-            counts = frame[name].rename("value").value_counts().sort("count", "value", descending=[True, False])
-            categories[name] = sorted(counts["value"].head(MOST_CATEGORIES))
-        flags = [name for name in self.numbers if frame[name].has_nulls()]
+            counts = self.frame[name].filter(mask).rename("value").value_counts()
+            categories[name] = sorted(
+                counts.sort("count", "value", descending=[True, False])["value"][:MOST_CATEGORIES]
+            )
         kinds = {"numbers": numbers, "categories": [f"{name} ({len(own)})" for name, own in categories.items()]}
         remarks.notes += [f"{kind}: {listed(names, 30)}" for kind, names in kinds.items() if names]
         sample = _spread(pl.Series(np.arange(len(rows)))).to_numpy().copy()
@@ -90,24 +92,26 @@ class Features:
         ]
         dense = [each.fill_null(0) for each in scaled]
         dense += [pl.nth(self.numbers.index(name)).is_null() for name in encoding["flags"]]
-        values = self.frame.select(each.cast(pl.Float32).alias(str(n)) for n, each in enumerate(dense))
         codes, width = [], len(dense)
         for name, known in encoding["categories"].items():
             codes.append(self.frame[name].replace_strict(known, range(width, width + len(known)), default=-1))
             width += len(known)
         self._remark(encoding, codes, remarks)
-        matrix, places = values.to_numpy(order="c"), [each.to_numpy() for each in codes]
-
-        def chunks(rows: Tensor) -> Iterator[Tensor]:
-            for own in (part.numpy() for part in rows.split(storage.chunk_rows([0, width]))):
-                x = np.zeros((len(own), width + 1), np.float32)  # A new category lands in the last column.
-                if dense:
-                    x[:, : len(dense)] = matrix[own]
-                for each in places:
-                    x[np.arange(len(own)), each[own]] = 1
-                yield torch.from_numpy(x[:, :-1])
-
-        return [storage.collect(chunks(rows), len(rows)) for rows in parts]
+        as_floats = [each.cast(pl.Float32).alias(str(number)) for number, each in enumerate(dense)]
+        rows, size = torch.cat(parts).numpy(), storage.chunk_rows([0, width]) // 4 + 1
+        samples = storage.allocate([len(rows) + 1, width], np.dtype(np.float32))
+        places = np.full(self.frame.height, -1)  # A row that is not asked for lands in the last row.
+        places[rows] = np.arange(len(rows))
+        # In the file's order and in chunks, so that nothing but the samples is as large as the table.
+        for start in range(0, self.frame.height, size):
+            frame = self.frame.slice(start, size)
+            chunk = np.zeros((frame.height, width + 1), np.float32)  # A new category lands in the last column.
+            if dense:
+                chunk[:, : len(dense)] = frame.select(as_floats).to_numpy(order="c")
+            for each in codes:
+                chunk[np.arange(frame.height), each.slice(start, size).to_numpy()] = 1
+            samples[places[start : start + size]] = chunk[:, :-1]
+        return [torch.from_numpy(x) for x in np.split(samples, np.cumsum(list(map(len, parts))))[:-1]]
 
     def identities(self) -> np.ndarray:
         return self.frame.hash_rows().to_numpy()
@@ -180,12 +184,6 @@ def _input_columns(table: Table, settings: TableSettings, remarks: Remarks) -> l
     if any(table.frame[name].count() for name in unnamed):
         remarks.left_out.append("a column with no name")
     return list(dict.fromkeys(chosen)) or [name for name in rest if name not in unnamed]
-
-
-def _numbers(table: Table, name: str) -> pl.Series:
-    values, is_bad = table.read_numbers(name)
-    table.refuse(name, is_bad, NO_NUMBER)
-    return values
 
 
 def _categories(table: Table, name: str) -> pl.Series:

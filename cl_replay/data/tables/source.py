@@ -1,7 +1,7 @@
 """Tables as a whole source. Its samples are row numbers until the training rows have fixed the encoding."""
 
+import hashlib
 import re
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,6 +12,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from cl_replay.data import storage
 from cl_replay.data.readers.axes import TOKENS
 from cl_replay.data.readers.domain_folders import images_by_domain
 from cl_replay.data.readers.reading import Raw, Reading, choose_splits, listed, splits_beside
@@ -50,8 +51,9 @@ class TableSource(Source):
             )
         elif self.encoding is None and isinstance(inputs, Texts):
             self.encoding = {"tokenizer": tokenizer()}
-        rows = [own.x for task in tasks for own in (task.train, task.test)]
-        xs = inputs.encode(self.encoding or {}, rows, self.summary)
+        splits = [task.train.x for task in tasks], [task.test.x for task in tasks]
+        xs = inputs.encode(self.encoding or {}, [torch.cat(rows) for rows in splits], self.summary)
+        trains, tests = (storage.divide(x, list(map(len, rows))) for x, rows in zip(xs, splits, strict=True))
         return [
             replace(
                 task,
@@ -59,7 +61,7 @@ class TableSource(Source):
                 test=Samples(test, task.test.y),
                 ids=None if self.ids is None else self.ids.gather(task.train.x.numpy()).to_list(),
             )
-            for task, train, test in zip(tasks, xs[::2], xs[1::2], strict=True)
+            for task, train, test in zip(tasks, trains, tests, strict=True)
         ]
 
 
@@ -68,7 +70,7 @@ def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableS
     if settings.is_table(path):
         files = _files(path, reading.splits, raw)
         tables = [Table.read(file, settings) for file in files]
-        content = [zlib.crc32(file.read_bytes()) for file in files]
+        content = list(map(_digest, files))
     else:
         tables, settings = _domain_tables(path, settings, reading, raw)
         content = [table.frame.drop("image").rows() for table in tables]  # type: ignore[misc]
@@ -157,6 +159,11 @@ def _tasks(tables: list[Table], settings: TableSettings, remarks: Remarks) -> tu
         remarks.left_out.append(f"{count:,} rows of {others}")
     remarks.notes.insert(0, f"tasks by {settings.task_by}: {listed(names, 24)}")
     return names, tasks
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _sorted(names: list[str]) -> list[str]:

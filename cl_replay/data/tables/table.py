@@ -14,6 +14,7 @@ from cl_replay.limits import MAX_CLASSES, MAX_COLUMNS, MAX_TABLE_BYTES
 
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"]
 LARGEST = 1e30
+NO_NUMBER = "which is no number: mend it, or set data.decimal, or name the column in data.categories or data.ignore"
 PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", "quarter": "%Y-Q%q", "year": "%Y"}
 
 
@@ -82,23 +83,23 @@ class Table:
         """Each value in one spelling, whatever the file's format: 3.0 is 3, and TRUE is true. Null is empty."""
         return by_distinct(self.column(name, role).cast(pl.String).fill_null(""), plain_words)
 
-    def read_numbers(self, name: str) -> tuple[pl.Series, pl.Series]:
-        """The values, null where there is none, and which rows hold something else than a number or a gap."""
-        values = self.column(name)
-        if values.dtype.is_numeric():
-            numbers = values.cast(pl.Float64)
-            return numbers.fill_nan(None), numbers.abs().fill_nan(0).fill_null(0) > LARGEST
-        texts = values.cast(pl.String)
+    def numbers(self, names: list[str]) -> list[pl.Series]:
+        """Null where a value is missing."""
+        columns = pl.DataFrame({str(number): self.column(name) for number, name in enumerate(names)})
         if self.decimal == ",":
-            texts = texts.str.replace_many([",", "."], [".", ","])
-        numbers = texts.cast(pl.Float64, strict=False)
-        is_other = numbers.is_null() & texts.is_not_null()
-        if is_other.any():
-            texts = texts.str.strip_chars()
-            numbers = texts.cast(pl.Float64, strict=False)
-            is_other = numbers.is_null() & ~texts.fill_null("").str.to_lowercase().is_in(MISSING)
-        numbers = numbers.fill_nan(None)
-        return numbers, is_other | (numbers.abs() > LARGEST).fill_null(False)
+            columns = columns.with_columns(pl.col(pl.String).str.replace_many([",", "."], [".", ","]))
+        found = []
+        for name, given, values in zip(names, columns, columns.cast(pl.Float64, strict=False), strict=True):
+            if values.null_count() > given.null_count():
+                texts = given.str.strip_chars()
+                values = texts.cast(pl.Float64, strict=False)
+                self.refuse(
+                    name, values.is_null() & ~texts.fill_null("").str.to_lowercase().is_in(MISSING), NO_NUMBER
+                )
+            if max(values.max() or 0, -(values.min() or 0)) > LARGEST:  # type: ignore[operator]
+                self.refuse(name, values.fill_nan(0).abs() > LARGEST, f"which is over {LARGEST:g} in size")
+            found.append(values.fill_nan(None) if values.is_nan().any() else values)
+        return found
 
     def labels(self, name: str) -> pl.Series:
         labels = self.words(name, "label")

@@ -215,7 +215,7 @@ class Method:
             columns[name] = grown(columns[name], [len(columns[name]), now], -torch.inf)
 
     def forget(self, memory: Memory, removed: list[Tensor], retired: Sequence[int], outputs: int) -> None:
-        """Drops these positions of each task from the memory, and from its columns these and the `retired` outputs."""
+        """Drops these positions of each task from the memory and its columns, and the `retired` outputs too."""
         slots = memory.drop(removed)
         self.slot_columns = {name: rows[slots] for name, rows in self.slot_columns.items()}
         self.stored_columns.keep(memory.kept)
