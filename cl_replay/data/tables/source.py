@@ -69,7 +69,7 @@ def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableS
     raw = Raw([])
     if settings.is_table(path):
         files = _files(path, reading.splits, raw)
-        tables = [Table.read(file, settings) for file in files]
+        tables = [Table.read(file, settings, file == files[0] and not reading.encoding) for file in files]
         content = list(map(_digest, files))
     else:
         tables, settings = _domain_tables(path, settings, reading, raw)

@@ -1,7 +1,9 @@
 """One file of rows, and its columns as numbers, labels, categories or dates."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,8 +29,8 @@ class Table:
     decimal: str | None = None
 
     @classmethod
-    def read(cls, path: Path, settings: TableSettings) -> "Table":
-        """Rows with no value at all are dropped."""
+    def read(cls, path: Path, settings: TableSettings, is_first: bool = False) -> "Table":
+        """Rows with no value at all are dropped. `is_first` says that this table decides its columns' kinds."""
         require(path.is_file(), f"there is no table at {path}")
         size, suffix = path.stat().st_size, path.suffix.lower()
         require(size <= MAX_TABLE_BYTES, f"{path} is over {MAX_TABLE_BYTES >> 30} GiB: divide it, and use --extend")
@@ -39,7 +41,7 @@ class Table:
             elif suffix in (".jsonl", ".ndjson"):
                 frame, first = pl.read_ndjson(path.read_bytes(), infer_schema_length=None), 1
             else:
-                frame, first = _read_csv(path, settings.separator or ("tab" if suffix == ".tsv" else ",")), 2
+                frame, first = _read_csv(path, settings, is_first), 2
         except pl.exceptions.PolarsError as error:
             raise UsageError(f"cannot read {path}: {str(error).splitlines()[0][:200]}{_remedy(error)}") from error
         require(not {"\0", "\ufffd"} & set("".join(frame.columns)), f"{path} is not UTF-8 text: save it so")
@@ -153,9 +155,20 @@ def by_distinct(values: pl.Series, function: Callable[[pl.Series], pl.Series]) -
     return values if is_same else values.replace_strict(distinct, results, return_dtype=results.dtype)
 
 
-def _read_csv(path: Path, separator: str) -> pl.DataFrame:
-    """As text, since a guessed type would turn the label 007 into 7."""
-    return pl.read_csv(path, separator=SEPARATORS.get(separator, separator), infer_schema=False, glob=False)
+def _read_csv(path: Path, settings: TableSettings, is_first: bool) -> pl.DataFrame:
+    """As text, since a guessed type would turn the label 007 into 7. Clean inputs are quicker read as numbers."""
+    separator = settings.separator or ("tab" if path.suffix.lower() == ".tsv" else ",")
+    read = partial(pl.read_csv, path, separator=SEPARATORS.get(separator, separator), glob=False)
+    if is_first and not (settings.text or settings.image or settings.decimal):
+        named = [settings.label, settings.id, settings.task_by, *(settings.categories or ())]
+        as_text = {plain_name(name) for name in named if name}
+        with suppress(pl.exceptions.PolarsError):  # The text will show which cell is in the way.
+            kinds = read(n_rows=100).schema.items()
+            numbers = {
+                name: pl.Float64 for name, kind in kinds if kind.is_numeric() and plain_name(name) not in as_text
+            }
+            return read(infer_schema=False, schema_overrides=numbers)
+    return read(infer_schema=False)
 
 
 def _remedy(error: Exception) -> str:
