@@ -43,7 +43,7 @@ def test_an_id_removes_all_of_its_rows_and_no_other(capsys):
     rows = [row | {"customer": f"c{number % 10}"} for number, row in enumerate(customers(60))]
     write_rows("rows/train.csv", rows), write_rows("rows/test.csv", customers(10, 1))
     cli("fit", *QUICK, "--data.source=rows", "--data.id=customer", "--run_dir=old")
-    write_rows("requests.csv", [{"Customer": name} for name in ("c3", " c7", "nobody")])
+    write_rows("requests.csv", [{"Customer": name} for name in ("c3", " c7", "nobody", "c1-0")])
     assert "that requests.csv removes" in refused(
         capsys, "fit", "--extend=old", "--data.remove=requests.csv", "--data.source=rows"
     )
@@ -51,7 +51,8 @@ def test_an_id_removes_all_of_its_rows_and_no_other(capsys):
     stays = [row["customer"] not in ("c3", "c7") for row in rows]
     assert torch.equal(memory("clean")["x"], memory("old")["x"][stays])
     assert all(
-        words in " ".join(results("clean")["notes"]) for words in ("Removed 12 of the 60", "1 of 3 are none")
+        words in " ".join(results("clean")["notes"])
+        for words in ("Removed 12 of the 60", "1 of 4 are none", "1 are test rows")
     )
     shutil.rmtree("old")
     write_rows("more.csv", customers(20, 2)), write_rows("requests.csv", [{"customer": "c0"}])
@@ -109,6 +110,11 @@ def test_retiring_alone_changes_predictions_and_lasts(npz, config, capsys):
     cli("predict", "--ckpt_path=new/last.ckpt", f"--input={data}", "--output=out.csv")
     assert {row["prediction"] for row in read_rows("out.csv")} == {"ant", "cat"}
     cli("test", "--ckpt_path=new/last.ckpt")
+    for rows in ([], [f"--input={data}"]):
+        capsys.readouterr()
+        cli("test", "--ckpt_path=new/last.ckpt", "--versus=old/last.ckpt", *rows)
+        out, err = capsys.readouterr()
+        assert "On 14 rows" in out and "retired classes are left out: bee" in err
     for flag, message in (
         (f"--data.source={data}", "the class bee is retired"),
         ("--data.retire_classes=[ant]", "fewer than two classes"),

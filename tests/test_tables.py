@@ -28,7 +28,7 @@ def test_the_encoding_is_that_of_scikit_learn_fitted_to_the_training_rows(seed):
     write_rows("rows/train.csv", train), write_rows("rows/test.csv", test)
     stream = load("rows", **COLUMNS)
     numbers = [
-        np.array([[float(row[c] or "nan") for c in ("spend", "age")] for row in own]) for own in (train, test)
+        np.array([[float(row[c] or "nan") for c in ("age", "spend")] for row in own]) for own in (train, test)
     ]
     plans = [[[row["plan"].lower()] for row in own] for own in (train, test)]
     scaler, flags = StandardScaler().fit(numbers[0]), MissingIndicator(error_on_new=False).fit(numbers[0])
@@ -43,7 +43,7 @@ def test_the_encoding_is_that_of_scikit_learn_fitted_to_the_training_rows(seed):
 def test_rows_that_are_held_out_or_come_later_do_not_shape_the_encoding():
     write_rows("rows.csv", customers() + [row | {"plan": "Gold"} for row in customers(seed=1, month=2)])
     by_month = {"label": "outcome", "id": "customer", "task_by": "date", "task_period": "month"}
-    spend = load("rows.csv", **by_month, validation=0.4).train.x[:, 0].double()
+    spend = load("rows.csv", **by_month, validation=0.4).train.x[:, 1].double()
     assert (float(spend.mean()), float(spend.std(correction=0))) == pytest.approx((0, 1), abs=1e-6)
     first = load("rows.csv", **by_month, standardize="first_task")
     assert first.encoding["categories"] == {"plan": ["basic", "max", "plus"]}
@@ -53,9 +53,11 @@ def test_a_file_as_people_save_it_gives_the_clean_result():
     rows = customers()
     clean = load(write_rows("clean.csv", rows), **COLUMNS).fingerprint
     text, frame = Path("clean.csv").read_text(), pl.read_csv("clean.csv")
-    shouting = [{f" {key.upper()}": x for key, x in (row | {"plan": row["plan"].upper()}).items()} for row in rows]
+    shouting = [
+        {f" {key.upper()}": x for key, x in reversed((row | {"plan": row["plan"].upper()}).items())} for row in rows
+    ]
     commas = [row | {"spend": str(row["spend"]).replace(".", ",")} for row in rows]
-    Path("gaps.csv").write_text("\n" + text.replace("\n", "\n\n,,,,,\n"))
+    Path("gaps.csv").write_text("\n" + text.replace("\n", "\n\n,,,,,\n  \n"))
     Path("spaces.csv").write_text(text.replace(",", ", "))
     frame.write_parquet("rows.parquet"), frame.write_ndjson("rows.jsonl")
     for path, settings in {

@@ -158,6 +158,7 @@ def test_the_page_on_tables_goes_from_two_files_to_a_verdict_and_an_export(capsy
     for line in "".join(code_blocks("tables.md", "sh")[:-1]).splitlines():
         cli(*shlex.split(line)[1:])
     assert "Passed" in capsys.readouterr().out and sum(results("runs/cleaned")["memory"]) == 160 + 168 - 1
+    assert {row["id"] for row in read_rows("now-wrong.csv")} < {f"c{n}-{row}" for n in (0, 1) for row in range(210)}
     exec(code_blocks("tables.md", "python")[0], found := {})
     expected = read_rows("answers.csv")
     assert found["predictions"] == [row["prediction"] for row in expected] and len(set(found["predictions"])) == 3
@@ -176,7 +177,7 @@ def test_the_page_on_tables_goes_from_two_files_to_a_verdict_and_an_export(capsy
         cli(*backwards, "--model.metrics=null", "--max_loss=5", "--output=wrong.csv")
     out, err = capsys.readouterr()
     assert stop.value.code == 3 and "FAILED: ACC is worse" in out
-    assert "70 rows count as wrong, since it lacks pause" in err and "168 rows equal one of its training" in err
+    assert "70 rows count as wrong, since it lacks pause" in err and "training samples flatter it: 168" in err
     cli("predict", "--ckpt_path=runs/january/last.ckpt", "--input=february.csv", "--output=earlier.csv")
     rows = zip(february, expected, read_rows("earlier.csv"), strict=True)
     broken = [row["customer"] for row, old, new in rows if old["prediction"] == row["outcome"] != new["prediction"]]

@@ -28,6 +28,7 @@ from cl_replay.training.classification.prediction import (
     own_test_set,
     predict_samples,
     predict_stream,
+    retired_names,
     scores_of,
     settle_task,
 )
@@ -79,6 +80,8 @@ def _test_on_rows(cli: StreamCLI) -> None:
         check_max_loss(config["max_loss"], further)
     if config["versus"]:
         models.append(_restored(StreamCLI("test", "", [f"--ckpt_path={config['versus']}"]), "test"))
+    if retired := retired_names(models[0][0]):
+        _warn([f"Rows of the retired classes are left out: {listed(retired)}."])
     answers, read = [], list[Inputs]()
     for (model, checkpoint), (age, path) in zip(models, paths.items(), strict=False):
         who = f"the {age} model" if config["versus"] else "the model"
@@ -93,14 +96,14 @@ def _test_on_rows(cli: StreamCLI) -> None:
             found = replace(read[0], warnings=[])
         else:
             found = own_test_set(model, checkpoint, cli.build("data"), config["task"])
-        names = class_names(model, task)
+        found, names = found.without(retired) if retired else found, class_names(model, task)
         require_matchable(sorted(set(found.labels)), names)
         if unknown := [label for label in found.labels if label not in names]:
             found.warnings.append(
                 f"{len(unknown):,} rows count as wrong, since it lacks {listed(dict.fromkeys(unknown))}."
             )
         if count := count_trained(Path(path).expanduser().parent, checkpoint, found.x):
-            found.warnings.append(f"{count:,} rows equal one of its training samples, which flatters it.")
+            found.warnings.append(f"Rows that equal one of its training samples flatter it: {count:,}.")
         _warn(f"For {who}: {warning}" for warning in found.warnings)
         answers.append((names, scores_of(model, found.x, task)))
         read.append(found)

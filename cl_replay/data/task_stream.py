@@ -97,6 +97,7 @@ class TaskStream(Stream):
     """How many tasks come before those of `source`, in an extension."""
     ids: list[str] | None = None
     """Of the rows of `source` in `train`, where a table names them."""
+    test_ids: list[list[str] | None]
     encoding: Encoding | None = None
     """How a table's rows become samples. It is fitted to the training rows, unless a model's is set here first."""
     tokenized_for: Any = None
@@ -390,7 +391,7 @@ class TaskStream(Stream):
             )
         mean, std = self._standardization(scale, first_task)
         self._hold(train, self.sizes)
-        self.ids = ids or None
+        self.ids, self.test_ids = ids or None, [task.test_ids for task in tasks]
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
         classes, names = [task.classes for task in tasks], [task.names for task in tasks]
         self.layout = Layout(

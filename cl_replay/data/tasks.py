@@ -62,7 +62,8 @@ class Task:
     """A benchmark's task label. Tasks that have the same one share a head."""
     name: str | None = None
     ids: list[str] | None = None
-    """Of the training samples, where a table names its rows."""
+    test_ids: list[str] | None = None
+    """Of the training and the test samples, where a table names its rows."""
 
 
 def untested(tasks: list[Task], first: int) -> list[str]:

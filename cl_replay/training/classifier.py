@@ -410,8 +410,8 @@ class Classifier(ContinualModule):
         self.on_load_checkpoint({checkpoints.KEY: saved, checkpoints.FORK_POINT: True})
         comparison.check_fork(saved, self.learner)
         inherit(self, parent["state_dict"])
-        self.history.grow(test_sizes)
-        if not self.finished:  # An extension that only removes keeps its readouts' fits.
+        if not self.finished:  # An extension that only removes keeps its figures, and its readouts' fits.
+            self.history.grow(test_sizes)
             self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.num_outputs)
         self.method.forget(self.memory, self.stream.removed, self.network.retired, self.network.num_outputs)  # type: ignore[attr-defined]
         self.network.reveal(self.cursor.task - 1)

@@ -43,6 +43,8 @@ def collect_results(module: ContinualModule) -> Results:
 def format_results(module: ContinualModule) -> str:
     count, score = len(module.stream.sizes), module.stored_metrics[0]
     lines = []
+    if getattr(module.stream, "first_task", 0) == count:  # An extension that only removes has measured nothing.
+        return "\n".join(f"Note: {note}" for note in module.stream.summary.warnings)
     for readout in module.readout_names:
         matrices = module.matrices(readout)
         by_readout = f", by {readout}" if len(module.readout_names) > 1 else ""

@@ -62,7 +62,7 @@ class Features:
         unused = [name for name in stated if name.strip() not in categories]
         require(not unused, f"data.categories: {listed(unused)} is no input: add it to data.features")
         require(numbers or categories, f"{table.path} has no column to learn from. {' '.join(remarks.warnings)}")
-        return cls(tables, numbers, categories)
+        return cls(tables, sorted(numbers, key=plain_name), sorted(categories, key=plain_name))
 
     def fit(self, rows: Tensor, labels: Tensor, remarks: Remarks) -> Encoding:
         """To these rows alone."""

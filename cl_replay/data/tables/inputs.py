@@ -98,5 +98,5 @@ def read_inputs(tables: list[Table], settings: TableSettings, reading: Reading, 
     named = [settings.label, settings.text, settings.image, settings.id, settings.task_by]
     used = {table.find(name) for name in named if name} | {table.column(name, "ignore").name for name in ignored}
     if unused := [name for name in table.frame.columns if name not in used]:
-        remarks.left_out.append(f"the columns {listed(unused)}")
+        remarks.left_out.append(f"the columns {listed(name or '(unnamed)' for name in unused)}")
     return inputs

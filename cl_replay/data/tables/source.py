@@ -60,6 +60,7 @@ class TableSource(Source):
                 train=Samples(train, task.train.y),
                 test=Samples(test, task.test.y),
                 ids=None if self.ids is None else self.ids.gather(task.train.x.numpy()).to_list(),
+                test_ids=None if self.ids is None else self.ids.gather(task.test.x.numpy()).to_list(),
             )
             for task, train, test in zip(tasks, trains, tests, strict=True)
         ]
@@ -102,7 +103,7 @@ def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableS
         *(train, y[train], test, y[test], classes, names),
         Summary.of(split_names, [len(train), len(test)], names, axes, raw),
         inputs=inputs,
-        ids=tables[0].words(settings.id, "id") if settings.id else None,
+        ids=pl.concat([table.words(settings.id, "id") for table in tables]) if settings.id else None,
         encoding=reading.encoding,
         checksum=fingerprint([inputs.pixels] if isinstance(inputs, Images) else [], repr(content)),
         task_names=task_names,

@@ -43,11 +43,18 @@ class Table:
             else:
                 frame, first = _read_csv(path, settings, is_first), 2
         except pl.exceptions.PolarsError as error:
-            raise UsageError(f"cannot read {path}: {str(error).splitlines()[0][:200]}{_remedy(error)}") from error
+            raise UsageError(
+                f"cannot read {path}: {str(error).splitlines()[0][:200]}{_remedy(error, suffix)}"
+            ) from error
         require(not {"\0", "\ufffd"} & set("".join(frame.columns)), f"{path} is not UTF-8 text: save it so")
         require(frame.width <= MAX_COLUMNS, f"{path} has {frame.width:,} columns; the limit is {MAX_COLUMNS:,}")
-        require(frame.height, f"{path} has no rows below its first line, {listed(map(repr, frame.columns), 3)}")
+        require(frame.height, f"{path} has no rows below its first line. Lines must end in LF or CRLF")
         is_used = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+        if frame.dtypes[0] == pl.String and frame.width > 1:  # A line of spaces fills the first column.
+            has_others = frame[:, 1:].select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+            is_used = (
+                has_others if has_others.all() else has_others | (frame[:, 0].fill_null("").str.strip_chars() != "")
+            )
         require(is_used.any(), f"{path} has no rows")
         return cls(path, frame.filter(is_used), np.flatnonzero(is_used.to_numpy()) + first, settings.decimal)
 
@@ -78,7 +85,7 @@ class Table:
         if count := is_bad.sum():
             first = is_bad.arg_true()[0]
             value, more = self.column(name)[first], f" (and {count - 1:,} more rows)" * (count > 1)
-            shown = "empty" if value is None else repr(listed([value]))
+            shown = "empty" if value in (None, "") else repr(listed([value]))
             raise UsageError(f"{self.path}, row {self.row_numbers[first]}{more}: {name} is {shown}, {problem}")
 
     def words(self, name: str, role: str = "") -> pl.Series:
@@ -171,7 +178,9 @@ def _read_csv(path: Path, settings: TableSettings, is_first: bool) -> pl.DataFra
     return read(infer_schema=False)
 
 
-def _remedy(error: Exception) -> str:
+def _remedy(error: Exception, suffix: str) -> str:
+    if suffix in (".jsonl", ".ndjson"):
+        return ". Each line must be one JSON object, in UTF-8, with null for a missing value"
     if "utf-8" in str(error).lower():
         return ". Save it as UTF-8"
     if "more fields" in str(error):

@@ -1,6 +1,7 @@
 """Samples from outside a run's own data, read as its model takes them."""
 
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.data import storage
 from cl_replay.data.augment import pad
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.arrays import as_samples
@@ -33,6 +35,15 @@ class Inputs:
     """The columns that tell a user which sample is which."""
     labels: list[str] = field(default_factory=list)
     table: Any = None
+
+    def without(self, classes: list[str]) -> "Inputs":
+        stays = [label not in classes for label in self.labels]
+        require(any(stays), "every row is of a retired class")
+        x = storage.select(self.x, torch.tensor(stays).nonzero().flatten())
+        names = {
+            key: list(compress(own, stays)) for key, own in ({"sample": range(len(stays))} | self.names).items()
+        }
+        return Inputs(x, self.warnings, names, list(compress(self.labels, stays)))
 
 
 def read_inputs(layout: Layout, settings: Settings, path: Path, is_labelled: bool = False) -> Inputs:

@@ -1,5 +1,6 @@
 """A trained classifier's predictions, as rows with the data's own class names."""
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -43,8 +44,9 @@ def predict_stream(
 ) -> list[dict[str, Any]]:
     rows = []
     for number, x, labels in _test_sets(model, checkpoint, stream, task):
-        for row, label in zip(_predict(model, x, number), labels, strict=True):
-            rows.append({"task": number, **row, "label": label})
+        ids = stream.test_ids[number] or [""] * len(labels)
+        for row, label, own in zip(_predict(model, x, number), labels, ids, strict=True):
+            rows.append({"task": number, **({"id": own} if stream.id else {}), **row, "label": label})
     return rows
 
 
@@ -56,7 +58,15 @@ def own_test_set(model: Classifier, checkpoint: dict[str, Any], stream: TaskStre
     tasks, samples, labels = map(list, zip(*rows, strict=True))
     gone = sorted(set(range(model.cursor.task)) - set(tasks)) if task is None else []
     warnings = [f"There is no test data of task {listed(gone)}."] * bool(gone)
-    return Inputs(x, warnings, {"task": tasks, "sample": samples}, labels)
+    names = {"task": tasks, "sample": samples}
+    if stream.id:
+        names["id"] = [each for number, _, own in tests for each in stream.test_ids[number] or [""] * len(own)]
+    return Inputs(x, warnings, names, labels)
+
+
+def retired_names(model: Classifier) -> list[str]:
+    pairs = zip(chain(*model.layout.names), chain(*model.layout.outputs), strict=True)
+    return sorted({name for name, output in pairs if output in model.network.retired})
 
 
 def _test_sets(

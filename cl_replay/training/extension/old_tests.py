@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +23,24 @@ from cl_replay.errors import UsageError
 from cl_replay.settings import rebuild
 from cl_replay.training.classification.inputs import read_table
 
+TestSet = tuple[Samples, list[str] | None]
+"""With its rows' ids, if they have any."""
 
-def find_tests(increments: list[dict[str, Any]], layout: Layout, test_transform: Any) -> list[Samples | None]:
+
+def find_tests(increments: list[dict[str, Any]], layout: Layout, test_transform: Any) -> list[TestSet | None]:
     """For each task its test set, if exactly that one can still be read."""
-    tests: list[Samples | None] = []
+    tests: list[TestSet | None] = []
     for increment in increments:
         first, checksums = len(tests), increment["tests"]
-        found: list[Samples | None] = [None] * len(checksums)
+        found: list[TestSet | None] = [None] * len(checksums)
         for read in (_from_whole_source, _from_test_split, _from_test_table):
             with suppress(UsageError, OSError):
-                for number, test in enumerate(
+                for number, (test, ids) in enumerate(
                     read(increment, layout, first, test_transform) if None in found else ()
                 ):
                     # A checksum from format 1 of the stored memory is of the inputs alone.
                     if checksums[number] in (fingerprint(test), fingerprint([test.x])):
-                        found[number] = test
+                        found[number] = test, ids
         tests += found
     return tests
 
@@ -47,7 +51,7 @@ def stream_arguments(settings: dict[str, Any], test_transform: Any) -> dict[str,
     return arguments | ({"test_transform": test_transform} if settings.get("test_transform") else {})
 
 
-def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[Samples]:
+def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[TestSet]:
     stream = TaskStream(**stream_arguments(increment["settings"], transform))
     stream.encoding = layout.encoding
     if first:
@@ -55,10 +59,11 @@ def _from_whole_source(increment: dict[str, Any], layout: Layout, first: int, tr
     for number, task in enumerate(stream.clean_tasks()[0][: len(increment["tests"])]):
         test = stream.corrupted(task, number).test
         is_same = task.classes == layout.classes[first + number]
-        yield test.relabelled(layout.outputs[first + number]) if is_same else Samples(test.x[:0], test.y[:0])
+        test = test.relabelled(layout.outputs[first + number]) if is_same else Samples(test.x[:0], test.y[:0])
+        yield test, task.test_ids
 
 
-def _from_test_split(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[Samples]:
+def _from_test_split(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[TestSet]:
     """For when the training folder or arrays have been deleted."""
     settings, name = increment["settings"], increment["test_split"]
     source = settings.get("source")
@@ -74,10 +79,10 @@ def _from_test_split(increment: dict[str, Any], layout: Layout, first: int, tran
         output_of = dict(zip(map(str, layout.classes[task]), layout.outputs[task], strict=True))
         y = torch.tensor([output_of.get(str(label), -1) for label in labels])
         own = Samples(x, y).take(y >= 0) if (y >= 0).any() else None
-        yield Samples(pad(own.x, settings.get("pad_to")), own.y) if own else Samples(x[:0], y[:0])
+        yield Samples(pad(own.x, settings.get("pad_to")), own.y) if own else Samples(x[:0], y[:0]), None
 
 
-def _from_test_table(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[Samples]:
+def _from_test_table(increment: dict[str, Any], layout: Layout, first: int, transform: Any) -> Iterator[TestSet]:
     """For when the table of training rows has been deleted."""
     settings = increment["settings"]
     if not settings.get("label"):
@@ -87,6 +92,7 @@ def _from_test_table(increment: dict[str, Any], layout: Layout, first: int, tran
     source, name = Path(settings["source"]), (settings.get("splits") or {}).get("test", increment["test_split"])
     found = read_table(layout, settings, (source.parent if source.suffix else source) / name, is_labelled=True)
     by_column = TableSettings.of(settings)
+    ids = found.table.words(by_column.id).to_list() if by_column.id else None
     names = task_values(found.table, by_column).to_list() if by_column.task_by else [None] * len(found.labels)
     for task in range(first, first + len(increment["tests"])):
         output_of = dict(zip(layout.names[task], layout.outputs[task], strict=True))
@@ -94,4 +100,4 @@ def _from_test_table(increment: dict[str, Any], layout: Layout, first: int, tran
         y = torch.tensor(
             [output_of.get(x, -1) if name == own else -1 for x, name in zip(found.labels, names, strict=True)]
         )
-        yield Samples(found.x, y).take(y >= 0)
+        yield Samples(found.x, y).take(y >= 0), ids and list(compress(ids, (y >= 0).tolist()))

@@ -1,8 +1,9 @@
 """Dropping rows and classes from a run's stored memory."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, compress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +14,9 @@ from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.tables.settings import TableSettings
 from cl_replay.errors import require
+from cl_replay.files import printable
 from cl_replay.training.classification.inputs import read_inputs
+from cl_replay.training.extension.old_tests import TestSet
 from cl_replay.training.extension.stored_memory import StoredMemory, hashes, id_hashes
 
 if TYPE_CHECKING:
@@ -26,8 +29,8 @@ ONCE = ("Removed ", "Of the rows to remove", "Nothing was trained")
 class Removal:
     """What an extension's `remove`, `remove_classes` and `retire_classes` come to."""
 
-    def __init__(self, stream: "ExtendedStream", kept: StoredMemory) -> None:
-        self.stream, self.kept, self.warnings = stream, kept, stream.summary.warnings
+    def __init__(self, stream: "ExtendedStream", kept: StoredMemory, tests: list[TestSet]) -> None:
+        self.stream, self.kept, self.tests, self.warnings = stream, kept, tests, stream.summary.warnings
         retiring = self._outputs("retire_classes", stream.retire_classes or ())
         self.retired = sorted({*(stream.known.retired or ()), *retiring})
         self._check_retired(retiring)
@@ -38,10 +41,19 @@ class Removal:
         self.positions = kept.positions_of(is_removed)
         self.kept = self.kept.without(is_removed)
         if stream.remove or outputs:
-            self.warnings.append(
-                f"Removed {int(is_removed.sum()):,} of the {len(kept.y):,} stored samples. "
-                f"The weights do not forget them, and {stream.run} still holds them."
+            count, stored = int(is_removed.sum()), len(kept.y)
+            done = (
+                f"Removed {count:,} of the {stored:,} stored samples."
+                if stored
+                else "Removed nothing, since the run stores no samples."
             )
+            parent = f" {stream.run} still holds them." * bool(count)
+            self.warnings.append(f"{done}{parent} The weights do not forget: only training anew does that.")
+
+    def without_retired(self, test: TestSet) -> TestSet:
+        samples, ids = test
+        stays = ~torch.isin(samples.y, torch.tensor(self.retired, dtype=torch.long))
+        return (samples.take(stays), ids and list(compress(ids, stays.tolist()))) if self.retired else test
 
     def _outputs(self, setting: str, classes: Sequence[int | str]) -> list[int]:
         known = self.stream.known
@@ -67,7 +79,7 @@ class Removal:
         fewest = min(len(set(own) - set(self.retired)) for own in heads)
         require(fewest > 1, "data.retire_classes would leave a head with fewer than two classes")
         self.warnings.append(
-            f"The retired classes {listed(self.stream.retire_classes or ())} count in the matrix up to task "
+            f"Retired: {listed(self.stream.retire_classes or ())}. Such samples count in the matrix up to task "
             f"{len(known.outputs) - 1} and not after it, which transfer and forgetting include. "
             "A task with no other class is null."
         )
@@ -82,21 +94,25 @@ class Removal:
             require(
                 kept.ids.all(), "data.remove: some stored rows have no id. Set data.id to null, and give whole rows"
             )
-            ids = Table.read(path, TableSettings.of(vars(stream))).words(stream.id, "id")
-            named, held, arriving = id_hashes(ids.to_list()), kept.ids, id_hashes(stream.ids or [])
+            names = Table.read(path, TableSettings.of(vars(stream))).words(stream.id, "id").to_list()
+            named, held, arriving = id_hashes(names), kept.ids, id_hashes(stream.ids or [])
+            tested = id_hashes([each for _, ids in self.tests for each in ids or ()])
             seen, self.kept = kept.trained_ids, replace(kept, trained_ids=_others(kept.trained_ids, named))
         else:
+            found = read_inputs(stream.known, vars(stream), path)
+            names = next(iter(found.names.values()), list(range(len(found.x))))
             x = ImageFiles(kept.pictures(), new.decoder) if isinstance(new, ImageFiles) else kept.x
-            named, held, arriving = (
-                hashes([read_inputs(stream.known, vars(stream), path).x]),
-                hashes([x]),
-                hashes([new]),
-            )
+            named, held, arriving, tested = hashes([found.x]), hashes([x]), hashes([new]), kept.tested
             seen, self.kept = kept.trained, replace(kept, trained=_others(kept.trained, named))
         require(not torch.isin(arriving, named).any(), f"the new data has rows that {path.name} removes: drop them")
-        if unknown := len(_others(named, seen)):
+        if count := int(torch.isin(named, tested).sum()):
             self.warnings.append(
-                f"Of the rows to remove, {unknown:,} of {len(named):,} are none of this run's training rows. "
+                f"Of the rows to remove, {count:,} are test rows. Those are read from your files, not stored."
+            )
+        if unknown := list(compress(names, (~torch.isin(named, torch.cat([seen, tested]))).tolist())):
+            print(printable(f"Not found: {listed(unknown)}"), file=sys.stderr)  # A warning would store these ids.
+            self.warnings.append(
+                f"Of the rows to remove, {len(unknown):,} of {len(named):,} are none of this run's rows. "
                 "If they should be, they are written differently, and were not removed."
             )
         return torch.isin(held, named)

@@ -130,15 +130,13 @@ class ExtendedStream(TaskStream):
         else:
             self._lay_out_nothing(kept)
         self._inherit_warnings()
-        removal = Removal(self, kept)
-        kept, self.removed, retired = removal.kept, removal.positions, removal.retired
         tests = find_tests(kept.increments, self.known, self.test_transform)
         self.unmeasured = [task for task, test in enumerate(tests) if test is None]
-        nothing = self.train.take(torch.arange(0))
-        tests = [
-            test.take(~torch.isin(test.y, torch.tensor(retired))) if test and retired else test for test in tests
-        ]
-        self.test = [*(test or nothing for test in tests), *self.test]
+        removal = Removal(self, kept, [test for test in tests if test])
+        kept, self.removed, retired = removal.kept, removal.positions, removal.retired
+        nothing = self.train.take(torch.arange(0)), None
+        old = [removal.without_retired(test) if test else nothing for test in tests]
+        self.test, self.test_ids = [own for own, _ in old] + self.test, [ids for _, ids in old] + self.test_ids
         x = kept.x
         if self.lazy_images is not None:
             decoder = self.lazy_images.decoder  # One for all, so that they share its workers.
@@ -170,6 +168,7 @@ class ExtendedStream(TaskStream):
             x.element_size() * math.prod(self.known.shape),
         )
         self.layout = replace(self.known, outputs=[], classes=[], names=[], task_names=None)
+        self.test_ids = []
         self.summary = Summary({}, 0, [], self.known.axes, [], [])
         self.summary.warnings.append(
             "Nothing was trained or measured, so these figures are from before the removal: see cl-replay test."
@@ -219,7 +218,9 @@ class ExtendedStream(TaskStream):
         with suppress(OSError, ValueError, KeyError):
             earlier = json.loads((self._folder / "results.json").read_bytes())["data_summary"]["warnings"]
             earlier = [warning for warning in earlier if not warning.startswith(ONCE)]
-            self.summary.warnings += [f"Before task {self.first_task}: {warning}" for warning in earlier]
+            self.summary.warnings += [
+                x if x.startswith("Before task") else f"Before task {self.first_task}: {x}" for x in earlier
+            ]
 
     def facts(self) -> dict[str, Any]:
         return {**super().facts(), "inherited_tasks": self.first_task}
@@ -235,7 +236,7 @@ class ExtendedStream(TaskStream):
     def _read_parent(self) -> None:
         if not hasattr(self, "known"):
             is_there = Path(self.run).expanduser().exists()
-            require(is_there, f"this run extends {self.run}, which is gone: set data.run")
+            require(is_there, f"this run extends {self.run}, which is gone: set data.run, or give rows as --input")
             self._folder, self.parent = read_finished(self.run)
             self.known = Layout(**json.loads(self.parent[checkpoints.KEY]["layout"]))
             self.follow(self.known, len(self.known.outputs))
