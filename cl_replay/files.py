@@ -56,6 +56,13 @@ def read_yaml(path: Path, names_under: tuple[str, ...] = ()) -> Any:
         raise UsageError(f"cannot read {path}: {error}") from error
 
 
+def read_yaml_value(text: str) -> Any:
+    try:
+        return yaml.load(text, _NoRepeats)
+    except yaml.YAMLError as error:
+        raise UsageError(f"cannot read {text!r}: {error}") from error
+
+
 def _keep_as_text(node: yaml.Node, loader: yaml.SafeLoader) -> None:
     """YAML would take the name `off` for False, and `0.1` and `0.10` for one name."""
     names = [node]

@@ -139,7 +139,7 @@ class Metric:
         return self.exists_in(scenario) and self.shown_in in (None, scenario)
 
     def of(self, matrix: "Tensor", facts: dict[str, Any]) -> "Tensor":
-        return self.formula(matrix, facts[self.also_takes]) if self.also_takes else self.formula(matrix)
+        return self.formula(matrix, facts.get(self.also_takes) or {}) if self.also_takes else self.formula(matrix)
 
     @property
     def unit(self) -> int:
@@ -151,11 +151,49 @@ class Metric:
         return f"{100 * value:{sign}z.2f}" if self.in_percent else f"{value:{sign}z.4f}"
 
 
+def _oriented(formula: Callable[..., "Tensor"], sign: int) -> Callable[..., "Tensor"]:
+    """Whichever way a measure runs, a negative transfer and a positive forgetting mean that it got worse."""
+    return lambda matrix, *others: formula(sign * matrix, *([sign * x for x in each] for each in others))
+
+
+def _watched(name: str, is_change: bool, matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
+    values = [*watched.get(name, []), *[None] * (len(matrix) + 1)]
+    before, now = values[0] if is_change else 0.0, values[len(matrix)]
+    return matrix.new_tensor(math.nan if before is None or now is None else now - before)
+
+
+def own_metrics(measure: str, higher_is_better: bool) -> list[Metric]:
+    """Of a `Scorecard` whose measure is not accuracy."""
+    sign, own = 1 if higher_is_better else -1, partial(Metric, in_percent=False)
+    return [
+        own(measure, measure, average_accuracy, headline=True, sign=sign),
+        own("forgetting", "forgetting", _oriented(forgetting, sign), headline=True, sign=-1),
+        own("bwt", "BWT", _oriented(backward_transfer, sign)),
+        own("bwt_final", "final BWT", _oriented(final_backward_transfer, sign)),
+        own("fwt", "FWT", _oriented(forward_transfer, sign), also_takes="untrained"),
+        replace(JUST_LEARNED, sign=sign, in_percent=False),
+    ]
+
+
+def watched_metrics(name: str, score: Metric) -> list[Metric]:
+    """For a set that is never trained on: its latest score, and that minus its score before the first task."""
+    own, key = partial(replace, score, also_takes="watched", title="", of_last_row=False), f"{score.key}_{name}"
+    return [
+        own(key=key, label=f"{name} {score.label}", formula=partial(_watched, name, False)),
+        own(
+            key=f"{key}_change", label=f"its change, {name}", formula=partial(_watched, name, True), headline=False
+        ),
+    ]
+
+
 def _on_request(name: str, higher_is_better: bool = True) -> list[Metric]:
     """For a name in `model.metrics`: its final value, and its transfer."""
     label, matrix, sign = NAMED_METRICS.get(name, name), f"matrix_{name}", 1 if higher_is_better else -1
     own = partial(Metric, matrix=matrix, on_request=name, sign=sign, in_percent=name in NAMED_METRICS)
-    final, transfer = partial(own, of_last_row=True), own(f"{name}_bwt", f"BWT of {label}", backward_transfer)
+    final, transfer = (
+        partial(own, of_last_row=True),
+        own(f"{name}_bwt", f"BWT of {label}", _oriented(backward_transfer, sign), sign=1),
+    )
     if name == "top5":
         pooled = final("top5_pooled", f"pooled {label}", pooled_accuracy, also_takes="test_sizes")
         return [final(name, label, average_accuracy, headline=True), pooled, transfer]
@@ -218,7 +256,16 @@ def metrics_for(measure: str, asked: Mapping[str, bool]) -> list[Metric]:
 def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
     """All that any of these results can have. They are of one measure."""
     asked = {name: is_higher for run in runs for name, is_higher in run.get("further_metrics", {}).items()}
-    return metrics_for(runs[0]["measure"] if runs else "accuracy", asked)
+    first: dict[str, Any] = runs[0] if runs else {"measure": "accuracy"}
+    if "higher_is_better" in first:
+        metrics = own_metrics(first["measure"], first["higher_is_better"])
+    else:
+        require(
+            first["measure"] in METRICS, f"results of the measure {first['measure']!r} must say higher_is_better"
+        )
+        metrics = metrics_for(first["measure"], asked)
+    watched = dict.fromkeys(name for run in runs for name in run.get("watched", ()))
+    return metrics + [metric for name in watched for metric in watched_metrics(name, metrics[0])]
 
 
 def stored_metrics(

@@ -19,9 +19,9 @@ def main() -> None:
     folders = [run["folder"] for run in json.loads((args.sweep / MANIFEST).read_text())["runs"]]
     runs = {folder: read_results(args.sweep / folder / "results.json") for folder in folders}
     for folder, results in runs.items():
-        data = results["settings"]["data"]["init_args"]
-        # The fingerprint identifies the data; where it lay is no one else's business.
-        data["source"] = Path(data["source"]).name
+        if data := results["settings"]["data"].get("init_args"):
+            # The fingerprint identifies the data; where it lay is no one else's business.
+            data["source"] = Path(data["source"]).name
         write_json(args.copy / folder / "results.json", results)
     for name in (MANIFEST, SELECTION):
         if (args.sweep / name).exists():

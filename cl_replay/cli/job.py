@@ -17,10 +17,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock
 
 from cl_replay.cli.main import main
 from cl_replay.errors import UsageError
+from cl_replay.experiments import function
 from cl_replay.experiments.identity import require_unchanged
 from cl_replay.experiments.runs import LOG, state_of
 
@@ -39,6 +41,8 @@ def start_or_resume(config: str, *flags: str) -> None:
                 require_unchanged(json.loads(Path(config).with_suffix(".stamps").read_bytes()))
             except UsageError as error:
                 sys.exit(f"error: {error}")
+            if "function" in (settings := yaml.safe_load(Path(config).read_bytes())):
+                return function.call(settings, folder)
             main(["fit", f"--config={config}", f"--run_dir={folder}", *resume, *flags])
 
 

@@ -52,7 +52,7 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
     root = (args.output or Path("runs") / spec.path.stem).expanduser().absolute()
     is_a_run = any((root / name).exists() for name in (RESULTS, "last.ckpt"))
     require(not is_a_run, f"{root} holds a single run, which would join the table: give another --output")
-    flags = configs_first(flags)
+    flags = flags if spec.function else configs_first(flags)
     runs = spec.runs(root, _resolve, flags)
     tuning = spec.tuning_runs(root, _resolve, flags) if spec.select else []
     if args.dry_run:
@@ -121,7 +121,11 @@ def _record(spec: Sweep, root: Path, runs: list[Run], choices: list[dict[str, An
 
 def _list(runs: list[Run], prefix: str = "") -> None:
     """A line for each run, with the settings that it has set and that are not the same in all."""
-    parts = [decisive(run.config) | {"model": run.config["model"], "data": run.config["data"]} for run in runs]
+    configs = [run.config for run in runs]
+    parts = [
+        x["settings"] if "function" in x else decisive(x) | {"model": x["model"], "data": x["data"]}
+        for x in configs
+    ]
     for run, differing in zip(runs, distinguishing([flatten_parts(each) for each in parts]), strict=True):
         own = " ".join(f"{key}={value}" for key, value in differing.items() if value is not None)
         print(f"{'diverged' if run.diverged else run.state:<11} {prefix}{run.name}  {own}  ({run.folder.name})")

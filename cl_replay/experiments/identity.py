@@ -41,7 +41,7 @@ class Resolved:
             parts["extended"] = Path(run, RESULTS)
         files = {file for name, part in parts.items() for file in files_of(part, name)} | {source or Path()}
         content = {key: x for name, part in parts.items() for key, x in content_of(part, name).items()}
-        return cls(config, build_stream, content, _stamps(file.absolute() for file in files if file.is_file()))
+        return cls(config, build_stream, content, stamps_of(files))
 
 
 def decisive(config: Config) -> Config:
@@ -72,6 +72,9 @@ class Folders:
     def find(self, variant: Resolved, seed: int, label: str) -> tuple[Path, str]:
         """The folder, and the key of all but the data's content."""
         config = variant.config
+        if "function" in config:
+            key = _key([seed, config["function"], config["settings"], variant.content])
+            return self._by_key.setdefault(key, self.root / f"{label}-seed{seed}-{key}"), key
         key = without_data = _key([seed, _exact(config), variant.content])
         try:
             data = self._data_content(variant, seed)
@@ -133,6 +136,10 @@ def _without_source(config: Config) -> Config:
     """The config without `data.source`, for which the data's content stands."""
     settings = {name: value for name, value in config["data"]["init_args"].items() if name != "source"}
     return {**config, "data": {**config["data"], "init_args": settings}}
+
+
+def stamps_of(files: Iterable[Path]) -> Stamps:
+    return _stamps(file.absolute() for file in files if file.is_file())
 
 
 def _stamps(files: Iterable[Path]) -> Stamps:

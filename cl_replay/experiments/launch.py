@@ -21,7 +21,7 @@ class Queue:
     """Hands out runs. Those of one family come one after another where possible, so that they can share stages."""
 
     def __init__(self, runs: list[Run], shares: bool) -> None:
-        self._waiting = [(_family(run) if shares else None, run) for run in runs]
+        self._waiting = [(_family(run) if shares and "model" in run.config else None, run) for run in runs]
         self._sizes = Counter(family for family, _ in self._waiting)
         self._left, self._running = self._sizes.copy(), Counter[Path | None]()
         self._lock = threading.Lock()

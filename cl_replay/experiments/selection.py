@@ -56,6 +56,9 @@ def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> d
         tried.append({"settings": point, "label": grid.label(point), "scores": scores})
     seeds = [run.seed for run in runs[0]]
     found = {"measure": measure, "metric": metric.key, "seeds": seeds, "chosen": best}
-    found |= {key: first[0][key] for key in ("further_metrics", "higher_is_better") if key in first[0]}
+    found |= {
+        key: first[0][key] for key in ("further_metrics", "higher_is_better", "evaluated_on") if key in first[0]
+    }
+    found |= {"watched": list(first[0]["watched"])} if "watched" in first[0] else {}
     is_tie = len(estimates) > 1 and not Estimate.of([each.mean for each in estimates.values()]).deviation
     return found | {"edges": {} if is_tie else grid.edges(points[best]), "is_tie": is_tie, "tried": tried}

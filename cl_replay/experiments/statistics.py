@@ -17,7 +17,7 @@ from cl_replay.results_file import Results
 
 COSTS = ("samples_trained", "train_seconds", "memory_bytes", "state_bytes", "parameters", "train_flops")
 # Runs that differ in one of these answer different questions.
-QUESTION = ("measure", "evaluated_on", "scenario", "class_order", "tasks")
+QUESTION = ("measure", "higher_is_better", "evaluated_on", "scenario", "class_order", "tasks")
 
 
 @dataclass
@@ -86,6 +86,8 @@ def value(results: Results, metric: Metric) -> float:
 def _doubts_of_choices(choices: list[dict[str, Any]]) -> Iterator[str]:
     for choice in choices:
         name = " / ".join(filter(None, [choice["condition"], choice["variant"]]))
+        if choice.get("evaluated_on") == "test":
+            yield f"{name}: It was tuned on test data, since its function held none out: give that a `validation`."
         if choice["is_tie"]:
             yield f"{name}: Every point scored the same, so the grid may have no effect on this variant."
         for flag, edge in choice["edges"].items():

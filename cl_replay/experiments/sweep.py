@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.experiments.function import resolve_function, settings_of
 from cl_replay.experiments.grid import Grid, Point, list_hint
 from cl_replay.experiments.identity import Folders, Resolved, Stamps
 from cl_replay.experiments.runs import LOG, MANIFEST, MANIFEST_FORMAT, TUNING, has_diverged, log_of, state_of
@@ -18,7 +19,19 @@ from cl_replay.presets import FOLDER, find_config
 
 FORMAT = 1
 SWEEPS = FOLDER / "sweeps"
-KEYS = ("format", "base", "set", "variants", "conditions", "seeds", "baseline", "slurm", "grid", "select")
+KEYS = (
+    "format",
+    "base",
+    "function",
+    "set",
+    "variants",
+    "conditions",
+    "seeds",
+    "baseline",
+    "slurm",
+    "grid",
+    "select",
+)
 MAX_RUNS = 100_000
 FIRST_TUNING_SEED = 1000
 SPLIT_IS_SELECTS = (
@@ -73,7 +86,15 @@ class Sweep:
             require_choice(str(self.path), key, KEYS)
         spec = {key: value for key, value in spec.items() if value is not None or key == "select"}
         self._require(spec.get("format", FORMAT) == FORMAT, f"this cl_replay reads sweeps of format {FORMAT}")
-        self.shared = {"config": spec.get("base"), **self._mapping("set", spec.get("set"))}
+        self.function = spec.get("function")
+        self._require(isinstance(self.function, str | None), "function must be an import path, such as my.train")
+        self._require(
+            not (self.function and "base" in spec), "a function has no base: give its settings under `set`"
+        )
+        self.shared = {
+            **({} if self.function else {"config": spec.get("base")}),
+            **self._mapping("set", spec.get("set")),
+        }
         self.variants = self._named_settings("variants", spec)
         self.conditions = self._named_settings("conditions", spec) or {"": {}}
         require(self.variants, f"{self.path} names no variants")
@@ -96,7 +117,7 @@ class Sweep:
         fixed = [name for name, grid in self.grids.items() if not (self.select and grid.values)]
         runs = self._runs(root, resolve, flags, self._groups(fixed), self.seeds)
         self._require_distinct(runs)
-        if self.select:
+        if self.select and not self.function:
             require(not any(run.config["data"]["init_args"].get("validation") for run in runs), SPLIT_IS_SELECTS)
         return runs
 
@@ -143,17 +164,24 @@ class Sweep:
 
     def _runs(self, root: Path, resolve: Resolver, flags: list[str], groups: Groups, seeds: list[int]) -> list[Run]:
         """The runs, seed by seed, so that pairs finish early. `resolve` checks arguments; later ones win."""
-        resolved = {}
+        resolved, is_tuning = {}, seeds is not self.seeds
         for (condition, variant), own in groups.items():
             group = " / ".join(filter(None, [condition, variant]))
             layers = (self.shared, self.conditions[condition], own)
             try:
+                if self.function:
+                    share = self.select.validation if self.select and is_tuning else None
+                    settings = layers[0] | layers[1] | own | settings_of(flags)
+                    resolved[condition, variant] = resolve_function(
+                        self.function, self.path.parent, settings, share
+                    )
+                    continue
                 found = resolve([*(flag for layer in layers for flag in self._flags(layer)), *flags])
                 _require_many_runs_possible(found.config, len(seeds))
             except UsageError as error:
                 hint = list_hint(str(error), self.shared | self.conditions[condition] | own)
                 raise UsageError(f"variant {group}: {error}{hint}") from error
-            job_type = f"{self.path.stem} tuning" if seeds is not self.seeds else self.path.stem
+            job_type = f"{self.path.stem} tuning" if is_tuning else self.path.stem
             found.config["wandb_args"] = {"group": group, "job_type": job_type, **found.config["wandb_args"]}
             resolved[condition, variant] = found
         folders, runs = Folders(root), []
@@ -219,7 +247,7 @@ class Sweep:
         self._require(not both, f"select.seeds must not be reported too, and {both} would be")
         share, metric = settings.get("validation", 0.1), settings.get("metric")
         self._require(type(share) is float and 0 < share < 1, "select.validation is a share between 0 and 1")
-        if metric is not None and str(metric)[:1].islower():  # A class's name is checked against model.metrics.
+        if not self.function and str(metric)[:1].islower():  # Any other name is checked against its runs.
             known = {each.key: each for own in METRICS.values() for each in own}
             require_choice(f"{self.path}: select.metric", metric, known)
         return Select(metric, seeds, share)

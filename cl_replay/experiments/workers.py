@@ -34,7 +34,10 @@ class Worker:
         config = run.folder / f".job-{os.environ.get('SLURM_PROCID', '0')}.yaml"
         write_text(config, yaml.safe_dump(run.config, sort_keys=False))
         write_text(config.with_suffix(".stamps"), json.dumps(run.stamps))
-        request, takes_any_gpu = [str(config), *flags], _takes_any_one_device(run.config["trainer"])
+        request, takes_any_gpu = (
+            [str(config), *flags],
+            "function" in run.config or _takes_any_one_device(run.config["trainer"]),
+        )
         environment = self._own_environment() if takes_any_gpu else self.environment
         with (run.folder / LOG).open("ab") as log, self._starting:
             if self._stopped:

@@ -22,8 +22,9 @@ from cl_replay.replay.online_pass import check_retrieval, online_steps
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.probe import LastLayerProbe, sized_batches
 from cl_replay.replay.retrieval import Retrieval, Uniform
+from cl_replay.replay.share import Draws, replayed_counts
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import generator
+from cl_replay.seeding import derive_seed, generator, seeded
 from cl_replay.settings import describe, differences
 from cl_replay.type_checks import checked
 
@@ -51,6 +52,10 @@ class ReplayLoop(HoldsLearner):
         collate: Makes batches for `loss`, if the default does not suit your samples.
         seed: For the buffer. By default the one last given to `torch.manual_seed`.
         retrieval: With an online buffer, a `Uniform`. By default a step replays as many samples as are new.
+        memory_share: The share of an epoch's rows that are replayed, counted over all stages of a task. By default
+            each kept sample comes once.
+        initial_memory: Data that was never a task, or a function that makes it just before the first task. The
+            buffer takes it as task 0, so in plans and stages your tasks count from 1.
     """
 
     @checked
@@ -66,6 +71,8 @@ class ReplayLoop(HoldsLearner):
         collate: Callable[[list[Any]], Any] | None = None,
         seed: int | None = None,
         retrieval: Retrieval | None = None,
+        memory_share: float | None = None,
+        initial_memory: Any = None,
     ) -> None:
         self.learner = Learner(strategy, buffer, run_seed(seed))
         self.follows_global_seed = seed is None
@@ -79,7 +86,12 @@ class ReplayLoop(HoldsLearner):
         if label is not None and not self.memory.buffer.needs_labels:
             name = type(self.memory.buffer).__name__
             warnings.warn(f"label= has no effect, since {name} ignores classes: see ClassBalanced", stacklevel=2)
-        self.retrieval = retrieval
+        self.retrieval, self.memory_share, self.initial_memory = retrieval, memory_share, initial_memory
+        self.first_task = int(initial_memory is not None)
+        """The number that plans and stages give to your first task."""
+        self._check_replay_settings(with_task)
+        self.make_probe: Callable[[Sequence[Any]], Probe] | None = None
+        """In place of `model` and `loss`: from each task's samples at hand to what measures them."""
         self.model, self.loss, self.label = model, loss, (lambda sample: sample[1]) if label is None else label
         self.with_task, self.transform, self.collate = with_task, transform, collate
         self.task = 0
@@ -87,6 +99,8 @@ class ReplayLoop(HoldsLearner):
         self.is_restored = False
         self.matrices: dict[str, list[list[float | None]]] = {}
         """The rows of each `Scorecard`, held here so that they are saved with the state."""
+        self.other_scores: dict[str, dict[str, Any]] = {}
+        """Likewise what each has of the untrained model and of watched sets."""
         self.scorecards: list[str] = []
         """The names of the scorecards that were built since the last restore."""
         self._samples: list[dict[int, Any]] = []
@@ -95,13 +109,28 @@ class ReplayLoop(HoldsLearner):
         self._in_stage = False
         self._initial_weights: dict[str, Tensor] = {}
 
+    @property
+    def position(self) -> list[int]:
+        """The numbers of the present task and stage."""
+        return [self.task, self._stages_done]
+
+    def expect(self, num_tasks: int) -> None:
+        self.learner.expect(self.first_task + num_tasks)
+
+    @staticmethod
+    def copy_of(sample: Any) -> Any:
+        # Cloned first, since the copy of a view would hold its whole data set.
+        return copy.deepcopy(apply_to_collection(sample, Tensor, lambda x: x.detach().clone(), allow_frozen=True))
+
     def stages(self, dataset: Any) -> Iterator[Stage]:
         """The task is finished when this is exhausted. After a break, the unfinished stage comes again."""
         require_samples(dataset, f"task {self.task}")
         # An online buffer remembers its classes' numbers.
         numbers = {} if self.memory.slots is None else self._class_numbers
-        labels = self._labels(dataset, self.task, numbers)
-        is_planned = len(self.plans) > self.task
+        labels = self._labels(dataset, self._new, numbers)
+        if self.first_task and not self.plans:
+            self._store_initial(numbers)
+        is_planned = len(self.plans) > self._new
         if is_planned:
             size = self.plans[-1].sizes[-1]
             require(size == len(dataset), f"task {self.task} is unfinished, and had {size} samples")
@@ -112,7 +141,10 @@ class ReplayLoop(HoldsLearner):
         )
         for number, planned in self.learner.stages(hooks, self._stages_done if is_planned else None):
             self._stages_done, self._in_stage = number, True
-            yield self._stage(number, planned, dataset, labels)
+            if len(
+                stage := self._stage(number, planned, dataset, labels)
+            ):  # A small share may leave a review empty.
+                yield stage
             self._stages_done, self._in_stage = number + 1, False
         self.task, self._stages_done = self.task + 1, 0
 
@@ -132,6 +164,7 @@ class ReplayLoop(HoldsLearner):
             "stages_done": self._stages_done + bool(self._in_stage and stage_done),
             "may_repeat": may_repeat,
             "matrices": copy.deepcopy(self.matrices),
+            "other_scores": copy.deepcopy(self.other_scores),
             "class_numbers": dict(self._class_numbers),
             "initial_weights": dict(self._initial_weights),
         }
@@ -143,11 +176,13 @@ class ReplayLoop(HoldsLearner):
         require(self.memory.slots is None or "slots" in state["memory"], "this state is not from an online buffer")
         if state["format"] == 1:
             state = {**state, "task": len(state["samples"]), "initial_weights": {}, "class_numbers": {}}
+        has_initial = bool(state.get("method", {}).get("initial_memory"))
+        require(has_initial == bool(self.first_task), "only one of this state and the loop has an initial_memory")
         if strict:
             self._check_method(state)
         if not self.follows_global_seed and self.memory.seed != state["seed"]:
             warnings.warn(f"the state's seed, {state['seed']}, replaces seed={self.memory.seed}", stacklevel=2)
-        if state.get("may_repeat", len(state["plans"]) > state["task"]):
+        if state.get("may_repeat", len(state["plans"]) > state["task"] + self.first_task):
             warnings.warn(REPEATED_STAGE, stacklevel=2)
         self.memory.seed, self.follows_global_seed = state["seed"], False
         self.memory.load_state_dict(state["memory"])
@@ -156,12 +191,49 @@ class ReplayLoop(HoldsLearner):
         self.task, self._stages_done = state["task"], state["stages_done"]
         self._initial_weights, self._class_numbers = dict(state["initial_weights"]), dict(state["class_numbers"])
         self.matrices, self.scorecards = copy.deepcopy(state.get("matrices", self.matrices)), []
+        self.other_scores = copy.deepcopy(state.get("other_scores", {}))
         self.is_restored, self._in_stage = True, False
+
+    @property
+    def further_settings(self) -> dict[str, Any]:
+        """Those that are set, of the ones that earlier releases lacked."""
+        given = {"memory_share": self.memory_share, "initial_memory": bool(self.first_task)}
+        return {name: value for name, value in given.items() if value}
+
+    @property
+    def _new(self) -> int:
+        return self.first_task + self.task
+
+    def _check_replay_settings(self, with_task: bool) -> None:
+        share, name = self.memory_share, type(self.strategy).__name__
+        require(
+            share is None or 0 < share < 1,
+            f"memory_share must lie between 0 and 1, not {share}: for none, use Finetune",
+        )
+        require(
+            share is None or self.strategy.learns_in_turn, f"{name} has no new rows to keep a memory_share beside"
+        )
+        require(
+            not (with_task and self.first_task), "an initial_memory has no head, so it cannot go with with_task"
+        )
+        for setting in self.further_settings:
+            require(self.memory.slots is None, f"{setting} needs a buffer that is not online, such as Reservoir")
+            if not self.strategy.replays:
+                warnings.warn(f"{setting} has no effect, since {name} replays nothing", stacklevel=4)
+        if self.first_task and not callable(self.initial_memory):
+            require_samples(self.initial_memory, "initial_memory")
+
+    def _store_initial(self, numbers: dict[Hashable, int]) -> None:
+        with seeded(self.memory.seed, "initial memory"):
+            data = self.initial_memory() if callable(self.initial_memory) else self.initial_memory
+        require_samples(data, "initial_memory")
+        self.plans.append(Plan([], "the initial memory", sizes=[len(data)]))
+        self._store(data, self._labels(data, 0, numbers), numbers)
 
     def _method(self) -> dict[str, Any]:
         parts = {"strategy": self.strategy, "buffer": self.memory.buffer, "retrieval": self.retrieval}
         # Through JSON, which leaves only types that `torch.load` accepts.
-        return json.loads(json.dumps(describe(parts | {"with_task": bool(self.with_task)})))
+        return json.loads(json.dumps(describe(parts | self.further_settings | {"with_task": bool(self.with_task)})))
 
     def _check_method(self, state: dict[str, Any]) -> None:
         remedy = "build the loop as it was, or pass strict=False"
@@ -185,19 +257,33 @@ class ReplayLoop(HoldsLearner):
         self.learner.store(labels, self._probe(at_hand), lambda old: self._labels(at_hand[old], old, numbers))
         *old, new = (positions.tolist() for positions in self.memory.kept)
         self._samples = [{i: self._samples[task][i] for i in kept} for task, kept in enumerate(old)]
-        self._samples.append({i: _own_copy(dataset[i]) for i in new})
+        self._samples.append({i: self.copy_of(dataset[i]) for i in new})
         warn_if_not_classes(self.memory, labels)
 
     def _stage(self, number: int, planned: PlannedStage, dataset: Any, labels: Tensor) -> Stage:
         plan, at_hand = self.plans[-1], self._at_hand(dataset)
         # In the plan's own order, on which a seeded loader's batches depend.
         named = [*plan.stages, *plan.memory_stages][number]
-        parts = {task: at_hand[task] for task in sorted(named, key=lambda task: task != self.task)}
+        parts = {task: at_hand[task] for task in sorted(named, key=lambda task: task != self._new)}
         rng = generator(self.memory.seed, "shuffle", self.task, number)
-        stage = Stage(parts, planned.is_review, self.with_task, self.transform, self.collate, rng)
+        stage = Stage(parts, planned.is_review, self.with_task, self.transform, self.collate, rng, like=dataset)
+        if self.memory_share:
+            stage.draws = self._draws(number, planned, parts, self.memory_share)
         if self.memory.slots is not None and not (planned.is_review or planned.from_memory):
             stage.online_pass = partial(self._online_pass, dataset, labels, planned.tasks, rng)
         return stage
+
+    def _draws(self, number: int, planned: PlannedStage, parts: dict[int, Any], share: float) -> Draws | None:
+        own, total = len(parts.get(self._new, ())), sum(map(len, parts.values()))
+        if own == total:
+            return None
+        count, seed = (
+            replayed_counts(self.plans[-1], share)[number],
+            derive_seed(self.memory.seed, "share", self.task, number),
+        )
+        if planned.from_memory:  # The new task's kept samples come as often as the old ones.
+            return Draws(0, total, round(count * total / (total - own)), seed)
+        return Draws(own, total - own, count, seed)
 
     def _online_pass(
         self, dataset: Any, labels: Tensor, tasks: list[int], rng: torch.Generator, batch_size: int
@@ -214,7 +300,7 @@ class ReplayLoop(HoldsLearner):
                 kept = [(task, self._samples[task][position]) for task, position in chosen]
                 yield [*((self.task, sample) for sample in new), *kept]
             if is_first and (taken := self.memory.observe(positions, labels[positions])):
-                self._keep_copies({int(positions[row]): _own_copy(new[row]) for row in taken.values()})
+                self._keep_copies({int(positions[row]): self.copy_of(new[row]) for row in taken.values()})
 
     def _keep_copies(self, new: dict[int, Any]) -> None:
         """Adds the unfinished task's samples that an online buffer has taken, and drops those that have left it."""
@@ -227,7 +313,7 @@ class ReplayLoop(HoldsLearner):
 
     def _at_hand(self, dataset: Any) -> list[Any]:
         kept = [list(samples.values()) for samples in self._samples[: len(self.memory.kept)]]
-        return kept if len(kept) > self.task else [*kept, dataset]
+        return kept if len(kept) > self._new else [*kept, dataset]
 
     def _labels(self, samples: Any, task: int, numbers: dict[Hashable, int]) -> Tensor:
         """Classes by their `numbers`, which grow. With a head for each task, no two tasks share a class."""
@@ -244,7 +330,7 @@ class ReplayLoop(HoldsLearner):
 
     def _probe(self, at_hand: Sequence[Any]) -> Probe:
         if self.model is None or self.loss is None:
-            return Probe(NO_MODEL)
+            return self.make_probe(at_hand) if self.make_probe else Probe(NO_MODEL)
 
         def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
             return sized_batches(Stage({task: at_hand[task]}, False, self.with_task), size, self.collate)
@@ -258,8 +344,3 @@ def _plain(label: Any) -> Hashable:
     if isinstance(value, float) and not value.is_integer():
         raise ValueError(f"{value} is not a class")
     return value
-
-
-def _own_copy(sample: Any) -> Any:
-    # Cloned first, since the copy of a view would hold its whole data set.
-    return copy.deepcopy(apply_to_collection(sample, Tensor, lambda x: x.detach().clone(), allow_frozen=True))

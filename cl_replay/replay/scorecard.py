@@ -1,7 +1,9 @@
-"""The accuracy matrix of your own training loop, with our metrics and a `results.json` that `report` reads."""
+"""The matrix of scores of your own training loop, with our metrics and a `results.json` that `report` reads."""
 
 import json
+import math
 import os
+import re
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
@@ -11,17 +13,25 @@ import torch
 from cl_replay.content import content_of
 from cl_replay.errors import UsageError, require
 from cl_replay.files import write_json
-from cl_replay.metric_table import MATRIX, stored_metrics
+from cl_replay.metric_table import MATRIX, Metric, metrics_of
 from cl_replay.replay.loop import ReplayLoop
 from cl_replay.results_file import RESULTS, as_results
 from cl_replay.settings import REVISION, describe
 from cl_replay.type_checks import checked
 
 NOTE = "From your own training code, so runs are told apart only by the settings that it recorded."
+TAKEN = (
+    *("acc", "bwt", "bwt_final", "fwt", "forgetting", "just_learned", "task", "format", "revision", "complete"),
+    *("measure", "seed", "matrix", "plans", "memory", "notes", "content", "settings", "versions", "watched"),
+    *("untrained", "seeds", "samples", "seconds", "state", "parameters", "flops", "pairs", "device", "processes"),
+)
+"""Fields of the results and columns of reports, which a measure's name would replace."""
+Scores = Iterable[SupportsFloat]
+Watched = Mapping[str, SupportsFloat]
 
 
 class Scorecard:
-    """Give it the accuracies after each task. Its rows are saved and restored with the loop's state.
+    """Give it the scores after each task. Its rows are saved and restored with the loop's state.
 
     Args:
         replay: The loop, whose strategy, buffer, plans and seed are recorded.
@@ -31,7 +41,9 @@ class Scorecard:
         settings: Whatever else decides the outcome, such as the learning rate. Reports average the runs that agree
             in these, and name the others by them.
         test_sizes: Each task's number of test samples, for `acc_pooled`.
-        evaluated_on: What the accuracies are measured on.
+        evaluated_on: What the scores are measured on.
+        measure: The scores' name, such as `loss`. Any but `accuracy` is shown as it is, not in percent.
+        higher_is_better: Needed for any measure but `accuracy`.
     """
 
     @checked
@@ -43,7 +55,17 @@ class Scorecard:
         settings: Mapping[str, Any] | None = None,
         test_sizes: Collection[int] = (),
         evaluated_on: Literal["test", "validation"] = "test",
+        measure: str = "accuracy",
+        higher_is_better: bool | None = None,
     ) -> None:
+        is_name = re.fullmatch(r"[^\W\d][\w -]{0,39}", measure) and measure not in TAKEN
+        require(is_name, f"measure must be a short name that results do not use already, not {measure!r}")
+        if measure == "accuracy":
+            require(higher_is_better is not False, "a higher accuracy is better: name another measure")
+        else:
+            require(higher_is_better is not None, f"say whether a higher {measure} is better: higher_is_better=")
+            require(not test_sizes, "test_sizes are for pooled accuracy: leave them out")
+        self.measure, self.higher_is_better = measure, higher_is_better is not False
         require(num_tasks > 0, f"num_tasks must be above 0, not {num_tasks}")
         require(len(test_sizes) in (0, num_tasks), f"test_sizes needs a number for each of {num_tasks} tasks")
         require(
@@ -51,14 +73,16 @@ class Scorecard:
             "the ReplayLoop was built before the seed was set, or reset by a Hugging Face Trainer: give it seed=",
         )
         self.replay, self.num_tasks, self.settings = replay, num_tasks, dict(settings or {})
-        self.path = None if folder is None else Path(folder).expanduser() / RESULTS
         self.facts: dict[str, Any] = {"test_sizes": [int(x) for x in test_sizes], "evaluated_on": evaluated_on}
         """Further fields of the results, such as `samples_trained`."""
+        self.notes: list[str] = []
         self.content = content_of({"replay": replay.strategy, "buffer": replay.memory.buffer}, "model")
         # A loop may have several scorecards. Each finds its rows by its settings, and then by its turn.
         name = json.dumps([num_tasks, evaluated_on, describe(self.settings)], sort_keys=True)
+        name += f" {measure}" * (measure != "accuracy")
         self._key = f"{name} {replay.scorecards.count(name)}"
         self._added: set[int] = set()
+        self.path = None if folder is None else Path(folder).expanduser() / RESULTS
         if self.path and self.path.exists():
             self._continue_file(self.path)
         replay.scorecards.append(name)
@@ -71,38 +95,63 @@ class Scorecard:
     def matrix(self, rows: list[list[float | None]]) -> None:
         self.replay.matrices[self._key] = rows
 
+    @property
+    def _others(self) -> dict[str, Any]:
+        """`untrained`: a score for each task. `watched`: for each set, one before the first task and one a row."""
+        return self.replay.other_scores.setdefault(self._key, {"untrained": [], "watched": {}})
+
     @checked
-    def add(self, accuracies: Iterable[SupportsFloat]) -> dict[str, float]:
-        """Takes a fraction for each task so far, or for all tasks. Returns the values to log."""
-        row = [float(accuracy) for accuracy in accuracies]
-        require(all(0 <= accuracy <= 1 for accuracy in row), f"accuracies are fractions from 0 to 1, not {row}")
+    def start(self, scores: Scores = (), watched: Watched | None = None) -> None:
+        """Takes the scores before the first task: on all tasks, or on none, and on the watched sets."""
+        row = self._checked(scores)
+        require(
+            not self.replay.plans, "start() is for the model before the first task: after a resume, leave it out"
+        )
+        require(
+            len(row) in (0, self.num_tasks),
+            f"start() takes a score for each of {self.num_tasks} tasks, not {len(row)}",
+        )
+        self._others["untrained"] = row
+        self._others["watched"] = {name: [score] for name, score in self._checked_watched(watched).items()}
+
+    @checked
+    def add(self, accuracies: Scores, watched: Watched | None = None) -> dict[str, float]:
+        """Takes a score for each task so far, or for all, and any watched sets'. Returns the values to log."""
+        row, others = self._checked(accuracies), self._checked_watched(watched)
+        known = self._others["watched"]
+        require(
+            not known or known.keys() == others.keys(), f"give watched= the same sets each time: {', '.join(known)}"
+        )
         task = len(row) - 1
         # A program that saves its rows itself gives the restored ones again.
         if task in self._added or not 0 <= task < len(self.matrix) or self.matrix[task][: task + 1] != row:
             task = self._next_task()
-            is_latest = task + 1 == self.replay.task == len(self.replay.plans)
+            is_latest = task + 1 == self.replay.task == len(self.replay.plans) - self.replay.first_task
             # Only its length says to which task a late row belongs.
             require(
                 is_latest or len(row) == task + 1 < self.num_tasks,
-                f"task {task} has no row, and the loop has gone on: first add its accuracies on tasks 0 to {task} "
+                f"task {task} has no row, and the loop has gone on: first add its scores on tasks 0 to {task} "
                 "alone, or call skip() if they are unknown",
             )
             require(
                 len(row) in (task + 1, self.num_tasks),
-                f"after task {task}, give an accuracy for each of the {task + 1} tasks so far, not {len(row)}",
+                f"after task {task}, give a score for each of the {task + 1} tasks so far, not {len(row)}",
             )
-            row = row[: task + 1]
+            row = row if self._others["untrained"] else row[: task + 1]
             self.matrix.append([*row, *[None] * (self.num_tasks - len(row))])
+            for name, score in others.items():
+                own = known.setdefault(name, [])
+                own += [*[None] * (task + 1 - len(own)), score]
         self._added.add(task)
-        self._write()
+        self.write()
         metrics = {key: value for key, value in self._metrics_after(task).items() if value is not None}
-        return {"task": task, **metrics, **{f"accuracy/task_{old}": value for old, value in enumerate(row)}}
+        return {"task": task, **metrics, **{f"{self.measure}/task_{old}": value for old, value in enumerate(row)}}
 
     def skip(self) -> None:
         """Leaves the next row null, for a task that was not measured. Metrics that need it are undefined."""
         self._next_task()
         self.matrix.append([None] * self.num_tasks)
-        self._write()
+        self.write()
 
     def metrics(self) -> dict[str, float | None]:
         """The metrics after the latest row. Undefined ones are None."""
@@ -111,18 +160,27 @@ class Scorecard:
     def results(self) -> dict[str, Any]:
         replay, seed = self.replay, self.replay.memory.seed
         method = {"replay": replay.strategy, "buffer": replay.memory.buffer, "retrieval": replay.retrieval}
+        method |= replay.further_settings
         require(method.keys().isdisjoint(self.settings), f"settings must not be named {', '.join(method)}")
         fields = {
             "revision": REVISION,
             "complete": len(self.matrix) == self.num_tasks,
-            "measure": "accuracy",
+            **self._description(),
             "seed": seed,
             **self.metrics(),
             MATRIX: self.matrix,
-            "plans": [plan.as_record() for plan in replay.plans[: len(self.matrix)]],
+            "plans": [plan.as_record() for plan in replay.plans[: replay.first_task + len(self.matrix)]],
             **self.facts,
             "memory": replay.memory.sizes,
-            "notes": [NOTE],
+            "notes": [
+                NOTE,
+                *self.notes,
+                *(
+                    replay.strategy.notes(replay.plans)
+                    if len(self.matrix) == self.num_tasks and self.measure != "accuracy"
+                    else ()
+                ),
+            ],
             "content": self.content,
             "settings": describe({"model": method | self.settings, "data": {"seed": seed}, "trainer": {}}),
         }
@@ -131,8 +189,31 @@ class Scorecard:
     def _metrics_after(self, task: int) -> dict[str, float | None]:
         rows = [[torch.nan if x is None else x for x in row] for row in self.matrix[: task + 1] or [[None]]]
         matrix = torch.tensor(rows, dtype=torch.float64)
-        values = {metric.key: metric.of(matrix, self.facts) for metric in stored_metrics("accuracy", None)}
+        values = {metric.key: metric.of(matrix, self.facts | self._others) for metric in self._metrics()}
         return {key: None if value.isnan() else float(value) for key, value in values.items()}
+
+    def _description(self) -> dict[str, Any]:
+        direction = {} if self.measure == "accuracy" else {"higher_is_better": self.higher_is_better}
+        return {"measure": self.measure, **direction, **{name: own for name, own in self._others.items() if own}}
+
+    def _metrics(self) -> list[Metric]:
+        stored = [each for each in metrics_of([self._description()]) if each.stored and each.also_takes != "during"]
+        return [each for each in stored if (self._others["untrained"] if each.key == "fwt" else not each.only_in)]
+
+    def _checked(self, scores: Scores) -> list[float]:
+        row = [float(score) for score in scores]
+        is_fraction = self.measure != "accuracy" or all(0 <= score <= 1 for score in row)
+        require(is_fraction, f"accuracies are fractions from 0 to 1, not {row}: for other scores, set measure=")
+        require(all(map(math.isfinite, row)), f"training diverged: the {self.measure} is {row}")
+        return row
+
+    def _checked_watched(self, watched: Watched | None) -> dict[str, float]:
+        for name in watched or {}:
+            is_name = re.fullmatch(r"\w[\w -]{0,39}", name) and not name.endswith(
+                ("change", "pooled", "incremental", "anytime", "task_il")
+            )
+            require(is_name, f"a watched set needs a short, plain name of its own, not {name!r}")
+        return dict(zip(watched or {}, self._checked((watched or {}).values()), strict=True))
 
     def _next_task(self) -> int:
         task = len(self.matrix)
@@ -143,7 +224,7 @@ class Scorecard:
         )
         return task
 
-    def _write(self) -> None:
+    def write(self) -> None:
         if self.path:
             write_json(self.path, self.results())
 
@@ -153,12 +234,18 @@ class Scorecard:
         require(self.replay.is_restored and self.replay.plans, lost)
         try:
             found = json.loads(path.read_bytes())
-            rows, plans = found[MATRIX][: self.replay.task], found["plans"][: self.replay.task]
+            rows, plans = (
+                found[MATRIX][: self.replay.task],
+                found["plans"][: self.replay.first_task + self.replay.task],
+            )
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise UsageError(lost) from error
         own = json.loads(json.dumps(self.results()))
         require(
-            all(found.get(key) == own[key] for key in ("format", "seed", "settings", "content", *self.facts))
+            all(
+                found.get(key) == own[key]
+                for key in ("format", "seed", "measure", "settings", "content", *self.facts)
+            )
             and plans == [plan.as_record() for plan in self.replay.plans[: len(plans)]]
             and all(theirs == ours for theirs, ours in zip(rows, self.matrix, strict=False))
             and all(len(row) == self.num_tasks for row in rows),
@@ -168,4 +255,6 @@ class Scorecard:
             not found.get("complete") or len(rows) == self.num_tasks,
             f"{path} is complete, and would be lost to this earlier state: choose another folder",
         )
+        for name, scores in found.get("watched", {}).items() if len(rows) > len(self.matrix) else ():
+            self._others["watched"][name] = scores[: len(rows) + 1]
         self.matrix += rows[len(self.matrix) :]

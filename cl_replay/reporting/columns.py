@@ -67,6 +67,8 @@ def shown_metrics(comparison: Comparison) -> list[Metric]:
     runs = [run for variant in comparison.variants for run in variant.runs.values()]
     scenarios = {run.get("scenario") for run in runs} or {None}
     shown = [metric for metric in comparison.metrics if any(map(metric.is_shown_in, scenarios))]
+    if any("higher_is_better" in run for run in runs):  # Its transfers come on request.
+        shown = [metric for metric in shown if metric.key not in ("bwt", "bwt_final", "fwt")]
     if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
         # With test sets of one size, weighing by them gives ACC again.
         shown = [metric for metric in shown if metric.also_takes != "test_sizes"]

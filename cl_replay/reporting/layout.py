@@ -68,7 +68,7 @@ def choice_tables(report: Report) -> list[Table]:
         by_condition.setdefault(choice["condition"], []).append(choice)
     tables = []
     for condition, choices in by_condition.items():
-        measure, seeds = choices[0]["measure"], ", ".join(map(str, choices[0]["seeds"]))
+        seeds = ", ".join(map(str, choices[0]["seeds"]))
         metric = metric_named(choices[0]["metric"], metrics_of(choices))
         rows = [
             [
@@ -80,7 +80,7 @@ def choice_tables(report: Report) -> list[Table]:
             for choice in choices
             for number, point in enumerate(choice["tried"])
         ]
-        unit = "validation accuracy in percent" if measure == "accuracy" else "errors"
+        unit = _unit(choices[0], choices[0].get("evaluated_on", "validation"))
         text = f"{condition + ': t' if condition else 'T'}he settings tried, as {unit} (tuning seeds: {seeds})."
         header = ["variant", "settings", metric.label, "chosen"]
         tables.append(Table(text, header, rows, names=2))
@@ -141,11 +141,19 @@ def _chosen_columns(comparison: Comparison, style: Style) -> dict[str, Column]:
     return {name: columns[name] for name in names}
 
 
+def _unit(results: dict[str, Any], split: str) -> str:
+    if "higher_is_better" in results:
+        better = "higher" if results["higher_is_better"] else "lower"
+        return f"{split} {results['measure']} ({better} is better)".strip()
+    return f"{split} accuracy in percent".strip() if results["measure"] == "accuracy" else "errors"
+
+
 def _caption(comparisons: list[Comparison], shown: list[str], style: Style) -> str:
     first, variants = comparisons[0], [variant for each in comparisons for variant in each.variants]
     splits = " and ".join(sorted({run.get("evaluated_on", "") for v in variants for run in v.runs.values()}))
-    unit = f"{splits} accuracy in percent".strip() if first.measure == "accuracy" else "errors"
-    text = f"{first.condition}: {unit}" if first.condition and len(comparisons) == 1 else unit.capitalize()
+    described = next((run for variant in variants for run in variant.runs.values()), {"measure": first.measure})
+    unit = _unit(described, splits)
+    text = f"{first.condition}: {unit}" if first.condition and len(comparisons) == 1 else unit[0].upper() + unit[1:]
     counts = sorted({len(variant.runs) for variant in variants})
     seeds = "seeds" if "seeds" in shown else f"{' or '.join(map(str, counts))} seed{'s' * (counts != [1])}"
     sentences = [f"{text}, mean ± deviation over {seeds}."]
@@ -155,7 +163,11 @@ def _caption(comparisons: list[Comparison], shown: list[str], style: Style) -> s
         "needed_": f"Seeds to detect: how many a paired t-test at the {LEVEL:.0%} level needs to find a true "
         f"difference of that size from {first.baseline} with a chance of {POWER:.0%}, if the spread is as here.",
     }
-    if first.measure == "error":
+    if "higher_is_better" in described:
+        sentences.append(
+            "The score is the final mean over the tasks, and positive forgetting is a change for the worse."
+        )
+    elif first.measure == "error":
         sentences.append("G is the final mean error over the tasks, and F its mean rise since each was learned.")
     for start, words in explanations.items():
         if first.baseline and any(name.startswith(start) for name in shown):

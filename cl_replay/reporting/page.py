@@ -20,7 +20,7 @@ PLOTS = (
     (plots.differences, "Paired differences", "Each seed against the same seed of the baseline."),
     (plots.after_tasks, "After each task", "Each metric over the tasks so far."),
     (plots.inside_tasks, "Inside tasks", "Means over seeds. A dip on the old tasks is the stability gap."),
-    (plots.against_costs, "Accuracy against cost", "Means over seeds, with bars of one deviation."),
+    (plots.against_costs, "Score against cost", "Means over seeds, with bars of one deviation."),
 )
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1700px; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -113,7 +113,7 @@ def _plans(variant: Variant) -> str:
     header = ["task", "plan", "reason", "scores"]
     seeds = "".join(
         f"<details{' open' * (index == 0)}><summary>seed {escape(str(seed))}</summary>"
-        f"{_table(Table('', header, list(map(row, run['plans'][1:])), names=4))}</details>"
+        f"{_table(Table('', header, list(map(row, run.get('plans', [])[1:])), names=4))}</details>"
         for index, (seed, run) in enumerate(variant.runs.items())
     )
     return f"<details open><summary>{escape(variant.name)}</summary>{seeds}</details>"

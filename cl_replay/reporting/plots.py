@@ -89,7 +89,12 @@ def after_tasks(comparison: Comparison) -> Figure | None:
         for index, variant in enumerate(variants):
             matrices = torch.from_numpy(matrices_of(variant, metric.matrix))
             tasks = range(matrices.shape[1])
-            values = unit * np.array([[float(metric.formula(each[: t + 1])) for t in tasks] for each in matrices])
+            values = unit * np.array(
+                [
+                    [float(metric.of(each[: t + 1], run)) for t in tasks]
+                    for each, run in zip(matrices, variant.runs.values(), strict=True)
+                ]
+            )
             mean = values.mean(0)
             lines += axes.plot(tasks, mean, marker="o", ms=3, **_line_style(index))
             if len(values) > 1:
@@ -134,12 +139,14 @@ def against_costs(comparison: Comparison) -> Figure | None:
             score, index = variant.estimates[metric.key], variants.index(variant)
             style: Any = {"color": f"C{index}", "marker": "osD^v<>p"[index % 8], "ls": "", "fillstyle": "none"}
             marks.append(
-                axes.errorbar(variant.estimates[key].mean, 100 * score.mean, 100 * score.deviation, **style)
+                axes.errorbar(
+                    variant.estimates[key].mean, metric.unit * score.mean, metric.unit * score.deviation, **style
+                )
             )
         axes.set(xlabel=label, xlim=(0, 1.1 * max(variant.estimates[key].mean for variant in drawn)))
         axes.xaxis.set_major_formatter(EngFormatter())
         axes.grid(alpha=0.3)
-    figure.axes[0].set_ylabel(f"{metric.label} (%)")
+    figure.axes[0].set_ylabel(metric.label + " (%)" * metric.in_percent)
     return _with_legend(figure, marks, drawn)
 
 

@@ -3,6 +3,7 @@
 import inspect
 import os
 import time
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,12 +22,15 @@ from cl_replay.replay.input_checks import require_samples
 from cl_replay.replay.loop import ReplayLoop
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.probe import evaluating
+from cl_replay.replay.saved_run import SavedRun, data_digest
 from cl_replay.replay.scorecard import Scorecard
+from cl_replay.settings import describe
 from cl_replay.training import guards, lightning_internals
 from cl_replay.training.carried_state import RefuseCarriedState
 
 IsRight = Callable[[Any, Any], Any]
 DECISIVE_FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
+CHANGED = "After a resume, a stage had another trainer or optimizer than the settings record."
 ONE_BOOL = "is_right must give one bool for each sample"
 REFUSED_OPTIONS = {
     "sampler": "fit_tasks shuffles each stage itself: loop over ReplayLoop.stages to use your own loader",
@@ -76,7 +80,7 @@ def fit_tasks(
         test_sets: Likewise.
         trainer: Makes a new trainer for a stage, with new callbacks and plugins. Give all the same logger, which
             gets the matrix and the metrics.
-        folder: Where to write `results.json`.
+        folder: Where to write `results.json`, and until the end the state from which the same call goes on.
         batch_size: With an online buffer, of the new samples in a step.
         is_right: Of the module and a test batch, gives a bool for each sample.
         validation_sets: For the module's `validation_step`, which gets those of the stage's tasks.
@@ -91,13 +95,21 @@ def fit_tasks(
             require_samples(each, f"{name}[{task}]")
     _check_loader_options(loader_options, replay)
     require(batch_size > 0, f"batch_size must be above 0, not {batch_size}")
-    replay.learner.expect(len(train_sets))
+    replay.expect(len(train_sets))
     recorded = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **(settings or {})}
     recorded |= {"training_samples": sum(map(len, train_sets)), "test_samples": sum(map(len, test_sets))}
     recorded |= {"drop_last": bool(loader_options.get("drop_last"))}
-    card = Scorecard(replay, len(train_sets), folder, {"own": recorded}, [len(test) for test in test_sets])
-    card.content |= content_of(type(module), "model.own")
-    card.facts |= {"train_seconds": 0.0}
+    code = content_of(type(module), "model.own")
+    saved = SavedRun(
+        folder, replay, module, recorded | code | {"data": folder and data_digest([*train_sets, *test_sets])}
+    )
+    resumed = saved.restore(train_sets)
+    own = dict(recorded)
+    card = saved.scorecard(len(train_sets), settings={"own": own}, test_sizes=[len(test) for test in test_sets])
+    own |= resumed.get("recipes", {})
+    card.content |= code
+    card.facts |= {"train_seconds": resumed.get("train_seconds", 0.0)}
+    card.notes += resumed.get("notes", [])
     guards.silence_stray_warnings()
 
     def loader(data: Any, **options: Any) -> DataLoader:
@@ -106,7 +118,7 @@ def fit_tasks(
         return DataLoader(data, **given | options)
 
     def shuffled(stage: Stage) -> DataLoader:
-        rows = _NoLoneSample(RandomSampler(stage, generator=stage.generator), batch_size, recorded["drop_last"])
+        rows = _NoLoneSample(_Shuffler(stage, generator=stage.generator), batch_size, recorded["drop_last"])
         return loader(stage, batch_sampler=rows, generator=stage.generator)
 
     def in_order(sets: Sequence[Any], tasks: list[int]) -> DataLoader:
@@ -114,23 +126,42 @@ def fit_tasks(
         return loader(data, batch_size=batch_size, generator=torch.Generator())
 
     latest = None
-    for task, dataset in enumerate(train_sets):
+
+    def save() -> None:
+        recipes = {kind: own[kind] for kind in own.keys() - recorded.keys()}
+        saved.save(recipes=describe(recipes), train_seconds=card.facts["train_seconds"], notes=card.notes)
+
+    for task in range(len(card.matrix), len(train_sets)):
         start = time.perf_counter()
-        for stage in replay.stages(dataset):
+        for stage in replay.stages(train_sets[task]):
             latest = _checked(trainer(stage), latest)
             batches = _OnlinePass(stage, batch_size) if stage.online_pass else shuffled(stage)
             _trained.add(module)
-            latest.fit(module, batches, in_order(validation_sets, stage.tasks) if validation_sets else None)
-            recorded.setdefault("review" if stage.is_review else "learning", _recipe(latest))
-        card.facts["train_seconds"] += time.perf_counter() - start
+            tasks = [each - replay.first_task for each in stage.tasks if each >= replay.first_task]
+            latest.fit(module, batches, in_order(validation_sets, tasks) if validation_sets and tasks else None)
+            kind = "review" if stage.is_review else "learning"
+            before = own.setdefault(kind, _recipe(latest))
+            if (
+                kind in resumed.get("recipes", {})
+                and before != describe(_recipe(latest))
+                and CHANGED not in card.notes
+            ):
+                warnings.warn(CHANGED, stacklevel=2)
+                card.notes.append(CHANGED)
+            card.facts["train_seconds"] += time.perf_counter() - start
+            save()
+            start = time.perf_counter()
         device = latest.strategy.root_device if latest else module.device
         card.facts |= {"device": device.type, "device_name": device_name(device)}
         tests = [in_order(test_sets, [learned]) for learned in range(task + 1)]
         values = card.add(_accuracies(module, tests, is_right, device))
+        save()
         if latest:
             for logger in latest.loggers:
                 logger.log_metrics(values, step=lightning_internals.logged_steps(latest))
                 logger.save()
+    if saved.path:
+        saved.path.unlink()
     return card
 
 
@@ -141,6 +172,12 @@ class _OnlinePass:
 
     def __iter__(self) -> Iterator[Any]:
         return self.stage.batches(self.batch_size)
+
+
+class _Shuffler(RandomSampler):
+    def set_epoch(self, epoch: int) -> None:
+        """Lightning tells the sampler, and not the data set."""
+        self.data_source.set_epoch(epoch)  # type: ignore[attr-defined]
 
 
 class _NoLoneSample(BatchSampler):
