@@ -13,7 +13,8 @@ from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import Sweep
 
 PAGE = "".join(
-    (ROOT / "docs" / f"{name}.md").read_text() for name in ("results", "published", "pretrained", "speed")
+    (ROOT / "docs" / f"{name}.md").read_text()
+    for name in ("results", "published", "pretrained", "speed", "tables", "language")
 )
 RESULTS = ROOT / "results"
 SWEEPS = [
@@ -26,6 +27,8 @@ SWEEPS = [
     "pretrained",
     "pretrained-subset",
     "bf16",
+    "banking77",
+    "banking77-finetune",
     "cifar100-task-il",
     "cifar100-class-il",
     "cifar100-parts",
@@ -39,6 +42,8 @@ COLUMNS = {
     "pretrained-subset": "seeds acc acc_task_il memory",
     "cifar100-30-epochs": "acc bwt just_learned delta_acc p_acc",
     "cifar100-30-epochs-class": "acc bwt just_learned delta_acc",
+    "banking77": "seeds acc macro_f1 bwt memory",
+    "banking77-finetune": "seeds acc macro_f1 bwt memory",
     "bf16": "seeds acc delta_acc",
     "cifar100-task-il": "acc bwt samples seconds memory delta_acc",
     "cifar100-class-il": "acc bwt samples seconds memory delta_acc",

@@ -86,7 +86,9 @@ def train_tasks(
         recorded["review"] = _recipe(trainers.of(replace(whole, is_review=True)))
     data = data_digest([*train_sets, *test_sets, *watch.values()])
     saved = SavedRun(folder, replay, latest.model, recorded | {"data": data, "watch": list(watch)})
-    saved.left_out = {name for name, x in latest.model.named_parameters() if not x.requires_grad}
+    saved.left_out = {
+        name for name, x in latest.model.named_parameters(remove_duplicate=False) if not x.requires_grad
+    }
     costs = {"train_seconds": 0.0, "samples_trained": 0} | saved.restore(train_sets)
     card = saved.scorecard(
         len(train_sets),
@@ -158,7 +160,8 @@ class _Trainers:
         if stage.draws and data is not stage:
             require(
                 len(rows) == len(data) and not is_packed,
-                "memory_share counts rows, and this trainer packs, shuffles or drops them: pack or filter the data sets first",
+                "memory_share counts rows, and this trainer packs, shuffles or drops them: "
+                "pack or filter the data sets first",
             )
             trainer.train_dataset = replace(stage, parts={0: rows})
         return trainer

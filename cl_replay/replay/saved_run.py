@@ -117,8 +117,8 @@ class SavedRun:
             state = torch.load(path, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError, EOFError) as error:
             raise UsageError(
-                f"cannot go on from {path}: it is damaged, or the model's state or the initial memory holds more than "
-                "tensors, numbers, texts, lists and dicts. Choose another folder"
+                f"cannot go on from {path}: it is damaged, or the model's state or the initial memory holds "
+                "more than tensors, numbers, texts, lists and dicts. Choose another folder"
             ) from error
         require(
             isinstance(state, dict) and "call" in state,

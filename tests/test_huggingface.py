@@ -1,0 +1,203 @@
+"""Replay around Hugging Face's Trainer."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from support import Killed, code_blocks, results, same_weights
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import (
+    DataCollatorForLanguageModeling,
+    GPT2Config,
+    GPT2LMHeadModel,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+)
+
+from cl_replay import BalancedReview, Concurrent, Finetune, Hybrid, Joint, ReplayLoop, Sequential
+from cl_replay.errors import UsageError
+from cl_replay.integrations import train_tasks
+from cl_replay.replay import TaskBalanced
+
+WORDS = Tokenizer(models.WordLevel({f"w{number}": number for number in range(40)}, "w1"))
+WORDS.pre_tokenizer = pre_tokenizers.Whitespace()
+TOKENIZER = PreTrainedTokenizerFast(tokenizer_object=WORDS, pad_token="w0", eos_token="w1")
+COLLATOR = DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
+OPTIONS = {"learning_rate": 0.01, "num_train_epochs": 2, "per_device_train_batch_size": 4, "seed": 0}
+OPTIONS |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+
+
+def tiny_gpt():
+    torch.manual_seed(0)
+    return GPT2LMHeadModel(
+        GPT2Config(vocab_size=40, n_positions=40, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1)
+    )
+
+
+def tasks(count, kind=list):
+    """Rows of unequal length. Each task has ten words of its own."""
+    rng = torch.Generator().manual_seed(0)
+    rows = [
+        [
+            {"input_ids": (2 + 10 * task + torch.randint(10, (4 + n % 5,), generator=rng)).tolist()}
+            for n in range(12)
+        ]
+        for task in range(count)
+    ]
+    return [kind(own) for own in rows]
+
+
+def trainers(model, callbacks=(), **options):
+    arguments = {"data_collator": COLLATOR, "callbacks": list(callbacks)}
+    return lambda stage: Trainer(
+        model, TrainingArguments("out", **OPTIONS | options), train_dataset=stage, **arguments
+    )
+
+
+def loop(strategy, **settings):
+    return ReplayLoop(strategy, TaskBalanced(12), seed=0, **settings)
+
+
+@pytest.mark.parametrize("kind", [list, Dataset.from_list])
+def test_one_task_with_no_replay_is_the_plain_trainer(kind):
+    [data], ours, plain = tasks(1, kind), tiny_gpt(), tiny_gpt()
+    card = train_tasks(trainers(ours), loop(Finetune()), [data], [data], "run")
+    before = trainers(plain)(data).evaluate(data)["eval_loss"]
+    (trainer := trainers(plain)(data)).train()
+    assert same_weights(ours, plain) and results("run")["untrained"] == [before]
+    assert card.matrix == [[trainer.evaluate(data)["eval_loss"]]] and card.matrix[0][0] < before
+
+
+def test_the_pages_lines_add_replay():
+    how_to, sampling = code_blocks("language.md", "python")
+    assert len(list(filter(None, how_to.splitlines()))) <= 10
+    sets = tasks(2, Dataset.from_list)
+    script = {"Trainer": Trainer, "args": TrainingArguments("out", **OPTIONS), "collator": COLLATOR, "torch": torch}
+    exec(how_to, script := script | {"model": tiny_gpt(), "train_sets": sets, "test_sets": sets})
+    assert results("runs/replay")["samples_trained"] == 2 * (12 + 13) and results("runs/replay")["complete"]
+    exec(sampling, script)
+    train_tasks(script["trainer"], script["replay"], sets[:1], sets[:1], "own", watch={"other": sets[1]})
+    found = results("own")
+    assert found["memory"] == [100, 12] and found["samples_trained"] == 2 * 16
+    assert found["loss_other_change"] == found["watched"]["other"][1] - found["watched"]["other"][0] != 0
+
+
+@pytest.mark.parametrize(
+    ("strategy", "kind"),
+    [
+        (Concurrent(), Dataset.from_list),
+        (Sequential(), list),
+        (Hybrid(threshold=1.0, max_reviews=1), Dataset.from_list),
+    ],
+)
+def test_every_plan_replays_its_share_with_fresh_draws(strategy, kind):
+    sets, seen, model = tasks(3, kind), [], tiny_gpt()
+
+    def note(_, args, inputs):
+        seen.extend(tuple(row[row > 0].tolist()) for row in inputs["input_ids"] if model.training)
+
+    model.register_forward_pre_hook(note, with_kwargs=True)
+    train_tasks(trainers(model, num_train_epochs=3), loop(strategy, memory_share=0.25), sets, sets)
+    by_task = Counter((row[0] - 2) // 10 for row in seen)
+    # Task 1 replays 4 of task 0's 12 rows an epoch, each once; task 2 replays 4 of both old tasks' 12.
+    assert by_task == {0: 36 + 12 + 6, 1: 36 + 6, 2: 36}
+    assert len({row for row in seen[36:84] if row[0] < 12}) == 12
+
+
+def test_the_hybrid_compares_the_gradients_of_the_trainers_loss():
+    sets, model = [own[:4] for own in tasks(2)], tiny_gpt()
+    train_tasks(trainers(model, learning_rate=0.0), loop(Hybrid()), sets, sets, "run")
+    shared = [each for name, each in model.eval().named_parameters() if "wte" not in name]
+    old, new = (
+        torch.cat([x.flatten() for x in torch.autograd.grad(model(**COLLATOR(own)).loss, shared)]) for own in sets
+    )
+    assert results("run")["plans"][1]["scores"]["GradientCosine"]["0"] == pytest.approx(
+        float(torch.cosine_similarity(old, new, 0)), abs=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("steps", "saving"), [(16, {}), (16, {"save_strategy": "steps", "save_steps": 2}), (29, {})]
+)
+def test_a_killed_run_ends_as_the_unbroken_one(steps, saving):
+    sets, taken = tasks(3), []
+
+    class Kill(TrainerCallback):
+        def on_step_begin(self, *args, **kwargs):
+            taken.append(1)
+            if len(taken) == steps:
+                raise Killed
+
+    def run(folder, *callbacks, **options):
+        replay = loop(
+            BalancedReview(),
+            memory_share=0.4,
+            initial_memory=lambda: [{"input_ids": torch.randint(32, 40, (5,)).tolist()} for _ in range(6)],
+        )
+        train_tasks(
+            trainers(model := tiny_gpt(), callbacks, **saving, **options),
+            replay,
+            sets,
+            sets,
+            folder,
+            {"w": sets[0]},
+        )
+        return model, {key: x for key, x in results(folder).items() if key != "train_seconds"}
+
+    with pytest.raises(Killed):
+        run("broken", Kill())
+    assert 0 < len(results("broken")["matrix"]) < 3
+    with pytest.raises(UsageError, match=r"learning_rate is 0\.01, not 0\.1"):
+        run("broken", learning_rate=0.1)
+    (resumed, found), (whole, expected), (again, _) = run("broken", Kill()), run("whole"), run("broken", Kill())
+    assert found == expected and same_weights(resumed, whole) and same_weights(again, whole)
+
+
+def test_joint_training_has_no_figures_for_the_tasks_that_it_put_off():
+    card = train_tasks(trainers(tiny_gpt()), loop(Joint()), tasks(2), tasks(2))
+    assert (
+        card.matrix[0] == [None, None]
+        and card.metrics()["forgetting"] is None
+        and card.facts["samples_trained"] == 48
+    )
+
+
+def test_sft_trainer_with_lora():
+    from peft import LoraConfig, get_peft_model
+    from trl import SFTConfig, SFTTrainer
+
+    sets = [Dataset.from_list([{"text": TOKENIZER.decode(row["input_ids"])} for row in own]) for own in tasks(3)]
+    lora = LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    model, options = (
+        get_peft_model(tiny_gpt(), lora),
+        OPTIONS | {"bf16": False, "gradient_checkpointing": False, "loss_type": "nll"},
+    )
+
+    def trainer(stage, model=model, **more):
+        return SFTTrainer(
+            model, SFTConfig("out", **options), train_dataset=stage, processing_class=TOKENIZER, **more
+        )
+
+    card = train_tasks(trainer, loop(Hybrid(threshold=1.0, max_reviews=1), memory_share=0.25), sets, sets, "run")
+    assert (
+        card.facts["samples_trained"] == 2 * (12 + 16 + 16) and card.matrix[0][0] < results("run")["untrained"][0]
+    )
+    assert all("lora" in name for name in torch.load("run/state.pt")["weights"])
+    base = tiny_gpt()
+    with pytest.raises(UsageError, match="get_peft_model"):
+        train_tasks(lambda stage: trainer(stage, base, peft_config=lora), loop(Concurrent()), sets, sets)
+
+
+def test_a_trainer_that_would_not_learn_from_the_stage_is_refused():
+    sets, make = tasks(2), trainers(tiny_gpt())
+    for trainer, message in (
+        (lambda _: make(sets[0]), "as train_dataset"),
+        (lambda x: trainers(tiny_gpt())(x), "same model"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            train_tasks(trainer, loop(Concurrent()), sets, sets, "run")
+    assert not Path("run").exists()
