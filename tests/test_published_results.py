@@ -65,7 +65,7 @@ def script(monkeypatch, name, *arguments):
 
 @pytest.mark.parametrize("sweep", SWEEPS)
 def test_the_tables_are_the_reports(sweep, capsys):
-    columns = ["--columns", *COLUMNS[sweep].split()] if sweep in COLUMNS else []
+    columns = ["--columns", *COLUMNS.get(sweep, "all").split()]
     cli("report", RESULTS / sweep, "--format=markdown", *columns)
     tables = tables_of(capsys.readouterr().out)
     # Whole tables, in their order, so that no row or table passes in the place of another.

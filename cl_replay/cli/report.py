@@ -33,7 +33,7 @@ def report(arguments: list[str]) -> None:
     parser.add_argument("--format", choices=WRITERS, help="by default, that of --output's ending")
     parser.add_argument("--output", type=Path, help=f"a file ending in {', '.join(SUFFIXES)}")
     add = parser.add_argument_group("the table").add_argument
-    add("--columns", nargs="+", metavar="NAME", help="such as: acc bwt delta_acc p_acc seconds")
+    add("--columns", nargs="+", metavar="NAME", help="all, or such as: acc bwt delta_acc p_acc seconds")
     add("--side_by_side", "--side-by-side", action="store_true", help="all conditions in one table")
     add("--bold", action="store_true", help="mark the best mean of each metric")
     add("--caption", help="in place of ours, as plain text")

@@ -50,6 +50,21 @@ def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str,
 
 
 def usual_columns(comparison: Comparison) -> list[str]:
+    """The answer first: the score and its difference, then the other headline metrics and the cost."""
+    variants, (score, *others) = comparison.variants, shown_metrics(comparison)
+    names, is_paired = ["seeds", score.key], any(v.differences for v in variants)
+    names += [f"delta_{score.key}"] * is_paired
+    if any(v.differences and v.differences[score.key].count != len(v.runs) for v in variants):
+        names.append("pairs")
+    if sum(not math.isnan(v.adjusted_p.get(score.key, math.nan)) for v in variants) > 1:
+        names.append(f"p_{score.key}")
+    known = {key for v in variants for key, estimate in v.estimates.items() if not math.isnan(estimate.mean)}
+    names += [metric.key for metric in others if metric.headline and metric.key in known]
+    names += [name for name in ("seconds", "memory") if COST_COLUMNS[name][1] in known]
+    return names + ["state"] * any(v.estimates["state_bytes"].mean > 0 for v in variants)
+
+
+def all_columns(comparison: Comparison) -> list[str]:
     variants, metrics = comparison.variants, shown_metrics(comparison)
     names = ["seeds", *(metric.key for metric in metrics), "samples", "seconds"]
     if any(not math.isnan(v.estimates["memory_bytes"].mean) for v in variants):
@@ -67,8 +82,6 @@ def shown_metrics(comparison: Comparison) -> list[Metric]:
     runs = [run for variant in comparison.variants for run in variant.runs.values()]
     scenarios = {run.get("scenario") for run in runs} or {None}
     shown = [metric for metric in comparison.metrics if any(map(metric.is_shown_in, scenarios))]
-    if any("higher_is_better" in run for run in runs):  # Its transfers come on request.
-        shown = [metric for metric in shown if metric.key not in ("bwt", "bwt_final", "fwt")]
     if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
         # With test sets of one size, weighing by them gives ACC again.
         shown = [metric for metric in shown if metric.also_takes != "test_sizes"]

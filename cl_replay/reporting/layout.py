@@ -11,7 +11,7 @@ from cl_replay.errors import require, require_choice
 from cl_replay.experiments.estimates import LEVEL, POWER, ROUNDING, Estimate
 from cl_replay.experiments.statistics import Comparison, Report
 from cl_replay.metric_table import metric_named, metrics_of
-from cl_replay.reporting.columns import Column, columns_of, spread, usual_columns
+from cl_replay.reporting.columns import Column, all_columns, columns_of, spread, usual_columns
 
 MOST_CLASSES = 5
 
@@ -132,6 +132,7 @@ def _table(comparisons: list[Comparison], style: Style, is_one_of_several: bool)
 def _chosen_columns(comparison: Comparison, style: Style) -> dict[str, Column]:
     columns, first = columns_of(comparison, style.detect), comparison.metrics[0].key
     names = list(style.columns or ([first, f"delta_{first}"] if style.side_by_side else usual_columns(comparison)))
+    names = all_columns(comparison) if names == ["all"] else names
     for name in names:
         require(style.detect or not name.startswith("needed_"), f"the column {name} needs --detect")
         require("," not in name, f"--columns takes names with spaces between them, not {name!r}")
