@@ -12,46 +12,29 @@ from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import Sweep
 
-PAGE = "".join(
-    (ROOT / "docs" / f"{name}.md").read_text()
-    for name in ("results", "published", "pretrained", "speed", "tables", "language")
-)
 RESULTS = ROOT / "results"
-SWEEPS = [
-    "cifar100-study",
-    "cifar100-30-epochs",
-    "cifar100-30-epochs-class",
-    "cifar100-reviews",
-    "table1-narrow",
-    "cifar100-methods",
-    "pretrained",
-    "pretrained-subset",
-    "bf16",
-    "banking77",
-    "banking77-finetune",
-    "cifar100-task-il",
-    "cifar100-class-il",
-    "cifar100-parts",
-    "cifar100-parts-task",
-    "cifar100-map-class",
-    "cifar100-map-task",
-]
-PUBLISHED = ["online-mnist", "online-mnist-clser", "permuted-mnist", "online-cifar100", "online-cifar100-scr"]
+NAMES = ["results", "published", "pretrained", "speed", "tables", "language"]
+PAGES = [*(ROOT / "docs" / f"{name}.md" for name in NAMES), RESULTS / "README.md"]
+PAGE = "\n".join(page.read_text() for page in PAGES)
+# The sweeps whose reports stand in the manual, with their columns there.
 COLUMNS = {
+    "cifar100-study": "acc bwt just_learned delta_acc",
+    "cifar100-methods": "acc delta_acc",
     "pretrained": "seeds acc acc_task_il memory",
     "pretrained-subset": "seeds acc acc_task_il memory",
-    "cifar100-30-epochs": "acc bwt just_learned delta_acc p_acc",
-    "cifar100-30-epochs-class": "acc bwt just_learned delta_acc",
     "banking77": "seeds acc macro_f1 bwt memory",
     "banking77-finetune": "seeds acc macro_f1 bwt memory",
     "bf16": "seeds acc delta_acc",
-    "cifar100-task-il": "acc bwt samples seconds memory delta_acc",
-    "cifar100-class-il": "acc bwt samples seconds memory delta_acc",
-    "cifar100-parts": "acc seconds delta_acc",
-    "cifar100-parts-task": "acc seconds delta_acc",
-    "cifar100-map-class": "acc just_learned delta_acc p_acc",
-    "cifar100-map-task": "acc just_learned delta_acc p_acc",
+    "cifar100-task-il": "acc seconds delta_acc",
+    "cifar100-class-il": "acc seconds delta_acc",
+    "cifar100-parts": "delta_acc",
+    "cifar100-parts-task": "delta_acc",
+    "cifar100-map-class": "acc delta_acc p_acc",
+    "cifar100-map-task": "acc delta_acc",
 }
+WITHOUT_TABLE = ["cifar100-30-epochs", "cifar100-30-epochs-class", "cifar100-reviews", "table1-narrow"]
+PUBLISHED = ["online-mnist", "online-mnist-clser", "permuted-mnist", "online-cifar100", "online-cifar100-scr"]
+B0 = ["cifar100-b0", "cifar100-b0-review", "cifar100-b0-joint"]
 
 
 def tables_of(text):
@@ -63,18 +46,16 @@ def script(monkeypatch, name, *arguments):
     runpy.run_path(str(ROOT / "scripts" / name), run_name="__main__")
 
 
-@pytest.mark.parametrize("sweep", SWEEPS)
+@pytest.mark.parametrize("sweep", COLUMNS)
 def test_the_tables_are_the_reports(sweep, capsys):
-    columns = ["--columns", *COLUMNS.get(sweep, "all").split()]
+    columns = ["--columns", *COLUMNS[sweep].split()]
     cli("report", RESULTS / sweep, "--format=markdown", *columns)
     tables = tables_of(capsys.readouterr().out)
     # Whole tables, in their order, so that no row or table passes in the place of another.
     assert tables and [table for table in tables_of(PAGE) if table in tables] == tables
 
 
-@pytest.mark.parametrize(
-    "sweep", [*SWEEPS, *PUBLISHED, "cifar100-b0", "cifar100-b0-review", "cifar100-b0-joint", "linear-mnist"]
-)
+@pytest.mark.parametrize("sweep", [*COLUMNS, *WITHOUT_TABLE, *PUBLISHED, *B0, "linear-mnist"])
 def test_the_kept_runs_are_those_of_the_shipped_sweep(sweep):
     spec, records = Sweep(sweep), find_runs([RESULTS / sweep]).records
     assert all(record.results["complete"] for record in records)
@@ -91,6 +72,9 @@ def test_the_kept_runs_are_those_of_the_shipped_sweep(sweep):
         ("cifar100-class-il", "cifar100-class-il", "concurrent, same recipe"),
         ("cifar100-class-il", "cifar100-class-il", "joint, same recipe"),
         ("cifar100-map-class", "balanced review", "as many steps"),
+        ("cifar100-30-epochs", "cifar100-best", "concurrent"),
+        ("cifar100-30-epochs", "hybrid", "concurrent"),
+        ("table1-narrow", "hybrid", "concurrent"),
     ],
 )
 def test_the_differences_from_controls_are_the_reports(sweep, variant, baseline, capsys):
@@ -98,6 +82,11 @@ def test_the_differences_from_controls_are_the_reports(sweep, variant, baseline,
     [row] = [line for line in capsys.readouterr().out.splitlines() if line.startswith(f"| {variant} |")]
     difference = row.split("|")[2].strip()
     assert "[" in difference and difference in PAGE
+
+
+def test_every_study_has_an_entry():
+    entries = (RESULTS / "README.md").read_text()
+    assert [each.name for each in RESULTS.iterdir() if each.is_dir() and f"`{each.name}`" not in entries] == []
 
 
 def test_the_split_mnist_cells_are_the_reports():
@@ -131,6 +120,7 @@ def test_the_linear_map_is_the_scripts():
 
 def test_a_kept_sweep_reports_the_same_and_overwrites_nothing(monkeypatch, capsys):
     script(monkeypatch, "keep_results.py", RESULTS / "table1-narrow", "copy")
+    capsys.readouterr()
     reports = []
     for folder in (RESULTS / "table1-narrow", "copy"):
         cli("report", folder)
