@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-lowest gpu-report test-slurm test-real-data test-real-weights lint
+.PHONY: install demo test test-slow test-lowest gpu-report gpu-study test-slurm test-real-data test-real-weights lint
 
 install: $(INSTALLED)
 
@@ -27,6 +27,9 @@ test-lowest: install
 
 gpu-report: install
 	$(BIN)/python scripts/gpu_report.py
+
+gpu-study: install
+	$(BIN)/python scripts/gpu_study.py $(FLAGS)
 
 test-slurm: install
 	scripts/local_slurm.sh $(BIN)/pytest -m slow tests/test_slurm.py

@@ -5,7 +5,10 @@ from pathlib import Path
 
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Variant, compare
+from cl_replay.metric_table import METRICS
 from cl_replay.reporting.columns import spread
+
+ACC = METRICS["accuracy"][0]
 
 RESULTS = Path(__file__).parent.parent / "results"
 HEAD = """\
@@ -27,7 +30,7 @@ PYCIL = """\
 
 def row(label: str, variant: Variant) -> str:
     found = variant.estimates
-    last, average = (spread(found[key], "accuracy") for key in ("acc_pooled", "acc_incremental_pooled"))
+    last, average = (spread(found[key], ACC) for key in ("acc_pooled", "acc_incremental_pooled"))
     costs = f"{found['parameters'].mean / 1e6:.2f}M", f"{found['train_flops'].mean:.1e}".replace("+", "")
     return f"| {' | '.join([label, str(len(variant.runs)), last, average, *costs])} |"
 

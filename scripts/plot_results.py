@@ -9,7 +9,8 @@ from matplotlib.figure import Figure
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Comparison, compare
 from cl_replay.metric_table import METRICS
-from cl_replay.reporting.plots import draw_differences, paired_variants
+from cl_replay.reporting.panels import difference_panel, paired_variants
+from cl_replay.reporting.plots import draw_differences
 
 ROOT = Path(__file__).parent.parent
 # Hybrid minus concurrent ACC in the papers, at full size.
@@ -21,7 +22,7 @@ def comparisons(sweep: str) -> list[Comparison]:
 
 
 def draw(axes: Axes, comparison: Comparison, title: str, published: float | None) -> None:
-    draw_differences(axes, comparison, METRICS["accuracy"][0])
+    draw_differences(axes, difference_panel(comparison, METRICS["accuracy"][0]))
     names = [variant.name for variant in paired_variants(comparison)]
     if published is not None:
         axes.plot(published, names.index("hybrid") - 0.2, "D", color="C1", ms=5, label="published, at full size")

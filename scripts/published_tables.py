@@ -5,7 +5,10 @@ from pathlib import Path
 
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Estimate, Variant, compare
+from cl_replay.metric_table import METRICS
 from cl_replay.reporting.columns import spread
+
+ACC = METRICS["accuracy"][0]
 
 RESULTS = Path(__file__).parent.parent / "results"
 MNIST = {
@@ -27,7 +30,7 @@ def variants(sweep: str) -> dict[str, Variant]:
 
 
 def cell(ours: Estimate, published: str) -> str:
-    return f"{spread(ours, 'accuracy')} ({published})"
+    return f"{spread(ours, ACC)} ({published})"
 
 
 def main() -> None:

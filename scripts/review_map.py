@@ -11,7 +11,8 @@ from cl_replay.experiments.statistics import Comparison, compare
 from cl_replay.linear import Clustered, Problem, expected_errors
 from cl_replay.metric_table import METRICS
 from cl_replay.replay import GivenDissimilar, PerClass
-from cl_replay.reporting.plots import draw_differences, paired_variants
+from cl_replay.reporting.panels import difference_panel, paired_variants
+from cl_replay.reporting.plots import draw_differences
 
 ROOT = Path(__file__).parent.parent
 G, ACC = METRICS["error"][0], METRICS["accuracy"][0]
@@ -77,7 +78,7 @@ def draw_linear(part: SubFigure) -> None:
         "Linear regression on MNIST: error minus concurrent replay's. Left of 0 is better.", weight="bold"
     )
     for axes, (comparison, theory) in zip(part.subplots(2, 3, sharey=True).flat, cells(), strict=True):
-        draw_differences(axes, comparison, G)
+        draw_differences(axes, difference_panel(comparison, G))
         for row, variant in enumerate(paired_variants(comparison)):
             if variant.name in theory:
                 change = theory[variant.name] - theory["concurrent"]
@@ -91,7 +92,7 @@ def draw_networks(part: SubFigure) -> None:
     )
     for axes, (sweep, title) in zip(part.subplots(1, 2), NETWORKS.items(), strict=True):
         [comparison] = compare(find_runs([ROOT / "results" / sweep])).comparisons
-        draw_differences(axes, comparison, ACC)
+        draw_differences(axes, difference_panel(comparison, ACC))
         axes.set(title=title, xlabel="")
 
 

@@ -26,6 +26,9 @@ from cl_replay.training.lightning_internals import ignore_slurm_checkpoints, sho
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
 
+LONG_EVALUATION = 60
+"""In seconds."""
+
 
 class NoProfiler(PassThroughProfiler):
     """Lightning's default builds a generator for each of some thirty hooks in a step."""
@@ -50,6 +53,7 @@ def fit(arguments: list[str]) -> None:
         save_checkpoints=options["enable_checkpointing"] is not False,
         config=text,
         keep_samples=config["keep_samples"],
+        checkpoint_seconds=config["checkpoint_seconds"],
     )
     wandb = None
     if config["wandb"] and not options["fast_dev_run"]:
@@ -74,6 +78,8 @@ def fit(arguments: list[str]) -> None:
         sys.exit(143 if isinstance(stop, SIGTERMException) else 130)
     if trainer.is_global_zero:
         print(f"\n{format_results(model)}")
+        if (seconds := model.clock.paused_seconds) > max(LONG_EVALUATION, model.history.train_seconds / 4):
+            print(f"Evaluation took {seconds:,.0f} s. With --model.evaluate end, only the last row is measured.")
         if folder.is_open:
             print(f"Saved in {folder.path}")
     if not model.finished:

@@ -99,6 +99,11 @@ class StreamCLI(LightningCLI):
         add("--run_dir", type=str | None, help="Use this folder for the run, not a new one.")
         add("--accept_changed_code", type=bool, default=False, help="Resume although a method's code has changed.")
         add("--keep_task_checkpoints", type=bool, default=False, help="Keep task-N.ckpt, to fork runs from.")
+        add(
+            "--checkpoint_seconds",
+            type=float | None,
+            help="Between checkpoints; 0 for every epoch. By default by their cost.",
+        )
         add_switch("--compile", help="Train through torch.compile.")
         add("--shared_stages", type=str | None, help="A folder through which runs train their common stages once.")
         add_switch("--wandb", help="Log to Weights & Biases too.")

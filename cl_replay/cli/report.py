@@ -3,13 +3,15 @@
 import argparse
 import os
 import pkgutil
+import re
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import find_runs
-from cl_replay.experiments.statistics import compare
+from cl_replay.experiments.statistics import Report, compare
 from cl_replay.files import atomic_file
 from cl_replay.reporting.layout import Style
 
@@ -41,6 +43,10 @@ def report(arguments: list[str]) -> None:
     add("--detect", type=float, metavar="POINTS", help="add the seeds needed to find this difference")
     add("--classes", action="store_true", help="add the classes that lost most, as the HTML page does")
     add("--table_only", "--table-only", action="store_true", help="no notes, and no tuning tables")
+    add = parser.add_argument_group("plots").add_argument
+    add("--x", metavar="FLAG", help="plot the score against this setting, or `memory` for the kept samples")
+    add("--y", metavar="METRIC", help="with --x, another metric than the score")
+    add("--figures", type=Path, metavar="FOLDER", help="write each plot there at a column's width, as PDF and CSV")
     args = parser.parse_args(arguments)
     form = args.format or (SUFFIXES.get(args.output.suffix.lower()) if args.output else "terminal")
     require(form, f"--output must end in {', '.join(SUFFIXES)}, or give --format")
@@ -49,19 +55,58 @@ def report(arguments: list[str]) -> None:
     has_tables = form not in ("csv", "pdf")
     require(has_tables or style == Style(), NO_TABLES)
     require(form == "latex" or not args.label, NO_LABEL)
+    require(args.x or not args.y, "--y needs --x")
+    require(
+        not args.x or args.figures or form in ("pdf", "html"),
+        "--x draws a plot: add --figures FOLDER, or an --output that ends in .pdf or .html",
+    )
     found = compare(find_runs([folder.expanduser() for folder in args.folders]), args.baseline)
     write = pkgutil.resolve_name(f"cl_replay.reporting.{WRITERS[str(form)]}")
     shown = replace(found, notes=[], choices=[]) if args.table_only else found
-    content = write(shown, style) if has_tables else write(shown)
-    if args.output:
-        with atomic_file(args.output.expanduser()) as file:
-            file.write(content if form == "pdf" else content.encode())
-        print(f"Saved {args.output}")
+    by_setting = None
+    if args.x:
+        from cl_replay.reporting.panels import against_setting
+
+        by_setting = against_setting(found, args.x, args.y)
+    if args.figures:
+        _save_figures(found, by_setting, args.figures.expanduser())
+    if by_setting and form == "pdf":
+        _save_panel(by_setting, args.output.expanduser(), f"{args.output.stem}-numbers.csv")
     else:
-        print(content, end="")
+        more = [by_setting] if form == "html" else []
+        content = write(shown, style, *more) if has_tables else write(shown)
+        if args.output:
+            _save(args.output.expanduser(), content)
+        else:
+            print(content, end="")
     if args.output or form == "csv" or args.table_only:
         for note in found.notes:
             print(f"Note: {note}", file=sys.stderr)
+
+
+def _save_figures(found: Report, by_setting: Any, folder: Path) -> None:
+    from cl_replay.reporting.plots import named_panels
+
+    panels = [
+        *named_panels(found),
+        *([(re.sub(r"[^\w-]+", "-", by_setting.name), by_setting)] if by_setting else []),
+    ]
+    require(panels, "there is nothing to plot, since no run has finished")
+    for name, panel in panels:
+        _save_panel(panel, folder / f"{name}.pdf", f"{name}.csv")
+
+
+def _save_panel(panel: Any, path: Path, numbers: str) -> None:
+    from cl_replay.reporting import plots
+
+    _save(path, plots.for_paper(panel))
+    _save(path.with_name(numbers), plots.as_csv(panel))
+
+
+def _save(path: Path, content: str | bytes) -> None:
+    with atomic_file(path) as file:
+        file.write(content if isinstance(content, bytes) else content.encode())
+    print(f"Saved {path}")
 
 
 def workspace(arguments: list[str]) -> None:
@@ -73,14 +118,34 @@ def workspace(arguments: list[str]) -> None:
     parser.add_argument("--readouts", nargs="+", default=[], help="the runs' further readouts, such as NearestMean")
     parser.add_argument("--anytime", action="store_true", help="for runs with model.evaluate_every")
     parser.add_argument("--linear", action="store_true", help="for linear runs: G and F")
+    parser.add_argument(
+        "--metrics",
+        nargs="+",
+        default=[],
+        help="those of model.metrics, or any other key that is logged after a task",
+    )
+    parser.add_argument("--logged", nargs="+", default=[], help="a panel for each of these names that a part logs")
+    parser.add_argument("--measure", help="for a Scorecard's own measure, such as loss")
     parser.add_argument("--dry_run", "--dry-run", action="store_true", help="list the panels, and save nothing")
     args = parser.parse_args(arguments)
     from cl_replay.reporting.wandb_log import PROJECT, has_login
     from cl_replay.reporting.workspace import build_workspace
 
     project = args.project or os.environ.get("WANDB_PROJECT", PROJECT)
-    measure = "error" if args.linear else "accuracy"
-    view = build_workspace(args.entity, project, args.tasks, measure, args.scenario, args.readouts, args.anytime)
+    require(not (args.linear and args.measure), "--linear has its own measure: leave out --measure")
+    measure = args.measure or ("error" if args.linear else "accuracy")
+    view = build_workspace(
+        args.entity,
+        project,
+        args.tasks,
+        measure,
+        args.scenario,
+        args.readouts,
+        args.anytime,
+        args.metrics,
+        args.logged,
+        measure != "accuracy" and not args.linear,
+    )
     if args.dry_run:
         for section in view.sections:
             print(f"{section.name}: {', '.join(getattr(p, 'title', None) or p.table_name for p in section.panels)}")

@@ -20,7 +20,7 @@ from cl_replay.experiments.runs import SELECTION, SELECTION_FORMAT, TUNING, find
 from cl_replay.experiments.selection import choose
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import SWEEPS, Run, Sweep
-from cl_replay.experiments.workers import local_workers
+from cl_replay.experiments.workers import local_workers, require_room_on_gpus
 from cl_replay.files import write_json
 from cl_replay.presets import preset_names
 from cl_replay.reporting.layout import Style
@@ -41,7 +41,7 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
     add("sweep", help=f"a file, or one of: {', '.join(preset_names(SWEEPS))}")
     add("--output", type=Path, help="the sweep's folder (runs/NAME)")
     add("--seeds", type=int, nargs="+", help="these seeds, not the file's")
-    add("--jobs", type=int, default=1, help="local runs at a time")
+    add("--jobs", type=int, default=1, help="local runs at a time; they may share a GPU")
     add("--slurm", action="store_true", help="submit the runs to Slurm, and return")
     add("--dry_run", "--dry-run", action="store_true", help="list the runs and their states")
     add("--no_sharing", "--no-sharing", action="store_true", help="train common stages in every run")
@@ -63,6 +63,12 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
             runs = spec.chosen_runs(root, _resolve, flags, _chosen(choose(spec, tuning)))
         _list(runs)
         return
+    if (
+        args.jobs > 1
+        and not args.slurm
+        and any(x.config.get("trainer", {}).get("accelerator") != "cpu" for x in runs + tuning)
+    ):
+        require_room_on_gpus(args.jobs)
     workers, choices = local_workers(args.jobs), []
     try:
         if tuning:

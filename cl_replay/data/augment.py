@@ -1,5 +1,6 @@
 """Changes to whole batches of images: augmentation in one indexing operation, and padding."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -14,14 +15,13 @@ def crop_and_flip(x: Tensor, rng: torch.Generator) -> Tensor:
     """Pad with zeros by an eighth of the shorter side, crop each image at random, and mirror half of them."""
     count, _, height, width = x.shape
     margin = max(1, min(height, width) // 8)
-    top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=rng)
-    mirrored = torch.rand(count, 1, generator=rng) < 0.5
-    across = torch.arange(width)
-    rows = send(top + torch.arange(height), x.device)
-    columns = send(left + torch.where(mirrored, across.flip(0), across), x.device)
+    # In NumPy, whose small operations are several times as quick.
+    top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=rng).numpy()
+    mirrored, across = torch.rand(count, 1, generator=rng).numpy() < 0.5, np.arange(width)
+    rows, columns = top + np.arange(height), left + np.where(mirrored, across[::-1], across)
+    indices = np.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]
     padded = functional.pad(x, [margin] * 4).permute(0, 2, 3, 1)
-    images = torch.arange(count, device=x.device)
-    return padded[images[:, None, None], rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
+    return padded[tuple(send(torch.from_numpy(each), x.device) for each in indices)].permute(0, 3, 1, 2)
 
 
 def pad(x: Tensor, side: int | None) -> Tensor:

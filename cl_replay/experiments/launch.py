@@ -59,6 +59,8 @@ def run_locally(runs: list[Run], workers: list[Worker], announce: Callable[[str]
             try:
                 code = worker.train(run, *queue.flags(family))
                 outcome = "finished" if run.state == "finished" else f"FAILED: {run.last_words(code)}"
+                if "out of memory" in outcome and len(workers) > 1:
+                    outcome += f". {len(workers)} runs share this machine: lower --jobs, and run this again"
             except OSError as error:
                 outcome = f"FAILED: {error}"
             if stop.is_set():

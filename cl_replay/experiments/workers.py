@@ -10,10 +10,13 @@ from typing import Any
 
 import yaml
 
+from cl_replay.errors import require
 from cl_replay.experiments.runs import LOG
 from cl_replay.experiments.sweep import Run
 from cl_replay.files import write_text
 
+LEAST_GPU_BYTES = 2**30
+"""For a process's CUDA context, its libraries and a small network."""
 JOB = (sys.executable, "-m", "cl_replay.cli.job")
 MAY_FORK = sys.platform == "linux"  # On macOS, system libraries crash in a forked process.
 
@@ -82,6 +85,20 @@ def local_workers(jobs: int) -> list[Worker]:
     environment.setdefault("CL_REPLAY_MEMORY_MB", str(memory_budget() // jobs // 2**20))
     gpus = visible_gpus()
     return [Worker(environment, gpus[number % len(gpus)] if gpus else None) for number in range(jobs)]
+
+
+def require_room_on_gpus(jobs: int) -> None:
+    """Refuses more runs on a GPU than even small ones have room for."""
+    import torch
+
+    gpus = visible_gpus()
+    for number, name in enumerate(gpus if jobs > len(gpus) else ()):
+        sharing, free = len(range(number, jobs, len(gpus))), torch.cuda.mem_get_info(number)[0]
+        require(
+            sharing * LEAST_GPU_BYTES <= free or sharing == 1,
+            f"--jobs {jobs} puts {sharing} runs on GPU {name}, whose {free / 2**30:.1f} GiB of free memory hold at "
+            f"most {max(1, free // LEAST_GPU_BYTES)}: lower it",
+        )
 
 
 def visible_gpus() -> list[str]:

@@ -129,6 +129,8 @@ class Network(nn.Module):
             mean, std = (each.to(x.device) for each in self._exact)
             return ((x - mean) / std).to(self.mean.dtype).contiguous()
         # Contiguous, since a user's backbone may call `view`.
+        if x.dtype in (torch.uint8, self.mean.dtype) and x.is_contiguous():
+            return (x - self.mean).div_(self.std)
         return (
             x.to(self.mean.dtype, memory_format=torch.contiguous_format, copy=True).sub_(self.mean).div_(self.std)
         )

@@ -57,14 +57,16 @@ class ConvMuon(Optimizer):
         if not self.state:
             self._check_convolutions()
         for group in self.param_groups:
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                state = self.state[parameter]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(parameter)
-                move = _turn if _is_convolution(parameter) else _descend
-                move(parameter, parameter.grad, state["momentum_buffer"], group)
+            by_kind: dict[Any, list[Tensor]] = {}
+            for parameter in (each for each in group["params"] if each.grad is not None):
+                if not self.state[parameter]:
+                    self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+                by_kind.setdefault(_is_convolution(parameter) and parameter.shape, []).append(parameter)
+            for shape, own in by_kind.items():
+                gradients: Any = [each.grad for each in own]
+                (_turn if shape else _descend)(
+                    own, gradients, [self.state[each]["momentum_buffer"] for each in own], group
+                )
         return loss
 
     def _check_convolutions(self) -> None:
@@ -76,34 +78,47 @@ class ConvMuon(Optimizer):
         )
 
 
-def orthogonalize(matrix: Tensor) -> Tensor:
-    """The same singular vectors, with all but the smallest singular values near 1."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalize(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-7)
+def orthogonalize(matrices: Tensor) -> Tensor:
+    """For one matrix or a stack: the same singular vectors, with all but the smallest singular values near 1."""
+    if matrices.ndim == 2:
+        return orthogonalize(matrices[None])[0]
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalize(matrices.mT).mT
+    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
     for _ in range(ITERATIONS):
-        gram = matrix @ matrix.T
-        polynomial = torch.addmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
-        matrix = torch.addmm(matrix, polynomial, matrix, beta=LINEAR)
-    return matrix
+        gram = torch.bmm(matrices, matrices.mT)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=LINEAR)
+    return matrices
 
 
 def _is_convolution(parameter: Tensor) -> bool:
     return parameter.ndim >= 4
 
 
-def _descend(parameter: Tensor, gradient: Tensor, velocity: Tensor, group: dict[str, Any]) -> None:
-    velocity.mul_(group["momentum"]).add_(gradient).add_(parameter, alpha=group["weight_decay"])
-    parameter.sub_(velocity, alpha=group["lr"])
+def _descend(
+    parameters: list[Tensor], gradients: list[Tensor], velocities: list[Tensor], group: dict[str, Any]
+) -> None:
+    torch._foreach_mul_(velocities, group["momentum"])
+    torch._foreach_add_(velocities, gradients)
+    torch._foreach_add_(velocities, parameters, alpha=group["weight_decay"])
+    torch._foreach_sub_(parameters, velocities, alpha=group["lr"])
 
 
-def _turn(weight: Tensor, gradient: Tensor, velocity: Tensor, group: dict[str, Any]) -> None:
-    velocity.mul_(group["conv_momentum"]).add_(gradient)
-    # The order of the columns does not matter, and this one needs no copy of channels-last weights.
-    ahead = gradient.add(velocity, alpha=group["conv_momentum"]).movedim(1, -1)
-    matrix = ahead.flatten(1).bfloat16() if group.get("bfloat16") else ahead.flatten(1)
-    direction = orthogonalize(matrix).to(ahead.dtype).reshape(ahead.shape).movedim(-1, 1)
-    norm = weight.norm()
+def _turn(weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor], group: dict[str, Any]) -> None:
+    """For convolutions of one shape."""
+    torch._foreach_mul_(velocities, group["conv_momentum"])
+    torch._foreach_add_(velocities, gradients)
+    ahead = torch._foreach_add(gradients, velocities, alpha=group["conv_momentum"])
+    # The order of the columns does not matter, and this one is that of channels-last weights.
+    stack = (
+        ahead[0].movedim(1, -1)[None] if len(ahead) == 1 else torch.stack([each.movedim(1, -1) for each in ahead])
+    )
+    matrices = stack.flatten(2).bfloat16() if group.get("bfloat16") else stack.flatten(2)
+    directions = orthogonalize(matrices).to(stack.dtype).reshape(stack.shape).movedim(-1, 2).unbind()
+    norms = torch._foreach_norm(weights)
     # An orthogonal matrix has the norm sqrt(rank).
-    weight.addcmul_(direction, norm, value=-group["lr"] * group["conv_step"] / min(matrix.shape) ** 0.5)
-    weight.mul_(norm / weight.norm())
+    torch._foreach_addcmul_(
+        weights, directions, norms, -group["lr"] * group["conv_step"] / min(matrices.shape[1:]) ** 0.5
+    )
+    torch._foreach_mul_(weights, torch._foreach_div(norms, torch._foreach_norm(weights)))

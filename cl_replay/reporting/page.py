@@ -13,14 +13,14 @@ from matplotlib import colormaps, colors, rc_context
 from cl_replay.experiments.statistics import Comparison, Report, Variant
 from cl_replay.metric_table import Metric
 from cl_replay.replay.plan import format_plan, format_scores
-from cl_replay.reporting import plots
+from cl_replay.reporting import panels, plots
 from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
 
 PLOTS = (
-    (plots.differences, "Paired differences", "Each seed against the same seed of the baseline."),
-    (plots.after_tasks, "After each task", "Each metric over the tasks so far."),
-    (plots.inside_tasks, "Inside tasks", "Means over seeds. A dip on the old tasks is the stability gap."),
-    (plots.against_costs, "Score against cost", "Means over seeds, with bars of one deviation."),
+    (panels.differences, "Paired differences", "Each seed against the same seed of the baseline."),
+    (panels.after_tasks, "After each task", "Each metric over the tasks so far."),
+    (panels.inside_tasks, "Inside tasks", "Means over seeds. A dip on the old tasks is the stability gap."),
+    (panels.against_costs, "Score against cost", "Means over seeds, with bars of one deviation."),
 )
 STYLE = """
 body { font: 14px/1.45 system-ui, sans-serif; max-width: 1700px; margin: 2em auto; padding: 0 1em; color: #222 }
@@ -40,7 +40,7 @@ img { max-width: 100% }
 """
 
 
-def as_html(report: Report, style: Style = Style()) -> str:
+def as_html(report: Report, style: Style = Style(), by_setting: panels.Panel | None = None) -> str:
     notes = "".join(f"<li>{escape(note)}</li>" for note in report.notes)
     return (
         '<!doctype html>\n<html lang="en"><meta charset="utf-8">'
@@ -48,6 +48,7 @@ def as_html(report: Report, style: Style = Style()) -> str:
         f"<title>Replay results</title><style>{STYLE}</style><h1>Replay results</h1>\n"
         + (f'<ul class="notes">{notes}</ul>\n' if notes else "")
         + "\n".join(map(_captioned, [*result_tables(report, replace(style, classes=True)), *choice_tables(report)]))
+        + (_picture([by_setting], "Score against a setting") if by_setting else "")
         + "\n".join(map(_section, report.comparisons))
         + "\n</html>\n"
     )
@@ -57,18 +58,15 @@ def _captioned(table: Table) -> str:
     return f'<p>{escape(table.caption)}</p><div class="wide">{_table(table)}</div>'
 
 
-@rc_context(plots.PLOT_STYLE)
 def _section(comparison: Comparison) -> str:
     variants = [variant for variant in comparison.variants if variant.runs]
     if not variants:
         return ""
     parts = [f"<h2>{escape(comparison.condition)}</h2>"] * bool(comparison.condition)
     for plot, title, words in PLOTS:
-        if figure := plot(comparison):
-            figure.savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
-            source = f"data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}"
-            parts.append(f'<h3>{title}</h3><p>{words}</p><img alt="{title}" src="{source}">')
-    means = [plots.matrices_of(variant).mean(0) for variant in variants]
+        if shown := plot(comparison):
+            parts.append(f"<h3>{title}</h3><p>{words}</p>{_picture(shown, title)}")
+    means = [panels.matrices_of(variant).mean(0) for variant in variants]
     known = [x for mean in means for x in mean.flat if math.isfinite(x)] or [0]
     scale = colors.Normalize(min(known), max(known))
     maps = (_heat_map(v.name, mean, comparison.metrics[0], scale) for v, mean in zip(variants, means, strict=True))
@@ -79,6 +77,12 @@ def _section(comparison: Comparison) -> str:
         *map(_plans, variants),
     ]
     return "\n".join(parts)
+
+
+@rc_context(plots.PLOT_STYLE)
+def _picture(shown: list[panels.Panel], title: str) -> str:
+    plots.draw(shown).savefig(picture := io.BytesIO(), format="svg", metadata={"Date": None})
+    return f'<img alt="{title}" src="data:image/svg+xml;base64,{base64.b64encode(picture.getvalue()).decode()}">'
 
 
 def _table(table: Table) -> str:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from cl_replay.errors import UsageError
-from cl_replay.metric_table import stored_metrics
+from cl_replay.metric_table import NAMED_METRICS, own_metrics, stored_metrics
 from cl_replay.reporting.wandb_log import STEP
+
+LOGGED_BY_PARTS = r"^train/(?!(loss|epoch_loss|lr)$).+"
 
 
 def build_workspace(
@@ -16,8 +18,11 @@ def build_workspace(
     scenario: str = "task",
     readouts: Sequence[str] = (),
     anytime: bool = False,
+    further: Sequence[str] = (),
+    logged: Sequence[str] = (),
+    is_own: bool = False,
 ) -> Any:
-    """`readouts` are those after the runs' first, which share its panels."""
+    """`readouts` are those after the runs' first, which share its panels. `is_own` is for a Scorecard's measure."""
     try:
         import wandb_workspaces.reports.v2 as panels
         import wandb_workspaces.workspaces as workspaces
@@ -41,9 +46,11 @@ def build_workspace(
             for name, title in titles.items()
         ]
 
-    metrics = {
-        m.key: m.title or m.label for m in stored_metrics(measure, scenario, anytime) if m.is_shown_in(scenario)
-    }
+    # A class's name begins with a capital. Which way a metric runs does not show in a panel.
+    asked = {name: True for name in further if name in NAMED_METRICS or name[:1].isupper()}
+    known = own_metrics(measure, True) if is_own else stored_metrics(measure, scenario, anytime, asked)
+    metrics = {m.key: m.title or m.label for m in known if m.stored and m.is_shown_in(scenario)}
+    metrics |= {name: name for name in further if name not in metrics}
     sections = {
         "After each task": lines("task", metrics),
         "Final values": [panels.BarPlot(title=title, metrics=by_readout(name)) for name, title in metrics.items()],
@@ -51,6 +58,8 @@ def build_workspace(
         "Matrix and plans": [panels.WeavePanelSummaryTable(table_name=name) for name in ("matrix", "plans")],
         "Training": lines(STEP, {"train/epoch_loss": "Loss of an epoch", "train/loss": "Loss", "train/lr": "Rate"}),
     }
+    sections["Training"] += lines(STEP, {f"train/{name}": name for name in logged})
+    sections["Training"].append(panels.LinePlot(title="All that parts log", x=STEP, metric_regex=LOGGED_BY_PARTS))
     if anytime:
         sections["Inside tasks"] = lines(STEP, {"anytime/acc": "Tasks so far", "anytime/acc_old": "Old tasks"})
     return workspaces.Workspace(

@@ -256,7 +256,7 @@ class Classifier(ContinualModule):
         return [batch for batch in batches for _ in range(repeats)]
 
     def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        yield from self._run.pool.batches(batches, self.epoch_generator("augment"))
+        yield from self._run.batches(batches)
 
     def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
         if recipe.backbone_lr is None:

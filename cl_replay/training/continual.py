@@ -191,7 +191,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def _close_epoch(self) -> None:
         self.epoch_loss = float(self.trainer.strategy.reduce(self.epoch.mean_loss().to(self.device)))
-        weights_finite = torch.stack([parameter.detach().sum() for parameter in self.parameters()]).isfinite().all()
+        weights_finite = torch.nn.utils.get_total_norm(self.parameters(), 1).isfinite()
         require(
             math.isfinite(self.epoch_loss) and weights_finite,
             f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "

@@ -88,7 +88,7 @@ class TrainingClock:
     """Adds wall time to `history.train_seconds`."""
 
     def __init__(self, history: History) -> None:
-        self.history = history
+        self.history, self.paused_seconds = history, 0.0
         self.since = time.perf_counter()
 
     def tick(self) -> None:
@@ -100,4 +100,5 @@ class TrainingClock:
     def paused(self) -> Iterator[None]:
         self.tick()
         yield
+        self.paused_seconds += time.perf_counter() - self.since
         self.since = time.perf_counter()

@@ -138,8 +138,8 @@ def _run_epoch(trainer: Trainer) -> None:
             parameter.grad = None
         loss.backward()
         module.on_before_optimizer_step(optimizer)
-        outputs["loss"] = loss.detach()
-        return outputs["loss"]
+        outputs["loss"] = loss
+        return loss
 
     for index, batch in enumerate(trainer.train_dataloader or ()):
         module.on_train_batch_start(batch, index)

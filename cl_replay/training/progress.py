@@ -63,7 +63,7 @@ class StreamProgress(ProgressBar):
         if self._bar is None:
             return
         if trainer.is_last_batch:
-            self._bar.set_postfix_str(f"batch loss {float(outputs['loss']):.3g}", refresh=False)
+            self._bar.set_postfix_str(f"batch loss {outputs['loss'].item():.3g}", refresh=False)
         self._bar.update()
         if self._bar.n == self._bar.total:
             self._close()

@@ -1,7 +1,7 @@
 """The files of one run."""
 
 import itertools
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.callbacks import Checkpoint, Timer
 
 from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError, require
@@ -17,13 +17,14 @@ from cl_replay.files import JsonText, write_text
 from cl_replay.results_file import RESULTS, results_in
 from cl_replay.training import checkpoints, sidecar
 from cl_replay.training.extension import stored_memory
+from cl_replay.training.pacing import HeldSignals, Pace
 from cl_replay.training.results import collect_results
 
 LAST = "last.ckpt"
 
 
 class RunFolder(Checkpoint):
-    """Writes `last.ckpt` after each whole epoch, and `results.json` after each task.
+    """Writes `last.ckpt` at the end of an epoch when one is due, and `results.json` after each task.
 
     Args:
         path: The folder. By default that of the `last.ckpt` being resumed, or a new one below the trainer's
@@ -33,6 +34,8 @@ class RunFolder(Checkpoint):
         config: The text of `config.yaml`, which the checkpoints then hold too.
         keep_samples: Write the buffer's samples to `memory.pt` at the end, so that the run can be extended without
             its training data.
+        checkpoint_seconds: The work after which a checkpoint is due; 0 for every epoch. By default 40 times as long
+            as writing one takes, up to 10 minutes.
     """
 
     def __init__(
@@ -42,7 +45,12 @@ class RunFolder(Checkpoint):
         save_checkpoints: bool = True,
         config: str | None = None,
         keep_samples: bool = True,
+        checkpoint_seconds: float | None = None,
     ) -> None:
+        require((checkpoint_seconds or 0) >= 0, f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds}")
+        require(save_checkpoints or checkpoint_seconds is None, "checkpoint_seconds needs checkpointing on")
+        self._pace = Pace(checkpoint_seconds)
+        self._signals: HeldSignals | None = None
         require(save_checkpoints or not keep_task_checkpoints, "keep_task_checkpoints needs checkpointing on")
         self.path = None if path is None else Path(path).expanduser()
         self.keep_task_checkpoints = keep_task_checkpoints
@@ -70,6 +78,7 @@ class RunFolder(Checkpoint):
         self._saved = replace(pl_module.cursor)
         if self.is_open:
             self._save(trainer, LAST)  # So that a run can resume even if its first epoch never ends.
+            self._signals = HeldSignals(self._pace) if self.save_checkpoints else None
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         cursor = pl_module.cursor
@@ -80,9 +89,15 @@ class RunFolder(Checkpoint):
         # A resume rewrites the results but not an earlier checkpoint, hence this order.
         if task_ended and self.keep_task_checkpoints:
             self._save(trainer, f"task-{cursor.task - 1}.ckpt")
-        self._save(trainer, LAST)
+        # A limit may end the next epoch halfway, where nothing can be saved.
+        has_limit = trainer.max_steps != -1 or any(isinstance(each, Timer) for each in trainer.callbacks)  # type: ignore[attr-defined]
+        stops = trainer.should_stop or trainer.received_sigterm or (self._signals and self._signals.held)
+        if trainer.strategy.reduce_boolean_decision(bool(self._pace.end_epoch() or has_limit or stops), all=False):
+            self._save(trainer, LAST)
         if task_ended:
             self._write_results(trainer, pl_module)
+        if self._signals and not self._pace.has_unsaved_work:
+            self._signals.pass_on()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         checkpoint[checkpoints.CONFIG] = self.config
@@ -90,6 +105,8 @@ class RunFolder(Checkpoint):
         checkpoint[sidecar.WANTED] = self._saving == LAST and not pl_module.finished
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
+        if self._signals is not None:
+            self._signals.close()
         if self._lock is not None:
             self._lock.release()
 
@@ -143,7 +160,8 @@ class RunFolder(Checkpoint):
         if is_final and self.keep_samples and isinstance(module.stream, TaskStream):
             stored_memory.StoredMemory.of(module.stream, module.memory.kept).write(self.file(stored_memory.FILE))
         self._saving = name
-        trainer.save_checkpoint(self.file(name), weights_only=False)
+        with self._pace.writing() if name == LAST else nullcontext():
+            trainer.save_checkpoint(self.file(name), weights_only=False)
         self._saving = None
 
     def _write_results(self, trainer: Trainer, module: Any) -> None:

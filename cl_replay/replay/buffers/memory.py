@@ -51,9 +51,11 @@ class Memory:
         self.kept = self._checked(self.buffer.choose(offer), [*self.kept, torch.arange(len(labels))])
         self.seen += len(labels)
 
-    def observe(self, positions: Tensor, labels: Tensor, step: Step | None = None) -> dict[int, int]:
+    def observe(
+        self, positions: Tensor | np.ndarray, labels: Tensor | np.ndarray, step: Step | None = None
+    ) -> dict[int, int]:
         """Offer samples of the unfinished task to an online buffer. Returns the row that each changed slot took."""
-        slots, classes = self.slots, labels.numpy()
+        slots, classes = self.slots, np.asarray(labels)
         assert slots is not None
         buffer: Any = self.buffer
         if step is None:
@@ -69,7 +71,7 @@ class Memory:
             and filled + len(fresh) <= buffer.capacity,
             f"{type(self.buffer).__name__}.observe must give each sample -1, a filled slot, or the next empty one",
         )
-        return slots.fill(places, len(self.kept), positions.numpy(), classes)
+        return slots.fill(places, len(self.kept), np.asarray(positions), classes)
 
     def drop(self, removed: list[Tensor]) -> Tensor:
         """These positions of each task. Returns which of an online buffer's slots stay."""

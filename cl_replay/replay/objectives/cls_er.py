@@ -6,7 +6,7 @@ from torch import Tensor
 from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Outputs, Step, Tensors
 from cl_replay.replay.objectives.base import Penalty, mean_where, require_weight
-from cl_replay.replay.updates.base import Update
+from cl_replay.replay.updates.base import Update, move_towards
 
 
 class CLSER(Penalty, Update):
@@ -44,9 +44,8 @@ class CLSER(Penalty, Update):
         steps = step.state["steps"] = step.state.get("steps", torch.zeros((), device=step.batch.y.device)) + 1
         draws = torch.rand(2, generator=step.generator).tolist()
         for average, decay, rate, draw in zip(_averages(step), self.decays, self.rates, draws, strict=True):
-            share = (1 / (steps + 1)).clamp_min(1 - decay)
-            for own, parameter in zip(average, step.parameters, strict=True) if draw < rate else ():
-                own += share * (parameter - own)
+            if draw < rate:
+                move_towards(average, step.parameters, (1 / (steps + 1)).clamp_min(1 - decay))
 
     def evaluation_weights(self, state: Tensors) -> Tensors:
         return {name.removeprefix("stable "): x for name, x in state.items() if name.startswith("stable ")}

@@ -1,5 +1,10 @@
 """The hooks around an optimizer step."""
 
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
 from cl_replay.replay.access import Step, Tensors
 from cl_replay.replay.part import Part
 
@@ -14,3 +19,10 @@ class Update(Part):
     def evaluation_weights(self, state: Tensors) -> Tensors:
         """Entries of the network's `state_dict` that replace its own when it is evaluated or predicts."""
         return {}
+
+
+def move_towards(averages: list[Tensor], values: Sequence[Tensor], share: Tensor) -> None:
+    """By `share` of the way, in three calls for any number of tensors."""
+    moves = torch._foreach_sub(list(values), averages)
+    torch._foreach_mul_(moves, share)
+    torch._foreach_add_(averages, moves)

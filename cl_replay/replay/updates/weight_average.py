@@ -5,7 +5,7 @@ import torch
 from cl_replay.errors import require
 from cl_replay.replay.access import Step, Tensors
 from cl_replay.replay.part import Combination
-from cl_replay.replay.updates.base import Update
+from cl_replay.replay.updates.base import Update, move_towards
 
 TOTAL = "total weight"
 
@@ -26,13 +26,14 @@ class WeightAverage(Update):
     def after_step(self, step: Step) -> None:
         total = step.state.setdefault(TOTAL, torch.zeros((), device=step.parameters[0].device))
         total.mul_(self.decay).add_(1)
-        share = 1 / total
-        for name, value in step.network.state_dict().items():
-            if name in step.state:
-                step.state[name] += share * (value - step.state[name])
-            elif value.is_floating_point():
-                # At least float32, or small steps would be rounded away.
-                step.state[name] = value.to(torch.promote_types(value.dtype, torch.float32), copy=True)
+        values = {name: x for name, x in step.network.state_dict(keep_vars=True).items() if x.is_floating_point()}
+        if known := [name for name in values if name in step.state]:
+            move_towards([step.state[name] for name in known], [values[name] for name in known], 1 / total)
+        for name in (name for name in values if name not in step.state):
+            # At least float32, or small steps would be rounded away.
+            step.state[name] = (
+                values[name].detach().to(torch.promote_types(values[name].dtype, torch.float32), copy=True)
+            )
 
     def evaluation_weights(self, state: Tensors) -> Tensors:
         return {name: value for name, value in state.items() if name != TOTAL}

@@ -29,14 +29,16 @@ class Pool:
 
     def batches(self, batches: list[Tensor], rng: torch.Generator | None = None) -> Iterator[Batch]:
         """For each tensor of row numbers. With `rng`, they get the stream's augmentation."""
-        if not batches:
-            return
-        # All but the samples is gathered once, which keeps a step short.
-        order, sizes = torch.cat(batches), [len(batch) for batch in batches]
+        return self.cut(torch.cat(batches), [len(batch) for batch in batches], rng) if batches else iter(())
+
+    def cut(
+        self, order: Tensor, sizes: list[int], rng: torch.Generator | None = None, replayed: Tensor | None = None
+    ) -> Iterator[Batch]:
+        """These rows in batches of `sizes`. All but the samples is gathered once, which keeps a step short."""
         rows = self.rows[order].to(self.stream.task_ids.device)
         y, task = self.stream.train.y[rows].to(self.device), self.stream.task_ids[rows].to(self.device)
-        replayed = task != (-1 if self.new_task is None else self.new_task)
-        parts = [whole.split(sizes) for whole in (rows, order.to(self.device), y, task, replayed)]
+        replayed = task != (-1 if self.new_task is None else self.new_task) if replayed is None else replayed
+        parts = [whole.split(sizes) for whole in (rows, order.to(self.device), y, task, replayed.to(self.device))]
         for x, chosen, places, y, task, replayed in zip(self.stream.views(parts[0], rng), *parts, strict=True):
             columns = {name: values[places] for name, values in self.columns.items()}
             yield Batch(x, y, task, replayed, columns, ids=chosen).with_features(self._features(chosen))

@@ -4,6 +4,7 @@ A stage is known by a digest of all that its training reads. Only training is sh
 its memory and evaluates for itself.
 """
 
+import time
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,9 +17,13 @@ from cl_replay.models.backbones import Imported
 from cl_replay.setting_table import INDIRECT, names
 from cl_replay.settings import describe, is_built_in
 from cl_replay.training import lightning_internals
+from cl_replay.training.pacing import WORK_PER_WRITE
 
 if TYPE_CHECKING:
     from cl_replay.training.classifier import Classifier
+
+SMALL_NETWORK = 10**6
+"""In weights. A larger one's stage is shared only if it took much longer than writing it would."""
 
 
 def may_share(module: "Classifier") -> bool:
@@ -43,13 +48,19 @@ class StageCache:
         self.module = module
         self.owners: dict[str, Any] = {"optimizer": module.stage_optimizer, "memory": module.memory}
         self.logged: list[tuple[dict[str, float], int]] = []
+        start = time.perf_counter()
         with module.clock.paused():
             self.file = shared_work.file_for(folder, self._inputs())
             self.found = shared_work.read(self.file)
-        self._costs_at_start = self._costs()
+        self._costs_at_start, self._start = self._costs(), time.perf_counter()
+        self._digest_seconds = self._start - start
 
     def save(self) -> None:
         module = self.module
+        # Writing the weights takes about as long as their digest did.
+        is_small = sum(each.numel() for each in module.trained_parameters()) < SMALL_NETWORK
+        if not is_small and time.perf_counter() - self._start < WORK_PER_WRITE * self._digest_seconds:
+            return
         with module.clock.paused():
             frozen = set(module.network.frozen_parameters())
             outcome = {name: owner.state_dict() for name, owner in self.owners.items()} | {

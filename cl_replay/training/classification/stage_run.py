@@ -16,6 +16,7 @@ from cl_replay.replay.columns import joined
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator
 from cl_replay.settings import is_built_in
+from cl_replay.training.classification.drawn_ahead import may_draw_ahead, whole_batches
 from cl_replay.training.classification.dropped_writes import LentColumns, StrayWeights
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import BUFFER, RETRIEVAL
@@ -53,6 +54,17 @@ class StageRun:
         self._runs_users_code = not all(map(is_built_in, hooked))
         self._lent = LentColumns() if self._runs_users_code else None
         self._stray: StrayWeights | None = None
+        self._draws_ahead = bool(
+            self._observes and self.retrieval and not self._runs_users_code and may_draw_ahead(module)
+        )
+        if self._draws_ahead:
+            self.retrieval, self._observes = None, False
+
+    def batches(self, batches: list[Tensor]) -> Iterator[Batch]:
+        if self._draws_ahead:
+            assert isinstance(self.memory, LiveMemory)
+            return whole_batches(self.module, self.memory, self.steps[RETRIEVAL].generator)
+        return self.pool.batches(batches, self.module.epoch_generator("augment"))
 
     # A step, in the order of the calls.
 

@@ -54,10 +54,10 @@ class LiveMemory(FixedMemory):
         super().__init__(memory.sizes, stage, pool)
         assert memory.slots is not None
         self.slots, self.columns = memory.slots, columns
-        self._first_new = sum(memory.sizes)
-        self._rows = self._first_new + self.slots.positions
+        self.first_new = sum(memory.sizes)
+        self._rows = self.first_new + self.slots.positions
         # The old tasks' rows are in the order of their slots.
-        self._rows[np.argsort(self.slots.tasks, kind="stable")[: self._first_new]] = np.arange(self._first_new)
+        self._rows[np.argsort(self.slots.tasks, kind="stable")[: self.first_new]] = np.arange(self.first_new)
         self._index(self.slots.tasks)
 
     def note(self, taken: dict[int, int], columns: Tensors) -> None:
@@ -65,11 +65,16 @@ class LiveMemory(FixedMemory):
         if len(self._rows) < len(self.slots):
             self._rows = np.resize(self._rows, len(self.slots))
         for slot in taken:
-            self._rows[slot] = self._first_new + self.slots.positions[slot]
+            self._rows[slot] = self.first_new + self.slots.positions[slot]
         self._index(self.slots.tasks)
         if columns or self.columns:
             new = {name: rows[_index(list(taken.values()), rows)] for name, rows in columns.items()}
             write_slots(self.columns, len(self.slots), list(taken), new)
+
+    def draw_rows(self, count: int, rng: torch.Generator) -> np.ndarray:
+        """The rows of `pool` that `draw_replayable` would give, or none while there are none."""
+        size = len(self.replayable)
+        return self._rows[self.replayable[_some(count, size, rng)] if size else []]
 
     def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
         batch = self.pool.replay(torch.from_numpy(self._rows[chosen]), rng)
