@@ -181,7 +181,10 @@ def watched_metrics(name: str, score: Metric) -> list[Metric]:
     return [
         own(key=key, label=f"{name} {score.label}", formula=partial(_watched, name, False)),
         own(
-            key=f"{key}_change", label=f"its change, {name}", formula=partial(_watched, name, True), headline=False
+            key=f"{key}_change",
+            label=f"change of {name} {score.label}",
+            formula=partial(_watched, name, True),
+            headline=False,
         ),
     ]
 

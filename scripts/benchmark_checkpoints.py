@@ -1,4 +1,4 @@
-"""The full ResNet-18 with 120 one-step epochs: the command line beside no folder, and resumes after random kills."""
+"""The full ResNet-18 with 120 one-step epochs: with a folder and with none, and resumed after random kills."""
 
 import argparse
 import contextlib
@@ -69,7 +69,8 @@ def main() -> None:
             total = seconds(with_folder, flags, whole)
             ratios.append(total / seconds(with_no_folder, flags, whole))
         print(
-            f"{total:.1f} s; command line / no folder: {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
+            f"{total:.1f} s; command line / no folder: "
+            f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})",
             flush=True,
         )
         rng, kills, runs = random.Random(0), 0, 0

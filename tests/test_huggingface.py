@@ -1,6 +1,8 @@
 """Replay around Hugging Face's Trainer."""
 
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -29,10 +31,11 @@ TOKENIZER = PreTrainedTokenizerFast(tokenizer_object=WORDS, pad_token="w0", eos_
 COLLATOR = DataCollatorForLanguageModeling(TOKENIZER, mlm=False)
 OPTIONS = {"learning_rate": 0.01, "num_train_epochs": 2, "per_device_train_batch_size": 4, "seed": 0}
 OPTIONS |= {"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True}
+SAVING = {"save_strategy": "steps", "save_steps": 2}
 
 
-def tiny_gpt():
-    torch.manual_seed(0)
+def tiny_gpt(seed=0):
+    torch.manual_seed(seed)
     return GPT2LMHeadModel(
         GPT2Config(vocab_size=40, n_positions=40, n_embd=8, n_layer=1, n_head=1, bos_token_id=1, eos_token_id=1)
     )
@@ -121,7 +124,14 @@ def test_the_hybrid_compares_the_gradients_of_the_trainers_loss():
 
 
 @pytest.mark.parametrize(
-    ("steps", "saving"), [(16, {}), (16, {"save_strategy": "steps", "save_steps": 2}), (29, {})]
+    ("steps", "saving"),
+    [
+        (16, {}),
+        (16, SAVING),
+        pytest.param(16, SAVING | {"save_only_model": True}, marks=pytest.mark.slow),
+        pytest.param(14, SAVING | {"save_total_limit": 1}, marks=pytest.mark.slow),
+        pytest.param(29, {}, marks=pytest.mark.slow),
+    ],
 )
 def test_a_killed_run_ends_as_the_unbroken_one(steps, saving):
     sets, taken = tasks(3), []
@@ -187,6 +197,14 @@ def test_sft_trainer_with_lora():
         card.facts["samples_trained"] == 2 * (12 + 16 + 16) and card.matrix[0][0] < results("run")["untrained"][0]
     )
     assert all("lora" in name for name in torch.load("run/state.pt")["weights"])
+    for other, message in (
+        (get_peft_model(tiny_gpt(1), lora), "frozen weights"),
+        (get_peft_model(tiny_gpt(), replace(lora, lora_alpha=64)), "lora_alpha"),
+    ):
+        with pytest.raises(UsageError, match=message):
+            train_tasks(partial(trainer, model=other), loop(Concurrent()), sets, sets, "run")
+    with pytest.raises(UsageError, match="as train_dataset"):
+        train_tasks(lambda _: trainer(sets[0]), loop(Concurrent()), sets, sets)
     base = tiny_gpt()
     with pytest.raises(UsageError, match="get_peft_model"):
         train_tasks(lambda stage: trainer(stage, base, peft_config=lora), loop(Concurrent()), sets, sets)

@@ -24,6 +24,7 @@ from cl_replay.replay.probe import LastLayerProbe, sized_batches
 from cl_replay.replay.saved_run import SavedRun, data_digest
 from cl_replay.replay.scorecard import Scorecard
 from cl_replay.seeding import seeded
+from cl_replay.shared_work import checksum
 
 RECIPE = (
     *(
@@ -40,6 +41,9 @@ RECIPE = (
 """The arguments that are recorded, where a trainer has them."""
 GRADIENT_ROWS = 256
 CHECKPOINT = "stage-checkpoint.json"
+MARK = "A stage of cl_replay"
+"""The description of a stage's data set, which lasts through a trainer's preparation."""
+FIXED_STEPS = "With max_steps, a review takes that many steps whatever memory_share is: set it by stage.is_review."
 SAME_MODEL = (
     "trainer must give every Trainer the same model: build it once, outside, with get_peft_model in place of "
     "peft_config, and with no model_init"
@@ -68,6 +72,7 @@ def train_tasks(
         settings: Recorded beside the trainer's main arguments, to tell runs apart.
         evaluated_on: `test` or `validation`: what `test_sets` are.
     """
+    require(isinstance(watch, Mapping | None), "watch takes its sets by name, such as {'english': rows}")
     watch = dict(watch or {})
     _check_arguments(trainer, replay, train_sets, test_sets, watch)
     replay.expect(len(train_sets))
@@ -81,11 +86,26 @@ def train_tasks(
             f"the Trainer's seed is {latest.args.seed}, and the loop's {replay.memory.seed}: pass both the same",
             stacklevel=2,
         )
-    recorded = {"model": _model_name(latest.model), "learning": _recipe(latest), **(settings or {})}
+    recorded = {
+        "model": _model_name(latest.model),
+        **_adapters(latest.model),
+        "learning": _recipe(latest),
+        **(settings or {}),
+    }
     if replay.strategy.replays:
         recorded["review"] = _recipe(trainers.of(replace(whole, is_review=True)))
-    data = data_digest([*train_sets, *test_sets, *watch.values()])
-    saved = SavedRun(folder, replay, latest.model, recorded | {"data": data, "watch": list(watch)})
+    memory = [replay.initial_memory] * (replay.first_task and not callable(replay.initial_memory))
+    sets = {
+        "train_sets": train_sets,
+        "test_sets": test_sets,
+        "watch": list(watch.values()),
+        "initial_memory": memory,
+    }
+    digests = {name: data_digest(own) for name, own in sets.items()}
+    data, frozen = checksum(digests)[:10], _frozen_digest(latest.model)
+    saved = SavedRun(
+        folder, replay, latest.model, recorded | digests | {"watched": list(watch), "frozen weights": frozen}
+    )
     saved.left_out = {
         name for name, x in latest.model.named_parameters(remove_duplicate=False) if not x.requires_grad
     }
@@ -102,6 +122,9 @@ def train_tasks(
         "device_name": device_name(latest.args.device),
         "parameters": sum(x.numel() for x in latest.model.parameters()),
     }
+    if replay.memory_share and recorded.get("review", {}).get("max_steps", -1) > 0:
+        warnings.warn(FIXED_STEPS, stacklevel=2)
+        card.notes.append(FIXED_STEPS)
     if replay.loss is None:
         replay.make_probe = lambda at_hand: _TrainerProbe(trainers, at_hand, replay.transform)
 
@@ -152,7 +175,9 @@ class _Trainers:
         require(list(map(id, parameters)) == list(map(id, self.parameters)) and not trainer.model_init, SAME_MODEL)
         rows = trainer.train_dataset
         is_packed = getattr(trainer.args, "packing", False) or getattr(trainer.args, "shuffle_dataset", False)
-        is_prepared = data is not stage and type(trainer) is not Trainer and rows is not None
+        is_prepared = (
+            data is not stage and type(trainer) is not Trainer and getattr(rows, "description", None) == MARK
+        )
         require(
             rows is data or is_prepared,
             "pass trainer's argument on as train_dataset, as it is: change the samples before, or in the collator",
@@ -161,7 +186,7 @@ class _Trainers:
             require(
                 len(rows) == len(data) and not is_packed,
                 "memory_share counts rows, and this trainer packs, shuffles or drops them: "
-                "pack or filter the data sets first",
+                "pack or filter the data sets first, and turn packing and shuffle_dataset off",
             )
             trainer.train_dataset = replace(stage, parts={0: rows})
         return trainer
@@ -222,6 +247,10 @@ def _as_dataset(stage: Stage) -> Any:
     for own in stage.parts.values():
         if not _is_huggingface(own):
             rows = [own[row] for row in range(len(own))]
+            require(
+                isinstance(rows[0], Mapping),
+                f"the memory's samples must be dicts with the columns {like.column_names}",
+            )
             columns = sorted({name for row in rows for name in row})
             require(
                 set(columns) <= set(like.column_names),
@@ -234,10 +263,12 @@ def _as_dataset(stage: Stage) -> Any:
     for own in parts:
         require(
             set(shown) <= set(own.column_names),
-            f"the memory has the columns {own.column_names}, and this task {shown}: give all sets the same",
+            f"the memory has the columns {own.column_names}, and this task {shown}: "
+            "give all sets the same, or drop the others with remove_columns",
         )
     joined = concatenate_datasets([own.select_columns(shown) for own in parts])
     joined.set_format(like.format["type"], **like.format["format_kwargs"])
+    joined.info.description = MARK
     joined.is_review, joined.tasks = stage.is_review, stage.tasks
     return joined
 
@@ -261,12 +292,13 @@ def _train(trainer: Any, stage: Stage, note: Path | None, position: list[int]) -
                 trainer.train_dataset.set_epoch(int(state.epoch or 0))
 
         def on_save(self, args: Any, state: Any, *others: Any, **named: Any) -> None:
-            if note:
+            if note and not args.save_only_model:  # Without the optimizer, a stage would go on differently.
                 write_json(note, stamp(str(Path(args.output_dir, f"checkpoint-{state.global_step}").absolute())))
 
     found = json.loads(note.read_bytes()) if note and note.exists() else {"path": ""}
     trainer.add_callback(Hooks())
-    trainer.train(resume_from_checkpoint=found["path"] if found == stamp(found["path"]) else None)
+    is_there = found == stamp(found["path"]) and found["time"]
+    trainer.train(resume_from_checkpoint=found["path"] if is_there else None)
 
 
 def _loss(trainer: Any, data: Any) -> float:
@@ -282,6 +314,23 @@ def _loss(trainer: Any, data: Any) -> float:
 def _recipe(trainer: Any) -> dict[str, Any]:
     given = {name: getattr(trainer.args, name) for name in RECIPE if hasattr(trainer.args, name)}
     return {name: getattr(value, "value", value) for name, value in given.items()}
+
+
+def _adapters(model: Any) -> dict[str, Any]:
+    """PEFT's settings, but for those that are off, and for versions and paths."""
+    found = {}
+    for name, config in getattr(model, "peft_config", {}).items():
+        own = {key: x for key, x in config.to_dict().items() if x and not key.endswith(("version", "path"))}
+        found[f"adapter {name}"] = {
+            key: sorted(x) if isinstance(x, set) else getattr(x, "value", x) for key, x in own.items()
+        }
+    return found
+
+
+def _frozen_digest(model: Any) -> str:
+    """Of some of each weight that is not saved, and so must come again."""
+    frozen = (each.detach().flatten() for each in model.parameters() if not each.requires_grad)
+    return checksum([each[:: len(each) // 64 + 1] for each in frozen])[:10]
 
 
 def _model_name(model: Any) -> str:
@@ -309,7 +358,10 @@ def _check_arguments(
     )
     for name, sets in (("train_sets", train_sets), ("test_sets", test_sets)):
         is_list = isinstance(sets, list | tuple) and len(sets) == len(train_sets) > 0
-        require(is_list and not isinstance(sets[0], Mapping), f"{name} must list a data set for each task")
+        require(
+            is_list and not isinstance(sets[0], Mapping),
+            f"{name} must be a list with a data set for each of the {len(train_sets)} tasks",
+        )
         for task, each in enumerate(sets):
             require_samples(each, f"{name}[{task}]")
     for name, each in watch.items():

@@ -75,7 +75,9 @@ class Scorecard:
         self.replay, self.num_tasks, self.settings = replay, num_tasks, dict(settings or {})
         self.facts: dict[str, Any] = {"test_sizes": [int(x) for x in test_sizes], "evaluated_on": evaluated_on}
         """Further fields of the results, such as `samples_trained`."""
-        self.notes: list[str] = []
+        self.notes = [
+            "In plans, task 0 is the initial memory, and the matrix's tasks count from 1."
+        ] * replay.first_task
         self.content = content_of({"replay": replay.strategy, "buffer": replay.memory.buffer}, "model")
         # A loop may have several scorecards. Each finds its rows by its settings, and then by its turn.
         name = json.dumps([num_tasks, evaluated_on, describe(self.settings)], sort_keys=True)
@@ -201,6 +203,7 @@ class Scorecard:
         return [each for each in stored if (self._others["untrained"] if each.key == "fwt" else not each.only_in)]
 
     def _checked(self, scores: Scores) -> list[float]:
+        require(not isinstance(scores, Mapping), "give the tasks' scores as a list, in the tasks' order")
         row = [float(score) for score in scores]
         is_fraction = self.measure != "accuracy" or all(0 <= score <= 1 for score in row)
         require(is_fraction, f"accuracies are fractions from 0 to 1, not {row}: for other scores, set measure=")
