@@ -17,10 +17,10 @@ demo: install
 	$(BIN)/cl-replay demo
 
 test: install
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -m slow --ignore tests/test_lowest_versions.py
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal --ignore tests/test_lowest_versions.py
 
 test-lowest: install
 	$(BIN)/pytest -m slow tests/test_lowest_versions.py

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -8,6 +9,7 @@ from hypothesis import settings
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", OMP_NUM_THREADS="1")
 torch.set_num_threads(1)
+gc.set_threshold(50_000, 20, 100)  # A full collection walks all that the libraries have made.
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -17,6 +19,7 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("real_data"):
         monkeypatch.setenv("CL_REPLAY_DATA", str(tmp_path / ".data"))
+    monkeypatch.setattr("cl_replay.training.pacing.WORK_PER_WRITE", 0)  # So that a kill in any epoch resumes there.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
 

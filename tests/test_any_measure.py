@@ -180,19 +180,31 @@ def train(seed, folder, rate, offset=0, fails=None, validation=0):
 """
 
 
-def test_a_sweep_over_a_function(capsys):
-    Path("mine.py").write_text(FUNCTION)
-    variants = "{a: {}, b: {offset: 1}, loud: {fails: loudly, rate: 0.2}, silent: {fails: silently, rate: 0.2}}"
+def test_a_function_is_checked_and_its_runs_follow_its_settings(capsys):
+    Path("checked_training.py").write_text(FUNCTION)
     Path("s.yaml").write_text(
-        f"function: mine.train\nseeds: 2\nselect: {{seeds: 1}}\n"
-        f"grid: {{rate: [0.1, 0.2, 0.4]}}\nvariants: {variants}"
+        "function: checked_training.train\nseeds: 1\nvariants: {a: {rate: 0.1}, b: {rate: 1e-1, offset: 2}}"
     )
     assert "unexpected keyword argument 'rat'" in refused(capsys, "sweep", "s.yaml", "--rat", "1")
+    assert "come to the same run" in refused(capsys, "sweep", "s.yaml", "--offset=2")
+    cli("sweep", "s.yaml")
+    [row] = [row for row in table(capsys, "runs/s") if (row["variant"], row["metric"]) == ("b", "loss")]
+    assert float(row["difference_mean"]) == pytest.approx(2)
+
+
+@pytest.mark.slow
+def test_a_sweep_over_a_function(capsys):
+    Path("own_training.py").write_text(FUNCTION)
+    variants = "{a: {}, b: {offset: 1}, loud: {fails: loudly, rate: 0.2}, silent: {fails: silently, rate: 0.2}}"
+    Path("s.yaml").write_text(
+        f"function: own_training.train\nseeds: 2\nselect: {{seeds: 1}}\n"
+        f"grid: {{rate: [0.1, 0.2, 0.4]}}\nvariants: {variants}"
+    )
     with pytest.raises(SystemExit, match="4 of 8 runs did not finish"):
         cli("sweep", "s.yaml")
     out = capsys.readouterr().out
-    assert "loud / seed 1: FAILED: error: mine.train: AssertionError: no luck" in out
-    assert "silent / seed 0: FAILED: error: mine.train: it left no results.json" in out
+    assert "loud / seed 1: FAILED: error: own_training.train: AssertionError: no luck" in out
+    assert "silent / seed 0: FAILED: error: own_training.train: it left no results.json" in out
     assert (
         "Test loss (lower is better)" in out
         and "ACC" not in out
@@ -207,7 +219,7 @@ def test_a_sweep_over_a_function(capsys):
     assert len(Path("calls").read_text()) == 6 + 8 + 4
     cli("report", "runs/s", "--output=page.html", "--bold")
     assert "<b>1.0000 ± 0.0000</b>" in Path("page.html").read_text() and "old loss" in Path("page.html").read_text()
-    Path("mine.py").write_text(FUNCTION.replace("9", "8"))
+    Path("own_training.py").write_text(FUNCTION.replace("9", "8"))
     capsys.readouterr()
     cli("sweep", "s.yaml", "--dry_run")
     assert "finished " not in capsys.readouterr().out

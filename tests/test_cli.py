@@ -243,7 +243,7 @@ def test_a_misspelt_key_in_a_file_is_refused(config, capsys):
     ("stop", "code"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
 )
 def test_a_signal_leaves_a_run_that_resumes(config, stop, code):
-    long = ["fit", "--config", config, "--model.learning.epochs", 40]
+    long = ["fit", "--config", config, "--model.learning.epochs", 40, "--checkpoint_seconds=0"]
     # A shell makes its background jobs ignore Ctrl-C, and children inherit that.
     listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
     process = start_python("-m", "cl_replay", *long, "--run_dir", "run", preexec_fn=listen)

@@ -13,6 +13,7 @@ from cl_replay.replay import OnlineClassBalanced, OnlineReservoir
 from cl_replay.training import RunFolder, pacing
 from cl_replay.training.checkpoints import AtomicCheckpointIO
 from cl_replay.training.classification import stage_run
+from cl_replay.training.pacing import WORK_PER_WRITE
 
 
 @pytest.fixture
@@ -26,6 +27,7 @@ def writes(monkeypatch):
         save(self, checkpoint, *args, **kwargs)
 
     monkeypatch.setattr(AtomicCheckpointIO, "save_checkpoint", slow_save)
+    monkeypatch.setattr(pacing, "WORK_PER_WRITE", WORK_PER_WRITE)
     monkeypatch.setattr(pacing, "time", type("Time", (), {"monotonic": lambda: clock.now}))
     return clock
 

@@ -207,7 +207,7 @@ def test_other_kinds_of_file_point_to_a_dataset(name, capsys):
         for number in range(500):
             archive.writestr(f"cats/{number}.png", "")
     line = refused(capsys, "fit", f"--data.source={name}")
-    assert len(line) < 300 and ("unpack it" if name == "a.zip" else "PyTorch Dataset") in line
+    assert len(line) < 300 and {"a.zip": "unpack it", "a.csv": "no rows"}.get(name, "PyTorch Dataset") in line
 
 
 def random_form(rng, arrays):

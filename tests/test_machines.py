@@ -39,6 +39,7 @@ def test_the_processes_of_a_job_divide_its_memory(monkeypatch):
         assert memory_budget() == 50 * 2**20
 
 
+@pytest.mark.slow
 def test_a_redirected_report_and_sweep_work_as_on_windows():
     write_sweep({"base": BASE, "other": OTHER})
     script = (

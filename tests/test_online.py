@@ -224,7 +224,7 @@ def test_evaluation_inside_tasks_leaves_the_weights_alone_and_gives_its_metrics(
     assert found["during"][-1]["row"] == found["matrix"][-1]
     logged = [row for row in csv.DictReader(Path("run/metrics.csv").read_text().splitlines()) if row["anytime/acc"]]
     assert found["acc_anytime"] == pytest.approx(np.mean([float(row["anytime/acc"]) for row in logged]))
-    cli("report", "run", "--output=page.html")
+    cli("report", "run", "--output=page.html", "--columns=all")
     assert all(words in Path("page.html").read_text() for words in ("stability gap</th>", 'alt="Inside tasks"'))
 
 

@@ -37,6 +37,7 @@ def write(text):
     return "study.yaml"
 
 
+@pytest.mark.slow
 def test_select_takes_what_is_best_on_validation_and_not_on_test(config, npz, trained, capsys):
     # Each task's two classes change places in the test set, so that there a network does best by learning nothing.
     arrays = dict(np.load(npz))

@@ -97,7 +97,8 @@ def test_a_changed_setting_is_a_new_run_and_a_cosmetic_one_is_not(sweep, capsys)
 def test_shipped_sweeps_resolve(name, capsys):
     spec = Sweep(name)
     points = sum(len(grid.points()) for grid in spec.grids.values())
-    assert len(set(listed(capsys, name, "--seeds", 0))) == points * len(spec.conditions)
+    flags = ["--data.source=rows.csv"] * name.startswith("banking77")
+    assert len(set(listed(capsys, name, "--seeds", 0, *flags))) == points * len(spec.conditions)
 
 
 def test_empty_keys_are_left_out_and_a_dry_run_shows_no_unset_setting(config, capsys):

@@ -55,7 +55,7 @@ def test_one_run_across_a_resume_holds_the_values_of_results_json(config):
     assert [row[1] for row in table("plans")][:2] == ["[new]", "[new] [0]"]
 
     panels = [panel for section in build_workspace("me", "project", tasks=3).sections for panel in section.panels]
-    plotted = [(str(panel.x), str(*panel.y)) for panel in panels if hasattr(panel, "y")]
+    plotted = [(str(panel.x), str(*panel.y)) for panel in panels if getattr(panel, "y", None)]
     assert {("task", "acc"), ("task", "bwt")} <= set(plotted)
     for x, y in plotted:
         assert any(x in row and y in row for row in history)
@@ -98,7 +98,7 @@ def test_the_workspace_survives_the_librarys_own_serialisation(capsys):
     view = build_workspace("me", "project", tasks=2)
     stored = view._to_model().spec.model_dump_json(by_alias=True)
     again = type(view)._from_model(view._to_model())
-    assert [len(section.panels) for section in again.sections] == [4, 4, 2, 2, 3]
+    assert [len(section.panels) for section in again.sections] == [4, 4, 2, 2, 4]
     assert '"xAxis":"task"' in stored
     assert [key.name for key in again.runset_settings.groupby] == ["Group"]
     cli("workspace", "--entity=me", "--linear", "--dry_run")

@@ -74,8 +74,7 @@ class Increment:
                 f"some of the classes {listed(task.names)} share an output, so one task cannot tell them apart",
             )
         added, shared_names = sorted(set(names) - before), sorted(set(names) & before)
-        kinds = {"New classes": added, "Classes that the model knows": shared_names}
-        summary.notes += [f"{kind}: {listed(own)}." for kind, own in kinds.items() if own]
+        summary.notes.append(f"New classes: {listed(added)}. Known ones: {listed(shared_names)}.")
         return rows
 
 

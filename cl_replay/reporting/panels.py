@@ -136,11 +136,7 @@ def _lines(points: list[Any], flag: str) -> dict[str, list[Any]]:
     """Points make a line if their names differ only in the setting, or else if their other settings are equal."""
     lines: dict[Any, list[Any]] = {}
     for condition, variant, settings in points:
-        pieces = [
-            piece
-            for piece in variant.name.split(", ")
-            if not flag.endswith(piece.partition("=")[0]) or "=" not in piece
-        ]
+        pieces = [each for each in variant.name.split(", ") if not f".{flag}".endswith(f".{each.split('=')[0]}")]
         lines.setdefault(", ".join(pieces), []).append((condition, variant, settings))
     named: dict[str, list[Any]] = {}
     rest: dict[str, Any] = {}
