@@ -137,7 +137,8 @@ def _lines(points: list[Any], flag: str) -> dict[str, list[Any]]:
     lines: dict[Any, list[Any]] = {}
     for condition, variant, settings in points:
         pieces = [each for each in variant.name.split(", ") if not f".{flag}".endswith(f".{each.split('=')[0]}")]
-        lines.setdefault(", ".join(pieces), []).append((condition, variant, settings))
+        words = [word for word in ", ".join(pieces).split(" ") if word != str(settings.get(flag))]
+        lines.setdefault(" ".join(words), []).append((condition, variant, settings))
     named: dict[str, list[Any]] = {}
     rest: dict[str, Any] = {}
     for title, own in lines.items():

@@ -78,13 +78,18 @@ def draw(shown: list[Panel], width: float = 11) -> Figure:
     """Panels of one kind side by side, with one legend below."""
     figure, first = Figure(layout="constrained"), shown[0]
     is_narrow, are_differences = width <= COLUMN_INCHES, first.kind == "differences"
-    letters, line = (52, 0.15) if is_narrow else (130, 0.23)
+    letters, line = (48, 0.16) if is_narrow else (130, 0.23)
     every = figure.subplots(1, len(shown), sharey=are_differences or first.kind == "costs", squeeze=False)[0]
     marks: dict[str, Any] = {}
     for axes, panel in zip(every, shown, strict=True):
         marks |= draw_differences(axes, panel, is_narrow) if are_differences else _draw_series(axes, panel)
     names = [textwrap.fill(name, letters - 6) for name in marks]
-    columns = min(4, max(1, letters // (max(map(len, names)) + 8)))
+    for columns in range(min(4, len(names)), 0, -1):
+        options: Any = {"ncols": columns, "frameon": False, "handlelength": 2.6, "columnspacing": 1}
+        figure.legends = []
+        box = figure.legend(marks.values(), names, loc="outside lower center", **options).get_window_extent()
+        if box.width < (width - 0.1) * figure.dpi:
+            break
     legend = line * math.ceil(sum(name.count("\n") + 1 for name in names) / columns)
     height = 2.1 if is_narrow else 3.7
     if are_differences:
@@ -93,7 +98,6 @@ def draw(shown: list[Panel], width: float = 11) -> Figure:
     elif not is_narrow:
         every[-1].set_title(f"Means, with {first.band}", loc="right", fontsize="small")
     figure.set_size_inches(width, height + legend)
-    figure.legend(marks.values(), names, loc="outside lower center", ncols=columns, frameon=False, handlelength=2.6)
     return figure
 
 

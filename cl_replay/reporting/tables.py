@@ -12,6 +12,8 @@ from cl_replay.experiments.statistics import Report
 from cl_replay.files import printable
 from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
 
+COLUMN_LETTERS = 70
+"""A wider table spans both columns of a page, since scaled into one it would be too small to read."""
 CAPITALS = ("Gamma", "Delta", "Theta", "Lambda", "Xi", "Pi", "Sigma", "Upsilon", "Phi", "Psi", "Omega")
 GREEK = [*map(str.lower, CAPITALS), "alpha", "beta", "epsilon", "zeta", "eta", "iota", "kappa", "mu", "nu", "rho"]
 GREEK += ["tau", "chi"]
@@ -70,13 +72,13 @@ def as_latex(report: Report, style: Style = Style()) -> str:
     lines, results = ["% Needs the packages booktabs and graphicx."], result_tables(report, style)
     for number, table in enumerate(results, 1):
         label = style.label if len(results) == 1 else style.label and f"{style.label}-{number}"
-        lines += _latex_table(table, label)
+        lines += _latex_table(table, label, may_span=not style.columns)
     for table in choice_tables(report):
         lines += _latex_table(table, None)
     return "\n".join([*lines, *(f"\\par Note: {_latex(note)}" for note in report.notes)]) + "\n"
 
 
-def _latex_table(table: Table, label: str | None) -> list[str]:
+def _latex_table(table: Table, label: str | None, may_span: bool = False) -> list[str]:
     def figures(cell: str) -> str:
         return "${}$".format(cell.replace("±", r"\pm").replace(" [", r"\ [")) if "." in cell else _latex(cell)
 
@@ -88,10 +90,13 @@ def _latex_table(table: Table, label: str | None) -> list[str]:
         titles.append(rf"\multicolumn{{{span}}}{{c}}{{{_latex(title)}}}")
         rules, end = rules + rf" \cmidrule(lr){{{end + 1}-{end + span}}}", end + span
     alignment = "l" * table.names + "r" * (len(table.header) - table.names)
+    letters = sum(max(map(len, column)) + 3 for column in zip(table.header, *table.rows, strict=True))
+    kind = "table*" if may_span and letters > COLUMN_LETTERS else "table"
     return [
-        r"\begin{table}",
+        rf"\begin{{{kind}}}",
         r"\centering",
         rf"\caption{{{_latex(table.caption)}}}" + (rf"\label{{{label}}}" if label else ""),
+        r"\smallskip",
         rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{\begin{{tabular}}{{{alignment}}}",
         r"\toprule",
         *[" & ".join(titles) + r" \\" + rules] * bool(table.groups),
@@ -99,7 +104,7 @@ def _latex_table(table: Table, label: str | None) -> list[str]:
         *(" & ".join(row) + r" \\" for row in rows),
         r"\bottomrule",
         r"\end{tabular}}",
-        r"\end{table}",
+        rf"\end{{{kind}}}",
     ]
 
 
