@@ -13,7 +13,7 @@ SCORES = {
     "ER 10": OTHER,
     "ER 200": BASE,
     "=DER, capacity=200": OTHER[::-1],
-    "=DER, capacity=10": BASE,
+    "=DER 10": BASE,
 }
 
 
