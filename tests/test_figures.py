@@ -10,8 +10,8 @@ from support import BASE, OTHER, cli, read_rows, refused, write_sweep
 
 SCORES = {
     "base": BASE,
-    "ER 10": OTHER,
-    "ER 200": BASE,
+    "ER of10": OTHER,
+    "ER of200": BASE,
     "=DER, capacity=200": OTHER[::-1],
     "=DER 10": BASE,
 }
