@@ -101,6 +101,7 @@ def test_twenty_kills_end_in_the_unbroken_runs_matrix(config):
         "--data.augment=true",
     ]
     start += ["--model.learning.epochs=30", "--model.review.epochs=60", "--model.learning.lr=0.001"]
+    start += ["--checkpoint_seconds=0"]  # So that the kills meet many writes.
     last, partial, rng = Path("run/last.ckpt"), Path("run/.last.ckpt.partial"), random.Random(0)
     inside_saves, places = 0, set()
 
