@@ -15,8 +15,8 @@ ROOT = Path(__file__).parent.parent
 PANELS = [
     ("language-domains", "loss", "From scratch: five domains"),
     ("language-german", "loss", "distilgpt2: German"),
-    ("language-german", "loss_wikipedia", "distilgpt2: Wikipedia, the kind that is stored"),
-    ("language-german", "loss_maths", "distilgpt2: maths questions, never replayed"),
+    ("language-german", "loss_wikipedia", "distilgpt2: Wikipedia, as stored"),
+    ("language-german", "loss_maths", "distilgpt2: maths, never replayed"),
 ]
 
 if __name__ == "__main__":

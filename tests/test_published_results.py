@@ -128,3 +128,16 @@ def test_a_kept_sweep_reports_the_same_and_overwrites_nothing(monkeypatch, capsy
     assert reports[0] == reports[1]
     with pytest.raises(SystemExit):
         script(monkeypatch, "keep_results.py", RESULTS / "split-mnist", "copy")
+
+
+@pytest.mark.parametrize(
+    ("study", "columns"),
+    [
+        ("domains", "loss delta_loss p_loss forgetting samples"),
+        ("german", "loss delta_loss loss_wikipedia_change loss_maths_change delta_loss_maths"),
+    ],
+)
+def test_the_language_tables_are_the_reports(study, columns, capsys):
+    cli("report", RESULTS / f"language-{study}", "--format=markdown", "--table_only", "--columns", *columns.split())
+    [table] = tables_of(capsys.readouterr().out)
+    assert table in PAGE

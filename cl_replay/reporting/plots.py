@@ -110,6 +110,7 @@ def draw_differences(axes: Axes, panel: Panel, is_narrow: bool = False) -> dict[
     axes.axvline(0, color="black", lw=0.8)
     axes.set_yticks(range(len(panel.series)), ["\n".join(_wrapped(each.name, is_narrow)) for each in panel.series])
     axes.set(ylim=(len(panel.series) - 0.4, -0.6), xlabel=textwrap.fill(panel.y_label, 32 if is_narrow else 40))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid(axis="x", alpha=0.3)
     return {text: mark for mark, text in zip(*axes.get_legend_handles_labels(), strict=True)}
 
