@@ -57,12 +57,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--width", type=int, default=64, help="of the ResNet")
     args = parser.parse_args()
     torch.set_num_threads(1)  # A pool of threads does not survive a fork.
     import_avalanche()
     with tempfile.TemporaryDirectory() as root:
         flags = [f"--data.source={saved(root, images_by_class(None, 4, 2, (3, 32, 32)), 2)}", "--data.num_tasks=2"]
         flags += ["--model.learning.epochs=60", "--model.learning.lr=0.001", "--trainer.accelerator=cpu"]
+        flags += [f"--model.backbone.width={args.width}"]
         ratios, whole = [], Path(root, "whole")
         for _ in range(args.rounds):
             shutil.rmtree(whole, ignore_errors=True)
@@ -83,7 +85,7 @@ def main() -> None:
             found, expected = weights(broken), weights(whole)
             assert all(torch.equal(found[name], expected[name]) for name in expected), "a resumed run differs"
             shutil.rmtree(broken)
-        print(f"{kills} kills in {runs} runs: all end with the unbroken run's weights")
+        print(f"{kills} kills in {runs} runs, of which none ended with other weights than the unbroken run")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from cl_replay.replay import TaskBalanced
 
 
 def train(seed, folder, csv, kept, epochs=30):
-    rows = pl.read_csv(csv, try_parse_dates=True)
-    day, y = rows["dteday"].dt, rows["cnt"].cast(pl.Float32).to_torch()[:, None]
+    texts = pl.read_csv(csv, infer_schema=False).select(pl.all().str.strip_chars())
+    day, rows = texts["dteday"].str.to_date().dt, texts.drop("dteday").cast(pl.Float32)
+    y = rows["cnt"].to_torch()[:, None]
     columns = rows.select("yr", "hr", "workingday", "weathersit", "temp", "hum", "windspeed")
     x = columns.to_dummies(["hr", "weathersit"]).cast(pl.Float32).to_torch()
     quarter, is_test = (4 * rows["yr"] + day.quarter() - 1).to_torch(), (day.day() % 5 == 0).to_torch()
