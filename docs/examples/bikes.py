@@ -10,7 +10,7 @@ from cl_replay.replay import TaskBalanced
 
 
 def train(seed, folder, csv, kept, epochs=30):
-    texts = pl.read_csv(csv, infer_schema=False).select(pl.all().str.strip_chars())
+    texts = pl.read_csv(csv, infer_schema=False).drop_nulls("dteday").select(pl.all().str.strip_chars())
     day, rows = texts["dteday"].str.to_date().dt, texts.drop("dteday").cast(pl.Float32)
     y = rows["cnt"].to_torch()[:, None]
     columns = rows.select("yr", "hr", "workingday", "weathersit", "temp", "hum", "windspeed")
