@@ -236,7 +236,7 @@ def test_the_regression_example(monkeypatch):
         "hour.csv",
         [{"dteday": x, "yr": x.year - 2011, "temp": 0.5, "cnt": 100 * (x.year - 2010), **same} for x in days],
     )
-    with open("hour.csv", "a") as file:
+    with Path("hour.csv").open("a") as file:
         file.write("\n")  # The published file has blank lines too.
     for kept in (0, 50):
         train(0, f"run{kept}", "hour.csv", kept)

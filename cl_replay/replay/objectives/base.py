@@ -3,6 +3,7 @@
 import math
 from abc import abstractmethod
 
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -56,10 +57,14 @@ class QuadraticPenalty(Penalty):
         self.weight = weight
 
     def penalty(self, batch: Outputs) -> Tensor | float:
-        state, total = batch.step.state, 0.0
-        for name, parameter in batch.step.network.shared_parameters().items():
-            if f"importance {name}" in state:
-                total = total + (state[f"importance {name}"] * (parameter - state[f"anchor {name}"]).square()).sum()
+        state, parameters = batch.step.state, batch.step.network.shared_parameters()
+        total: Tensor | float = 0.0
+        if names := [name for name in parameters if f"importance {name}" in state]:
+            gaps = torch._foreach_sub(
+                [parameters[name] for name in names], [state[f"anchor {name}"] for name in names]
+            )
+            terms = torch._foreach_mul([state[f"importance {name}"] for name in names], torch._foreach_pow(gaps, 2))
+            total = torch.stack([term.sum() for term in terms]).sum()
         batch.step.log(f"{type(self).__name__.lower()}_penalty", self.weight * total)
         return self.weight * total
 

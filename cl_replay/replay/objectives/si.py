@@ -29,15 +29,26 @@ class SI(QuadraticPenalty, Update):
         return {}
 
     def gradient(self, step: Step) -> None:
-        for name, parameter in step.network.shared_parameters().items():
-            step.state[f"previous {name}"] = parameter.detach().clone()
-            step.state.setdefault(f"anchor {name}", step.state[f"previous {name}"])
+        if parameters := step.network.shared_parameters():
+            with torch.no_grad():
+                copies = torch._foreach_mul(list(parameters.values()), 1)
+            for name, copy in zip(parameters, copies, strict=True):
+                step.state[f"previous {name}"] = copy
+                step.state.setdefault(f"anchor {name}", copy)
 
     def after_step(self, step: Step) -> None:
-        for name, parameter in step.network.shared_parameters().items():
-            move = parameter - step.state.pop(f"previous {name}", parameter)
-            if parameter.grad is not None:
-                step.state[f"path {name}"] = step.state.get(f"path {name}", 0) - parameter.grad * move
+        parameters, state = step.network.shared_parameters(), step.state
+        previous = {name: state.pop(f"previous {name}", own) for name, own in parameters.items()}
+        if gradients := {name: own.grad for name, own in parameters.items() if own.grad is not None}:
+            falls = torch._foreach_sub(
+                [previous[name] for name in gradients], [parameters[name] for name in gradients]
+            )
+            torch._foreach_mul_(falls, list(gradients.values()))
+            paths = [state.get(f"path {name}") for name in gradients]
+            torch._foreach_add_(
+                falls, [torch.zeros_like(x) if path is None else path for x, path in zip(falls, paths, strict=True)]
+            )
+            state.update({f"path {name}": path for name, path in zip(gradients, falls, strict=True)})
 
     def after_task(self, view: View) -> None:
         for name, parameter in view.network.named_parameters():

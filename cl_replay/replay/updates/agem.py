@@ -29,8 +29,9 @@ class AGEM(Update):
         gradient = [torch.zeros_like(p) if p.grad is None else p.grad for p in step.parameters]
         conflict = _dot(gradient, reference).clamp_max(0)
         scale = conflict / _dot(reference, reference).clamp_min(1e-30)
-        for parameter, own, other in zip(step.parameters, gradient, reference, strict=True):
-            parameter.grad = own.sub_(scale * other)
+        torch._foreach_sub_(gradient, torch._foreach_mul(reference, scale))
+        for parameter, own in zip(step.parameters, gradient, strict=True):
+            parameter.grad = own
 
     def check_with(self, others: Combination) -> None:
         others.require_learning_in_turn(self)
@@ -45,4 +46,4 @@ class AGEM(Update):
 
 
 def _dot(first: list[Tensor], second: list[Tensor]) -> Tensor:
-    return torch.stack([(a * b).sum() for a, b in zip(first, second, strict=True)]).sum()
+    return torch.stack([product.sum() for product in torch._foreach_mul(first, second)]).sum()
