@@ -119,3 +119,17 @@ def test_the_gpu_study_stops_in_time_and_goes_on(config, npz):
     assert [results(each)["complete"] for each in Path("runs/rehearsal-results/study").glob("*-seed0-*")] == [
         True
     ] * 2
+
+
+def test_a_run_that_stops_before_the_signals_thread_wakes_is_left_to_end():
+    """The thread finds no training under way, and must not cut off the run's last words."""
+    script = """
+import signal, time
+from cl_replay.cli import sigterm
+sigterm.LAG_SECONDS = 30
+with sigterm.ending_on_sigterm():
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(0.2)
+    print("Stopped.")
+"""
+    assert "Stopped." in run_python("-c", script)[0]

@@ -13,6 +13,8 @@ import psutil
 EXIT_CODE = 143
 GRACE_SECONDS = 20
 """Slurm kills a job 30 seconds after the signal, by default."""
+LAG_SECONDS = 1
+"""On a busy machine, training may have stopped for the signal before the thread hears of it."""
 
 
 @contextmanager
@@ -47,7 +49,7 @@ def _watch(signals: socket.socket, is_over: threading.Event) -> None:
         # While it trains, Lightning has its own handler, and stops between two steps. Files are written atomically,
         # so at any other time there is nothing to wait for.
         is_training = signal.getsignal(signal.SIGTERM) is not _leave_to_the_thread
-        if is_training and is_over.wait(GRACE_SECONDS):
+        if is_over.wait(GRACE_SECONDS if is_training else LAG_SECONDS):
             return
     # The other processes of a distributed run would wait for this one.
     for child in psutil.Process().children():
