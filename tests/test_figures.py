@@ -32,8 +32,8 @@ def test_a_score_against_a_setting_has_a_line_for_each_method(capsys):
         ["base", ""],
         ["'=DER", "10"],
         ["'=DER", "200"],
-        ["ER", "10"],
-        ["ER", "200"],
+        ["ER of", "10"],
+        ["ER of", "200"],
     ]
     for row, scores in zip(rows, (BASE, BASE, OTHER, OTHER, BASE), strict=True):
         mean, deviation = 100 * np.mean(scores), 100 * np.std(scores, ddof=1)
@@ -61,9 +61,73 @@ def test_a_table_answers_first(capsys):
 
 
 def test_the_view_shows_any_metric_and_what_parts_log(capsys):
-    cli("workspace", "--entity=e", "--dry_run", "--metrics", "macro_f1", "--logged", "ewc_penalty")
+    cli("workspace", "--dry_run", "--metrics", "macro_f1", "--logged", "train/ewc_penalty")
     out = capsys.readouterr().out
     assert "macro F1, BWT of macro F1" in out and "ewc_penalty, All that parts log" in out
     cli("workspace", "--entity=e", "--dry_run", "--measure=loss", "--metrics", "loss_english")
     out = capsys.readouterr().out
     assert "After each task: loss, forgetting" in out and "loss_english" in out and "ACC" not in out
+
+
+def sweep_of_sizes(variants):
+    """Each variant has its strategy, and its samples of each of ten classes."""
+
+    def change(variant, seed, results):
+        replay, samples = variants[variant]
+        parts = {"replay": replay, "objective": "CrossEntropy", "readout": "Head", "reestimate_batch_norm": False}
+        parts |= {"buffer": {"samples": samples}, "update": "AGEM" if "GEM" in variant else None}
+        parts |= {"learning": {"lr": 0.1 if replay == "Finetune" else 0.2}, "review": {"lr": 1}}
+        model = {"class_path": "cl_replay.training.Classifier", "init_args": parts}
+        results["settings"] = {"model": model, "data": {"seed": seed}, "trainer": {}}
+        results |= {"memory": [10 * samples], "memory_bytes": 1000 * samples}
+
+    write_sweep(dict.fromkeys(variants, BASE), change)
+
+
+def plotted(*flags):
+    cli("report", "sweep", "--output=x.pdf", *flags)
+    return [" ".join(list(row.values())[:2]).strip() for row in read_rows("x-numbers.csv")]
+
+
+def test_a_grid_of_sizes_gives_lines_and_a_level_for_a_buffer_that_nothing_reads(capsys):
+    methods = {"none": "Finetune", "ER": "Concurrent", "GEM": "Finetune"}
+    sweep_of_sizes({f"{name}, buffer.samples={n}": (replay, n) for name, replay in methods.items() for n in (5, 2)})
+    assert plotted("--x=memory") == ["none", "ER 20", "ER 50", "GEM 20", "GEM 50"]
+    assert plotted("--x=samples", "--y=memory", "--x_label=size") == ["none", "ER 2", "ER 5", "GEM 2", "GEM 5"]
+    rows = read_rows("x-numbers.csv")
+    assert [row["size"] for row in rows[1:3]] == ["2", "5"]
+    assert [float(row["memory kB"]) for row in rows] == [0, 2, 5, 2, 5]
+    cli("report", "sweep")
+    assert "It keeps" not in capsys.readouterr().out
+
+
+def test_a_line_keeps_what_its_variants_names_share(capsys):
+    sweep_of_sizes(
+        {
+            "base": ("Finetune", 1),
+            "LwF-2": ("Hybrid", 2),
+            "LwF-20": ("Hybrid", 20),
+            "one (small)": ("Concurrent", 2),
+        }
+    )
+    assert plotted("--x=samples") == ["base", "LwF 2", "LwF 20", "one (small) 2"]
+    assert plotted("--x=lr", "--only", "LwF-2")[0] == "base 0.1"  # The review's rate does not vary.
+    for flag, cause in {
+        "--x=sampels": "did you mean 'samples'",
+        "--y=fwt": "have no fwt",
+        "--only=LwF-3": "is unknown",
+    }.items():
+        assert cause in refused(capsys, "report", "sweep", "--x=samples", "--output=x.pdf", flag)
+
+
+def test_showing_fewer_variants_leaves_holms_correction_as_it_is():
+    write_sweep({"base": BASE, "other": OTHER, "third": OTHER[::-1]})
+    cli("report", "sweep", "--output=all.csv")
+    cli("report", "sweep", "--output=some.csv", "--only=other")
+    assert read_rows("some.csv") == [row for row in read_rows("all.csv") if row["variant"] != "third"]
+
+
+def test_an_interval_with_no_spread_gets_a_note_even_at_zero(capsys):
+    write_sweep({"base": BASE, "other": BASE}, lambda name, _, run: run["matrix"][0].__setitem__(0, len(name) / 10))
+    cli("report", "sweep")
+    assert "the interval means nothing" in capsys.readouterr().out

@@ -243,7 +243,7 @@ def test_a_table_for_a_paper(capsys):
     Path("sweep/sweep.json").write_text(json.dumps(manifest | {"runs": first + second}))
     flags = ["--columns", "acc", "forgetting", "--side_by_side", "--bold", "--caption=50% of it"]
     latex = report(capsys, *flags, "--label=tab:main", "--format=latex")
-    assert r"\caption{50\% of it}\label{tab:main}" in latex and latex.count(r"\begin{table}") == 1
+    assert r"\caption{50\% of it}\label{tab:main}" in latex and latex.count(r"\begin{table*}") == 1
     assert r"\multicolumn{2}{c}{a\_1} & \multicolumn{2}{c}{b} \\ \cmidrule(lr){2-3} \cmidrule(lr){4-5}" in latex
     rows = [
         line.split(" & ")[1:] for line in latex.splitlines() if line.startswith(("other &", "third &", "apart &"))

@@ -11,7 +11,7 @@ from typing import Any
 
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import find_runs
-from cl_replay.experiments.statistics import Report, compare
+from cl_replay.experiments.statistics import Report, compare, only
 from cl_replay.files import atomic_file
 from cl_replay.reporting.layout import Style
 
@@ -32,6 +32,7 @@ def report(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="cl-replay report", description="Compare runs, paired by seed.")
     parser.add_argument("folders", type=Path, nargs="+", help="sweeps, runs, or folders that hold them")
     parser.add_argument("--baseline", help="the variant to compare with (the sweep's, or Concurrent, or the first)")
+    parser.add_argument("--only", nargs="+", metavar="VARIANT", help="show only these, and the baseline")
     parser.add_argument("--format", choices=WRITERS, help="by default, that of --output's ending")
     parser.add_argument("--output", type=Path, help=f"a file ending in {', '.join(SUFFIXES)}")
     add = parser.add_argument_group("the table").add_argument
@@ -45,7 +46,8 @@ def report(arguments: list[str]) -> None:
     add("--table_only", "--table-only", action="store_true", help="no notes, and no tuning tables")
     add = parser.add_argument_group("plots").add_argument
     add("--x", metavar="FLAG", help="plot the score against this setting, or `memory` for the kept samples")
-    add("--y", metavar="METRIC", help="with --x, another metric than the score")
+    add("--y", metavar="METRIC", help="with --x, another metric or a cost in place of the score")
+    add("--x_label", "--x-label", metavar="TEXT", help="with --x, the axis's label")
     add("--figures", type=Path, metavar="FOLDER", help="write each plot there at a column's width, as PDF and CSV")
     args = parser.parse_args(arguments)
     form = args.format or (SUFFIXES.get(args.output.suffix.lower()) if args.output else "terminal")
@@ -55,19 +57,20 @@ def report(arguments: list[str]) -> None:
     has_tables = form not in ("csv", "pdf")
     require(has_tables or style == Style(), NO_TABLES)
     require(form == "latex" or not args.label, NO_LABEL)
-    require(args.x or not args.y, "--y needs --x")
+    require(args.x or not (args.y or args.x_label), "--y and --x_label need --x")
     require(
         not args.x or args.figures or form in ("pdf", "html"),
         "--x draws a plot: add --figures FOLDER, or an --output that ends in .pdf or .html",
     )
     found = compare(find_runs([folder.expanduser() for folder in args.folders]), args.baseline)
+    found = only(found, args.only) if args.only else found
     write = pkgutil.resolve_name(f"cl_replay.reporting.{WRITERS[str(form)]}")
     shown = replace(found, notes=[], choices=[]) if args.table_only else found
     by_setting = None
     if args.x:
-        from cl_replay.reporting.panels import against_setting
+        from cl_replay.reporting.by_setting import against_setting
 
-        by_setting = against_setting(found, args.x, args.y)
+        by_setting = against_setting(found, args.x, args.y, args.x_label)
     if args.figures:
         _save_figures(found, by_setting, args.figures.expanduser())
     if by_setting and form == "pdf":
@@ -111,7 +114,7 @@ def _save(path: Path, content: str | bytes) -> None:
 
 def workspace(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="cl-replay workspace", description="Save the ACC and BWT view in W&B.")
-    parser.add_argument("--entity", required=True, help="your W&B user or team")
+    parser.add_argument("--entity", help="your W&B user or team")
     parser.add_argument("--project", help="by default WANDB_PROJECT, or cl-replay")
     parser.add_argument("--tasks", type=int, default=10, help="how many tasks get a panel")
     parser.add_argument("--scenario", choices=["task", "class", "domain"], default="task", help="adds its metrics")
@@ -128,6 +131,7 @@ def workspace(arguments: list[str]) -> None:
     parser.add_argument("--measure", help="for a Scorecard's own measure, such as loss")
     parser.add_argument("--dry_run", "--dry-run", action="store_true", help="list the panels, and save nothing")
     args = parser.parse_args(arguments)
+    require(args.entity or args.dry_run, "saving a workspace needs --entity, your W&B user or team")
     from cl_replay.reporting.wandb_log import PROJECT, has_login
     from cl_replay.reporting.workspace import build_workspace
 
@@ -135,7 +139,7 @@ def workspace(arguments: list[str]) -> None:
     require(not (args.linear and args.measure), "--linear has its own measure: leave out --measure")
     measure = args.measure or ("error" if args.linear else "accuracy")
     view = build_workspace(
-        args.entity,
+        args.entity or "",
         project,
         args.tasks,
         measure,
@@ -143,7 +147,7 @@ def workspace(arguments: list[str]) -> None:
         args.readouts,
         args.anytime,
         args.metrics,
-        args.logged,
+        [name.removeprefix("train/") for name in args.logged],
         measure != "accuracy" and not args.linear,
     )
     if args.dry_run:

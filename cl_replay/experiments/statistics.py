@@ -18,6 +18,15 @@ from cl_replay.results_file import Results
 COSTS = ("samples_trained", "train_seconds", "memory_bytes", "state_bytes", "parameters", "train_flops")
 # Runs that differ in one of these answer different questions.
 QUESTION = ("measure", "higher_is_better", "evaluated_on", "scenario", "class_order", "tasks")
+# With these settings nothing reads the buffer, which is filled all the same.
+NO_REPLAY = {
+    "model": "Classifier",
+    "model.replay": "Finetune",
+    "model.objective": "CrossEntropy",
+    "model.readout": "Head",
+    "model.update": None,
+    "model.reestimate_batch_norm": False,
+}
 
 
 @dataclass
@@ -54,7 +63,8 @@ class Report:
 
 
 def compare(found: Found, baseline: str | None = None) -> Report:
-    found = replace(found, records=[each for record in found.records for each in _by_readout(record)])
+    records = [each for record in found.records for each in _by_readout(_without_idle_memory(record))]
+    found = replace(found, records=records)
     names = list(dict.fromkeys(record.variant for record in found.records))
     if baseline is not None:
         require_choice("--baseline", baseline, names)
@@ -74,6 +84,19 @@ def compare(found: Found, baseline: str | None = None) -> Report:
     if len(devices) > 1:
         report.notes.append(f"These runs used different devices: {', '.join(sorted(devices))}.")
     return report
+
+
+def only(report: Report, names: list[str]) -> Report:
+    """These variants and the baseline. Holm's correction stays that over all which were tested."""
+    known = dict.fromkeys(variant.name for each in report.comparisons for variant in each.variants)
+    for name in names:
+        require_choice("--only", name, known)
+    comparisons = [
+        replace(each, variants=[variant for variant in each.variants if variant.name in (*names, each.baseline)])
+        for each in report.comparisons
+    ]
+    choices = [each for each in report.choices if each["variant"] in (*names, report.comparisons[0].baseline)]
+    return replace(report, comparisons=[each for each in comparisons if each.variants], choices=choices)
 
 
 def value(results: Results, metric: Metric) -> float:
@@ -97,6 +120,16 @@ def _doubts_of_choices(choices: list[dict[str, Any]]) -> Iterator[str]:
 
 def _stored(results: Results, key: str) -> float:
     return math.nan if results.get(key) is None else results[key]
+
+
+def _without_idle_memory(record: Record) -> Record:
+    """A run that never read its buffer has not paid for one."""
+    if record.results is None or record.results.get("forks") or record.results.get("inherited_tasks"):
+        return record
+    settings = flatten(record.results["settings"].get("model"), "model")
+    if any(settings.get(name) != value for name, value in NO_REPLAY.items()):
+        return record
+    return replace(record, results=record.results | {"memory": None, "memory_bytes": 0})
 
 
 def _by_readout(record: Record) -> list[Record]:
@@ -209,7 +242,7 @@ def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: l
     if reasons := [key for key in QUESTION if differ(key)]:
         notes.append(f"{variant.name}: Not comparable with {base.name}: they differ in {', '.join(reasons)}.")
         return {}
-    if len(pairs) > 1 and all(a["matrix"] == b["matrix"] for a, b in pairs):
+    if is_same := len(pairs) > 1 and all(a["matrix"] == b["matrix"] for a, b in pairs):
         notes.append(f"{variant.name}: Every seed has the same matrix as in {base.name}.")
     if differ("data_fingerprint"):
         notes.append(f"{variant.name}: Its data differs from that of {base.name}, so the difference includes that.")
@@ -221,7 +254,7 @@ def _paired(variant: Variant, base: Variant, metrics: Sequence[Metric], notes: l
     # Every metric inherits the rounding of the matrix's cells, however small it is itself.
     scale = max((abs(x or 0) for pair in pairs for run in pair for x in run["matrix"][-1]), default=0)
     differences = {m.key: Estimate.of([value(a, m) - value(b, m) for a, b in pairs], scale) for m in metrics}
-    if (first := differences[metrics[0].key]).deviation == 0 != first.mean:
+    if differences[metrics[0].key].deviation == 0 and not is_same:
         notes.append(
             f"{variant.name}: Every seed differs from {base.name} by the same {metrics[0].label}, so there is no "
             "spread to test against, and the interval means nothing: add seeds."

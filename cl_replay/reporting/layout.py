@@ -157,7 +157,7 @@ def _caption(comparisons: list[Comparison], shown: list[str], style: Style) -> s
     text = f"{first.condition}: {unit}" if first.condition and len(comparisons) == 1 else unit[0].upper() + unit[1:]
     counts = sorted({len(variant.runs) for variant in variants})
     seeds = "seeds" if "seeds" in shown else f"{' or '.join(map(str, counts))} seed{'s' * (counts != [1])}"
-    sentences = [f"{text}, mean ± deviation over {seeds}."]
+    sentences = [f"{text}, mean ± standard deviation over {seeds}."]
     explanations = {
         "delta_": f"Δ is the difference from {first.baseline}, paired by seed, with its 95% interval.",
         "p_": f"p is of the paired t-test against {first.baseline}, with Holm's correction over the variants.",

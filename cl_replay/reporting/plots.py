@@ -124,7 +124,7 @@ def _draw_series(axes: Axes, panel: Panel) -> dict[str, Any]:
         if series.x == [None]:
             marks[series.name] = axes.axhline(mean[0], color=colour, ls=dashes)
             axes.axhspan(low[0], high[0], color=colour, alpha=0.12, lw=0)
-        elif len(series.x) == 1:
+        elif len(series.x) == 1 or isinstance(series.x[0], str):  # No values lie between two names.
             marks[series.name] = axes.errorbar(series.x, mean, high - mean, color=colour, ls="", **marker)
         else:
             marker["markevery"] = max(1, len(series.x) // 10)
@@ -140,7 +140,7 @@ def _draw_series(axes: Axes, panel: Panel) -> dict[str, Any]:
         axes.xaxis.set_major_formatter(EngFormatter())
     elif panel.kind == "setting" and not any(isinstance(x, str) for x in xs):
         if max(xs) >= 10 * min(xs) > 0:
-            axes.set_xscale("log")
+            axes.set(xscale="log", xlabel=f"{panel.x_label} (log scale)")
             axes.xaxis.set_minor_locator(NullLocator())
         ticks = sorted(xs)[:: len(xs) // 8 + 1]
         axes.set_xticks(ticks, [f"{x:g}" for x in ticks])
@@ -148,7 +148,9 @@ def _draw_series(axes: Axes, panel: Panel) -> dict[str, Any]:
 
 
 def _wrapped(name: str, is_narrow: bool) -> list[str]:
-    return textwrap.wrap(name, 18 if is_narrow else 45) or [""]
+    width = 18 if is_narrow else 45
+    is_far_too_long = any(len(word) > 1.5 * width for word in name.split())
+    return textwrap.wrap(name, width, break_long_words=is_far_too_long) or [""]
 
 
 def _pdf(figures: list[Figure]) -> bytes:

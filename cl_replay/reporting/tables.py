@@ -72,13 +72,13 @@ def as_latex(report: Report, style: Style = Style()) -> str:
     lines, results = ["% Needs the packages booktabs and graphicx."], result_tables(report, style)
     for number, table in enumerate(results, 1):
         label = style.label if len(results) == 1 else style.label and f"{style.label}-{number}"
-        lines += _latex_table(table, label, may_span=not style.columns)
+        lines += _latex_table(table, label)
     for table in choice_tables(report):
         lines += _latex_table(table, None)
     return "\n".join([*lines, *(f"\\par Note: {_latex(note)}" for note in report.notes)]) + "\n"
 
 
-def _latex_table(table: Table, label: str | None, may_span: bool = False) -> list[str]:
+def _latex_table(table: Table, label: str | None) -> list[str]:
     def figures(cell: str) -> str:
         return "${}$".format(cell.replace("±", r"\pm").replace(" [", r"\ [")) if "." in cell else _latex(cell)
 
@@ -91,7 +91,7 @@ def _latex_table(table: Table, label: str | None, may_span: bool = False) -> lis
         rules, end = rules + rf" \cmidrule(lr){{{end + 1}-{end + span}}}", end + span
     alignment = "l" * table.names + "r" * (len(table.header) - table.names)
     letters = sum(max(map(len, column)) + 3 for column in zip(table.header, *table.rows, strict=True))
-    kind = "table*" if may_span and letters > COLUMN_LETTERS else "table"
+    kind = "table*" if letters > COLUMN_LETTERS else "table"
     return [
         rf"\begin{{{kind}}}",
         r"\centering",
