@@ -21,7 +21,7 @@ PANELS = [
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    figure = Figure(figsize=(10, 5.2), layout="constrained")
+    figure = Figure(figsize=(11.5, 5.6), layout="constrained")
     for axes, (study, key, title) in zip(figure.subplots(2, 2).flat, PANELS, strict=True):
         [comparison] = compare(find_runs([ROOT / "results" / study])).comparisons
         marks = draw_differences(axes, difference_panel(comparison, metric_named(key, comparison.metrics)))
