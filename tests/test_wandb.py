@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import psutil
 import pytest
 import wandb
 from support import as_dict, cli, read_records, refused, results
@@ -72,15 +73,18 @@ def test_with_no_login_it_goes_offline(config, capsys, monkeypatch):
     assert "wandb login" in refused(capsys, "workspace", "--entity=me")
 
 
-def test_an_unreachable_server_falls_back_to_offline(config, capsys, monkeypatch):
+def test_an_unreachable_server_falls_back_to_offline_even_if_the_service_will_not_end(config, capsys, monkeypatch):
     def init(real=wandb.init, **options):
         if options.get("mode") != "offline":
+            [service] = [each for each in psutil.Process().children() if each.name() == "wandb-core"]
+            service.suspend()
             raise wandb.errors.CommError("timed out")
         return real(**options)
 
     monkeypatch.delenv("WANDB_MODE")
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setattr(wandb, "init", init)
+    monkeypatch.setattr("cl_replay.reporting.wandb_log.TEARDOWN_SECONDS", 0.2)
     cli("fit", "--config", config, "--run_dir=run", "--wandb")
     assert "cannot be reached (timed out)" in capsys.readouterr().err
     assert any("acc" in as_dict(record.item) for record in sent("run", "history"))

@@ -3,12 +3,14 @@
 import json
 import re
 import sys
+import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
@@ -22,6 +24,7 @@ PROJECT = "cl-replay"
 STEP = "trainer/global_step"
 START_SECONDS = 30
 FINISH_SECONDS = 120
+TEARDOWN_SECONDS = 10
 ARTIFACT_FILES = ("results.json", "config.yaml", "last.ckpt")
 SUMMARY = (
     "complete",
@@ -122,6 +125,7 @@ class WandbLog(Logger, Checkpoint):
                 run.finish(exit_code)
             except TimeoutError:
                 _say(f"W&B has not finished uploading. To send the rest: wandb sync {self._sync_path()}")
+                _end_service()
 
     def _connect(self) -> Any:
         import wandb
@@ -144,7 +148,7 @@ class WandbLog(Logger, Checkpoint):
                     run = wandb.init(**options, resume=resume)
                 except Exception as error:
                     reason = f"W&B cannot be reached ({error})"
-                    wandb.teardown()
+                    _end_service()
                 else:
                     _say(f"W&B: {run.url}")
                     return run
@@ -191,6 +195,26 @@ def has_login() -> bool:
     import wandb
 
     return wandb.login(prompt=False, verify=False)
+
+
+def _end_service() -> None:
+    """Just after a timeout, W&B's service can miss the order to end, and `teardown` would wait for ever."""
+    import wandb
+
+    timer = threading.Timer(TEARDOWN_SECONDS, _kill_service)
+    timer.start()
+    try:
+        with suppress(SystemExit):  # W&B exits with its service's status.
+            wandb.teardown()
+    finally:
+        timer.cancel()
+
+
+def _kill_service() -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            if child.name().startswith("wandb-core"):
+                child.kill()
 
 
 def _say(message: str) -> None:
