@@ -161,7 +161,7 @@ def random_settings(rng, seed):
     }
 
 
-@pytest.mark.parametrize("seed", range(36))
+@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=pytest.mark.slow) for n in range(15, 36))])
 def test_any_combination_of_parts_resumes_exactly(npz, seed):
     rng = random.Random(seed)
 

@@ -93,7 +93,14 @@ def test_a_changed_setting_is_a_new_run_and_a_cosmetic_one_is_not(sweep, capsys)
     assert listed(capsys, sweep)[1] == before[1]
 
 
-@pytest.mark.parametrize("name", [name for name in preset_names(SWEEPS) if not Sweep(name).select])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if name in ("demo", "cifar100-5x5", "pycil", "table1") else pytest.param(name, marks=pytest.mark.slow)
+        for name in preset_names(SWEEPS)
+        if not Sweep(name).select
+    ],
+)
 def test_shipped_sweeps_resolve(name, capsys):
     spec = Sweep(name)
     points = sum(len(grid.points()) for grid in spec.grids.values())
