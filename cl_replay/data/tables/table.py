@@ -134,7 +134,7 @@ class Table:
                 texts if form else texts.str.extract(r"^(\d{4}[-/]\d\d?[-/]\d\d?)(\b|T)").str.replace_all("/", "-")
             )
             dates = days.str.to_date(form or "%Y-%m-%d", strict=False)
-            return dates.set(dates.dt.year() < 1000, None).dt.strftime(PERIODS[period])
+            return dates.dt.strftime(PERIODS[period]).set(dates.dt.year() < 1000, None)
 
         try:
             periods = by_distinct(self.words(name, "task_by"), of)
