@@ -1,8 +1,9 @@
 """Counting training's arithmetic by the formulas of PyTorch's `FlopCounterMode`."""
 
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Self
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -13,6 +14,16 @@ class FlopCounter(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.total = 0
+
+    def __enter__(self) -> Self:
+        # torch 2.9 never again compiles a function that it first meets under a dispatch mode.
+        self._eager = torch.compiler.set_stance("force_eager")
+        self._eager.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        super().__exit__(*error)
+        self._eager.__exit__(*error)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
