@@ -277,3 +277,17 @@ def test_an_old_test_set_with_other_labels_is_not_the_same(npz):
     memory["deliveries"][0]["tests"] = [f"{zlib.crc32(arrays['x_test'].transpose(0, 3, 1, 2).tobytes()):08x}"]
     torch.save(memory | {"format": 1}, "0/memory.pt")
     assert unmeasured() == []
+
+
+def test_a_backbone_whose_library_has_renamed_a_layer_is_refused(config, npz, capsys):
+    cli("fit", "--config", config, "--run_dir=old")
+    checkpoint = torch.load("old/last.ckpt")
+    checkpoint["state_dict"]["network.backbone.stem"] = checkpoint["state_dict"].pop("network.backbone.0.weight")
+    torch.save(checkpoint, "old/last.ckpt")
+    for command in (
+        ["fit", "--extend=old", "--data.source", npz, "--run_dir=new"],
+        ["fit", "--ckpt_path=old/last.ckpt"],
+        ["test", "--ckpt_path=old/last.ckpt"],
+    ):
+        assert "such as network.backbone.stem: it was written with another version" in refused(capsys, *command)
+    assert not Path("new").exists()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pin_release
 import pytest
 import torch
+import transformers
 from pin_release import outcome
 from support import ROOT, cli, results
 
@@ -42,6 +43,8 @@ def assert_holds(now, then, where="results"):
 
 @each_of("resumed")
 def test_a_checkpoint_from_inside_a_task_goes_on_to_the_releases_result(release, name):
+    if name == "pretrained" and transformers.__version__.startswith("4."):
+        pytest.skip("transformers 5 wrote this checkpoint, and names a ViT's layers differently")
     cursor = torch.load(release / f"{name}.ckpt")["cl_replay"]["cursor"]
     assert cursor["task"] > 0 and (cursor["epoch"] > 0 or cursor["stage"] > 0)
     cli("fit", "--ckpt_path", release / f"{name}.ckpt", "--trainer.max_steps=-1", "--run_dir=run")

@@ -407,7 +407,7 @@ class Classifier(ContinualModule):
         )
         saved["settings"]["data"] = self.settings()["data"]
         saved |= {"fingerprint": self.stream.fingerprint, "layout": self._layout_text}
-        self.on_load_checkpoint({checkpoints.KEY: saved, checkpoints.FORK_POINT: True})
+        self.on_load_checkpoint({**parent, checkpoints.KEY: saved, checkpoints.FORK_POINT: True})
         comparison.check_fork(saved, self.learner)
         inherit(self, parent["state_dict"])
         if not self.finished:  # An extension that only removes keeps its figures, and its readouts' fits.
@@ -537,6 +537,7 @@ class Classifier(ContinualModule):
             (layout.outputs, layout.heads) == (self.layout.outputs, self.layout.heads),
             "this checkpoint's outputs do not follow the benchmark's labels and task labels: train it again",
         )
+        comparison.check_layer_names(checkpoint["state_dict"], self.state_dict())
         self.network.load_record(saved)
         if saved["initial_weights"] or not self.replay.from_scratch:
             self._missing_weights = None

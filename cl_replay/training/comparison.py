@@ -4,7 +4,7 @@ import warnings
 from typing import Any
 
 from cl_replay.content import CODE, FILES, IMPORT_PATHS, UNKNOWN
-from cl_replay.errors import require
+from cl_replay.errors import UsageError, require
 from cl_replay.replay.learner import Learner
 from cl_replay.setting_table import FORKS, PREDICTS, flags
 from cl_replay.settings import describe, differences, without_added_defaults
@@ -16,6 +16,17 @@ def check_data(saved: dict[str, Any], settings: dict[str, Any], fingerprint: str
     old, new = (each["data"]["init_args"].get("source") for each in (saved["settings"], settings))
     cause = f"data.source was {old!r} and is now {new!r}" if old != new else "its content has changed"
     require(saved["fingerprint"] == fingerprint, f"the data differs from the checkpoint's: {cause}")
+
+
+def check_layer_names(saved: dict[str, Any], own: dict[str, Any]) -> None:
+    """Of two state dicts. An extension would leave a renamed layer with its random weights."""
+    prefix = "network.backbone."
+    old, new = ({name for name in weights if name.startswith(prefix)} for weights in (saved, own))
+    if old - new and new - old:
+        raise UsageError(
+            f"the backbone has {min(new - old)} where the checkpoint has other layers, such as {min(old - new)}: "
+            "it was written with another version of the backbone's library or code, which it needs"
+        )
 
 
 def check_for_inference(saved: dict[str, Any], settings: dict[str, Any]) -> None:
