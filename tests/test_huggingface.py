@@ -177,6 +177,7 @@ def test_joint_training_has_no_figures_for_the_tasks_that_it_put_off():
 
 
 def test_sft_trainer_with_lora():
+    pytest.importorskip("trl", minversion="1")  # The lowest transformers allows only an earlier one.
     from peft import LoraConfig, get_peft_model
     from trl import SFTConfig, SFTTrainer
 
