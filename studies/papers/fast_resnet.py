@@ -12,7 +12,7 @@ from torchvision.models import ResNet, resnet18
 
 
 class SmallMapConv(nn.Module):
-    """A convolution on square maps of `side` pixels, as one matrix product for each pair of pixels that it connects.
+    """A convolution on square maps of `side` pixels, as a matrix product for each pair of connected pixels.
 
     It keeps only the positions of the kernel that meet a pixel. `positions` lists them as (row, column).
     """
