@@ -8,14 +8,17 @@ import os
 import shutil
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
-from support import cli, results
+from support import Digits, Killed, cli, customers, digit_tasks, on, quiet_trainer, results, write_rows
 from torch.nn.functional import cross_entropy
 
 from cl_replay import Concurrent, ReplayLoop, Sequential
+from cl_replay.integrations import train_tasks
 from cl_replay.replay import Buffer, Objective, OnlineReservoir, RandomOrder, Reservoir
+from cl_replay.training import fit_tasks
 
 # In float64, so that another processor's rounding stays far below what the tests allow.
 TINY = [
@@ -44,6 +47,12 @@ PRETRAINED = [
     "--model.freeze_backbone=true",
     "--model.readout=[Ridge, ClassMeans, Head]",
 ]
+LARGE_MEMORY = [
+    "--data.num_tasks=5",
+    "--model.buffer=Everything",
+    "--model.objective=DERPlusPlus",
+    "--model.learning.batch_size=400",
+]
 # The flags of a run, and the step at which it is stopped inside a task.
 STOPPED = {
     "distillation": ([*TINY, *HYBRID, "--model.objective=Distillation"], 11),
@@ -55,6 +64,12 @@ STOPPED = {
     "a-gem": ([*TINY, CLASS, "--model.replay=Finetune", "--model.update=AGEM", "--model.update.samples=8"], 10),
     "herding": ([*HERDING, "--model.replay=BalancedReview", "--model.objective=LiveDistillation"], 16),
     "pretrained": (PRETRAINED, 11),
+    "ewc": ([*TINY, CLASS, "--model.objective=[EWC, SI]", "--model.evaluate=stage", "--model.metrics=[auroc]"], 10),
+    "bic": ([*HERDING, "--model.objective=BiC", "--model.first_task={epochs: 1, batch_size: 100}"], 7),
+    "lucir": ([*HERDING, "--model.objective=LUCIR", "--model.head=Cosine"], 10),
+    "cls-er": ([*ONLINE, "--model.objective=CLSER", "--model.retrieval=MIR"], 10),
+    "gdumb": ([*TINY, CLASS, "--model.replay=GDumb"], 3),
+    "sidecar": ([*TINY, CLASS, *LARGE_MEMORY], 22),
 }
 PARENT = [
     *TINY,
@@ -69,6 +84,14 @@ EXTENSION = ["--data.source=digits", "--data.class_order=[4, 5]"]
 FORK = "--model.replay=Sequential"
 SHORT = ["--model.learning.epochs=1", "--trainer.precision=64-true", "--trainer.accelerator=cpu"]
 ON_DIGITS = [*SHORT, "--data.source=digits", "--data.classes_per_task=2", "--model.review.epochs=1"]
+TABLE = [
+    "--config=table",
+    "--data.label=outcome",
+    "--data.id=customer",
+    "--data.ignore=[date]",
+    "--model.backbone.hidden=[4]",
+    *SHORT,
+]
 # At a higher rate, a ResNet magnifies a difference in the last bit of its initial weights.
 NARROW = ["--model.backbone.width=2", "--model.learning.lr=1e-4", "--model.review.lr=1e-5"]
 CONFIGS = {
@@ -123,7 +146,7 @@ def outcome(folder):
     return {
         **found,
         "kept": [positions.tolist() for positions in saved["cl_replay"]["memory"]["kept"]],
-        "weights": {name: float(x.double().abs().sum()) for name, x in saved["state_dict"].items()},
+        "weights": sizes_of(saved["state_dict"]),
     }
 
 
@@ -159,9 +182,85 @@ def save_vit(folder):
     transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
 
 
+def write_tables():
+    write_rows("january.csv", customers(60))
+    write_rows("february.csv", customers(60, seed=1, month=2))
+
+
+def fit_own_module(folder, *callbacks):
+    torch.manual_seed(0)
+    module, (train, test) = Digits(), digit_tasks(3)
+
+    def trainer(stage):
+        return quiet_trainer(*callbacks, max_epochs=2)
+
+    return fit_tasks(module, new_loop(), train, test, trainer, folder, batch_size=8), module
+
+
+def train_language_model(folder, killed_at=None):
+    from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, TrainingArguments
+
+    class Kill(TrainerCallback):
+        steps = 0
+
+        def on_step_begin(self, *args, **kwargs):
+            Kill.steps += 1
+            if Kill.steps == killed_at:
+                raise Killed
+
+    def trainer(stage):
+        options = {"learning_rate": 0.01, "num_train_epochs": 2, "per_device_train_batch_size": 4, "seed": 3}
+        options |= {"save_steps": 2, "report_to": "none", "use_cpu": True}
+        return Trainer(model, TrainingArguments("trainer", **options), train_dataset=stage, callbacks=[Kill()])
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 20, "n_positions": 6, "n_embd": 4, "n_layer": 1, "n_head": 1}
+    model = GPT2LMHeadModel(GPT2Config(**sizes, bos_token_id=1, eos_token_id=1))
+    texts = [(10 * task + torch.randint(10, (12, 6))).tolist() for task in range(2)]
+    sets = [[{"input_ids": text, "labels": text} for text in task] for task in texts]
+    return train_tasks(trainer, new_loop(), sets, sets, folder), model
+
+
+def sizes_of(weights):
+    return {name: float(x.double().abs().sum()) for name, x in weights.items()}
+
+
+def write_own_code(target, expected):
+    """`fit_tasks` and `train_tasks`, each killed in its second task."""
+
+    def kill(module):
+        stages.append(1)
+        if len(stages) == 3:
+            raise Killed
+
+    stages = []
+    with suppress(Killed):
+        fit_own_module("fit-tasks", on("on_fit_start", kill))
+    with suppress(Killed):
+        train_language_model("train-tasks", killed_at=10)
+    for name in ("fit-tasks", "train-tasks", "trainer/checkpoint-2"):
+        shutil.copytree(name, target / "own-code" / name, ignore=shutil.ignore_patterns(".*", "*.bin"))
+    note = target / "own-code" / "train-tasks" / "stage-checkpoint.json"
+    note.write_text(note.read_text().replace(str(Path.cwd()), "FOLDER"))
+    for name, call in (("fit-tasks", fit_own_module), ("train-tasks", train_language_model)):
+        card, model = call(name)
+        expected[name] = {"matrix": card.matrix, "weights": sizes_of(model.state_dict())}
+
+
+def write_table_run(target, expected):
+    write_tables()
+    cli("fit", *TABLE, "--data.source=january.csv", "--run_dir=table", "--wandb", "--wandb_args.project=pinned")
+    shutil.copytree("table", target / "table", ignore=shutil.ignore_patterns(".*", "*.csv", "wandb"))
+    Path("january.csv").unlink()  # The test cannot have it in the same place.
+    cli("fit", "--extend=table", "--data.source=february.csv", "--wandb=false", "--run_dir=next")
+    expected["table"] = {key: x for key, x in outcome("next").items() if key not in ("settings", "data_summary")}
+
+
 def write(target):
     expected = {"resumed": {}, "configs": {}}
     save_vit("vit")
+    write_own_code(target, expected)
+    write_table_run(target, expected)
     for name, (flags, step) in STOPPED.items():
         cli("fit", *flags, f"--run_dir={name}", f"--trainer.max_steps={step}")
         shutil.copy(f"{name}/last.ckpt", target / f"{name}.ckpt")
@@ -219,6 +318,7 @@ def write(target):
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).absolute()
     folder.mkdir(parents=True)
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         write(folder)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,16 +10,17 @@ import pin_release
 import pytest
 import torch
 import transformers
-from pin_release import outcome
-from support import ROOT, cli, results
+from pin_release import outcome, sizes_of
+from support import ROOT, cli, on, read_records, results
 
 from cl_replay.training import Classifier
 
 pytestmark = pytest.mark.filterwarnings("ignore:a state from inside a stage", "ignore:.*from an earlier release")
 
-RELEASES = FIRST, SECOND = [ROOT / "tests" / "release" / commit for commit in ("f2d4316", "eca6877")]
+RELEASES = FIRST, SECOND, THIRD = [ROOT / "tests/release" / name for name in ("f2d4316", "eca6877", "e87a0d3")]
 EXPECTED = {release: json.loads((release / "expected.json").read_text()) for release in RELEASES}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+each_later_release = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
 
 
 def each_of(kind, releases=RELEASES):
@@ -107,26 +109,69 @@ def test_a_run_with_a_setting_that_the_release_lacked_is_another_variant(capsys)
     assert "Concurrent, init=None" in out and "Concurrent, init=xavier" in out
 
 
-def test_an_online_loop_goes_on_inside_its_pass():
+@each_later_release
+def test_an_online_loop_goes_on_inside_its_pass(release):
     loop = pin_release.new_online_loop()
-    loop.load_state_dict(torch.load(SECOND / "online-loop.pt", weights_only=True))
-    assert pin_release.rest_of_online_loop(loop) == EXPECTED[SECOND]["online loop"]
+    loop.load_state_dict(torch.load(release / "online-loop.pt", weights_only=True))
+    assert pin_release.rest_of_online_loop(loop) == EXPECTED[release]["online loop"]
 
 
-def test_a_finished_run_is_extended_and_an_extension_resumes():
-    cli("fit", "--extend", SECOND / "finished", *pin_release.EXTENSION, "--run_dir=whole")
-    resume = ["--ckpt_path", SECOND / "extension.ckpt", "--data.run", SECOND / "finished", "--trainer.max_steps=-1"]
+@each_later_release
+def test_a_finished_run_is_extended_and_an_extension_resumes(release):
+    cli("fit", "--extend", release / "finished", *pin_release.EXTENSION, "--run_dir=whole")
+    resume = [
+        "--ckpt_path",
+        release / "extension.ckpt",
+        "--data.run",
+        release / "finished",
+        "--trainer.max_steps=-1",
+    ]
     cli("fit", *resume, "--run_dir=resumed")
     for folder in ("whole", "resumed"):
-        assert_holds(outcome(folder), EXPECTED[SECOND]["extended"])
+        assert_holds(outcome(folder), EXPECTED[release]["extended"])
 
 
-def test_a_sweep_with_a_selection_is_finished_and_chooses_the_same(capsys):
-    shutil.copytree(SECOND / "selecting", "sweep")
-    cli("sweep", SECOND / "selecting.yaml", "--output=sweep")
+@each_later_release
+def test_a_sweep_with_a_selection_is_finished_and_chooses_the_same(release, capsys):
+    shutil.copytree(release / "selecting", "sweep")
+    cli("sweep", release / "selecting.yaml", "--output=sweep")
     out = capsys.readouterr().out
     assert "0 of 2 runs to do" in out and "tuning runs to do" not in out
     now, then = (
-        json.loads((each / "selection.json").read_text()) for each in (Path("sweep"), SECOND / "selecting")
+        json.loads((each / "selection.json").read_text()) for each in (Path("sweep"), release / "selecting")
     )
     assert_holds(now, then)
+
+
+def test_fit_tasks_goes_on_from_its_state():
+    shutil.copytree(THIRD / "own-code", ".", dirs_exist_ok=True)
+    fits = []
+    card, module = pin_release.fit_own_module("fit-tasks", on("on_fit_start", fits.append))
+    assert len(fits) == 4, "two of the six stages were done"
+    assert_holds({"matrix": card.matrix, "weights": sizes_of(module.state_dict())}, EXPECTED[THIRD]["fit-tasks"])
+
+
+@pytest.mark.skipif(transformers.__version__.startswith("4."), reason="transformers 5 wrote this checkpoint")
+def test_train_tasks_goes_on_inside_its_stage():
+    shutil.copytree(THIRD / "own-code", ".", dirs_exist_ok=True)
+    note = Path("train-tasks/stage-checkpoint.json")
+    note.write_text(note.read_text().replace("FOLDER", Path.cwd().as_posix()))
+    os.utime("trainer/checkpoint-2/trainer_state.json", ns=(json.loads(note.read_text())["time"],) * 2)
+    # Four steps of the stage are left, and a review of four. From the stage's start there would be a ninth.
+    card, model = pin_release.train_language_model("train-tasks", killed_at=9)
+    assert_holds({"matrix": card.matrix, "weights": sizes_of(model.state_dict())}, EXPECTED[THIRD]["train-tasks"])
+
+
+def test_a_tables_run_is_extended():
+    pin_release.write_tables()
+    cli("fit", "--extend", THIRD / "table", "--data.source=february.csv", "--wandb=false", "--run_dir=next")
+    assert_holds(outcome("next"), EXPECTED[THIRD]["table"])
+
+
+def test_a_run_goes_on_in_its_wandb_run():
+    shutil.copytree(THIRD / "table", "run")
+    pin_release.write_tables()
+    cli("fit", "--ckpt_path=run/last.ckpt", "--data.source=january.csv", "--wandb_args.project=another")
+    [log] = Path("run/wandb").glob("*run-2*/*.wandb")
+    run = next(record.run for record in read_records(log) if record.HasField("run"))
+    assert (run.run_id, run.project) == ((THIRD / "table/wandb-id").read_text(), "pinned")
