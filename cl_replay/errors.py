@@ -8,6 +8,12 @@ class UsageError(ValueError):
     """Bad settings or data. The command line prints it as one line, with no traceback."""
 
 
+class DivergedError(UsageError):
+    """The loss, the weights or the scores have turned NaN or infinite."""
+
+    EXIT_CODE = 4
+
+
 def require(condition: object, message: str) -> None:
     if not condition:
         raise UsageError(message)

@@ -1,6 +1,5 @@
 """Reading what users type, and writing so that a crash leaves the old file or the new, never a part."""
 
-import copy
 import csv
 import io
 import json
@@ -125,38 +124,7 @@ def csv_text(rows: list[dict[str, Any]], columns: list[str] | None = None) -> st
     return text.getvalue()
 
 
-class JsonText:
-    """JSON with a line for each key and for each row of a table, for content that is written again and again.
-
-    A row is encoded only when it changes, or a long stream's matrices would cost more than its training.
-    """
-
-    def __init__(self) -> None:
-        self._rows: dict[int, tuple[Any, str]] = {}
-
-    def of(self, content: dict[str, Any]) -> str:
-        self._earlier, self._rows = self._rows, {}
-        lines = [f" {json.dumps(key)}: {self._value(value)}" for key, value in content.items()]
-        return "{\n" + ",\n".join(lines) + "\n}\n"
-
-    def _value(self, value: Any) -> str:
-        if _is_table(value):
-            return "[\n  " + ",\n  ".join(map(self._row, value)) + "\n ]"
-        if isinstance(value, dict) and any(_is_table(item) or isinstance(item, dict) for item in value.values()):
-            return "{" + ", ".join(f"{json.dumps(str(key))}: {self._value(x)}" for key, x in value.items()) + "}"
-        return json.dumps(value, allow_nan=False)
-
-    def _row(self, row: Any) -> str:
-        known = self._earlier.get(id(row))
-        if known is None or known[0] != row:
-            known = copy.deepcopy(row), json.dumps(row, allow_nan=False)
-        self._rows[id(row)] = known
-        return known[1]
-
-
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    write_text(path, JsonText().of(content))
-
-
-def _is_table(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], list | dict)
+    """With a line for each top-level key, so that a file is short and can still be read."""
+    lines = (f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items())
+    write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")

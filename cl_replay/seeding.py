@@ -1,15 +1,15 @@
 """Every random draw has its own seed, so no draw depends on what ran before it."""
 
-import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 
+from cl_replay.hashing import short_hash
+
 
 def derive_seed(seed: int, purpose: str, *position: int) -> int:
-    digest = hashlib.blake2b(repr((seed, purpose, position)).encode(), digest_size=8).digest()
-    return int.from_bytes(digest, "little") >> 1
+    return int.from_bytes(short_hash(repr((seed, purpose, position)).encode()), "little") >> 1
 
 
 def generator(seed: int, purpose: str, *position: int) -> torch.Generator:

@@ -13,10 +13,6 @@ class Trait(Flag):
     """A fork or an extension may change it."""
     PREDICTS = auto()
     """`test`, `predict` and `export` need the checkpoint's value."""
-    LATE = auto()
-    """May be assigned after training has begun."""
-    INDIRECT = auto()
-    """Runs that differ in it may share stages: a stage's key holds only what it leads to."""
     INHERITED = auto()
     """Says how to treat samples, so an extension takes it from its run."""
     RECORDED = auto()
@@ -27,22 +23,22 @@ class Trait(Flag):
     """Says which run to carry on, so a saved config leaves it out."""
 
 
-CLASS, WORD, FORKS, PREDICTS, LATE, INDIRECT, INHERITED, RECORDED, DECISIVE, UNSAVED = Trait
+CLASS, WORD, FORKS, PREDICTS, INHERITED, RECORDED, DECISIVE, UNSAVED = Trait
 PLAIN = Trait(0)
 SETTINGS = {
-    "model.replay": CLASS | FORKS | INDIRECT,
+    "model.replay": CLASS | FORKS,
     "model.replay.strategy": CLASS,
     "model.replay.similarity": CLASS,
     "model.replay.order": CLASS,
-    "model.buffer": CLASS | INDIRECT,
+    "model.buffer": CLASS,
     "model.backbone": CLASS | PREDICTS,
     "model.backbone.stem": WORD,
     "model.backbone.pooling": WORD,
     "model.head": CLASS | PREDICTS,
-    "model.objective": CLASS | INDIRECT,
+    "model.objective": CLASS,
     "model.objective.fisher": WORD,
-    "model.update": CLASS | PREDICTS | INDIRECT,
-    "model.readout": CLASS | INDIRECT,
+    "model.update": CLASS | PREDICTS,
+    "model.readout": CLASS,
     "model.readout.class_weight": FORKS | WORD,
     "model.readout.strength": FORKS,
     "model.retrieval": CLASS,
@@ -51,11 +47,11 @@ SETTINGS = {
     "model.learning.mixing": WORD,
     "model.learning.batch_norm": WORD,
     "model.learning.scheduler_interval": WORD,
-    "model.review": FORKS | INDIRECT,
-    "model.reestimate_batch_norm": FORKS | INDIRECT,
-    "model.evaluate": WORD | LATE | INDIRECT,
-    "model.metrics": INDIRECT,
-    "model.evaluate_every": LATE,
+    "model.review": FORKS,
+    "model.reestimate_batch_norm": FORKS,
+    "model.evaluate": WORD,
+    "model.metrics": PLAIN,
+    "model.evaluate_every": PLAIN,
     "model.model": PREDICTS,
     **dict.fromkeys(["model.outputs", "model.init", "model.solver"], WORD),
     **dict.fromkeys(["model.freeze_backbone", "model.seed", "model.loss", "model.ridge"], PLAIN),
@@ -77,7 +73,7 @@ SETTINGS = {
     **dict.fromkeys(["trainer.gradient_clip_val", "trainer.gradient_clip_algorithm"], RECORDED | DECISIVE),
     **dict.fromkeys(["trainer.callbacks", "trainer.plugins", "trainer.devices", "trainer.num_nodes"], DECISIVE),
     **dict.fromkeys(["trainer.sync_batchnorm", "trainer.deterministic", "trainer.benchmark"], DECISIVE),
-    **dict.fromkeys(["ckpt_path", "run_dir", "extend", "accept_changed_code", "config", "shared_stages"], UNSAVED),
+    **dict.fromkeys(["ckpt_path", "run_dir", "extend", "accept_changed_code", "config"], UNSAVED),
 }
 # A new setting defaults to None. These did not, so each has the value that means what the first release did. A
 # class is given by its name, and has no arguments.

@@ -6,72 +6,49 @@ import math
 import os
 import pkgutil
 import re
-import zlib
-from abc import ABCMeta
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any, Self
 
 from cl_replay.errors import UsageError, require
+from cl_replay.hashing import crc
 from cl_replay.setting_table import ADDED_DEFAULTS
-from cl_replay.type_checks import check_argument, checked, own_defaults
+from cl_replay.type_checks import checked
 
 REVISION = 1
 """Raised whenever a correction changes a built-in part's numbers, so that reports can name older runs."""
 
 
-class _MarksBuilt(ABCMeta):
-    """Lets an object tell what is set after its constructor from what that sets."""
-
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-        instance = super().__call__(*args, **kwargs, **own_defaults(cls.__signature__, args, kwargs))
-        instance.__dict__["_changed"] = ()
-        return instance
-
-    @property
-    def __signature__(cls) -> inspect.Signature:
-        signature = inspect.signature(cls.__init__)  # type: ignore[misc]
-        return signature.replace(parameters=list(signature.parameters.values())[1:])
-
-
-class Configurable(metaclass=_MarksBuilt):
-    """Remembers its constructor's arguments, whatever a subclass does with them, and any that are set later."""
+class Configurable:
+    """Remembers its constructor's arguments, which are the settings that a run records."""
 
     _given: tuple[tuple[Any, ...], dict[str, Any]]
-    _changed: tuple[str, ...]
+    _built: Mapping[str, Any] = {}
+    """The attributes that are named after arguments, as the constructor left them."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # Ours alone: a user's annotations may be loose.
-        if cls.__module__.startswith("cl_replay.") and "__init__" in vars(cls):
-            cls.__init__ = checked(cls.__init__)  # type: ignore[method-assign]
+        if "__init__" in vars(cls):
+            # Types are checked for our classes alone: a user's annotations may be loose.
+            is_ours = cls.__module__.startswith("cl_replay.")
+            cls.__init__ = _remembering(checked(cls.__init__) if is_ours else cls.__init__)  # type: ignore[method-assign]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         instance = super().__new__(cls)
-        instance.__dict__["_given"] = (args, kwargs)
+        vars(instance)["_given"] = (args, kwargs)
         return instance
 
     def __init__(self) -> None:
         super().__init__()
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name[0] != "_" and "_changed" in self.__dict__:
-            self._note_change(name, value)
-        super().__setattr__(name, value)
-
-    def _note_change(self, name: str, value: Any) -> None:
-        # One that does not exist yet is nothing that the object reads.
-        exists = name in self.__dict__ or hasattr(type(self), name)
-        constructor = getattr(type(self).__init__, "__wrapped__", None)
-        if constructor and name in constructor.__annotations__:
-            require(exists, f"{type(self).__name__} reads {name} when it is built: pass it to the constructor")
-            check_argument(constructor, name, value)
-        if exists and name not in self._changed:
-            self.__dict__["_changed"] += (name,)
-
-    def changed_attributes(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in self.__dict__.get("_changed", ())}
-
     def arguments(self) -> dict[str, Any]:
+        """Refuses an argument that was assigned later, since the constructor has neither checked nor used it."""
+        for name, built in self._built.items():
+            now = getattr(self, name)
+            require(
+                now is built or describe(now) == describe(built),
+                f"{name} was assigned after this {type(self).__name__} was built: pass it to the constructor",
+            )
         args, kwargs = self._given
         bound = inspect.signature(self.__init__).bind(*args, **kwargs)  # type: ignore[misc]
         bound.apply_defaults()
@@ -82,19 +59,18 @@ class Configurable(metaclass=_MarksBuilt):
                 named.update(value)
             elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
                 named[name] = value
-        return named | {name: value for name, value in self.changed_attributes().items() if name in named}
+        return named
 
 
-def adopt_assignments(value: Any) -> None:
-    """Builds each of our objects again whose arguments were assigned to, so that its checks and effects hold."""
-    for item in value if isinstance(value, list | tuple) else ():
-        adopt_assignments(item)
-    if isinstance(value, Configurable):
-        arguments, changed = value.arguments(), value.changed_attributes()
-        adopt_assignments(list(arguments.values()))
-        if changed.keys() & arguments.keys() and is_built_in(value) and not hasattr(value, "setup"):
-            fresh = {name: x for name, x in vars(type(value)(**arguments)).items() if name[0] != "_"}
-            vars(value).update(fresh | changed)
+def _remembering(constructor: Callable[..., None]) -> Callable[..., None]:
+    parameters = inspect.signature(constructor).parameters
+
+    @wraps(constructor)
+    def construct(self: Configurable, *args: Any, **kwargs: Any) -> None:
+        constructor(self, *args, **kwargs)
+        self._built = {name: x for name, x in vars(self).items() if name in parameters or name in self._built}
+
+    return construct
 
 
 def describe(value: Any) -> Any:
@@ -126,14 +102,8 @@ def describe(value: Any) -> Any:
             if isinstance(v, int | float | str) and k[0] != "_" and k != "training"
         }
         layers = re.sub(r" at 0x\w+", "", repr(value))
-        return {"object": f"{_path(type(value))} #{zlib.crc32(f'{layers}{plain}'.encode()):08x}"}
+        return {"object": f"{_path(type(value))} #{crc([f'{layers}{plain}'.encode()]):08x}"}
     return object_name(value)
-
-
-def is_built_in(value: object) -> bool:
-    """Whether it is of one of our classes, with none of its methods replaced."""
-    replaced = any(callable(getattr(type(value), name, None)) for name in vars(value))
-    return type(value).__module__.startswith("cl_replay.") and not replaced
 
 
 def object_name(value: Any) -> dict[str, str]:

@@ -26,15 +26,15 @@ def checked(function: F) -> F:
         for name, value in signature.bind(*args, **kwargs).arguments.items():
             if name in named:
                 check_argument(function, name, value)
-        return function(*args, **kwargs, **own_defaults(signature, args, kwargs))
+        return function(*args, **kwargs, **_copied_defaults(signature, args, kwargs))
 
     return cast(F, with_checks)
 
 
-def own_defaults(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
+def _copied_defaults(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
     """Copies of the default strategies, buffers and parts, since a change to one would reach every later run."""
     left = [each for each in list(signature.parameters.values())[len(args) :] if each.name not in kwargs]
-    return {each.name: copy.deepcopy(each.default) for each in left if hasattr(each.default, "changed_attributes")}
+    return {each.name: copy.deepcopy(each.default) for each in left if hasattr(each.default, "arguments")}
 
 
 def check_argument(owner: Any, name: str, value: Any) -> None:

@@ -15,7 +15,6 @@ import torch
 from benchmark import images_by_class, saved
 from lightning.pytorch import Trainer
 
-from cl_replay.cli.allocator import tuned_allocator
 from cl_replay.cli.main import main as cl_replay
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.data.benchmarks import import_avalanche
@@ -30,7 +29,7 @@ def with_folder(flags: list[str], folder: Path) -> None:
 def with_no_folder(flags: list[str], folder: Path) -> None:
     cli = StreamCLI("fit", "", flags)
     quiet = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
-    with contextlib.redirect_stdout(io.StringIO()), tuned_allocator():
+    with contextlib.redirect_stdout(io.StringIO()):
         Trainer(max_epochs=-1, accelerator="cpu", **quiet).fit(cli.build("model"), datamodule=cli.build("data"))
 
 

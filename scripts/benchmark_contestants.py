@@ -16,7 +16,6 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 from torchvision import transforms
 
-from cl_replay.cli.allocator import tuned_allocator
 from cl_replay.cli.main import main as cl_replay
 from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.models import MLP, ResNet18
@@ -117,7 +116,6 @@ def avalanche(work: Work) -> tuple[int, float]:
     return sum(counts), work.clock() - start
 
 
-@tuned_allocator()
 def bare(work: Work) -> tuple[int, float]:
     """Standardised in advance and on the device, with all of our tuning, and no checkpoints or logs."""
     torch.backends.cudnn.benchmark = True

@@ -22,6 +22,7 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setattr("cl_replay.training.pacing.WORK_PER_WRITE", 0)  # So that a kill in any epoch resumes there.
     # statsmodels and each Hugging Face Trainer ask for a full collection, which takes seconds late in the suite.
     monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No test cuts the power.
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(0)
 

@@ -122,21 +122,28 @@ SELECTING = SWEEP.replace("seeds: 2", "seeds: 1\nselect: {seeds: 1}\ngrid: {mode
 
 
 class Flagged(Objective):
-    """A user's objective that asks for both records of the first release."""
+    """A user's objective. The pinned runs had the flags `stores_logits` and `distils` in place of the two hooks."""
 
-    stores_logits = distils = True
+    needs_old_heads = True
+
+    def on_store(self, view):
+        return {"stored": view.collect(lambda batch: batch.logits)}
+
+    def before_task(self, view):
+        return {"recorded": view.collect(lambda batch: batch.old_heads)} if view.learned else {}
 
     def loss(self, batch):
         loss = cross_entropy(batch.logits, batch.y)
-        loss += 0.1 * torch.where(batch.stored.isfinite(), batch.logits - batch.stored, 0).square().mean()
+        if (stored := batch.columns.get("stored")) is not None:
+            loss += 0.1 * torch.where(stored.isfinite(), batch.logits - stored, 0).square().mean()
         if batch.old_heads is not None:
-            loss += (batch.old_heads - batch.recorded).square().mean()
+            loss += (batch.old_heads - batch.columns["recorded"]).square().mean()
         return loss
 
 
 class First(Buffer):
-    def select(self, kept, seen, labels, rng):
-        return [*kept, torch.arange(7)]
+    def choose(self, offer):
+        return [*offer.kept, torch.arange(7)]
 
 
 def outcome(folder):

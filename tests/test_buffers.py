@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given
@@ -50,8 +52,8 @@ def test_a_capacity_is_filled_with_distinct_samples_that_were_still_at_hand(kind
 
 
 class OffByOne(Reservoir):
-    def select(self, kept, seen, labels, rng):
-        return super().select(kept, seen + bool(kept), labels, rng)
+    def choose(self, offer):
+        return super().choose(replace(offer, seen=offer.seen + bool(offer.kept)))
 
 
 @pytest.mark.parametrize(("kind", "uniform"), [(Reservoir, True), (OffByOne, False)])

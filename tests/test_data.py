@@ -8,7 +8,7 @@ from support import TinyNet, fit, on, tiny_model, tiny_stream
 from torch.utils.data import TensorDataset
 
 from cl_replay import Concurrent
-from cl_replay.data import RegressionStream, TaskStream
+from cl_replay.data import TaskStream
 from cl_replay.data.augment import crop_and_flip
 from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.errors import UsageError
@@ -203,21 +203,6 @@ def test_arguments_for_an_object_that_is_made_already_are_refused():
     ):
         with pytest.raises(UsageError, match="_args"):
             TaskStream(**settings).setup()
-
-
-def test_a_setting_that_is_set_late_has_its_effect_or_is_refused(npz):
-    stream = tiny_stream(npz)
-    stream.corruptions = {1: "rotation"}
-    assert ready(stream).fingerprint == ready(tiny_stream(npz, corruptions={1: "rotation"})).fingerprint
-    (identified := tiny_stream(npz)).content_id()
-    for own, name, value in (
-        (stream, "num_tasks", 2),
-        (stream, "augment", torch.nn.Flatten()),
-        (identified, "source", "digits"),
-        (RegressionStream(), "noise", 1.0),
-    ):
-        with pytest.raises(UsageError, match=f"data.{name}"):
-            setattr(own, name, value)
 
 
 def test_the_same_bytes_in_another_shape_or_under_other_names_are_other_data():

@@ -14,7 +14,7 @@ from support import TinyNet, fit, on, results, same_weights, tiny_model, tiny_st
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, ReplayLoop, replay
+from cl_replay import Concurrent, Finetune, Hybrid, ReplayLoop, replay
 from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP, ResNet18
@@ -35,8 +35,6 @@ from cl_replay.training import Classifier, RunFolder
         (lambda: MLP([8, "8"]), "hidden"),
         (lambda: TaskStream(corrupt_test="false"), "corrupt_test"),
         (lambda: ReplayLoop(Concurrent(), with_task="no"), "with_task"),
-        (lambda: setattr(Hybrid(), "max_reviews", "1"), "max_reviews"),
-        (lambda: setattr(Classifier(), "backbone", MLP()), "backbone"),
     ],
 )
 def test_an_argument_of_the_wrong_type_is_refused_by_name(build, named):
@@ -52,36 +50,9 @@ def test_numpy_values_lists_and_paths_stand_for_their_like(npz):
     assert same_weights(loose, plain)
 
 
-def test_a_change_to_a_default_is_recorded_and_reaches_no_other_run(npz):
-    model = Classifier(backbone=MLP([4]), learning=Recipe(epochs=1))
-    model.buffer.samples = ReplayLoop(Concurrent()).buffer.samples = 1
-    fit(model, tiny_stream(npz), RunFolder("run"))
-    assert results("run")["memory"] == [2, 2, 2]
-    assert results("run")["settings"]["model"]["init_args"]["buffer"]["init_args"] == {"samples": 1}
-    assert Classifier().buffer.samples == ReplayLoop(Concurrent()).buffer.samples == 50
-
-
-def test_an_assigned_argument_is_checked_and_has_all_its_effects(npz):
-    model = tiny_model()
-    model.buffer.samples = -1
-    with pytest.raises(UsageError, match="0 or more"):
-        fit(model, tiny_stream(npz))
-    model = tiny_model(BalancedReview())
-    model.replay.strategy = GDumb()
-    assert same_weights(fit(model, tiny_stream(npz)), fit(tiny_model(BalancedReview(GDumb())), tiny_stream(npz)))
-    with pytest.raises(UsageError, match="constructor"):
-        ReplayLoop(Concurrent()).buffer = replay.PerClass(1)
-
-
 def test_choosing_the_best_checkpoint_between_tasks_is_warned_of(npz):
     with pytest.warns(UserWarning, match="first task alone"):
         fit(tiny_model(), tiny_stream(npz), ModelCheckpoint(monitor="acc", mode="max"), max_steps=1)
-
-
-def test_a_recipe_that_is_set_later_takes_effect(npz):
-    model = tiny_model(Finetune())
-    model.learning = Recipe(epochs=1, batch_size=40)
-    assert fit(model, tiny_stream(npz)).global_step == 3
 
 
 @pytest.mark.parametrize("held", ["on the part", "in its state", "in a closure"])

@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import runpy
 import shutil
 import sys
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from support import ROOT, cli, fit, listed, refused, results, same_weights, table, tiny_model, tiny_stream
+from support import ROOT, cli, fit, listed, refused, results, table, tiny_model, tiny_stream
 from torch import nn
 from torch.nn.functional import cross_entropy
 
@@ -23,7 +22,7 @@ from cl_replay.errors import UsageError
 from cl_replay.experiments import identity, workers
 from cl_replay.experiments.workers import Worker
 from cl_replay.replay import Distillation, OwnLoss
-from cl_replay.training import RunFolder
+from cl_replay.training import Classifier, RunFolder
 
 MINE = """
 from cl_replay import Plan, Strategy
@@ -212,37 +211,19 @@ def test_an_installed_package_counts_by_its_version_and_its_files(digest_after, 
     assert digest_after(files, "1") == digest_after(files, "1") != digest_after(files, "2")
 
 
-@pytest.mark.parametrize("has_file", [True, False])
-@pytest.mark.parametrize(
-    ("top", "weight"),
-    [
-        ("", "VALUE * self.seed"),
-        ("CONFIG = {'w': given}", "CONFIG['w']"),
-        ("args = argparse.Namespace(w=given, seed=seed)", "args.w"),
-        ("def weight(): return given", "weight()"),
-        ("log, lock = logging.getLogger('a'), threading.Lock()", "log and lock and given"),
-    ],
-)
-def test_a_script_or_a_notebook_counts_with_the_globals_that_it_reads(has_file, top, weight):
-    def after(given, seed):
-        text = f"import argparse, logging, threading\n{top}\nclass Mine:\n    def loss(self): return {weight}"
-        Path("script.py").write_text(text := text.replace("VALUE", str(given)))
-        scope = {"__name__": "__main__", "given": given, "seed": seed}
-        if has_file:
-            scope = runpy.run_path("script.py", scope, "__main__")
-        else:
-            exec(text, scope)
-        return digest(scope["Mine"])
-
-    assert after(1, 0) == after(1, 5) != after(2, 0)
+def test_code_that_no_file_shows_whole_is_beyond_comparison():
+    exec("class Mine: ...", notebook := {"__name__": "a notebook"})
+    assert digest(notebook["Mine"]) == digest(weighted(1)) == digest(partial(lambda x: x)) == UNKNOWN
+    assert digest(weighted) != UNKNOWN
 
 
-def test_a_notebook_counts_with_the_files_that_it_imports(write_mine):
-    scope = {"__name__": "__main__"}
-    exec("def loss():\n    from mine import KEEP", scope)
-    before = digest(scope["loss"])
-    write_mine(MINE.replace("[1]", "[2]"))
-    assert digest(scope["loss"]) != before
+def test_a_backbones_subfolders_count_unless_they_are_hidden():
+    def after(name, text):
+        Path("net", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("net", name).write_text(text)
+        return content_of({"backbone": {"name": "net"}}, "model")
+
+    assert after("pooling/config", "mean") == after(".git/refs/main", "a") != after("pooling/config", "cls")
 
 
 def test_weights_count_in_a_folder_and_in_a_file_with_no_suffix():
@@ -309,12 +290,8 @@ class Private:
         self._weight = weight
 
 
-def closed_over(value):
-    return lambda: value
-
-
 @pytest.mark.parametrize(
-    "make", [Private, lambda x: closed_over({"w": [x]}), lambda x: nn.Sequential(nn.Linear(2, 2), nn.Dropout(x))]
+    "make", [Private, lambda x: Private({"w": [x]}), lambda x: nn.Sequential(nn.Linear(2, 2), nn.Dropout(x))]
 )
 def test_the_values_that_an_object_holds_count(make):
     assert digest(make(0.1)) == digest(make(0.1)) != digest(make(0.2))
@@ -325,7 +302,6 @@ def test_the_values_that_an_object_holds_count(make):
     [
         lambda x: partial(cross_entropy, label_smoothing=x),
         lambda x: nn.CrossEntropyLoss(torch.tensor([x, 1.0])),
-        weighted,
     ],
 )
 def test_two_losses_are_told_apart_by_a_resume_and_a_report(npz, make, capsys):
@@ -361,19 +337,26 @@ def test_changed_code_resumes_only_when_asked_to(config, write_mine, capsys):
     assert results("run")["forks"] == [{"at_task": 1, "changed": ["model.replay"]}]
 
 
-def test_attributes_set_after_construction_take_effect_and_are_recorded(npz):
-    strategy, stream = Hybrid(max_reviews=1), tiny_stream(npz)
-    strategy.threshold, stream.augment = 1.0, True
-    model = tiny_model(Concurrent())
-    model.replay, model.objective = strategy, Distillation()
-    fit(model, stream, RunFolder("late"))
-    direct = fit(tiny_model(objective=Distillation()), tiny_stream(npz, augment=True), RunFolder("direct"))
-    assert same_weights(model, direct)
-    assert results("late")["settings"] == results("direct")["settings"]
+@pytest.mark.parametrize(
+    ("owner", "name", "value"),
+    [
+        (lambda model, stream: model, "objective", Distillation()),
+        (lambda model, stream: model.replay, "threshold", 0.5),
+        (lambda model, stream: model.given_backbone, "dropout", 0.5),
+        (lambda model, stream: stream, "augment", True),
+    ],
+)
+def test_an_argument_that_is_assigned_later_is_refused_before_training(npz, owner, name, value):
+    model, stream = tiny_model(Hybrid(max_reviews=1)), tiny_stream(npz)
+    setattr(owner(model, stream), name, value)
+    with pytest.raises(UsageError, match=f"{name} was assigned"):
+        fit(model, stream, RunFolder("run"))
+    assert not Path("run").exists()
 
-    flagged = Concurrent()
-    flagged.from_scratch = True
-    assert list(fit(tiny_model(flagged), stream).content) == ["model.replay", "model.backbone"]
+
+def test_a_change_to_a_default_does_not_reach_the_next_model():
+    Classifier().buffer.samples = 1
+    assert Classifier().buffer.samples == 50
 
 
 def test_forks_of_different_parents_stay_apart(npz, capsys):

@@ -1,7 +1,6 @@
 """A restored `ReplayLoop` goes on where it stopped, with its scorecard's rows."""
 
 import io
-import warnings
 from pathlib import Path
 
 import pytest
@@ -163,12 +162,6 @@ def test_the_state_of_another_method_is_refused(change, cause):
     assert learn(loop).task == 2
 
 
-def test_a_released_state_that_does_not_fit_and_another_seed_are_remarked():
-    state = released(saved(learn(new_loop())))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        restored(state)
-        restored(state, buffer=TaskBalanced(4))
-        restored(released(saved(learn(new_loop(buffer=OnlineReservoir(6))))))
-        restored(state, seed=1)
-    assert ["another strategy or buffer" in str(each.message) for each in caught] == [True, True, False]
+def test_another_seed_is_remarked():
+    with pytest.warns(UserWarning, match="replaces seed=1"):
+        restored(released(saved(learn(new_loop()))), seed=1)

@@ -95,8 +95,6 @@ def test_a_worker_starts_once_keeps_to_its_gpu_and_outlives_a_crash(config, monk
     assert "(exit 7; see" in capsys.readouterr().out
     gpus, runs, parents = map(set, zip(*map(str.split, Path("seen").read_text().splitlines()), strict=True))
     assert (gpus, len(runs), len(parents)) == ({"4"}, 2, 1)
-    [log] = Path("runs/study").glob("mean-*/output.log")
-    assert log.read_text().count("taken from a run") == 5 and not Path("runs/study/.shared").exists()
 
 
 def test_a_sweep_refuses_one_wandb_id_for_all_runs(config, capsys, monkeypatch):

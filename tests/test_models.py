@@ -7,7 +7,6 @@ from torch import nn
 from cl_replay import Hybrid, Sequential
 from cl_replay.errors import UsageError
 from cl_replay.models import Imported, ResNet18
-from cl_replay.models.batch_norm import BatchNorm
 from cl_replay.replay import GradientCosine
 
 
@@ -53,17 +52,3 @@ def test_mistakes_are_named(npz):
         fit(tiny_model(freeze_backbone=True), tiny_stream(npz))
     with pytest.raises(UsageError, match=r"no features for samples of shape \[3, 8, 8\]"):
         fit(tiny_model(backbone=nn.Linear(5, 5)), tiny_stream(npz))
-
-
-@pytest.mark.parametrize("channels", [3, 20, 40])
-def test_our_batch_norm_is_torchs(channels):
-    x = (torch.randn(5, channels, 8, 4) * 3 + 2).contiguous(memory_format=torch.channels_last)
-    upstream, weight, outcomes = torch.randn(x.shape), torch.randn(channels), []
-    for layer, dtype in ((BatchNorm(channels), torch.float32), (nn.BatchNorm2d(channels), torch.float64)):
-        layer.weight.data = weight
-        given = x.to(dtype, copy=True).requires_grad_()
-        y = layer.to(dtype)(given)
-        assert ("Wide" in y.grad_fn.name()) == (dtype == torch.float32)
-        y.relu_().backward(upstream.to(dtype))
-        outcomes.append([y, given.grad, layer.weight.grad, layer.bias.grad, *layer.buffers()])
-    torch.testing.assert_close(*outcomes, check_dtype=False, atol=2e-5, rtol=1e-5)

@@ -18,7 +18,6 @@ from torch import nn
 from cl_replay import Concurrent
 from cl_replay.errors import UsageError
 from cl_replay.experiments.workers import Worker
-from cl_replay.files import JsonText
 from cl_replay.replay import Penalty, Update
 from cl_replay.training import RunFolder
 
@@ -111,12 +110,12 @@ def sweep(npz, monkeypatch, tmp_path):
             sys.modules.pop(name, None)
         importlib.invalidate_caches()
 
-    def run(name, flag):
+    def run(name):
         """Each variant's matrix and weights, with the runs and the feature cache of this name."""
 
         def train(worker, run, *flags):
             Path("job.yaml").write_text(yaml.safe_dump(run.config))
-            cli("fit", "--config=job.yaml", f"--run_dir={run.folder}", flag)
+            cli("fit", "--config=job.yaml", f"--run_dir={run.folder}")
 
         forget_modules()
         monkeypatch.setenv("CL_REPLAY_DATA", f"{name}-data")
@@ -135,10 +134,10 @@ def are_same(first, second):
 
 @pytest.mark.parametrize("seed", [*range(5), *(pytest.param(n, marks=pytest.mark.slow) for n in range(5, 30))])
 def test_after_any_change_warm_caches_give_the_run_that_none_give(sweep, seed):
-    before = sweep("warm", "--shared_stages=stages")
+    before = sweep("warm")
     change([*EDITS, "data"][seed % 5], random.Random(seed))
-    warm = sweep("warm", "--shared_stages=stages")
-    cold = sweep("cold", "--trainer.max_steps=100000")  # With a limit, each step is Lightning's own.
+    warm = sweep("warm")
+    cold = sweep("cold")
     assert not are_same(before, cold)
     assert are_same(warm, cold)
 
@@ -208,13 +207,6 @@ def test_the_sidecar_follows_its_content(npz):
     fit(model, tiny_stream(npz, augment=True), move, RunFolder("run"), max_steps=6)
     assert len(list(Path("run").glob("*.data"))) == 1
     assert same_weights(model, type(model).load_from_checkpoint("run/last.ckpt", backbone=Wide()))
-
-
-def test_a_row_that_changes_is_written_again():
-    text, content = JsonText(), {"matrix": [[0.5, None]]}
-    text.of(content)
-    content["matrix"][0][1] = 0.25
-    assert json.loads(text.of(content)) == content
 
 
 def test_a_trained_model_refuses_a_stream_with_other_classes_or_samples(npz):

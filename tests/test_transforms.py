@@ -171,19 +171,14 @@ def test_a_resume_is_exact_and_needs_the_same_transforms(npz, augment):
 
 
 def test_transforms_are_the_same_only_if_they_do_the_same():
-    def shift(by):
-        return lambda x: x.roll(by, 2)
-
     def different():
         return [
             *(v2.RandomCrop(8, padding) for padding in (1, (1, 2, 3, 4), (1, 3, 2, 4))),
             *(v2.RandomErasing(value=value) for value in (0, 1, "random")),
             *(v2.RandomApply([v2.ColorJitter(b)], p) for b, p in ((0.1, 0.5), (0.2, 0.5), (0.1, 0.6))),
             *(v1.RandomRotation(5, mode) for mode in (v1.InterpolationMode.NEAREST, v1.InterpolationMode.BILINEAR)),
-            *(v2.RandomApply([v2.Lambda(shift(by))]) for by in (1, 2)),
-            *(make(by) for make in (shift, Shift, lambda by: partial(torch.roll, shifts=by)) for by in (1, 2)),
-            lambda x: x.flip(1),
-            lambda x: x.flip(2),
+            *(v2.RandomApply([v2.Lambda(Shift(by))]) for by in (1, 2)),
+            *(make(by) for make in (Shift, lambda by: partial(torch.roll, shifts=by)) for by in (1, 2)),
             v2.AutoAugment(),
             v1.AutoAugment(v1.AutoAugmentPolicy.CIFAR10),
         ]
@@ -265,13 +260,11 @@ def test_a_sweep_knows_transforms_by_what_they_are(config, capsys):
     assert len(set(found)) == 3 and keys([flip(0.5)]) == found[:1]
 
 
-def test_a_transforms_code_counts_in_a_resume_and_its_stages_are_not_shared(npz, monkeypatch):
+def test_a_transforms_code_counts_in_a_resume(npz, monkeypatch):
     Path("own_turn.py").write_text(code := "class Turn:\n    def __call__(self, x):\n        return x.flip(1)\n")
     monkeypatch.syspath_prepend(".")
     stream = partial(tiny_stream, npz, augment="own_turn.Turn")
-    (model := tiny_model(backbone=MLP([4]))).shared_stages = Path("shared")
-    fit(model, stream(), RunFolder("run"), max_steps=7)
-    assert not Path("shared").exists()
+    fit(tiny_model(backbone=MLP([4])), stream(), RunFolder("run"), max_steps=7)
     Path("own_turn.py").write_text(code.replace("flip(1)", "flip(-1)"))
     with pytest.raises(UsageError, match=r"data\.augment differ"):
         fit(tiny_model(backbone=MLP([4])), stream(), ckpt_path="run/last.ckpt")

@@ -2,41 +2,26 @@
 
 import shlex
 import sys
-from contextlib import nullcontext
-from pathlib import Path
 from typing import Any
 
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
-from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-from cl_replay.cli.allocator import tuned_allocator
 from cl_replay.cli.parser import StreamCLI
-from cl_replay.cli.trainers import as_list, build_trainer, is_one_process
-from cl_replay.data import TaskStream
+from cl_replay.cli.trainers import as_list, build_trainer
 from cl_replay.errors import require
 from cl_replay.reporting.wandb_log import WandbLog
-from cl_replay.settings import is_built_in
 from cl_replay.training import Classifier, RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog
 from cl_replay.training.guards import check_trainer
-from cl_replay.training.lightning_internals import ignore_slurm_checkpoints, shorten_steps
+from cl_replay.training.lightning_internals import ignore_slurm_checkpoints
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
 
 LONG_EVALUATION = 60
 """In seconds."""
-
-
-class NoProfiler(PassThroughProfiler):
-    """Lightning's default builds a generator for each of some thirty hooks in a step."""
-
-    _nothing = nullcontext()
-
-    def profile(self, action_name: str) -> Any:
-        return self._nothing
 
 
 def fit(arguments: list[str]) -> None:
@@ -61,17 +46,8 @@ def fit(arguments: list[str]) -> None:
     trainer = _trainer(options, folder, wandb, model.needs_float64)
     check_trainer(trainer)
     ignore_slurm_checkpoints(trainer)
-    if _leaves_training_alone(options):
-        # A subclass of either may need any of Lightning's hooks.
-        if type(model) is Classifier and is_built_in(stream):
-            shorten_steps(trainer)
-        if config["shared_stages"]:
-            model.shared_stages = Path(config["shared_stages"]).expanduser()
-            if isinstance(stream, TaskStream):
-                stream.share_work(model.shared_stages)
     try:
-        with tuned_allocator():
-            trainer.fit(model, datamodule=stream, ckpt_path=config["ckpt_path"])
+        trainer.fit(model, datamodule=stream, ckpt_path=config["ckpt_path"])
     except SystemExit as stop:
         # Lightning exits with 0 on SIGTERM, which schedulers take for success, and with 1 on Ctrl-C.
         _say_how_to_resume(trainer, folder)
@@ -101,16 +77,9 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None,
         loggers.append(wandb)
         callbacks.append(wandb)
     chosen: dict[str, Any] = {"callbacks": callbacks, "logger": loggers or False}
-    chosen["profiler"] = options["profiler"] or NoProfiler()
     if options["benchmark"] is None and not options["deterministic"]:
         chosen["benchmark"] = True  # cuDNN's autotuner; a stream has few batch shapes.
     return build_trainer({**options, **chosen, "enable_checkpointing": True}, needs_float64)
-
-
-def _leaves_training_alone(options: dict[str, Any]) -> bool:
-    """Whether nothing of the user's, no limit and no debugging aid hooks into a step."""
-    hooks = ("callbacks", "plugins", "profiler", "fast_dev_run", "detect_anomaly", "max_time")
-    return is_one_process(options) and options["max_steps"] == -1 and not any(options[name] for name in hooks)
 
 
 def _say_how_to_resume(trainer: Trainer, folder: RunFolder) -> None:

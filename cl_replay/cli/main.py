@@ -10,7 +10,7 @@ from contextlib import nullcontext
 from importlib.metadata import version
 
 from cl_replay.cli.sigterm import ending_on_sigterm
-from cl_replay.errors import UsageError
+from cl_replay.errors import DivergedError, UsageError
 
 COMMANDS = {
     "demo": ("sweep:demo", "compare a few methods on the digits, and draw a page of plots"),
@@ -50,6 +50,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (UsageError, OSError) as error:
         message = error.strerror if isinstance(error, OSError) and not error.filename else None
         print(f"error: {' '.join(str(message or error).split())}", file=sys.stderr)
+        if isinstance(error, DivergedError):
+            sys.exit(error.EXIT_CODE)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):

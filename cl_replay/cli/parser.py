@@ -105,7 +105,6 @@ class StreamCLI(LightningCLI):
             help="Between checkpoints; 0 for every epoch. By default by their cost.",
         )
         add_switch("--compile", help="Train through torch.compile.")
-        add("--shared_stages", type=str | None, help="A folder through which runs train their common stages once.")
         add_switch("--wandb", help="Log to Weights & Biases too.")
         add(
             "--wandb_args", type=dict[str, Any], default={}, help="For wandb.init: project, entity, name, id, tags."

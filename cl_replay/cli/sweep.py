@@ -44,7 +44,6 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
     add("--jobs", type=int, default=1, help="local runs at a time; they may share a GPU")
     add("--slurm", action="store_true", help="submit the runs to Slurm, and return")
     add("--dry_run", "--dry-run", action="store_true", help="list the runs and their states")
-    add("--no_sharing", "--no-sharing", action="store_true", help="train common stages in every run")
     add("--tuning_is_over", action="store_true", help=argparse.SUPPRESS)
     args, flags = parser.parse_known_args(arguments)
     require(args.jobs > 0, f"--jobs must be above 0, not {args.jobs}")
@@ -81,7 +80,7 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
                     slurm.submit_after(due, root, spec.slurm, ["sweep", *arguments, "--tuning_is_over"])
                     announce("A further job will choose, and submit the chosen runs.")
                     return
-                run_locally(due, workers, announce, not args.no_sharing)
+                run_locally(due, workers, announce)
             require_unchanged({name: stamp for run in tuning for name, stamp in run.stamps.items()})
             choices = choose(spec, tuning)
             runs = spec.chosen_runs(root, _resolve, flags, _chosen(choices))
@@ -92,7 +91,7 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
         if args.slurm:
             slurm.submit(due, root, spec.slurm, announce)
             return
-        failed = run_locally(due, workers, announce, not args.no_sharing)
+        failed = run_locally(due, workers, announce)
     finally:
         for worker in workers:
             worker.close()
@@ -143,7 +142,7 @@ def _resolve(arguments: list[str]) -> Resolved:
     from cl_replay.cli.parser import StreamCLI
 
     cli = StreamCLI("fit", "", arguments, in_order=True)
-    for own in ("ckpt_path", "run_dir", "shared_stages"):
+    for own in ("ckpt_path", "run_dir"):
         require(not cli.config[own], f"a sweep sets {own} itself")
     require("id" not in cli.config["wandb_args"], "with wandb_args.id, all runs would write into one W&B run")
     require(not cli.config["trainer.fast_dev_run"], "fast_dev_run saves no results: try it with cl-replay fit")

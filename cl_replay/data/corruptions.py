@@ -1,21 +1,17 @@
 """Corruptions that make a task less like the others. An image's outcome depends on it and the seed alone."""
 
-import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
-from functools import cache, partial
-from importlib.metadata import distributions
-from pathlib import Path
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from PIL import Image
 
-from cl_replay import shared_work
 from cl_replay.data import storage
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.hashing import crc
 from cl_replay.seeding import derive_seed
 
 # Listed here so that checking a name does not load OpenCV and Numba.
@@ -53,17 +49,13 @@ class Corruption:
         return cls(name, strength)
 
 
-def corrupt(
-    samples: Samples, chain: Sequence[Corruption], seed: int, num_classes: int, shared: Path | None = None
-) -> Samples:
-    """Runs that name the same `shared` folder do the work once."""
+def corrupt(samples: Samples, chain: Sequence[Corruption], seed: int, num_classes: int) -> Samples:
     if not chain or not len(samples.y):
         return samples
     rows, labels = storage.chunk_rows(samples.x.shape), []
-    corrupt_chunk = partial(_shared_chunk, shared) if shared else _corrupt_chunk
 
     def change(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        x, y = corrupt_chunk(x, y, chain, seed, num_classes)
+        x, y = _corrupt_chunk(x, y, chain, seed, num_classes)
         labels.append(y)
         return x
 
@@ -71,27 +63,10 @@ def corrupt(
     return Samples(changed, torch.cat(labels))
 
 
-def _shared_chunk(
-    folder: Path, x: torch.Tensor, y: torch.Tensor, chain: Sequence[Corruption], seed: int, num_classes: int
-) -> Samples:
-    file = shared_work.file_for(folder, [_installed(), x, y, [asdict(each) for each in chain], seed, num_classes])
-    if found := shared_work.read(file):
-        return Samples(**found)
-    changed = _corrupt_chunk(x, y, chain, seed, num_classes)
-    # Copies, since a view would be saved with the whole task.
-    shared_work.write(file, {"x": changed.x.clone(), "y": changed.y.clone()})
-    return changed
-
-
-@cache
-def _installed() -> list[str]:
-    return sorted(f"{each.name} {each.version}" for each in distributions())
-
-
 def _corrupt_chunk(
     x: torch.Tensor, y: torch.Tensor, chain: Sequence[Corruption], seed: int, num_classes: int
 ) -> Samples:
-    identities = [zlib.crc32(sample.tobytes()) for sample in x.numpy()]
+    identities = [crc([sample.tobytes()]) for sample in x.numpy()]
     for corruption in chain:
         seeds = [derive_seed(seed, corruption.name, identity) % 2**32 for identity in identities]
         # A corruption that comes twice in a chain must not repeat its draws.

@@ -1,7 +1,6 @@
 """Image files into tensors when they are asked for, in worker processes."""
 
 import copy
-import hashlib
 import io
 import math
 import multiprocessing
@@ -21,6 +20,7 @@ from cl_replay.data import storage
 from cl_replay.data.readers.pictures import as_pixels, opened
 from cl_replay.data.transforms import Transforms, own_generators
 from cl_replay.errors import UsageError, require
+from cl_replay.hashing import sha256
 
 MOST_WORKERS = 8
 
@@ -156,7 +156,7 @@ def _cut(request: Request, count: int) -> list[Request]:
 
 
 def _digest(content: bytes) -> bytes:
-    return hashlib.sha256(content).digest()[:16]
+    return bytes.fromhex(sha256([content]))[:16]
 
 
 def _stamp(path: Path) -> tuple[int, int]:

@@ -12,7 +12,7 @@ from cl_replay.data import storage
 from cl_replay.data.decoding import Decoder, Picture, Request
 from cl_replay.data.transforms import TRIED_IMAGES, Transforms, draw_seeds
 from cl_replay.data.virtual_rows import VirtualRows
-from cl_replay.shared_work import checksum
+from cl_replay.hashing import checksum
 
 
 class ImageFiles(VirtualRows):

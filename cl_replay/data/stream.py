@@ -1,8 +1,8 @@
 """What every data module offers a continual module."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import LightningDataModule
@@ -11,6 +11,7 @@ from torch import Tensor
 from cl_replay.content import content_of
 from cl_replay.data import storage
 from cl_replay.errors import require
+from cl_replay.hashing import crc
 from cl_replay.seeding import resolve_seed
 from cl_replay.settings import Configurable
 
@@ -25,23 +26,12 @@ class Stream(Configurable, LightningDataModule, ABC):
     """A checksum of the samples' bytes. Stored runs hold it, so it must never be computed in another way."""
     source_form = ""
     """A checksum of what `content_id` leaves out, such as shapes and class names. Known once that is."""
-    read_in_training: tuple[str, ...] = ()
-    """The settings that may still change after the data has been read."""
     content_follows_seed = False
     """Whether `content_id` differs between seeds."""
 
     def __init__(self, seed: int | None) -> None:
         super().__init__()
         self.seed = resolve_seed(seed)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_built = "_changed" in vars(self)
-        if is_built and self._has_read() and name not in self.read_in_training:
-            require(name not in self.arguments(), f"data.{name} was set after the data was read: make a new stream")
-        super().__setattr__(name, value)
-
-    def _has_read(self) -> bool:
-        return hasattr(self, "fingerprint")
 
     def state_dict(self) -> dict[str, Any]:
         """What `fingerprint` leaves out. Lightning keeps it in checkpoints, and older ones lack it."""
@@ -95,7 +85,5 @@ class Stream(Configurable, LightningDataModule, ABC):
 
 def fingerprint(tensors: Iterable[Tensor], text: str = "") -> str:
     """A checksum that tells a resumed run whether its data is still the same."""
-    checksum = zlib.crc32(text.encode())
-    for chunk in (chunk for tensor in tensors for chunk in storage.chunks(storage.identities(tensor))):
-        checksum = zlib.crc32(chunk.contiguous().numpy().data, checksum)
-    return f"{checksum:08x}"
+    chunks = (chunk for tensor in tensors for chunk in storage.chunks(storage.identities(tensor)))
+    return f"{crc(chain([text.encode()], (chunk.contiguous().numpy().data for chunk in chunks))):08x}"

@@ -102,12 +102,10 @@ class TaskStream(Stream):
     """How a table's rows become samples. It is fitted to the training rows, unless a model's is set here first."""
     tokenized_for: Any = None
     """The settings of the backbone whose tokenizer that has."""
-    read_in_training = ("augment",)
     _augment: Transforms | None = None
     _test_transform: Transforms | None = None
     _device = CPU
     _increment: Increment | None = None
-    _shared: Path | None = None
     _source: Source | None = None
     _source_fingerprint = ""
 
@@ -167,17 +165,13 @@ class TaskStream(Stream):
         self.task_by, self.task_period, self.task_order = task_by, task_period, task_order
         self.date_format, self.separator, self.decimal = date_format, separator, decimal
         self.axes = axes and axes.upper()
+        self._read_augment(augment)
+        if test_transform is not None and test_transform is not False:
+            transform = Transforms(test_transform, "data.test_transform")
+            self._test_transform = transform if transform.steps else None
         self._check_settings()
         # Once DDP has started, importing it fails in all but the first process.
         benchmarks.import_avalanche()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "augment":
-            self._read_augment(value)
-        elif name == "test_transform":
-            own = None if value is None or value is False else Transforms(value, "data.test_transform")
-            self._test_transform = own if own and own.steps else None
-        super().__setattr__(name, value)
 
     def _read_augment(self, setting: Any) -> None:
         augment = None if transforms.is_flag(setting) else Transforms(setting, "data.augment")
@@ -203,7 +197,6 @@ class TaskStream(Stream):
         augment.check(list(self.train.inputs(rows).cpu()), self.layout.shape, scale)
 
     def _check_settings(self) -> None:
-        """Again before the data is read, since they may have been set as attributes."""
         kind, side = self.kind, self.image_size
         self._splitter()
         check_standardization(self.standardize, self.mean, self.std)
@@ -258,9 +251,6 @@ class TaskStream(Stream):
     def _splits_classes(self) -> bool:
         return bool(self.num_tasks or self.classes_per_task or self.class_order) or self.kind != "split"
 
-    def _has_read(self) -> bool:
-        return super()._has_read() or self._source is not None
-
     @property
     def content_follows_seed(self) -> bool:  # type: ignore[override]
         return self.benchmark is not None
@@ -285,11 +275,10 @@ class TaskStream(Stream):
 
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
-        if self.benchmark is None and not self._has_read():
+        if self.benchmark is None and self._source is None and not hasattr(self, "fingerprint"):
             self._source = self._load()
 
     def _load(self) -> Source:
-        self._check_settings()
         with self._own_share_of_memory():
             source = self._load_tables() or load_source(self.source, self._reading())
         self._source_fingerprint, self.source_form = source.fingerprint, source.form
@@ -338,9 +327,6 @@ class TaskStream(Stream):
             return ""
         self.prepare_data()
         return self._source_fingerprint
-
-    def share_work(self, folder: Path) -> None:
-        self._shared = folder  # Private, or it would count in the run's identity.
 
     def follow(self, known: Layout, first_task: int) -> None:
         """Read the data for a model that has learned `known`, as the tasks from `first_task` on."""
@@ -460,6 +446,10 @@ class TaskStream(Stream):
         """In `train`, for positions in a task's training set."""
         return self.starts[task] + positions
 
+    def positions(self, task: int) -> Tensor:
+        """The rising positions in a task's training set that `train` holds."""
+        return torch.arange(self.sizes[task])
+
     def labels(self, task: int) -> Tensor:
         return self.train.y[self.starts[task] : self.starts[task + 1]]
 
@@ -492,7 +482,6 @@ class TaskStream(Stream):
                 "domain" if self.kind != "split" else "class" if has_columns else "task"
             )
         else:
-            self._check_settings()
             with seeded(self.seed, "benchmark"):
                 benchmark = benchmarks.built(self.benchmark, self.benchmark_args)
                 tasks, scenario, self.summary = read_benchmark(benchmark, self.scenario)
@@ -519,8 +508,8 @@ class TaskStream(Stream):
         chain = self.chains.get(number, [])
         seed = derive_seed(self.seed, "corruption", number)
         on_test = [step for step in chain if self.corrupt_test and step.name != "label_noise"]
-        train = corrupt(task.train, chain, seed, len(task.classes), self._shared)
-        return replace(task, train=train, test=corrupt(task.test, on_test, seed, len(task.classes), self._shared))
+        train = corrupt(task.train, chain, seed, len(task.classes))
+        return replace(task, train=train, test=corrupt(task.test, on_test, seed, len(task.classes)))
 
     def _splitter(self) -> ClassSplitter:
         is_one = self._increment and not self.num_tasks and not self.classes_per_task

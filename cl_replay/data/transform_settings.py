@@ -13,8 +13,8 @@ from torchvision.transforms import v2
 
 from cl_replay.content import values_of
 from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.hashing import checksum
 from cl_replay.settings import import_object
-from cl_replay.shared_work import checksum
 
 CHAINS = (v1.Compose, v2.Compose, nn.Sequential)
 ENUMS = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}

@@ -1,6 +1,5 @@
 """What makes two runs of a sweep the same run: their settings, their data's content, and their own code."""
 
-import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import yaml
 from cl_replay.content import CODE, FILES, content_of, files_of
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import MANIFEST
+from cl_replay.hashing import sha256
 from cl_replay.results_file import RESULTS, results_in
 from cl_replay.setting_table import DECISIVE, names
 from cl_replay.settings import without_added_defaults
@@ -160,7 +160,7 @@ def _released_key(config: Config, seed: int, content: Any = None) -> str:
 
 
 def _key(value: Any) -> str:
-    return hashlib.sha256(yaml.safe_dump(value).encode()).hexdigest()[:10]
+    return sha256([yaml.safe_dump(value).encode()])[:10]
 
 
 def _without_unset(value: Any, everywhere: bool = False, name: Any = "") -> Any:

@@ -18,7 +18,7 @@ from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskDa
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.input_checks import run_seed, warn_if_not_classes
-from cl_replay.replay.learner import HoldsLearner, Learner, TaskHooks
+from cl_replay.replay.learner import Learner, TaskHooks
 from cl_replay.replay.online_pass import check_retrieval
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.probe import LastLayerProbe, sized_batches
@@ -45,7 +45,7 @@ MUST_COME_LATER = (
 )
 
 
-class StrategyPlugin(HoldsLearner, SupervisedPlugin):
+class StrategyPlugin(SupervisedPlugin):
     """Avalanche trains the plan's first learning stage as its experience; the plugin trains any others.
 
     Args:
@@ -73,6 +73,7 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         review.check("review")
         require(review.backbone_lr is None, "backbone_lr needs a Classifier, whose backbone we know")
         self.learner = Learner(strategy, buffer, run_seed(seed))
+        self.memory, self.plans = self.learner.memory, self.learner.plans
         check_retrieval(retrieval, self.learner)
         require(mixing == "share" or memory_share == 0.5, 'memory_share has no effect without mixing="share"')
         require(
@@ -146,7 +147,7 @@ class StrategyPlugin(HoldsLearner, SupervisedPlugin):
         plan = self.learner.plan(task.size, self._probe(host))
         require(
             task.is_complete or any(not (stage.is_review or stage.from_memory) for stage in plan.all_stages),
-            f"{type(self.strategy).__name__} trains only once a task is stored: give it whole experiences",
+            f"{type(self.learner.strategy).__name__} trains only once a task is stored: give it whole experiences",
         )
 
     def _restart(self, host: Any) -> None:

@@ -17,6 +17,7 @@ from torch.utils.data import Subset
 from cl_replay.devices import device_name
 from cl_replay.errors import UsageError, require
 from cl_replay.files import write_json
+from cl_replay.hashing import checksum
 from cl_replay.replay.input_checks import require_samples
 from cl_replay.replay.loop import ReplayLoop
 from cl_replay.replay.loop_stage import Stage
@@ -24,7 +25,6 @@ from cl_replay.replay.probe import LastLayerProbe, sized_batches
 from cl_replay.replay.saved_run import SavedRun, data_digest
 from cl_replay.replay.scorecard import Scorecard
 from cl_replay.seeding import seeded
-from cl_replay.shared_work import checksum
 
 RECIPE = (
     *(
@@ -92,7 +92,7 @@ def train_tasks(
         "learning": _recipe(latest),
         **(settings or {}),
     }
-    if replay.strategy.replays:
+    if replay.learner.strategy.replays:
         recorded["review"] = _recipe(trainers.of(replace(whole, is_review=True)))
     memory = [replay.initial_memory] * (replay.first_task and not callable(replay.initial_memory))
     sets = {

@@ -4,7 +4,6 @@ import math
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -15,7 +14,6 @@ from torchvision.models.resnet import BasicBlock
 
 from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_PARAMETERS
-from cl_replay.models.batch_norm import BatchNorm
 from cl_replay.settings import Configurable, import_object
 
 
@@ -55,17 +53,16 @@ class ResNet18(Backbone):
         kernel, stride = {"3x3": (3, 1), "3x3-stride2": (3, 2), "7x7": (7, 2)}[self.stem]
         layers: list[nn.Module] = [
             nn.Conv2d(shape[0], self.width, kernel, stride, kernel // 2, bias=False),
-            BatchNorm(self.width),
+            nn.BatchNorm2d(self.width),
             nn.ReLU(inplace=True),
         ]
         if self.stem == "7x7":
             layers.append(nn.MaxPool2d(3, 2, 1))
-        block = partial(BasicBlock, norm_layer=BatchNorm)
-        layers += [block(self.width, self.width), block(self.width, self.width)]
+        layers += [BasicBlock(self.width, self.width), BasicBlock(self.width, self.width)]
         for narrow in (self.width, 2 * self.width, 4 * self.width):
             wide = 2 * narrow
-            shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), BatchNorm(wide))
-            layers += [block(narrow, wide, 2, shortcut), block(wide, wide)]
+            shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), nn.BatchNorm2d(wide))
+            layers += [BasicBlock(narrow, wide, 2, shortcut), BasicBlock(wide, wide)]
         network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
         # On CPU, torch's strided 1x1 convolution corrupts memory in this faster layout when its channels do not
         # fill a vector register.
@@ -79,14 +76,12 @@ class ResNet32(Backbone):
         require(len(shape) == 3, f"ResNet32 needs images, not samples of shape {tuple(shape)}: use MLP")
         layers: list[nn.Module] = [
             nn.Conv2d(shape[0], 16, 3, 1, 1, bias=False),
-            BatchNorm(16),
+            nn.BatchNorm2d(16),
             nn.ReLU(inplace=True),
         ]
         for narrow, wide in ((16, 16), (16, 32), (32, 64)):
-            layers.append(
-                BasicBlock(narrow, wide, wide // narrow, _Widen() if wide > narrow else None, norm_layer=BatchNorm)
-            )
-            layers += [BasicBlock(wide, wide, norm_layer=BatchNorm) for _ in range(4)]
+            layers.append(BasicBlock(narrow, wide, wide // narrow, _Widen() if wide > narrow else None))
+            layers += [BasicBlock(wide, wide) for _ in range(4)]
         network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
         for layer in network.modules():
             if isinstance(layer, nn.Conv2d):
@@ -128,7 +123,7 @@ class ResNet7(Backbone):
 
 
 def _activation(channels: int) -> list[nn.Module]:
-    return [BatchNorm(channels), nn.SiLU()]
+    return [nn.BatchNorm2d(channels), nn.SiLU()]
 
 
 class _Residual(nn.Sequential):

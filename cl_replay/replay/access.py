@@ -62,12 +62,8 @@ class Outputs:
     """The task being learned."""
     choices: int
     """The most outputs that any row may use."""
-    stored: Tensor | None = None
-    """With `stores_logits`: a replayed row's logits from when it entered the memory, and `-inf` elsewhere."""
     old_heads: Tensor | None = None
     """With `needs_old_heads`, once a task is learned: logits as rows x old heads x classes, padded with `-inf`."""
-    recorded: Tensor | None = None
-    """With `distils`: what `old_heads` was before this task."""
     columns: Tensors = field(default_factory=dict)
     """What `before_task` and `on_store` recorded for these rows. A row with no record has `-inf`."""
     inputs: Tensor = UNSET
@@ -87,12 +83,6 @@ class Outputs:
     layers: Tensors = field(default_factory=dict)
     """What each of the parts' `needs_layers` put out."""
     ids: Tensor | None = None
-
-    def __post_init__(self) -> None:
-        if self.stored is not None:
-            self.columns = {**self.columns, "stored": self.stored}
-        if self.recorded is not None:
-            self.columns = {**self.columns, "recorded": self.recorded}
 
     def take(self, rows: Tensor | slice) -> "Outputs":
         def part(value: Any) -> Any:

@@ -12,7 +12,7 @@ from cl_replay.errors import require
 from cl_replay.replay.buffers import Buffer, Memory
 from cl_replay.replay.plan import Context, Plan, PlannedStage, Strategy, make_plan, without_empty
 from cl_replay.replay.similarity import Probe
-from cl_replay.settings import adopt_assignments
+from cl_replay.settings import describe
 from cl_replay.type_checks import checked
 
 
@@ -39,7 +39,7 @@ class Learner:
 
     @checked
     def __init__(self, strategy: Strategy, buffer: Buffer, seed: int) -> None:
-        adopt_assignments([strategy, buffer])
+        describe([strategy, buffer])  # Refuses arguments that were assigned after construction.
         self.strategy = strategy
         self.memory = Memory(strategy.buffer_for(buffer), seed)
         self.plans: list[Plan] = []
@@ -127,33 +127,3 @@ class Learner:
         if stage.is_review or stage.from_memory or not self.strategy.learns_in_turn:
             return 0, total
         return plan.sizes[-1], total - plan.sizes[-1]
-
-
-class HoldsLearner:
-    """Shows a learner's parts as its holder's own attributes."""
-
-    learner: Learner
-
-    @property
-    def strategy(self) -> Strategy:
-        return self.learner.strategy
-
-    @strategy.setter
-    def strategy(self, strategy: Strategy) -> None:
-        self.learner.strategy = strategy
-
-    @property
-    def buffer(self) -> Buffer:
-        return self.learner.memory.buffer
-
-    @buffer.setter
-    def buffer(self, buffer: Buffer) -> None:
-        require(False, f"{type(self).__name__} reads its buffer when it is built: pass it to the constructor")
-
-    @property
-    def memory(self) -> Memory:
-        return self.learner.memory
-
-    @property
-    def plans(self) -> list[Plan]:
-        return self.learner.plans

@@ -12,11 +12,12 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from cl_replay import migrations
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.input_checks import require_samples, run_seed, warn_if_not_classes
-from cl_replay.replay.learner import HoldsLearner, Learner, TaskHooks
+from cl_replay.replay.learner import Learner, TaskHooks
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.online_pass import check_retrieval, online_steps
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
@@ -36,7 +37,7 @@ REPEATED_STAGE = (
 )
 
 
-class ReplayLoop(HoldsLearner):
+class ReplayLoop:
     """Turns each new task's data set into the stages to train, and keeps copies of the buffer's samples.
 
     Args:
@@ -75,6 +76,7 @@ class ReplayLoop(HoldsLearner):
         initial_memory: Any = None,
     ) -> None:
         self.learner = Learner(strategy, buffer, run_seed(seed))
+        self.memory, self.plans = self.learner.memory, self.learner.plans
         self.follows_global_seed = seed is None
         if strategy.from_scratch:
             require(model is not None, f"{type(strategy).__name__} resets the weights: pass model= to ReplayLoop")
@@ -174,24 +176,25 @@ class ReplayLoop(HoldsLearner):
         require("format" in state and "plans" in state, "this is not the state_dict() of a ReplayLoop")
         require(state["format"] <= FORMAT, f"this state has format {state['format']}, from a later cl_replay")
         require(self.memory.slots is None or "slots" in state["memory"], "this state is not from an online buffer")
-        if state["format"] == 1:
-            state = {**state, "task": len(state["samples"]), "initial_weights": {}, "class_numbers": {}}
-        has_initial = bool(state.get("method", {}).get("initial_memory"))
+        state = migrations.loop_state(state)
+        has_initial = bool((state["method"] or {}).get("initial_memory"))
         require(has_initial == bool(self.first_task), "only one of this state and the loop has an initial_memory")
-        if strict:
-            self._check_method(state)
+        if strict and state["method"]:
+            for name, (old, new) in differences(state["method"], self._method()).items():
+                remedy = "build the loop as it was, or pass strict=False"
+                raise UsageError(f"this state's {name} is {old}, and the loop's is {new}: {remedy}")
         if not self.follows_global_seed and self.memory.seed != state["seed"]:
             warnings.warn(f"the state's seed, {state['seed']}, replaces seed={self.memory.seed}", stacklevel=2)
-        if state.get("may_repeat", len(state["plans"]) > state["task"] + self.first_task):
+        if state["may_repeat"]:
             warnings.warn(REPEATED_STAGE, stacklevel=2)
         self.memory.seed, self.follows_global_seed = state["seed"], False
         self.memory.load_state_dict(state["memory"])
         self._samples = [dict(samples) for samples in state["samples"]]
-        self.learner.plans = [Plan(**plan) for plan in state["plans"]]
+        self.plans[:] = [Plan(**plan) for plan in state["plans"]]
         self.task, self._stages_done = state["task"], state["stages_done"]
         self._initial_weights, self._class_numbers = dict(state["initial_weights"]), dict(state["class_numbers"])
-        self.matrices, self.scorecards = copy.deepcopy(state.get("matrices", self.matrices)), []
-        self.other_scores = copy.deepcopy(state.get("other_scores", {}))
+        self.matrices, self.scorecards = copy.deepcopy(state["matrices"] or self.matrices), []
+        self.other_scores = copy.deepcopy(state["other_scores"])
         self.is_restored, self._in_stage = True, False
 
     @property
@@ -205,20 +208,21 @@ class ReplayLoop(HoldsLearner):
         return self.first_task + self.task
 
     def _check_replay_settings(self, with_task: bool) -> None:
-        share, name = self.memory_share, type(self.strategy).__name__
+        share, name = self.memory_share, type(self.learner.strategy).__name__
         require(
             share is None or 0 < share < 1,
             f"memory_share must lie between 0 and 1, not {share}: for none, use Finetune",
         )
         require(
-            share is None or self.strategy.learns_in_turn, f"{name} has no new rows to keep a memory_share beside"
+            share is None or self.learner.strategy.learns_in_turn,
+            f"{name} has no new rows to keep a memory_share beside",
         )
         require(
             not (with_task and self.first_task), "an initial_memory has no head, so it cannot go with with_task"
         )
         for setting in self.further_settings:
             require(self.memory.slots is None, f"{setting} needs a buffer that is not online, such as Reservoir")
-            if not self.strategy.replays:
+            if not self.learner.strategy.replays:
                 warnings.warn(f"{setting} has no effect, since {name} replays nothing", stacklevel=4)
         if self.first_task and not callable(self.initial_memory):
             require_samples(self.initial_memory, "initial_memory")
@@ -231,22 +235,9 @@ class ReplayLoop(HoldsLearner):
         self._store(data, self._labels(data, 0, numbers), numbers)
 
     def _method(self) -> dict[str, Any]:
-        parts = {"strategy": self.strategy, "buffer": self.memory.buffer, "retrieval": self.retrieval}
+        parts = {"strategy": self.learner.strategy, "buffer": self.memory.buffer, "retrieval": self.retrieval}
         # Through JSON, which leaves only types that `torch.load` accepts.
         return json.loads(json.dumps(describe(parts | self.further_settings | {"with_task": bool(self.with_task)})))
-
-    def _check_method(self, state: dict[str, Any]) -> None:
-        remedy = "build the loop as it was, or pass strict=False"
-        if "method" in state:
-            for name, (old, new) in differences(state["method"], self._method()).items():
-                raise UsageError(f"this state's {name} is {old}, and the loop's is {new}: {remedy}")
-        # Formats 1 and 2 name no method, and show only these signs of another.
-        elif (
-            ("slots" in state["memory"]) != self.memory.buffer.is_online
-            or sum(map(len, state["samples"])) > getattr(self.memory.buffer, "capacity", torch.inf)
-            or any(plan.get("from_scratch", False) != self.strategy.from_scratch for plan in state["plans"])
-        ):
-            warnings.warn(f"this state is from another strategy or buffer: {remedy}", stacklevel=3)
 
     def _restart(self) -> None:
         assert self.model is not None

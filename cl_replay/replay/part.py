@@ -60,8 +60,6 @@ class Part(Configurable, ABC):
     """Whether it calls `Step.again`, and so means nothing on a stream that is not augmented."""
     changes_logits = False
     """Whether the network's logits pass through this part's module: in training, evaluation and export alike."""
-    is_plain_at_first = False
-    """Whether, with nothing learned and an empty memory, it trains exactly as plain cross-entropy does."""
 
     def check(self, scenario: str) -> None:
         """Refuse a scenario in which this part means nothing."""

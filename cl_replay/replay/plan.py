@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import DivergedError, UsageError, require
 from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.similarity import GradientCosine, GroundTruth, Probe, Similarity, TextureDistance
 from cl_replay.seeding import generator
@@ -142,10 +142,10 @@ class Context:
             return {}
         name = type(similarity).__name__
         scores = [float(score) for score in similarity.scores(self._probe, self.task, self.old)]
-        require(
-            all(map(math.isfinite, scores)),
-            f"{name} gave the scores {scores} at task {self.task}: training may have diverged",
-        )
+        if not all(map(math.isfinite, scores)):
+            raise DivergedError(
+                f"{name} gave the scores {scores} at task {self.task}: training may have diverged",
+            )
         by_task = dict(zip(self.old, scores, strict=True))
         if not any(old == by_task and describe(other) == describe(similarity) for other, old in self._measured):
             self._measured.append((similarity, by_task))

@@ -1,6 +1,5 @@
 """What lets `fit_tasks` and `train_tasks` go on after a kill."""
 
-import hashlib
 import pickle
 import random
 from collections.abc import Sequence
@@ -12,15 +11,16 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
-from cl_replay.content import values_of
+from cl_replay import migrations
+from cl_replay.content import UNKNOWN, values_of
 from cl_replay.errors import UsageError, require
 from cl_replay.files import atomic_file
+from cl_replay.hashing import checksum, sha256
 from cl_replay.replay.loop import ReplayLoop
 from cl_replay.replay.scorecard import Scorecard
 from cl_replay.results_file import RESULTS
 from cl_replay.seeding import seeded
 from cl_replay.settings import describe, differences
-from cl_replay.shared_work import checksum
 
 STATE, FORMAT = "state.pt", 1
 LOOKED_AT = 16
@@ -28,23 +28,17 @@ LOOKED_AT = 16
 
 def data_digest(sets: Sequence[Any]) -> str:
     """Of each set's length and of a few evenly spread samples, since a set may be too large to read."""
-    digest, states = hashlib.sha256(), (random.getstate(), np.random.get_state())
+    texts, states = [], (random.getstate(), np.random.get_state())
     with seeded(0, "digest"):
         random.seed(0)
         np.random.seed(0)
         for data in sets:
             samples = [data[row] for row in range(0, len(data), len(data) // LOOKED_AT + 1)]
-            digest.update(
-                repr(
-                    [
-                        len(data),
-                        values_of(apply_to_collection(samples, (Tensor, np.ndarray), checksum, allow_frozen=True)),
-                    ]
-                ).encode()
-            )
+            samples = apply_to_collection(samples, (Tensor, np.ndarray), checksum, allow_frozen=True)
+            texts.append(repr([len(data), values_of(samples)]).encode())
     random.setstate(states[0])
     np.random.set_state(states[1])
-    return digest.hexdigest()[:10]
+    return sha256(texts)[:10]
 
 
 class SavedRun:
@@ -66,9 +60,10 @@ class SavedRun:
             return {}
         state = self._read(self.path)
         require(state["format"] <= FORMAT, f"{self.path} has format {state['format']}, from a later cl_replay")
-        for name, (old, new) in differences(state["call"], self.call).items():
-            raise UsageError(
-                f"{self.path.parent} holds a run whose {name} is {old}, not {new}: choose another folder"
+        for name, (old, new) in differences(migrations.trainer_state(state)["call"], self.call).items():
+            require(
+                old == UNKNOWN,
+                f"{self.path.parent} holds a run whose {name} is {old}, not {new}: choose another folder",
             )
         first, samples = self.replay.first_task, state["loop"]["samples"]
         for kept, data in zip(samples[first:], train_sets, strict=False):

@@ -11,7 +11,7 @@ from typing import Any, Literal, SupportsFloat
 import torch
 
 from cl_replay.content import content_of
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import DivergedError, UsageError, require
 from cl_replay.files import write_json
 from cl_replay.metric_table import MATRIX, Metric, metrics_of
 from cl_replay.replay.loop import ReplayLoop
@@ -78,7 +78,7 @@ class Scorecard:
         self.notes = [
             "In plans, task 0 is the initial memory, and the matrix's tasks count from 1."
         ] * replay.first_task
-        self.content = content_of({"replay": replay.strategy, "buffer": replay.memory.buffer}, "model")
+        self.content = content_of({"replay": replay.learner.strategy, "buffer": replay.memory.buffer}, "model")
         # A loop may have several scorecards. Each finds its rows by its settings, and then by its turn.
         name = json.dumps([num_tasks, evaluated_on, describe(self.settings)], sort_keys=True)
         name += f" {measure}" * (measure != "accuracy")
@@ -161,7 +161,7 @@ class Scorecard:
 
     def results(self) -> dict[str, Any]:
         replay, seed = self.replay, self.replay.memory.seed
-        method = {"replay": replay.strategy, "buffer": replay.memory.buffer, "retrieval": replay.retrieval}
+        method = {"replay": replay.learner.strategy, "buffer": replay.memory.buffer, "retrieval": replay.retrieval}
         method |= replay.further_settings
         require(method.keys().isdisjoint(self.settings), f"settings must not be named {', '.join(method)}")
         fields = {
@@ -178,7 +178,7 @@ class Scorecard:
                 NOTE,
                 *self.notes,
                 *(
-                    replay.strategy.notes(replay.plans)
+                    replay.learner.strategy.notes(replay.plans)
                     if len(self.matrix) == self.num_tasks and self.measure != "accuracy"
                     else ()
                 ),
@@ -207,7 +207,8 @@ class Scorecard:
         row = [float(score) for score in scores]
         is_fraction = self.measure != "accuracy" or all(0 <= score <= 1 for score in row)
         require(is_fraction, f"accuracies are fractions from 0 to 1, not {row}: for other scores, set measure=")
-        require(all(map(math.isfinite, row)), f"training diverged: the {self.measure} is {row}")
+        if not all(map(math.isfinite, row)):
+            raise DivergedError(f"training diverged: the {self.measure} is {row}")
         return row
 
     def _checked_watched(self, watched: Watched | None) -> dict[str, float]:

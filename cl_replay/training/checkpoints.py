@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from cl_replay.errors import UsageError, require
 from cl_replay.files import atomic_file
-from cl_replay.shared_work import checksum
+from cl_replay.hashing import checksum
 from cl_replay.training import sidecar
 
 FORMAT = 3

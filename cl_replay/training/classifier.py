@@ -4,7 +4,6 @@ import copy
 import json
 import math
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
@@ -34,7 +33,7 @@ from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.replay.updates import Update
 from cl_replay.seeding import seeded
-from cl_replay.settings import describe, is_built_in
+from cl_replay.settings import describe
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
 from cl_replay.training.classification import evaluation, features, per_class
 from cl_replay.training.classification.between_stages import BetweenStages
@@ -42,7 +41,6 @@ from cl_replay.training.classification.further_metrics import further_metrics
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.probe import ClassifierProbe
 from cl_replay.training.classification.sample_store import SampleStore
-from cl_replay.training.classification.stage_cache import StageCache, may_share
 from cl_replay.training.classification.stage_run import StageRun
 from cl_replay.training.continual import ContinualModule, Evaluate
 from cl_replay.type_checks import UNCHECKED
@@ -79,8 +77,6 @@ class Classifier(ContinualModule):
     measure = "accuracy"
     compiles = False
     """Whether training steps run the network through `torch.compile`. Evaluation and probes never do."""
-    shared_stages: Path | None = None
-    """Set it only for a trainer whose callbacks and plugins leave training alone, and which has no limit."""
     stream: TaskStream
     layout: Layout
     network: Network
@@ -200,9 +196,6 @@ class Classifier(ContinualModule):
 
     def probe(self) -> Probe:
         return ClassifierProbe(self.network, self.plain_batches, self.tasks_at_hand)
-
-    def cached_stage(self) -> StageCache | None:
-        return StageCache(self, self.shared_stages) if self.shared_stages and may_share(self) else None
 
     # A task.
 
@@ -394,7 +387,9 @@ class Classifier(ContinualModule):
             self._missing_weights = error  # Lightning has not yet said whether there is a checkpoint.
         if parent and stage == "fit":
             self._inherit(parent)
-        if self.method.defining("build") or not all(map(is_built_in, self.method.given)):
+        if self.method.defining("build") or any(
+            not type(x).__module__.startswith("cl_replay.") for x in self.method.given
+        ):
             lightning_internals.allow_unused_parameters(self.trainer)  # A part may skip its module, or freeze one.
 
     def _inherit(self, parent: dict[str, Any]) -> None:

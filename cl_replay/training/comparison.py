@@ -91,6 +91,8 @@ def check_fork(saved: dict[str, Any], learner: Learner) -> None:
 
 def _is_of_another_kind(name: str, before: str | None, now: str) -> bool:
     """Whether an earlier release made this digest in another way, or made none."""
+    if now.startswith(CODE) and not (before or "").startswith(CODE):
+        return True
     if before is None:
         return now.startswith(FILES) or name.endswith(IMPORT_PATHS) or not name.startswith("model")
     return now.startswith((CODE, FILES)) and not before.startswith((CODE, FILES))

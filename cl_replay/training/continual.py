@@ -17,8 +17,7 @@ from torch import Tensor
 
 from cl_replay.content import UNKNOWN, content_of
 from cl_replay.data.stream import Stream
-from cl_replay.errors import UsageError, require
-from cl_replay.files import JsonText
+from cl_replay.errors import DivergedError, UsageError, require
 from cl_replay.metric_table import MATRIX, Metric, stored_metrics
 from cl_replay.replay.buffers import Buffer, Memory
 from cl_replay.replay.initial_weights import restart
@@ -27,8 +26,8 @@ from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
-from cl_replay.setting_table import LATE, RECORDED, names
-from cl_replay.settings import Configurable, adopt_assignments, describe, rebuild
+from cl_replay.setting_table import RECORDED, names
+from cl_replay.settings import Configurable, describe, rebuild
 from cl_replay.training import checkpoints, comparison, guards, lightning_internals
 from cl_replay.training.epoch import Epoch
 from cl_replay.training.flops import FlopCounter
@@ -81,16 +80,9 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self._initial_weights: dict[str, Tensor] = {}
         self._mid_epoch = False
         self._stream_left: Iterator[None] | None = None
-        self._cached_stage: Any = None
         self._callers_rng: GlobalGenerators | None = None
-        self._history_text, self._matrix_of = JsonText(), MatrixMaker()
+        self._matrix_of = MatrixMaker()
         self.assemble()
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == lightning_internals.SET_IN_EVERY_HOOK:
-            self.__dict__[name] = value  # The usual checks would show in a small network's speed.
-        else:
-            super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_stream_left": None}  # A generator cannot be copied.
@@ -123,9 +115,6 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def on_task_measured(self) -> None:
         """After the task's row has joined the matrix."""
 
-    def cached_stage(self) -> Any:
-        """The present stage's place in a `StageCache`, if runs share their stages."""
-
     def epoch_batches(self) -> list[Tensor]:
         return self.recipe.batches(*self.learner.count_rows(self.planned_stage), self.epoch_generator("shuffle"))
 
@@ -150,23 +139,15 @@ class ContinualModule(Configurable, LightningModule, ABC):
             resumed_at = self.cursor.stage if task < len(self.learner.plans) else None
             for stage, _ in self.learner.stages(hooks, resumed_at):
                 self.cursor = Cursor(task, stage, self.cursor.epoch)
-                self._cached_stage = None if self.cursor.epoch else self.cached_stage()
-                if self.took_stage:
-                    yield  # An epoch with no steps, so that the callbacks run.
-                    self._cached_stage.restore()
-                else:
-                    while self.cursor.epoch < self.stage_epochs:
-                        yield
-                        self._close_epoch()
-                    self.stage_optimizer.finish()
-                    if self._cached_stage:
-                        self._cached_stage.save()
+                while self.cursor.epoch < self.stage_epochs:
+                    yield
+                    self._close_epoch()
+                self.stage_optimizer.finish()
                 self._close_stage()
             self._close_task()
             yield  # The next task is not yet planned, so a run can be forked from here.
 
     def _plan_task(self) -> None:
-        self.adopt_changed_choices()
         self.on_task_start()
         if self.cursor.task == 0 and self.measures_ahead and self.evaluate != "never":
             with self.clock.paused():
@@ -192,11 +173,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def _close_epoch(self) -> None:
         self.epoch_loss = float(self.trainer.strategy.reduce(self.epoch.mean_loss().to(self.device)))
         weights_finite = torch.nn.utils.get_total_norm(self.parameters(), 1).isfinite()
-        require(
-            math.isfinite(self.epoch_loss) and weights_finite,
-            f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "
-            f"epoch {self.cursor.epoch + 1}: lower model.{self.recipe_name}.lr, or the weight of any penalty",
-        )
+        if not (math.isfinite(self.epoch_loss) and weights_finite):
+            raise DivergedError(
+                f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "
+                f"epoch {self.cursor.epoch + 1}: lower model.{self.recipe_name}.lr, or the weight of any penalty",
+            )
         self.stage_optimizer.advance_schedule("epoch", self.epoch_loss)
         self.history.samples_trained += sum(map(len, self.epoch.batches)) + self.epoch.extra_samples
         flops = torch.tensor(self.epoch.flops, device=self.device if self.trainer.world_size > 1 else None)
@@ -206,7 +187,6 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.cursor.epoch += 1
 
     def _close_stage(self) -> None:
-        self._cached_stage = None
         if self.evaluate == "stage":
             with lightning_internals.validating(self.trainer):
                 row = self._measure_row()
@@ -261,8 +241,6 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
         for logger in self.trainer.loggers:
             logger.log_metrics(values, step=step or self.global_step)
-        if self._cached_stage:
-            self._cached_stage.logged.append((values, step or self.global_step))
 
     # Lightning's hooks, in the order of their calls.
 
@@ -274,7 +252,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
             is_same = stream.fingerprint == self.stream.fingerprint
             require(is_same, "this model has begun on other data: build a new one")
         self.stream = stream
-        self.adopt_changed_choices()
+        self.settings()  # Refuses arguments that were assigned after construction.
         if not (self.content and self.learner.plans):
             self.content = self.read_content() | stream.content()
         self.learner.expect(len(stream.sizes))
@@ -313,7 +291,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
             next(self._stream_left, None)
         while len(self.learner.plans) == self.cursor.task and not self.finished:
             next(self._stream_left)
-        batches = [] if self.finished or self.took_stage else self.epoch_batches()
+        batches = [] if self.finished else self.epoch_batches()
         self.epoch = Epoch(batches[: int(self.trainer.fast_dev_run) or None], self.load_batches)  # type: ignore[attr-defined]
         return self.epoch
 
@@ -417,11 +395,6 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def stage_epochs(self) -> int:
         return 1 if self.trainer.fast_dev_run else self.recipe.epochs  # type: ignore[attr-defined]
 
-    @property
-    def took_stage(self) -> bool:
-        """Whether the present stage comes from another run."""
-        return self._cached_stage is not None and self._cached_stage.found is not None
-
     def epoch_generator(self, purpose: str) -> torch.Generator:
         return generator(self.seed, purpose, *self.cursor.seed_position)
 
@@ -504,16 +477,6 @@ class ContinualModule(Configurable, LightningModule, ABC):
         for kind, recipe in self.recipes.items():
             recipe.check(f"model.{kind}")
         self.learner = Learner(self.replay, self.buffer, self.seed)
-        self._assembled = self.arguments()
-
-    def adopt_changed_choices(self) -> None:
-        adopt_assignments(self)
-        changed = [name for name, value in self.arguments().items() if self._assembled.get(name) is not value]
-        if changed := [name for name in changed if name not in names(LATE)]:
-            require(
-                not self.learner.plans, f"model.{changed[0]} was set after training began: fork the run instead"
-            )
-            self.assemble()
 
     def arguments(self) -> dict[str, Any]:
         return {**super().arguments(), "seed": self.seed}
@@ -540,7 +503,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
             "fingerprint": self.stream.fingerprint,
             "mid_epoch": self._mid_epoch,
             "cursor": asdict(self.cursor),
-            "history": self._history_text.of(vars(self.history)),  # torch.save is slow on many small values.
+            "history": json.dumps(vars(self.history)),  # torch.save is slow on many small values.
             "memory": self.memory.state_dict(),
             "initial_weights": self._initial_weights,
             "optimizer": self.stage_optimizer.state_dict() if "optimizer_states" in checkpoint else None,

@@ -14,8 +14,6 @@ from lightning.pytorch.trainer.connectors.checkpoint_connector import _Checkpoin
 from lightning.pytorch.trainer.connectors.signal_connector import _SignalConnector
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
-SET_IN_EVERY_HOOK = "_current_fx_name"
-
 
 def has_trainer(module: LightningModule) -> bool:
     return module._trainer is not None
@@ -105,53 +103,6 @@ def continue_logged_steps(trainer: Trainer, before: Trainer) -> None:
 
 def logged_steps(trainer: Trainer) -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
-
-
-def count_steps(trainer: Trainer, steps: int, logged: int) -> None:
-    """For optimizer steps that Lightning's loop has not made."""
-    loop = trainer.fit_loop.epoch_loop
-    total = loop.automatic_optimization.optim_progress.optimizer.step.total
-    total.ready += steps
-    total.completed += steps
-    loop._batches_that_stepped += logged
-
-
-def shorten_steps(trainer: Trainer) -> None:
-    """Skip the hooks that a `Classifier` and our callbacks do not use. They cost as much as a small network's step.
-
-    The caller vouches that there is one process, no other callback, and no limit on steps or time.
-    """
-    if trainer.precision == "32-true" and trainer.accumulate_grad_batches == 1 and not trainer.gradient_clip_val:
-        trainer.fit_loop.epoch_loop.run = lambda data_fetcher: _run_epoch(trainer)  # type: ignore[method-assign]
-
-
-def _run_epoch(trainer: Trainer) -> None:
-    loop, module, bar = trainer.fit_loop.epoch_loop, trainer.lightning_module, trainer.progress_bar_callback
-    loop.reset()
-    optimizer, progress, count = trainer.optimizers[0], loop.batch_progress, trainer.num_training_batches
-    parameters, outputs = list(module.parameters()), dict[str, Any]()
-
-    @torch.enable_grad()
-    def closure() -> Any:
-        loss: Any = module.training_step(batch, index)
-        for parameter in parameters:
-            parameter.grad = None
-        loss.backward()
-        module.on_before_optimizer_step(optimizer)
-        outputs["loss"] = loss
-        return loss
-
-    for index, batch in enumerate(trainer.train_dataloader or ()):
-        module.on_train_batch_start(batch, index)
-        module.optimizer_step(trainer.current_epoch, index, optimizer, closure)
-        count_steps(trainer, 1, 1)
-        progress.increment_by(1, is_last_batch=index + 1 == count)
-        if bar is not None:
-            bar.on_train_batch_end(trainer, module, outputs, batch, index)
-        module.on_train_batch_end(outputs, batch, index)
-        if trainer.received_sigterm and index + 1 < count:
-            raise SIGTERMException
-    loop.on_iteration_done()
 
 
 class _NoSlurmCheckpoints(_CheckpointConnector):

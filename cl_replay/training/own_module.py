@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSamp
 
 from cl_replay.content import content_of
 from cl_replay.devices import device_name
-from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.errors import DivergedError, UsageError, require, require_choice
 from cl_replay.replay.input_checks import require_samples
 from cl_replay.replay.loop import ReplayLoop
 from cl_replay.replay.loop_stage import Stage
@@ -54,7 +54,8 @@ def highest_logit_is_label(module: LightningModule, batch: Any) -> Tensor:
     is_usual = isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 1
     is_usual = is_usual and isinstance(y, Tensor) and y.shape == (len(logits),)
     require(is_usual, f"forward does not give a logit for each class, or y is not one label a sample: {remedy}")
-    require(not logits.isnan().any(), "the module's logits are NaN: training has diverged")
+    if logits.isnan().any():
+        raise DivergedError("the module's logits are NaN: training has diverged")
     return logits.argmax(1) == y
 
 
@@ -201,7 +202,7 @@ def _check_arguments(module: LightningModule, replay: ReplayLoop, trainer: Calla
     require(not replay.plans, "this ReplayLoop has been used: make a new one")
     takes_stage = callable(trainer) and inspect.signature(trainer).parameters
     require(takes_stage, "trainer must make a new one for each stage: lambda stage: Trainer(...)")
-    if replay.strategy.from_scratch and replay.model is not None:
+    if replay.learner.strategy.from_scratch and replay.model is not None:
         is_part = not set(replay.model.parameters()).isdisjoint(module.parameters())
         require(is_part, "the loop would reset another model's weights: give it this module as model=")
 
@@ -214,7 +215,7 @@ def _check_loader_options(options: dict[str, Any], replay: ReplayLoop) -> None:
         options.get("shuffle") in (None, True),
         "shuffle=False would put all replayed samples last: loop over ReplayLoop.stages to use your own loader",
     )
-    has_online_pass = replay.memory.buffer.is_online and replay.strategy.learns_in_turn
+    has_online_pass = replay.memory.buffer.is_online and replay.learner.strategy.learns_in_turn
     require(
         not (has_online_pass and options.get("drop_last")),
         "an online buffer is offered every sample after its step: leave out drop_last",

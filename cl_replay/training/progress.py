@@ -41,9 +41,6 @@ class StreamProgress(ProgressBar):
             self._announced = cursor.task
             print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
         stage = f"  task {cursor.task}, stage {cursor.stage + 1}"
-        if pl_module.took_stage:
-            print(f"{stage}: taken from a run that trained the same", flush=True)
-            return
         title = f"{stage}/{len(pl_module.stages)} ({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
         if self._bar is None:
             self._bar = tqdm(

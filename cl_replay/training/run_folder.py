@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import Checkpoint, Timer
 
 from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError, require
-from cl_replay.files import JsonText, write_text
+from cl_replay.files import write_json, write_text
 from cl_replay.results_file import RESULTS, results_in
 from cl_replay.training import checkpoints, sidecar
 from cl_replay.training.extension import stored_memory
@@ -60,7 +60,6 @@ class RunFolder(Checkpoint):
         self.is_open = False
         self._lock: FileLock | None = None
         self._saving: str | None = None
-        self._results_text = JsonText()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         # Not in `setup`: by now the settings and checkpoint are accepted, so a refused run leaves nothing.
@@ -166,7 +165,7 @@ class RunFolder(Checkpoint):
 
     def _write_results(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero:
-            write_text(self.file(RESULTS), self._results_text.of(collect_results(module)))
+            write_json(self.file(RESULTS), collect_results(module))
 
 
 def _new_folder(root: Path, name: str) -> Path:

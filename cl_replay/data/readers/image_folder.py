@@ -1,6 +1,5 @@
 """The images of a folder or a list: decoded once into the cache, or left in their files."""
 
-import hashlib
 import json
 import math
 from collections import Counter
@@ -16,7 +15,6 @@ import torch
 from filelock import FileLock
 from numpy.lib import format as npy
 
-from cl_replay import shared_work
 from cl_replay.data import storage
 from cl_replay.data.decoding import Decoder, Picture, worker_count
 from cl_replay.data.image_files import ImageFiles
@@ -27,6 +25,7 @@ from cl_replay.data.readers.reading import Raw, Reading, Split, choose_splits, l
 from cl_replay.data.transforms import own_generators
 from cl_replay.errors import UsageError, require
 from cl_replay.files import atomic_file, write_text
+from cl_replay.hashing import checksum, sha256
 from cl_replay.limits import check_samples
 
 LONGEST_SIDE = 224
@@ -85,17 +84,17 @@ def read_unlabelled(path: Path, reading: Reading) -> tuple[Any, list[str], list[
 def left_in_files(paths: list[Path], reading: Reading) -> tuple[ImageFiles, list[str]]:
     """Every file is decoded once, so that a damaged one shows before training."""
     pictures, transform = _in_threads(Picture.at, paths), reading.test_transform
-    content = hashlib.sha256(b"".join(picture.digest for picture in pictures)).hexdigest()
-    key = [PIL.__version__, repr((reading.image_size, reading.like, bool(transform))), content]
-    cached = shared_work.file_for(storage.cache_folder(), key)
-    if not (canvas := shared_work.read(cached)):
+    cached = _cache_file(reading, bool(transform), sha256(picture.digest for picture in pictures))
+    if not cached.exists():
         infos = _in_threads(_inspect_whole, paths)
         if damaged := [(path, info) for path, info in zip(paths, infos, strict=True) if isinstance(info, str)]:
             others = listed(f"{path.parent.name}/{path.name}" for path, _ in damaged[1:])
             also = f", and also {others}" * (len(damaged) > 1)
             raise UsageError(f"{damaged[0][1]}. Mend or remove it{also}. A run that has begun needs it as it was")
         canvas = dict(zip(("mode", "size", "notes"), _canvas(infos, paths, reading), strict=True))
-        shared_work.write(cached, canvas)
+        with FileLock(cached.with_suffix(".lock")):  # Another run may be writing the same file.
+            write_text(cached, json.dumps(canvas))
+    canvas = json.loads(cached.read_bytes())
     require(canvas["mode"] != "I;16", "data.lazy reads 8 bits, and these images need all their 16: unset it")
     decoder = Decoder([1 if canvas["mode"] == "L" else 3, *reversed(canvas["size"])], transform)
     if transform and not reading.like:
@@ -147,15 +146,20 @@ def _decoded(paths: list[Path], reading: Reading) -> tuple[np.ndarray, list[str]
     files = []
     for path in paths:
         with opened(path):
-            files.append(hashlib.sha256(path.read_bytes()).hexdigest())
-    key = [PIL.__version__, repr((reading.image_size, reading.like)), files]
-    cached = shared_work.file_for(storage.cache_folder(), key).with_suffix(".npy")
+            files.append(sha256([path]))
+    cached = _cache_file(reading, files).with_suffix(".npy")
     with FileLock(cached.with_suffix(".lock")):
         try:
             return _read_cache(cached)
         except (OSError, ValueError, EOFError):  # It is missing or damaged.
             _write_cache(cached, paths, reading)
             return _read_cache(cached)
+
+
+def _cache_file(reading: Reading, *content: Any) -> Path:
+    """The cache may outlast an upgrade or an edit of the readers, so their code is in the name."""
+    code = [PIL.__version__, sha256(sorted(Path(__file__).parent.glob("*.py")))]
+    return storage.cache_folder() / checksum([code, repr((reading.image_size, reading.like)), content])
 
 
 def _read_cache(cached: Path) -> tuple[np.ndarray, list[str]]:

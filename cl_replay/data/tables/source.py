@@ -1,6 +1,5 @@
 """Tables as a whole source. Its samples are row numbers until the training rows have fixed the encoding."""
 
-import hashlib
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -25,6 +24,7 @@ from cl_replay.data.tables.settings import BY_FOLDER, Encoding, TableSettings, s
 from cl_replay.data.tables.table import Table, plain_words
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import require
+from cl_replay.hashing import sha256
 from cl_replay.limits import MAX_TASKS
 
 
@@ -71,7 +71,7 @@ def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableS
     if settings.is_table(path):
         files = _files(path, reading.splits, raw)
         tables = [Table.read(file, settings, file == files[0] and not reading.encoding) for file in files]
-        content = list(map(_digest, files))
+        content = [sha256([file]) for file in files]
     else:
         tables, settings = _domain_tables(path, settings, reading, raw)
         content = [table.frame.drop("image").rows() for table in tables]  # type: ignore[misc]
@@ -160,11 +160,6 @@ def _tasks(tables: list[Table], settings: TableSettings, remarks: Remarks) -> tu
         remarks.left_out.append(f"{count:,} rows of {others}")
     remarks.notes.insert(0, f"tasks by {settings.task_by}: {listed(names, 24)}")
     return names, tasks
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _sorted(names: list[str]) -> list[str]:

@@ -35,7 +35,7 @@ class Offer:
 
 
 class Buffer(Configurable):
-    """Define `choose`, or `select` if the new task's labels are all that you need."""
+    """Decides which samples are kept. Define `choose`."""
 
     needs_labels = True
     needs_network = False
@@ -47,11 +47,7 @@ class Buffer(Configurable):
 
     def choose(self, offer: Offer) -> list[Tensor]:
         """The positions to keep in each task's training set, the new task last."""
-        return self.select(offer.kept, offer.seen, offer.labels(offer.task), offer.generator)
-
-    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
-        """As `choose`, from the offer's `kept`, `seen`, new labels and generator."""
-        raise UsageError(f"the buffer {type(self).__name__} must define choose or select")
+        raise UsageError(f"the buffer {type(self).__name__} must define choose")
 
 
 class FixedCapacity(Buffer):

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.buffers.base import Buffer, FixedCapacity, even_shares
+from cl_replay.replay.buffers.base import Buffer, FixedCapacity, Offer, even_shares
 
 
 class PerClass(Buffer):
@@ -18,10 +18,11 @@ class PerClass(Buffer):
         require(samples >= 0, f"buffer.samples must be 0 or more, not {samples}")
         self.samples = samples
 
-    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
-        order = torch.randperm(len(labels), generator=rng)
+    def choose(self, offer: Offer) -> list[Tensor]:
+        labels = offer.labels(offer.task)
+        order = torch.randperm(len(labels), generator=offer.generator)
         shuffled = labels[order]
-        return [*kept, torch.cat([order[shuffled == label][: self.samples] for label in labels.unique()])]
+        return [*offer.kept, torch.cat([order[shuffled == label][: self.samples] for label in labels.unique()])]
 
 
 class Reservoir(FixedCapacity):
@@ -29,8 +30,9 @@ class Reservoir(FixedCapacity):
 
     random_shares = True
 
-    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
-        winners = torch.randperm(seen + len(labels), generator=rng)[: self.capacity]
+    def choose(self, offer: Offer) -> list[Tensor]:
+        kept, seen, rng = offer.kept, offer.seen, offer.generator
+        winners = torch.randperm(seen + len(offer.labels(offer.task)), generator=rng)[: self.capacity]
         new = winners[winners >= seen] - seen
         # The memory is a uniform sample of the earlier tasks, so any part of it can stand for their winners.
         sizes = [len(positions) for positions in kept]
@@ -41,11 +43,11 @@ class Reservoir(FixedCapacity):
 class TaskBalanced(FixedCapacity):
     """An equal share for each task. Slots that a small task cannot fill go to the others, oldest first."""
 
-    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
-        pools = [*kept, torch.arange(len(labels))]
+    def choose(self, offer: Offer) -> list[Tensor]:
+        pools = [*offer.kept, torch.arange(len(offer.labels(offer.task)))]
         shares = even_shares([len(pool) for pool in pools], self.capacity)
         return [
-            pool if share == len(pool) else pool[torch.randperm(len(pool), generator=rng)[:share]]
+            pool if share == len(pool) else pool[torch.randperm(len(pool), generator=offer.generator)[:share]]
             for pool, share in zip(pools, shares, strict=True)
         ]
 
@@ -55,5 +57,5 @@ class Everything(Buffer):
 
     needs_labels = False
 
-    def select(self, kept: list[Tensor], seen: int, labels: Tensor, rng: torch.Generator) -> list[Tensor]:
-        return [*kept, torch.arange(len(labels))]
+    def choose(self, offer: Offer) -> list[Tensor]:
+        return [*offer.kept, torch.arange(len(offer.labels(offer.task)))]

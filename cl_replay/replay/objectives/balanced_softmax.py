@@ -16,7 +16,7 @@ class BalancedSoftmax(Objective):
     The counts are of the new task's data and the memory. In a review, and on the first task, it is cross-entropy.
     """
 
-    needs_replay = has_cross_entropy = is_plain_at_first = True
+    needs_replay = has_cross_entropy = True
 
     def before_task(self, view: View) -> Tensors:
         if view.learned:

@@ -21,10 +21,6 @@ class Objective(Part):
     """Whether it reads `Outputs.teacher`, which costs a forward pass of a frozen copy in each step."""
     has_cross_entropy = False
     """Whether its loss is a form of cross-entropy, so that adding another would count that twice."""
-    stores_logits = False
-    """A shorthand for the record that DER++ makes, as `Outputs.stored`."""
-    distils = False
-    """A shorthand for the record that `Distillation` makes, as `Outputs.recorded`."""
 
     @abstractmethod
     def loss(self, batch: Outputs) -> Tensor: ...
@@ -33,7 +29,7 @@ class Objective(Part):
 class CrossEntropy(Objective):
     """Every row counts the same."""
 
-    has_cross_entropy = is_plain_at_first = True
+    has_cross_entropy = True
 
     def loss(self, batch: Outputs) -> Tensor:
         return cross_entropy(batch.logits, batch.y)

@@ -20,7 +20,7 @@ class BlendedDistillation(Objective):
         temperature: Softens both answers. The term is not multiplied by its square.
     """
 
-    needs_teacher = needs_old_heads = has_cross_entropy = is_plain_at_first = True
+    needs_teacher = needs_old_heads = has_cross_entropy = True
 
     def __init__(self, temperature: float = 2.0) -> None:
         require(0 < temperature < math.inf, f"temperature must be a number above 0, not {temperature}")

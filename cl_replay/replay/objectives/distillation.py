@@ -20,7 +20,7 @@ class Distillation(Penalty):
         temperature: Softens both answers. The divergence is multiplied by its square, which keeps its scale.
     """
 
-    needs_old_heads = is_plain_at_first = True
+    needs_old_heads = True
 
     def __init__(self, weight: float = 1.0, temperature: float = 2.0) -> None:
         require_weight("weight", weight)

@@ -22,8 +22,6 @@ class EWC(QuadraticPenalty):
             or of the true one `weighted` by its probability.
     """
 
-    is_plain_at_first = True
-
     def __init__(
         self,
         weight: float = 1.0,

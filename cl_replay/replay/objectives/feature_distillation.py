@@ -16,7 +16,7 @@ class FeatureDistillation(Penalty):
         weight: Of one minus the cosine between the two, averaged over the rows.
     """
 
-    needs_teacher = needs_features = is_plain_at_first = True
+    needs_teacher = needs_features = True
 
     def __init__(self, weight: float = 1.0) -> None:
         require_weight("weight", weight)

@@ -20,7 +20,7 @@ class LUCIR(Objective, Update):
         negatives: How many of the new classes count for that: the closest.
     """
 
-    needs_teacher = has_cross_entropy = is_plain_at_first = True
+    needs_teacher = has_cross_entropy = True
 
     def __init__(self, weight: float = 5.0, margin: float = 0.5, negatives: int = 2) -> None:
         require_weight("weight", weight)

@@ -16,8 +16,6 @@ class AGEM(Update):
         samples: How many to draw in each step.
     """
 
-    is_plain_at_first = True
-
     def __init__(self, samples: int = 256) -> None:
         require(samples > 0, f"update.samples must be above 0, not {samples}")
         self.samples = samples

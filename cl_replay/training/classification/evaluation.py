@@ -13,7 +13,7 @@ from torchmetrics import Metric
 from cl_replay.data.image_files import in_batches
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import placed, send
-from cl_replay.errors import require
+from cl_replay.errors import DivergedError, require
 from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX, TOP5_MATRIX
 from cl_replay.models.network import Network
 from cl_replay.replay.part import defines
@@ -139,7 +139,8 @@ class Evaluator:
         measurements, sizes = [], torch.tensor([len(y) for _, y in tests])
         for name, metric in zip(readouts, metrics, strict=True):
             right, by_class, predicted, undefined = metric.compute()
-            require(not undefined, f"the readout {name} gave NaN as a score: training may have diverged")
+            if undefined:
+                raise DivergedError(f"the readout {name} gave NaN as a score: training may have diverged")
             accuracies = (right.view(3, count).double() / sizes).tolist()
             rows = dict(zip((MATRIX, TASK_IL_MATRIX, TOP5_MATRIX), accuracies, strict=True))
             for each in further:

@@ -1,7 +1,6 @@
 """A frozen backbone's features, computed once. A pretrained one's are kept on disk, by each sample's content."""
 
 import copy
-import hashlib
 import sys
 import uuid
 import zipfile
@@ -20,11 +19,11 @@ from cl_replay.data.image_files import ImageFiles, in_batches
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
 from cl_replay.files import atomic_file
+from cl_replay.hashing import checksum, short_hash
 from cl_replay.models.network import Network
 from cl_replay.models.text import PADDING
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import seeded
-from cl_replay.shared_work import checksum
 
 BATCH = 32
 SHARD = 2048
@@ -36,7 +35,7 @@ class _Samples:
 
     def __init__(self, parts: list[Tensor]) -> None:
         self.keys = [
-            hashlib.blake2b(x.tobytes(), digest_size=16).digest()
+            short_hash(x.tobytes(), 16)
             for part in parts
             for chunk in storage.chunks(storage.identities(part))
             for x in chunk.cpu().numpy()

@@ -11,7 +11,6 @@ from torch import Tensor
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Batch, Outputs, Tensors
 from cl_replay.replay.probe import evaluating, run_with
-from cl_replay.settings import is_built_in
 from cl_replay.training.classification.method import Method
 
 
@@ -32,9 +31,6 @@ class Forward:
         self.run = torch.compile(network.forward) if compiles else network
         choices = (~self.network.hidden[: self.task + 1]).sum(1)
         self.choices, self.equal_choices = int(choices.max()), bool(choices.min() == choices.max())
-        hides_none = int(choices.min()) == self.network.hidden.shape[1]
-        # A user's objective may write into `logits`, and `unmasked` must not follow.
-        self.skips_mask = hides_none and all(map(is_built_in, method.given))
         self.processes = getattr(self.shared_with, "world_size", 1)
         self.rank, self.layers = getattr(self.shared_with, "global_rank", 0), method.layers
         self.statistics = {
@@ -79,7 +75,7 @@ class Forward:
             features, logits, *inner = self._gathered([features, logits, *layers.values()], mine, len(batch.y))
             layers = dict(zip(layers, inner, strict=True))
         return Outputs(
-            logits if self.skips_mask else self.network.mask(logits, batch.task),
+            self.network.mask(logits, batch.task),
             batch.y,
             batch.replayed,
             self.task,

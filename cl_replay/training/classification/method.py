@@ -17,7 +17,6 @@ from cl_replay.replay.buffers import Memory
 from cl_replay.replay.columns import Columns
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
-from cl_replay.replay.objectives.shorthands import serve_shorthands
 from cl_replay.replay.part import Combination, Part, defines
 from cl_replay.replay.probe import evaluating
 from cl_replay.replay.readouts import Readout
@@ -57,7 +56,7 @@ class Method:
         _check_objectives(objectives, others)
         for part in self.given:
             part.check_with(others)
-        self.objectives = {f"objective {n}": serve_shorthands(each) for n, each in enumerate(objectives)}
+        self.objectives = {f"objective {n}": each for n, each in enumerate(objectives)}
         if all(isinstance(each, Penalty) for each in self.objectives.values()):
             self.objectives = {"objective": CrossEntropy(), **self.objectives}
         self.updates: dict[str, Update] = {
@@ -72,9 +71,7 @@ class Method:
         parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
         parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
         self.keys_in_steps = [key for key in parts if key not in self.readouts] + [BUFFER] * buffer_sees_steps
-        self.parts = parts | {f"objective {number}": each for number, each in enumerate(objectives)}
-        self._recorders = parts
-        """Like `parts`, but with an objective's shorthands served."""
+        self.parts = parts
         self.layers = list(dict.fromkeys(name for part in self.given for name in _layers_of(part)))
         self.batch_changers = self.defining("change_batch")
         for part in self.batch_changers.values():
@@ -94,8 +91,7 @@ class Method:
         self._teacher_weights: Tensors | None = None
 
     def defining(self, hook: str) -> dict[str, Part]:
-        parts = self._recorders if hook in ("before_task", "on_store") else self.parts
-        return {key: part for key, part in parts.items() if defines(part, hook)}
+        return {key: part for key, part in self.parts.items() if defines(part, hook)}
 
     def build(self, scenario: str, network: Network, seed: int) -> None:
         """Lets each part refuse the network, and hangs their modules in it."""
@@ -230,14 +226,6 @@ class Method:
             for name, x in own.items()
             if x.shape[1:] == (outputs,) and x.is_floating_point()
         ]
-
-    def changed_by_steps(self) -> dict[str, Any]:
-        states = {key: self.states[key] for key in self.keys_in_steps if self.states[key]}
-        return {"states": states, "slot_columns": self.slot_columns}
-
-    def load_changes(self, changes: dict[str, Any]) -> None:
-        self.states.update(changes["states"])
-        self.slot_columns, self.fitted = changes["slot_columns"], {}
 
     def state_dict(self) -> dict[str, Any]:
         return {

@@ -15,8 +15,6 @@ from cl_replay.replay.access import Batch, Outputs, Step, View
 from cl_replay.replay.columns import joined
 from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import generator
-from cl_replay.settings import is_built_in
-from cl_replay.training.classification.drawn_ahead import may_draw_ahead, whole_batches
 from cl_replay.training.classification.dropped_writes import LentColumns, StrayWeights
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import BUFFER, RETRIEVAL
@@ -50,20 +48,10 @@ class StageRun:
         self._is_skipped = False
         self._replayed: Batch | None = None
         self._latest: Outputs | None = None
-        hooked = [module, module.memory.buffer, *method.given, *module.trainer.callbacks]  # type: ignore[attr-defined]
-        self._runs_users_code = not all(map(is_built_in, hooked))
-        self._lent = LentColumns() if self._runs_users_code else None
+        self._lent = LentColumns()
         self._stray: StrayWeights | None = None
-        self._draws_ahead = bool(
-            self._observes and self.retrieval and not self._runs_users_code and may_draw_ahead(module)
-        )
-        if self._draws_ahead:
-            self.retrieval, self._observes = None, False
 
     def batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        if self._draws_ahead:
-            assert isinstance(self.memory, LiveMemory)
-            return whole_batches(self.module, self.memory, self.steps[RETRIEVAL].generator)
         return self.pool.batches(batches, self.module.epoch_generator("augment"))
 
     # A step, in the order of the calls.
@@ -132,8 +120,7 @@ class StageRun:
         for key, update in self.method.updates.items():
             update.gradient(self.steps[key])
         self.idle_heads.note_gradient()
-        if self._runs_users_code:
-            self.optimizer.match_layouts()
+        self.optimizer.match_layouts()
 
     def after_step(self) -> None:
         if self.method.updates and not self._is_skipped:

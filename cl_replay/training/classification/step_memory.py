@@ -71,11 +71,6 @@ class LiveMemory(FixedMemory):
             new = {name: rows[_index(list(taken.values()), rows)] for name, rows in columns.items()}
             write_slots(self.columns, len(self.slots), list(taken), new)
 
-    def draw_rows(self, count: int, rng: torch.Generator) -> np.ndarray:
-        """The rows of `pool` that `draw_replayable` would give, or none while there are none."""
-        size = len(self.replayable)
-        return self._rows[self.replayable[_some(count, size, rng)] if size else []]
-
     def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
         batch = self.pool.replay(torch.from_numpy(self._rows[chosen]), rng)
         batch.columns.update({name: rows[_index(chosen, rows)] for name, rows in self.columns.items()})

@@ -1,6 +1,5 @@
 """What a finished run keeps so that it can be extended: its buffer's samples, and where its test sets were."""
 
-import hashlib
 import itertools
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from cl_replay.data.sources import known_name
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
+from cl_replay.hashing import short_hash
 from cl_replay.settings import describe
 from cl_replay.training import checkpoints
 
@@ -149,12 +149,12 @@ def count_trained(folder: Path, checkpoint: dict[str, Any], x: Tensor) -> int:
 
 
 def id_hashes(ids: list[str]) -> Tensor:
-    digests = b"".join(hashlib.blake2b(each.casefold().encode(), digest_size=8).digest() for each in ids)
+    digests = b"".join(short_hash(each.casefold().encode()) for each in ids)
     return torch.from_numpy(np.frombuffer(digests, np.int64).copy())
 
 
 def hashes(parts: list[Tensor]) -> Tensor:
     digests = bytearray()
     for chunk in (chunk for part in parts for chunk in storage.chunks(storage.identities(part))):
-        digests += b"".join(hashlib.blake2b(row.tobytes(), digest_size=8).digest() for row in chunk.cpu().numpy())
+        digests += b"".join(short_hash(row.tobytes()) for row in chunk.cpu().numpy())
     return torch.from_numpy(np.frombuffer(digests, np.int64).copy())

@@ -1,0 +1,55 @@
+"""Every hash in the package. Stored runs hold their values, so none may ever be computed in another way."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def sha256(pieces: Iterable[Any]) -> str:
+    """Of bytes and of files' contents, one after another, in hexadecimal."""
+    total = hashlib.sha256()
+    for piece in pieces:
+        if isinstance(piece, Path):
+            with piece.open("rb") as file:
+                hashlib.file_digest(file, lambda: total)
+        else:
+            total.update(piece)
+    return total.hexdigest()
+
+
+def checksum(value: Any) -> str:
+    """Of tensors and JSON values, in any lists and dicts."""
+    return sha256(_as_bytes(value))
+
+
+def short_hash(content: bytes, size: int = 8) -> bytes:
+    """For a seed, or for each of many samples."""
+    return hashlib.blake2b(content, digest_size=size).digest()
+
+
+def crc(pieces: Iterable[Any]) -> int:
+    """Of bytes, one after another. It is several times as fast as `sha256`, and only guards against accidents."""
+    total = 0
+    for piece in pieces:
+        total = zlib.crc32(piece, total)
+    return total
+
+
+def _as_bytes(value: Any) -> Iterator[Any]:
+    if isinstance(value, Tensor):
+        yield f"{value.dtype}{list(value.shape)}".encode()
+        if value.numel():
+            yield value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+    elif isinstance(value, dict | list | tuple):
+        yield b"["
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from _as_bytes(item)
+        yield b"]"
+    else:
+        yield f"{json.dumps(value)},".encode()
