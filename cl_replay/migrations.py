@@ -1,8 +1,162 @@
 """Brings what earlier releases stored up to today's formats. No other code knows that those formats existed."""
 
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import yaml
+
+from cl_replay.errors import require
+
 Stored = dict[str, Any]
+KEY = "cl_replay"
+TASK_STRIDE = 2**32
+INCOMPARABLE = " #unknown"
+"""Takes the place of the digest of a transform object, which was made from its bytecode."""
+_OBJECT_DIGEST = re.compile(r' #[0-9a-f]{10}(?=")')
+
+EARLIER_DEFAULTS: dict[str, dict[str, tuple[Any, Any]]] = {
+    "Classifier": {"reestimate_batch_norm": (False, None)},
+    "AGEM": {"projects": ("gradient", "step")},
+    "Ridge": {"class_weight": (None, "auto")},
+}
+"""For each of our classes, the arguments whose default has changed: what it was, and what it is."""
+ADDED_DEFAULTS: dict[str, Any] = {
+    "model.readout": "Head",
+    "model.head": "Linear",
+    "model.outputs": "seen",
+    "data.blurry": 0.0,
+    "model.update.projects": "gradient",
+}
+"""The settings that the first release lacked, each with the value that means what it did, unless that is None."""
+
+
+# Settings.
+
+
+def settings(stored: Any, replaces_new_defaults: bool = False) -> Any:
+    """An earlier release's settings or config, with the defaults that it had spelt out.
+
+    With `replaces_new_defaults`, they are today's settings for a sweep that an earlier release began.
+    """
+    if isinstance(stored, list):
+        return [settings(item, replaces_new_defaults) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    stored = {key: settings(item, replaces_new_defaults) for key, item in stored.items()}
+    for name, (earlier, today) in EARLIER_DEFAULTS.get(_our_class(stored), {}).items():
+        arguments = stored.setdefault("init_args", {})
+        if name not in arguments or (replaces_new_defaults and arguments[name] == today):
+            arguments[name] = earlier
+    return stored
+
+
+def without_added_defaults(value: Any) -> Any:
+    """Settings or a config as the first release would have written them, so that all releases' compare equal."""
+    if isinstance(value, list):
+        return list(map(without_added_defaults, value))
+    if not isinstance(value, dict):
+        return value
+    value = {key: without_added_defaults(item) for key, item in value.items()}
+    for flag, default in ADDED_DEFAULTS.items() if _our_class(value) else ():
+        name = flag.rpartition(".")[2]
+        given = value.get("init_args", {}).get(name)
+        if given == default or (isinstance(given, dict) and _our_class(given) == default):
+            del value["init_args"][name]
+    return value
+
+
+def config(stored: Stored) -> Stored:
+    """A `config.yaml`. One that a user has written names no format, and gets today's defaults."""
+    return settings(stored) | {"format": 2} if stored.get("format") == 1 else stored
+
+
+def results(stored: Stored) -> Stored:
+    return stored if stored.get("revision", 0) > 1 else stored | {"settings": settings(stored["settings"])}
+
+
+def _our_class(described: Stored) -> str:
+    path = str(described.get("class_path"))
+    return path.rpartition(".")[2] if path.startswith("cl_replay.") else ""
+
+
+# Checkpoints.
+
+
+def checkpoint(whole: Stored, path: Path, load: Callable[[Path], Stored]) -> Stored:
+    """In place, since Lightning goes on to load the weights from it. `load` reads a file that lies beside `path`."""
+    saved = whole[KEY]
+    if saved["format"] == 1:
+        _from_format_1(saved)
+    if name := saved.pop("sidecar", None):  # What was constant in a task could lie in a second file.
+        beside = path.resolve().with_name(name)
+        require(beside.is_file(), f"{path} is from an unfinished run, and needs the file {name} beside it")
+        saved |= load(beside)
+        whole["state_dict"] |= saved.pop("frozen_weights", {})
+    if saved["format"] < 4:
+        _from_format_3(saved)
+        if text := whole.get("cl_replay_config"):
+            whole["cl_replay_config"] = yaml.safe_dump(config(yaml.safe_load(text)), sort_keys=False)
+    return whole
+
+
+def _from_format_1(saved: Stored) -> None:
+    """It had a field for DER++'s logits and one for Distillation's answers, which are now columns."""
+    import torch  # Here, since reports read results without it.
+
+    logits, teacher, kept = saved.pop("stored_logits", []), saved.pop("teacher", None), saved["memory"]["kept"]
+    stored = {task: (positions, {"stored": x}) for task, (positions, x) in enumerate(logits) if len(x)}
+    recorded = {
+        task: (kept[task] if task < len(kept) else torch.arange(len(x)), {"recorded": x})
+        for task, x in (teacher["recorded"] if teacher else {}).items()
+    }
+    saved |= {"content": {}, "initial_weights": {}, "layout": json.dumps(saved.get("layout"))}
+    saved["method"] = {"states": {}, "fitted": {}}
+    saved["method_constants"] = {"stored_columns": stored, "task_columns": recorded, "teacher": None}
+
+
+def _from_format_3(saved: Stored) -> None:
+    """Format 2 differs from it only in lacking some fields."""
+    content = saved["content"]
+    saved["settings"] = settings(json.loads(_OBJECT_DIGEST.sub(INCOMPARABLE, json.dumps(saved["settings"]))))
+    saved["layout"], count = _OBJECT_DIGEST.subn(INCOMPARABLE, saved.get("layout", "null"))
+    if count:
+        saved["fingerprint"] = None  # That of lazy images depends on their test transform's digest.
+    saved.setdefault("buffer", saved["settings"]["model"]["init_args"].get("buffer"))
+    saved["history"] = json.dumps({"revision": 0} | json.loads(saved["history"]))
+    # Code and folders were digested in another way, so only those of single files still compare.
+    saved["content"] = {x: digest for x, digest in content.items() if x.endswith("weights") and "-" not in digest}
+    saved["network"] = {name: saved.pop(name, None) for name in ("blueprint", "frozen_parameters", "frozen_layers")}
+    saved.pop("frozen", None)
+    if constants := saved.pop("method_constants", None):
+        stored = list(constants["stored_columns"].items())
+        if by_slot := constants.get("slot_columns"):
+            tasks, positions, _ = saved["memory"]["slots"]["held"]
+            stored = [(tasks, (positions, by_slot))]
+        saved["method"] |= {
+            "states": saved["method"]["states"] | constants.get("readout_states", {}),
+            "stored_columns": _columns(stored),
+            "task_columns": _columns(list(constants["task_columns"].items())),
+            "held_out": constants.get("held_out", {}),
+            "teacher": constants["teacher"],
+        }
+    saved["format"] = 4
+
+
+def _columns(by_task: list[tuple[Any, tuple[Any, Stored]]]) -> list[Stored]:
+    """They were held for each task, or for each slot of an online buffer."""
+    return [{"keys": task * TASK_STRIDE + positions, "values": values} for task, (positions, values) in by_task]
+
+
+# Other files.
+
+
+def stored_memory(content: Stored) -> Stored:
+    """A `memory.pt`. Formats 1 and 2 held no ids and no lazy images."""
+    no_ids = {"ids": 0 * content["y"], "trained_ids": content["y"][:0]}
+    return {"file_sizes": None, **no_ids, **content}
 
 
 def loop_state(state: Stored) -> Stored:
@@ -15,6 +169,5 @@ def loop_state(state: Stored) -> Stored:
 
 def trainer_state(state: Stored) -> Stored:
     """The `state.pt` of `fit_tasks` and `train_tasks`, whose digests of code were once made from bytecode."""
-    return state | {
-        "call": {name: "unknown" if str(x).startswith("code-") else x for name, x in state["call"].items()}
-    }
+    call = {name: "unknown" if str(x).startswith("code-") else x for name, x in state["call"].items()}
+    return state | {"call": call}

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from cl_replay import migrations
 from cl_replay.errors import UsageError
 from cl_replay.files import read_json
 
@@ -23,7 +24,7 @@ def as_results(fields: dict[str, Any], *libraries: str) -> Results:
 
 
 def read_results(path: Path) -> Results:
-    return read_json(path, FORMAT, {"complete", "matrix", "measure", "settings", "seed"})
+    return migrations.results(read_json(path, FORMAT, {"complete", "matrix", "measure", "settings", "seed"}))
 
 
 def results_in(folder: Path) -> Results:

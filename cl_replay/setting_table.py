@@ -1,7 +1,6 @@
 """Every setting of a run, once, with the traits by which the parser, sweeps, forks and extensions treat it."""
 
 from enum import Flag, auto
-from typing import Any
 
 
 class Trait(Flag):
@@ -74,15 +73,6 @@ SETTINGS = {
     **dict.fromkeys(["trainer.callbacks", "trainer.plugins", "trainer.devices", "trainer.num_nodes"], DECISIVE),
     **dict.fromkeys(["trainer.sync_batchnorm", "trainer.deterministic", "trainer.benchmark"], DECISIVE),
     **dict.fromkeys(["ckpt_path", "run_dir", "extend", "accept_changed_code", "config"], UNSAVED),
-}
-# A new setting defaults to None. These did not, so each has the value that means what the first release did. A
-# class is given by its name, and has no arguments.
-ADDED_DEFAULTS: dict[str, Any] = {
-    "model.update": None,
-    "model.readout": "Head",
-    "model.outputs": "seen",
-    "model.head": "Linear",
-    "data.blurry": 0.0,
 }
 
 

@@ -12,10 +12,9 @@ from typing import Any, Self
 
 from cl_replay.errors import UsageError, require
 from cl_replay.hashing import crc
-from cl_replay.setting_table import ADDED_DEFAULTS
 from cl_replay.type_checks import checked
 
-REVISION = 1
+REVISION = 2
 """Raised whenever a correction changes a built-in part's numbers, so that reports can name older runs."""
 
 
@@ -145,18 +144,6 @@ def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any
     return found
 
 
-def without_added_defaults(value: Any, field: str = "") -> Any:
-    """Described settings, or a config, as the first release would have written them if it could have."""
-    if not isinstance(value, dict):
-        return value
-    kept = {}
-    for key, item in value.items():
-        name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
-        if name not in ADDED_DEFAULTS or ADDED_DEFAULTS[name] != _built_in_name(item):
-            kept[key] = without_added_defaults(item, name)
-    return kept
-
-
 def distinct_names(objects: Sequence[Configurable]) -> list[str]:
     """The names of their classes. Those of one class get the arguments in which they differ, or else a number."""
     names = []
@@ -182,16 +169,6 @@ def import_object(field: str, path: str) -> Any:
 
 def _is_metric_class(value: Any) -> bool:
     return isinstance(value, type) and hasattr(value, "higher_is_better")
-
-
-def _built_in_name(value: Any) -> Any:
-    if (
-        isinstance(value, dict)
-        and value.get("class_path", "").startswith("cl_replay.")
-        and not value.get("init_args")
-    ):
-        return value["class_path"].rpartition(".")[2]
-    return value
 
 
 def _path(named: Any) -> str:

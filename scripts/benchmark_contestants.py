@@ -98,9 +98,6 @@ def avalanche(work: Work) -> tuple[int, float]:
         samples, samples, work.tasks, False, shuffle=False, train_transform=standard
     ).train_stream
     model = work.model().to(memory_format=torch.contiguous_format)
-    for layer in model.modules():
-        if isinstance(layer, nn.BatchNorm2d):
-            layer.__class__ = nn.BatchNorm2d
     model.register_forward_pre_hook(lambda _, inputs: counts.append(len(inputs[0])))
     batch, half, policy = BATCH, BATCH // 2, None
     if work.network == "online":

@@ -20,7 +20,6 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from cl_replay.data import TaskStream
-from cl_replay.training.classification.pool import Pool
 
 BATCH = 64
 AUGMENT = [v2.RandomResizedCrop(224), v2.RandomHorizontalFlip()]
@@ -46,7 +45,6 @@ def images_a_second(batches: Iterable[torch.Tensor]) -> float:
 def speed(root: Path, workers: int, turns: int) -> None:
     stream = TaskStream(str(root), num_tasks=1, lazy=True, augment=AUGMENT, test_transform=TESTED, seed=0)
     stream.setup()
-    pool = Pool(stream, {0: torch.arange(stream.sizes[0])}, 0, {}, torch.device("cpu"))
     # The transforms may act on pictures or on tensors, and the quicker way counts.
     chains = [*AUGMENT, v2.PILToTensor()], [v2.PILToTensor(), *AUGMENT]
     options = {"batch_size": BATCH, "shuffle": True, "num_workers": workers, "persistent_workers": workers > 0}
@@ -54,8 +52,7 @@ def speed(root: Path, workers: int, turns: int) -> None:
     rates = []
     for turn in range(turns + 1):  # The first starts the workers.
         rng = torch.Generator().manual_seed(turn)
-        batches = pool.batches(list(torch.randperm(stream.sizes[0], generator=rng).split(BATCH)), rng)
-        ours = images_a_second(batch.x for batch in batches)
+        ours = images_a_second(stream.views(torch.randperm(stream.sizes[0], generator=rng).split(BATCH), rng))
         rates.append((ours, *(images_a_second(x for x, _ in loader) for loader in loaders)))
     ours, *bare = zip(*rates[1:], strict=True)
     theirs = max(bare, key=statistics.median)

@@ -5,7 +5,7 @@ import pytest
 import torch
 from pretend_gpu import Gpu
 from sklearn.linear_model import RidgeClassifier
-from support import fit, results, tiny_model
+from support import fit, tiny_model
 
 from cl_replay import Finetune
 from cl_replay.data import TaskStream
@@ -13,7 +13,6 @@ from cl_replay.errors import UsageError
 from cl_replay.models import MLP
 from cl_replay.replay import PerClass, Ridge
 from cl_replay.replay.readouts import balanced_sums
-from cl_replay.settings import describe
 from cl_replay.training import Classifier, RunFolder, extend
 
 CENTRES = 0.8 * np.random.default_rng(0).normal(size=(5, 12))
@@ -80,7 +79,7 @@ def test_a_plain_run_keeps_enough_to_be_balanced_later(counts):
     model = grow(1, [0, 0, 0, 4])
     sums = model.method.states["Ridge"]
     assert len(sums) == 5  # One more matrix, and none for each class.
-    view = type("View", (), {"state": sums})
+    view = type("View", (), {"state": sums, "log": print})
     model.method.fitted["Ridge"] = Ridge(5.0, class_weight="balanced").fit(view)
     assert_is_scikit_learns(model, 2)
 
@@ -104,15 +103,21 @@ def test_an_extension_may_switch_to_it():
     assert_is_scikit_learns(grow(1, [0, 0, 0, 4], readout=Ridge(5.0, class_weight="balanced")), 2)
 
 
-def test_few_samples_get_a_note_or_get_predicted():
-    found = {}
-    for weight in (None, "balanced"):
-        start(Ridge(class_weight=weight), [100, 100, 100, 5], RunFolder(str(weight)), num_tasks=4)
-        found[weight] = results(str(weight))
-    assert found[None]["matrix"][-1][-1] < 0.2 < 0.6 < found["balanced"]["matrix"][-1][-1]
-    notes = [[note for note in each["notes"] if "class_weight" in note] for each in found.values()]
-    assert len(notes[0]) == 1 and "20 times" in notes[0][0] and not notes[1]
-    assert not any("class_weight" in note for note in start(Ridge(), [10, 12, 9]).notes())
+def test_by_default_a_small_class_is_predicted():
+    readouts = Ridge(class_weight=None), Ridge(class_weight="balanced"), Ridge()
+    plain, balanced, default = (start(x, [100, 100, 100, 5], num_tasks=4).history.matrix[-1][-1] for x in readouts)
+    assert plain < 0.2 and min(balanced, default) > 0.6
+
+
+@pytest.mark.parametrize("counts", [[40, 6, 14], [20, 20, 20]])
+def test_the_default_is_ridge_on_equal_classes_that_share_their_scatter(counts):
+    model = start(Ridge(5.0), counts).eval()
+    x, y = (np.load("0.npz")[key] for key in ("x_train", "y_train"))
+    features = model.network.features(torch.from_numpy(x)).double().numpy()
+    means = np.stack([features[y == label].mean(0) for label in range(3)])
+    within, between = features - means[y], means - means.mean(0)
+    weights = np.linalg.solve(within.T @ within + 20 * between.T @ between + 5 * np.eye(12), 20 * between.T)
+    assert np.allclose(model(torch.from_numpy(x)), (features - means.mean(0)) @ weights + 1 / 3, atol=1e-4)
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])
@@ -126,7 +131,6 @@ def test_on_a_pretend_gpu(kind):
 
 
 def test_settings():
-    assert describe(Ridge())["init_args"] == {"strength": None, "random_features": 0}  # As checkpoints have it.
     for bad in ({"strength": float("inf")}, {"strength": float("nan")}, {"class_weight": "even"}):
         with pytest.raises(UsageError, match=next(iter(bad))):
             Ridge(**bad)

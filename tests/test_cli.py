@@ -265,8 +265,6 @@ def test_a_signal_leaves_a_run_that_resumes(config, stop, code):
 def test_under_slurm_lightnings_own_requeueing_is_off(config, monkeypatch):
     for name, value in {"SLURM_NTASKS": "1", "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "7"}.items():
         monkeypatch.setenv(name, value)
-    Path("runs").mkdir()
-    Path("runs/hpc_ckpt_1.ckpt").write_text("another job's")
     handlers = []
     monkeypatch.setattr(
         StreamProgress, "on_train_start", lambda *_: handlers.append(signal.getsignal(signal.SIGUSR1))

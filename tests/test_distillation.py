@@ -22,7 +22,9 @@ def test_heads_of_unequal_size_agree_with_avalanche():
     heads = [[0, 1, 2], [3, 4]]
     now, before, y = torch.randn(9, 7, requires_grad=True), torch.randn(9, 7), torch.arange(9) % 7
     teacher = Teacher.of(torch.tensor([[unit in head for unit in range(7)] for head in heads]))
-    ours = Distillation(0.7, 3).loss(Outputs(now, y, None, 2, 7, None, teacher.split(now), teacher.split(before)))
+    ours = Distillation(0.7, 3).loss(
+        Outputs(now, y, None, 2, 7, teacher.split(now), {"recorded": teacher.split(before)})
+    )
 
     lwf = avalanche.training.regularization.LearningWithoutForgetting(temperature=3)
     theirs = cross_entropy(now, y) + 0.7 * 9 * sum(lwf._distillation_loss(now, before, h) for h in heads) / 2

@@ -7,7 +7,6 @@ import numpy as np
 import optuna
 import pytest
 import torch
-from lightning.pytorch import Callback
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
 from support import TinyNet, fit, on, results, same_weights, tiny_model, tiny_stream
@@ -48,11 +47,6 @@ def test_numpy_values_lists_and_paths_stand_for_their_like(npz):
     loose = fit(tiny_model(learning=learning, backbone=MLP(np.array([4]))), stream)
     plain = fit(tiny_model(learning={"lr": 0.5}, backbone=MLP([4])), tiny_stream(npz, class_order=[*range(6)]))
     assert same_weights(loose, plain)
-
-
-def test_choosing_the_best_checkpoint_between_tasks_is_warned_of(npz):
-    with pytest.warns(UserWarning, match="first task alone"):
-        fit(tiny_model(), tiny_stream(npz), ModelCheckpoint(monitor="acc", mode="max"), max_steps=1)
 
 
 @pytest.mark.parametrize("held", ["on the part", "in its state", "in a closure"])
@@ -126,17 +120,11 @@ def test_a_checkpoint_that_is_saved_when_validation_ends_resumes(npz):
     assert same_weights(whole, fit(tiny_model(), tiny_stream(npz), ckpt_path="saved/task=1.ckpt"))
 
 
-def test_what_a_validation_hook_logs_is_kept_and_a_batch_hook_is_refused(npz):
+def test_what_a_validation_hook_logs_is_kept(npz):
     model = fit(
         tiny_model(), tiny_stream(npz), on("on_validation_epoch_end", lambda module: module.log("own", 7.0))
     )
     assert model.trainer.callback_metrics["own"] == 7
-
-    class PerBatch(Callback):
-        def on_validation_batch_end(self, *args): ...
-
-    with pytest.raises(UsageError, match="on_validation_batch_end"):
-        fit(tiny_model(), tiny_stream(npz), PerBatch())
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "Adam"])
@@ -253,8 +241,8 @@ def test_er_ace_leaves_unseen_classes_open_to_new_rows(npz):
 @pytest.mark.parametrize("bias", ["none", "frozen"])
 def test_an_idle_head_stays_as_it_is_without_a_trained_bias(npz, bias):
     class Unbiased(Classifier):
-        def build_network(self, layout):
-            network = super().build_network(layout)
+        def build_network(self, *args):
+            network = super().build_network(*args)
             network.heads.bias = None if bias == "none" else network.heads.bias.requires_grad_(False)
             return network
 

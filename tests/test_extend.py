@@ -82,8 +82,8 @@ def test_three_deliveries_match_one_run(npz, method, scenario):
     options = {"class_order": NAMES.tolist(), "scenario": scenario, "standardize": "first_task", "seed": 0}
     whole = fit(tiny_model(**settings), single := TaskStream(saved_classes(npz, *range(6)), 3, **options))
     assert [kept.tolist() for kept in model.memory.kept] == [kept.tolist() for kept in whole.memory.kept]
-    for task, kept in enumerate(whole.memory.kept):
-        assert torch.equal(stream.train.x[stream.rows(task, kept)], single.train.x[single.rows(task, kept)])
+    kept = dict(enumerate(whole.memory.kept))
+    assert torch.equal(stream.train.x[model.samples.rows(kept)], single.train.x[whole.samples.rows(kept)])
     assert model.history.samples_trained == whole.history.samples_trained
     # Only the initial biases of the heads differ, and ridge does not use those.
     assert model.metrics()["acc"] == pytest.approx(whole.metrics()["acc"], abs=0 if method == "ridge" else 0.1)

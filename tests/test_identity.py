@@ -342,7 +342,7 @@ def test_changed_code_resumes_only_when_asked_to(config, write_mine, capsys):
     [
         (lambda model, stream: model, "objective", Distillation()),
         (lambda model, stream: model.replay, "threshold", 0.5),
-        (lambda model, stream: model.given_backbone, "dropout", 0.5),
+        (lambda model, stream: model.backbone, "dropout", 0.5),
         (lambda model, stream: stream, "augment", True),
     ],
 )

@@ -167,7 +167,7 @@ def test_an_extension_replays_full_size_pictures_whose_files_are_gone(as_list):
         return write_lists(photos(root, labels)) if as_list else photos(root, labels)
 
     first = fit(tiny_model(), tiny_stream(source("old", range(4)), **LAZY, num_tasks=2), RunFolder("first"))
-    rows = torch.cat([first.stream.rows(task, own.sort().values) for task, own in enumerate(first.memory.kept)])
+    rows = first.samples.rows(dict(enumerate(first.memory.kept))).sort().values
     views = first.stream.view(rows, torch.Generator().manual_seed(0))
     shutil.rmtree("old/train")
     second = fit(*extend("first", source("new", [4, 5])), RunFolder("second"))

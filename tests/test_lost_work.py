@@ -13,9 +13,7 @@ from support import (
     TinyNet,
     cli,
     fit,
-    kill_at,
     on,
-    quiet_trainer,
     refused,
     results,
     same_weights,
@@ -28,8 +26,8 @@ from torch.nn.functional import cross_entropy
 from cl_replay import Concurrent
 from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError
-from cl_replay.models import MLP, Imported, ResNet18
-from cl_replay.replay import DERPlusPlus, Distillation, Everything, OwnLoss, Recipe
+from cl_replay.models import Imported, ResNet18
+from cl_replay.replay import Distillation, OwnLoss, Recipe
 from cl_replay.training import Classifier, OwnModel, RunFolder
 
 
@@ -60,36 +58,6 @@ def test_a_checkpoint_outlives_the_file_of_its_initial_weights(npz):
     with pytest.raises(UsageError, match=r"there is no file at start\.pt"):
         fit(model(), tiny_stream(npz), RunFolder("new"))
     assert not Path("new").exists()
-
-
-@pytest.mark.parametrize("objective", [DERPlusPlus(), Distillation()])
-def test_what_is_constant_in_a_task_is_written_once(objective):
-    rng, y = np.random.default_rng(0), np.arange(3000) % 60
-    np.savez("many.npz", x=rng.normal(size=(3000, 4)), y=y)
-    written = []
-
-    def run(*callbacks, **flags):
-        settings = {"buffer": Everything(), "objective": objective, "backbone": MLP([20])}
-        model = tiny_model(Concurrent(), {"epochs": 4, "batch_size": 800}, **settings)
-        return fit(model, tiny_stream("many.npz", scenario="class"), *callbacks, **flags)
-
-    def note(module):
-        if module.cursor.task == 2 and module.cursor.epoch:
-            [beside] = Path("whole").glob("*.data")
-            written.append((beside.name, beside.stat().st_mtime_ns))
-            assert Path("whole/last.ckpt").stat().st_size < beside.stat().st_size / 2
-
-    whole = run(RunFolder("whole"), on("on_train_epoch_start", note))
-    assert len(written) == 3 and len(set(written)) == 1
-    assert not list(Path("whole").glob("*.data")), "a finished run's checkpoint is one file"
-
-    with pytest.raises(Killed):
-        run(RunFolder("run"), kill_at(whole.global_step - 4))
-    with pytest.raises(UsageError, match=r"needs the file last\.ckpt\..*\.data beside it"):
-        run(ckpt_path=shutil.copy("run/last.ckpt", "alone.ckpt"))
-    model, stream = tiny_model(backbone=MLP([20])), tiny_stream("many.npz", scenario="class")
-    assert "test/acc" in quiet_trainer().test(model, datamodule=stream, ckpt_path="run/last.ckpt")[0]
-    assert same_weights(run(RunFolder(), ckpt_path="run/last.ckpt"), whole)
 
 
 @pytest.mark.parametrize("error", [Killed, KeyboardInterrupt])
@@ -206,7 +174,7 @@ def test_mistakes_get_one_line(config, capsys, flags, message):
 
 
 def test_an_allocation_that_fails_in_training(config, capsys, monkeypatch):
-    monkeypatch.setattr(Classifier, "batch_loss", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(Classifier, "training_step", lambda *_: torch.empty(2**50))
     assert refused(capsys, "fit", "--config", config).startswith("error: out of memory")
 
 

@@ -112,7 +112,7 @@ def test_online_methods_equal_a_hand_written_loop(npz, method, settings):
     note = on(
         "on_fit_start", lambda m: start.append(copy.deepcopy(nn.Sequential(m.network.backbone, m.network.heads)))
     )
-    model = fit(online_model(**settings), stream, note)
+    model = fit(online_model(**settings, reestimate_batch_norm=False), stream, note)
     plain_loop(start[0], stream, method)
     ours = nn.Sequential(model.network.backbone, model.network.heads)
     torch.testing.assert_close(ours.state_dict(), start[0].state_dict(), atol=1e-5, rtol=0)
@@ -163,7 +163,7 @@ def replayed_rows(model, stream):
             steps.append((batch.task, batch.step.is_review, new, batch.tasks[batch.replayed].tolist()))
             return super().loss(batch)
 
-    model.objective = Watch()
+    model.method.losses["objective 0"] = Watch().loss
     fit(model, stream)
     return steps
 

@@ -90,7 +90,7 @@ def test_agem_agrees_with_avalanche(conflicts):
     step = SimpleNamespace(
         is_review=False, memory_size=9, draw=int, gradient=lambda _: reference, parameters=parameters
     )
-    ours = gradient_after(lambda: AGEM().gradient(step))
+    ours = gradient_after(lambda: AGEM(projects="gradient").gradient(step))
     plugin = avalanche.training.plugins.AGEMPlugin(1, 1)
     plugin.buffers, plugin.reference_gradients = [None], torch.cat([g.flatten() for g in reference])
     host = SimpleNamespace(model=model, device="cpu")

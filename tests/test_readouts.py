@@ -56,7 +56,7 @@ def test_each_readout_of_a_run_equals_a_run_with_that_readout_alone(config, caps
     for name, alone in (("Head", head), ("NearestMean", mean)):
         assert both["readouts"][name] == {key: alone[key] for key in both["readouts"][name]}
 
-    logged = list(csv.DictReader(Path("both/metrics.csv").read_text().splitlines()))[-1]
+    *_, logged = (row for row in csv.DictReader(Path("both/metrics.csv").read_text().splitlines()) if row["acc"])
     assert (float(logged["acc"]), float(logged["NearestMean/acc"])) == (head["acc"], mean["acc"])
     for command in (["report", "both"], ["test", "--ckpt_path=both/last.ckpt"]):
         capsys.readouterr()

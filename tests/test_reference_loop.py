@@ -1,6 +1,7 @@
-"""A run against a loop written by hand, with a separate layer for each head and stock SGD."""
+"""A run against a loop written by hand, which draws its own batches and has a separate layer for each head."""
 
 import copy
+import hashlib
 
 import pytest
 import torch
@@ -13,26 +14,39 @@ from cl_replay.models import ResNet18
 from cl_replay.replay import GivenDissimilar
 
 
-def train_by_hand(backbone, heads, mean, std, plans, epochs):
+def generator(purpose, *position):
+    """Stored runs resume only while each draw keeps this seed."""
+    digest = hashlib.blake2b(repr((0, purpose, position)).encode(), digest_size=8).digest()
+    return torch.Generator().manual_seed(int.from_bytes(digest, "little") >> 1)
+
+
+def four_of_each_class(y, task):
+    order = torch.randperm(len(y), generator=generator("buffer", task))
+    return torch.cat([order[y[order] == label][:4] for label in y.unique()])
+
+
+def train_by_hand(backbone, heads, tasks, plans):
+    memory = []
     for new, stages in enumerate(plans):
-        for stage in stages:
-            lr, decay = (0.05, 1e-4) if new in stage else (0.01, 1e-3)
+        for number, stage in enumerate(stages):
+            lr, decay, size = (0.05, 1e-4, 8) if new in stage else (0.01, 1e-3, 4)
+            x, y = map(torch.cat, zip(*(tasks[t] if t == new else memory[t] for t in stage), strict=True))
             trained = [*backbone.parameters(), *(p for task in stage for p in heads[task].parameters())]
             optimizer = torch.optim.SGD(trained, lr=lr, momentum=0.9, weight_decay=decay)
             schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1], 0.1)
             backbone.train(new in stage)
-            for _ in range(2):
-                for x, y, task, *_ in next(epochs):
-                    assert set(task.tolist()) <= set(stage)
-                    features = backbone((x - mean) / std)
+            for epoch in range(2):
+                for rows in torch.randperm(len(y), generator=generator("shuffle", new, number, epoch)).split(size):
+                    features, task, label = backbone(x[rows]), y[rows] // 2, y[rows] % 2
                     losses = [
-                        cross_entropy(heads[t](features[task == t]), y[task == t] - 2 * t, reduction="sum")
+                        cross_entropy(heads[t](features[task == t]), label[task == t], reduction="sum")
                         for t in stage
                     ]
                     optimizer.zero_grad()
-                    (sum(losses) / len(x)).backward()
+                    (sum(losses) / len(rows)).backward()
                     optimizer.step()
                 schedule.step()
+        memory.append([part[four_of_each_class(tasks[new][1], new)] for part in tasks[new]])
 
 
 @pytest.mark.parametrize(
@@ -44,23 +58,21 @@ def train_by_hand(backbone, heads, mean, std, plans, epochs):
     ],
 )
 def test_a_run_equals_the_hand_written_loop(npz, strategy, plans):
-    start, epochs = [], []
+    start = []
     model = fit(
-        tiny_model(strategy, backbone=ResNet18(width=2)),
+        tiny_model(strategy, {"batch_size": 8}, backbone=ResNet18(width=2), reestimate_batch_norm=False),
         stream := tiny_stream(npz),
         on("on_fit_start", lambda module: start.append(copy.deepcopy(module.network))),
-        on("on_train_epoch_start", lambda module: epochs.append([])),
-        on("on_train_batch_start", lambda module, batch, _: epochs[-1].append(batch)),
         precision="64-true",
     )
-    [network], remaining = start, iter(epochs)
+    [network] = start
     heads = [nn.Linear(16, 2).double() for _ in plans]
     for task, head in enumerate(heads):
         head.load_state_dict({name: x[2 * task : 2 * task + 2] for name, x in network.heads.state_dict().items()})
 
-    train_by_hand(network.backbone, heads, network.mean, network.std, plans, remaining)
+    x, y = (stream.train.x - network.mean) / network.std, stream.train.y
+    train_by_hand(network.backbone, heads, [(x[y // 2 == t], y[y // 2 == t]) for t in range(3)], plans)
 
-    assert next(remaining, None) is None
     exact = {"rtol": 0, "atol": 1e-9}
     torch.testing.assert_close(model.network.backbone.state_dict(), network.backbone.state_dict(), **exact)
     torch.testing.assert_close(model.network.heads.weight, torch.cat([h.weight for h in heads]), **exact)

@@ -11,16 +11,18 @@ import pytest
 import torch
 import transformers
 from pin_release import outcome, sizes_of
-from support import ROOT, cli, on, read_records, results
+from support import ROOT, cli, on, read_records, refused, results
 
 from cl_replay.training import Classifier
 
-pytestmark = pytest.mark.filterwarnings("ignore:a state from inside a stage", "ignore:.*from an earlier release")
+pytestmark = pytest.mark.filterwarnings("ignore:a state from inside a stage", "ignore:.*cannot be compared")
 
 RELEASES = FIRST, SECOND, THIRD = [ROOT / "tests/release" / name for name in ("f2d4316", "eca6877", "e87a0d3")]
 EXPECTED = {release: json.loads((release / "expected.json").read_text()) for release in RELEASES}
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
 each_later_release = pytest.mark.parametrize("release", RELEASES[1:], ids=lambda path: path.name)
+# The release miscounted attention and grouped convolutions, and had a note in place of A-GEM's second projection.
+CORRECTED = {"pretrained": "train_flops", "ewc": "train_flops", "a-gem": "notes"}
 
 
 def each_of(kind, releases=RELEASES):
@@ -31,7 +33,7 @@ def each_of(kind, releases=RELEASES):
 def assert_holds(now, then, where="results"):
     """Fields may have been added since, and the digests of code are made in another way."""
     if isinstance(then, dict):
-        for key in then.keys() - {"content"}:
+        for key in then.keys() - {"content", "revision"}:
             assert_holds(now[key], then[key], f"{where}.{key}")
     elif isinstance(then, list):
         assert len(now) == len(then), where
@@ -50,7 +52,9 @@ def test_a_checkpoint_from_inside_a_task_goes_on_to_the_releases_result(release,
     cursor = torch.load(release / f"{name}.ckpt")["cl_replay"]["cursor"]
     assert cursor["task"] > 0 and (cursor["epoch"] > 0 or cursor["stage"] > 0)
     cli("fit", "--ckpt_path", release / f"{name}.ckpt", "--trainer.max_steps=-1", "--run_dir=run")
-    assert_holds(outcome("run"), EXPECTED[release]["resumed"][name])
+    assert_holds(
+        outcome("run"), {x: y for x, y in EXPECTED[release]["resumed"][name].items() if x != CORRECTED.get(name)}
+    )
 
 
 @each_release
@@ -61,7 +65,8 @@ def test_a_fork_point_forks(release):
 
 @each_of("configs")
 def test_a_config_gives_the_releases_numbers(release, name):
-    cli("fit", *pin_release.CONFIGS[name], "--run_dir=run")
+    as_it_was = [] if name == "linear" else ["--model.reestimate_batch_norm=false"]
+    cli("fit", *pin_release.CONFIGS[name], *as_it_was, "--run_dir=run")
     assert_holds(outcome("run"), EXPECTED[release]["configs"][name])
 
 
@@ -160,6 +165,11 @@ def test_train_tasks_goes_on_inside_its_stage():
     # Four steps of the stage are left, and a review of four. From the stage's start there would be a ninth.
     card, model = pin_release.train_language_model("train-tasks", killed_at=9)
     assert_holds({"matrix": card.matrix, "weights": sizes_of(model.state_dict())}, EXPECTED[THIRD]["train-tasks"])
+
+
+def test_a_checkpoint_that_needs_a_second_file_says_so(capsys):
+    alone = shutil.copy(THIRD / "sidecar.ckpt", "alone.ckpt")
+    assert ".data beside it" in refused(capsys, "fit", "--ckpt_path", alone)
 
 
 def test_a_tables_run_is_extended():

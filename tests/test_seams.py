@@ -123,7 +123,7 @@ def test_all_of_them_resume_exactly(npz, step):
     run(RunFolder("run"), max_steps=step)
     resumed, whole = run(ckpt_path="run/last.ckpt"), run()
     assert same_weights(resumed, whole) and resumed.history.state_bytes == whole.history.state_bytes
-    torch.testing.assert_close(resumed.method.stored_columns.tasks, whole.method.stored_columns.tasks)
+    torch.testing.assert_close(resumed.method.stored_columns.saved(), whole.method.stored_columns.saved())
 
 
 @pytest.mark.slow
@@ -309,7 +309,8 @@ def test_some_rows_of_the_outputs_can_be_taken_and_written(npz):
             return 0.0
 
     stream = tiny_stream(npz)
-    kept, columns = fit(tiny_model(Concurrent(), objective=Marks()), stream).method.stored_columns.tasks[0]
+    model = fit(tiny_model(Concurrent(), objective=Marks()), stream)
+    columns = model.method.stored_columns.lookup(kept := model.memory.kept[0], "cpu")
     assert torch.equal(columns["times"] == 1, stream.labels(0)[kept] == 0)
 
 
@@ -380,7 +381,7 @@ def part(**members):
                     before_task=lambda _, view: [*map(view.network.freeze, view.network.children())] and {}
                 )
             },
-            "nothing to train",
+            "every weight is frozen",
         ),
         ({"update": part(before_task=lambda _, view: view.network.freeze(TinyNet()))}, "network's layers"),
     ],

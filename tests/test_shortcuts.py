@@ -19,7 +19,6 @@ from cl_replay import Concurrent
 from cl_replay.errors import UsageError
 from cl_replay.experiments.workers import Worker
 from cl_replay.replay import Penalty, Update
-from cl_replay.training import RunFolder
 
 FILES = {
     "helper.py": "CONFIG = {'weight': 1.0}\nclass Scale:\n    of_input = 1.0\ndef power():\n    return 2\n",
@@ -195,18 +194,6 @@ def test_a_frozen_backbone_that_a_part_moves_is_refused(npz):
 
     with pytest.raises(UsageError, match="backbone has changed"):
         fit(tiny_model(Concurrent(), update=Shrink(), freeze_backbone=True), tiny_stream(npz))
-
-
-def test_the_sidecar_follows_its_content(npz):
-    class Wide(TinyNet):
-        def build(self, shape):
-            return nn.Sequential(nn.Flatten(), nn.Linear(192, 192))
-
-    move = on("on_train_epoch_start", lambda module: module.network.backbone[1].bias.data.add_(1))
-    model = tiny_model(Concurrent(), {"epochs": 3}, backbone=Wide(), freeze_backbone=True)
-    fit(model, tiny_stream(npz, augment=True), move, RunFolder("run"), max_steps=6)
-    assert len(list(Path("run").glob("*.data"))) == 1
-    assert same_weights(model, type(model).load_from_checkpoint("run/last.ckpt", backbone=Wide()))
 
 
 def test_a_trained_model_refuses_a_stream_with_other_classes_or_samples(npz):

@@ -1,26 +1,21 @@
-"""The engine stays a few small objects, and the table of settings stays whole."""
+"""A training step stays short enough to read."""
 
-import inspect
+import sys
+from pathlib import Path
 
-import pytest
+from support import ROOT, fit, on, tiny_model, tiny_stream
 
-from cl_replay.cli.parser import StreamCLI
-from cl_replay.data import TaskStream
-from cl_replay.setting_table import CLASS, SETTINGS, UNSAVED, flags
-from cl_replay.training import Classifier, ExtendedStream, OwnModel, Regressor
-
-OWNERS = {"model": (Classifier, OwnModel, Regressor), "data": (TaskStream, ExtendedStream)}
+from cl_replay import Concurrent
 
 
-@pytest.mark.parametrize("part", OWNERS)
-def test_each_setting_has_a_row_and_each_row_a_setting(part):
-    arguments = {f"{part}.{name}" for owner in OWNERS[part] for name in inspect.signature(owner).parameters}
-    rows = {flag for flag in SETTINGS if flag.startswith(f"{part}.") and flag.count(".") == 1}
-    assert arguments - {f"{part}.settings"} == rows - {"data.truths"}
+def test_a_step_of_the_default_method_enters_at_most_eight_of_our_files(npz):
+    """From the start of one step to the start of the next, so with the loading of a batch."""
+    entered = set()
 
+    def trace(module, batch, number):
+        is_watched = module.cursor.task == 1 and number == 3
+        sys.setprofile((lambda frame, *_: entered.add(Path(frame.f_code.co_filename))) if is_watched else None)
 
-def test_the_other_rows_are_flags_of_the_command_line():
-    config = StreamCLI("fit", "", []).config
-    assert all(flag in config for flag in SETTINGS if flag.startswith("trainer.") or flag in flags(UNSAVED))
-    for flag, value in config["model.init_args"].as_dict().items():
-        assert f"model.{flag}" in flags(CLASS) or not (isinstance(value, dict) and "class_path" in value)
+    fit(tiny_model(Concurrent(), {"batch_size": 8}), tiny_stream(npz), on("on_train_batch_start", trace))
+    ours = {file.name for file in entered if file.is_relative_to(ROOT / "cl_replay")}
+    assert "classifier.py" in ours and len(ours) <= 8, ours

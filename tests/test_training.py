@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, ModelPruning, StochasticWeightAveraging
 from lightning.pytorch.loggers import CSVLogger
 from support import ALWAYS_REVIEW, TinyNet, fit, on, same_weights, tiny_model, tiny_stream, weights
 
@@ -195,7 +195,11 @@ def test_a_plain_loader_is_refused():
     [
         ([], {"max_epochs": 5}, "max_epochs .* model.learning.epochs"),
         ([], {"min_epochs": 5}, "min_epochs .* model.learning.epochs"),
-        ([EarlyStopping("acc")], {}, "EarlyStopping .* model.learning.epochs"),
+        ([], {"max_epochs": 1000}, "max_epochs"),
+        ([], {"limit_val_batches": 0.5}, "limit_val_batches"),
+        ([EMAWeightAveraging()], {}, "EMAWeightAveraging .* model.update"),
+        ([type("Mine", (StochasticWeightAveraging,), {})(0.1)], {}, "Mine"),
+        ([ModelPruning("l1_unstructured")], {}, "ModelPruning"),
         ([ModelCheckpoint(every_n_train_steps=2)], {}, "inside an epoch"),
         ([], {"limit_train_batches": 1}, "fast_dev_run"),
         ([], {"overfit_batches": 2}, "overfit_batches"),

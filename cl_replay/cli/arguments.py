@@ -11,7 +11,7 @@ import yaml
 from jsonargparse import get_loader, set_loader
 
 import cl_replay
-from cl_replay import linear, models, replay
+from cl_replay import linear, migrations, models, replay
 from cl_replay.data.transforms import SETTINGS as TRANSFORM_SETTINGS
 from cl_replay.errors import require
 from cl_replay.files import read_yaml
@@ -133,6 +133,7 @@ def _spell(key: str, value: Any) -> Any:
 def _config_text(path: Path) -> str:
     config = read_yaml(path)
     require(isinstance(config, dict), f"{path} must hold `key: value` pairs")
+    config = migrations.config(config)
     for part in ("model", "data", "trainer"):
         require(config.get(part, {}) is not None, f"{path}: {part} {IS_EMPTY}")
     data = config.get("data")
@@ -153,7 +154,7 @@ def _default_config(flags: list[str]) -> list[str]:
     words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])]
     if "--ckpt_path" in words[:-1]:
         path = words[words.index("--ckpt_path") + 1]
-        return [checkpoints.config_of(checkpoints.read_checkpoint(path))]
+        return [checkpoints.RunState.read(path).config_text()]
     given = {word.replace(".init_args", "") for word in words}
     return [] if given & {"--data", "--data.source", "--data.benchmark"} else [_config_text(find_config("demo"))]
 

@@ -1,5 +1,7 @@
 """`cl-replay fit`."""
 
+import os
+import re
 import shlex
 import sys
 from typing import Any
@@ -15,10 +17,9 @@ from cl_replay.errors import require
 from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.training import Classifier, RunFolder, StreamProgress
 from cl_replay.training.csv_log import CsvLog
-from cl_replay.training.guards import check_trainer
-from cl_replay.training.lightning_internals import ignore_slurm_checkpoints
 from cl_replay.training.results import format_results
 from cl_replay.training.run_folder import LAST
+from cl_replay.training.trainer_setup import check_trainer
 
 LONG_EVALUATION = 60
 """In seconds."""
@@ -28,6 +29,12 @@ def fit(arguments: list[str]) -> None:
     cli = StreamCLI("fit", "Train on a stream of tasks, or resume a run.", arguments)
     model, stream, options = cli.build("model"), cli.build("data"), vars(cli.build("trainer"))
     config, text = cli.config, cli.config_text()
+    if "WANDB_SWEEP_ID" in os.environ and getattr(stream, "validation", None) == 0 and not config["ckpt_path"]:
+        require(
+            any(re.fullmatch(r"--data\.(init_args\.)?validation(=.*)?", argument) for argument in arguments),
+            "a W&B sweep would choose by the test set: add --data.validation=0.1 to its command. "
+            "If it chooses nothing, add --data.validation=0",
+        )
     model.accept_changed_code = config["accept_changed_code"]
     if config["compile"]:
         require(isinstance(model, Classifier), f"--compile is for a Classifier, not a {type(model).__name__}")
@@ -45,7 +52,6 @@ def fit(arguments: list[str]) -> None:
         wandb = WandbLog(folder, yaml.safe_load(text), config["wandb_args"], bool(config["wandb_artifact"]))
     trainer = _trainer(options, folder, wandb, model.needs_float64)
     check_trainer(trainer)
-    ignore_slurm_checkpoints(trainer)
     try:
         trainer.fit(model, datamodule=stream, ckpt_path=config["ckpt_path"])
     except SystemExit as stop:
@@ -69,7 +75,6 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None,
     loggers: list[Any] = []
     if options["logger"] is not False:
         loggers.append(CsvLog(folder))
-        callbacks.append(loggers[0])
     if not isinstance(options["logger"], bool):
         loggers += as_list(options["logger"])
     callbacks.append(folder)

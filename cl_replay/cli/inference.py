@@ -21,7 +21,7 @@ from cl_replay.files import csv_text, printable, write_text
 from cl_replay.reporting.tables import spreadsheet_text
 from cl_replay.settings import describe
 from cl_replay.training import Classifier
-from cl_replay.training.checkpoints import KEY, read_checkpoint
+from cl_replay.training.checkpoints import RunState
 from cl_replay.training.classification.inputs import Inputs, read_inputs
 from cl_replay.training.classification.prediction import (
     class_names,
@@ -65,7 +65,7 @@ def test(arguments: list[str]) -> None:
         return _test_on_rows(cli)
     require(cli.config["task"] is None, "--task needs --input or --versus")
     model, stream = cli.build("model"), cli.build("data")
-    precision = _weights_precision(read_checkpoint(cli.config["ckpt_path"]))
+    precision = _weights_precision(RunState.read(cli.config["ckpt_path"]))
     trainer = inference_trainer(cli.config["trainer"], precision, model.needs_float64 or precision == "64-true")
     [values] = trainer.test(model, datamodule=stream, ckpt_path=cli.config["ckpt_path"], verbose=False)
     print(f"Device: {device_name(trainer.strategy.root_device)}", file=sys.stderr)
@@ -102,7 +102,7 @@ def _test_on_rows(cli: StreamCLI) -> None:
             found.warnings.append(
                 f"{len(unknown):,} rows count as wrong, since it lacks {listed(dict.fromkeys(unknown))}."
             )
-        if count := count_trained(Path(path).expanduser().parent, checkpoint, found.x):
+        if count := count_trained(Path(path).expanduser().parent, checkpoint.fingerprint, found.x):
             found.warnings.append(f"Rows that equal one of its training samples flatter it: {count:,}.")
         _warn(f"For {who}: {warning}" for warning in found.warnings)
         answers.append((names, scores_of(model, found.x, task)))
@@ -122,9 +122,9 @@ def _test_on_rows(cli: StreamCLI) -> None:
             sys.exit(FAILED)
 
 
-def _weights_precision(checkpoint: dict[str, Any]) -> Any:
+def _weights_precision(checkpoint: RunState) -> Any:
     """Mixed precision is for training alone, so `fit` measured such a run in full precision."""
-    precision = checkpoint[KEY]["settings"]["trainer"]["precision"]
+    precision = checkpoint.settings["trainer"]["precision"]
     return precision if precision.endswith("-true") else None
 
 
@@ -154,9 +154,9 @@ def predict(arguments: list[str]) -> None:
     _write_rows(rows, config["output"], list(rows[0]))
 
 
-def _read_input(cli: StreamCLI, model: Classifier, checkpoint: dict[str, Any], is_labelled: bool) -> Inputs:
+def _read_input(cli: StreamCLI, model: Classifier, checkpoint: RunState, is_labelled: bool) -> Inputs:
     """A model reads its own input columns. The command says how the file is written, and which are its labels."""
-    given, own = cli.config["data.init_args"], checkpoint[KEY]["settings"]["data"]["init_args"]
+    given, own = cli.config["data.init_args"], checkpoint.arguments("data")
     is_commands = given.get("text") and own.get("text")
     names = [
         "separator",
@@ -218,12 +218,12 @@ def export(arguments: list[str]) -> None:
         print(f"Apply the run's test_transform to a picture first: {json.dumps(found['test_transform'])}")
 
 
-def _restored(cli: StreamCLI, command: str) -> tuple[Classifier, dict[str, Any]]:
+def _restored(cli: StreamCLI, command: str) -> tuple[Classifier, RunState]:
     require(cli.config["ckpt_path"], f"cl-replay {command} needs --ckpt_path")
     model = cli.build("model")
     require(isinstance(model, Classifier), f"cl-replay {command} is for classifiers")
-    checkpoint = read_checkpoint(cli.config["ckpt_path"])
-    check_for_inference(checkpoint[KEY], {"model": describe(model)})
+    checkpoint = RunState.read(cli.config["ckpt_path"])
+    check_for_inference(checkpoint, {"model": describe(model)})
     return model.restore(checkpoint), checkpoint
 
 

@@ -23,7 +23,7 @@ from cl_replay.setting_table import UNSAVED, names
 from cl_replay.settings import import_object
 from cl_replay.training.continual import ContinualModule
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
 # As flags, not parser defaults: those would hand the classifier's default recipes on to any other class.
 DEFAULT_CLASSES = ("--model=cl_replay.training.Classifier", "--data=cl_replay.data.TaskStream")
 TRAINER_DEFAULTS = {"devices": 1, "max_epochs": -1, "default_root_dir": "runs", "enable_model_summary": False}

@@ -52,12 +52,15 @@ class Stream(Configurable, LightningDataModule, ABC):
     def test_dataloader(self) -> Any:
         return self.trainer.lightning_module.test_dataloader()  # type: ignore[union-attr]
 
-    def transfer_batch_to_device(self, batch: Any, device: Any, dataloader_idx: int) -> Any:
-        return batch  # Batches are made on the device.
+    def val_dataloader(self) -> Any:
+        return self.trainer.lightning_module.val_dataloader()  # type: ignore[union-attr]
+
+    def predict_dataloader(self) -> Any:
+        return self.trainer.lightning_module.predict_dataloader()  # type: ignore[union-attr]
 
     def on_exception(self, exception: BaseException) -> None:
         # Lightning tells the data module of a failure, but not the model.
-        self.trainer.lightning_module.on_failure()  # type: ignore[union-attr, operator]
+        self.trainer.lightning_module.end_fit()  # type: ignore[union-attr, operator]
 
     def content_id(self) -> str:
         """What identifies the data beyond its settings, such as a digest of a file. Empty if they say it all."""
@@ -66,6 +69,11 @@ class Stream(Configurable, LightningDataModule, ABC):
     def content(self) -> dict[str, str]:
         """Digests of the user's code that the stream runs, by setting."""
         return content_of(type(self), "data")
+
+    @property
+    def evaluated_on(self) -> Any:
+        """`test` or `validation`, or None where errors are computed exactly."""
+        return self.facts().get("evaluated_on")
 
     def summary_text(self) -> str:
         """What was read, to print before training."""

@@ -310,7 +310,7 @@ class TaskStream(Stream):
         return load_tables(path, table, self._reading())
 
     def _tokenizer(self) -> dict[str, Any]:
-        backbone: Any = getattr(self.trainer and self.trainer.lightning_module, "given_backbone", None)
+        backbone: Any = getattr(self.trainer and self.trainer.lightning_module, "backbone", None)
         require(
             hasattr(backbone, "tokenizer"),
             "data.text needs a model with a tokenizer: set model.backbone to TextEncoder",

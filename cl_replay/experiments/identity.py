@@ -12,9 +12,9 @@ from cl_replay.content import CODE, FILES, content_of, files_of
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import MANIFEST
 from cl_replay.hashing import sha256
+from cl_replay.migrations import without_added_defaults
 from cl_replay.results_file import RESULTS, results_in
 from cl_replay.setting_table import DECISIVE, names
-from cl_replay.settings import without_added_defaults
 from cl_replay.source_files import source_text
 
 Config = dict[str, Any]
@@ -51,7 +51,7 @@ def decisive(config: Config) -> Config:
     devices, strategy = str(trainer["devices"]), config["trainer"]["strategy"]
     trainer["devices"] = str(len(devices.strip("[],").split(","))) if {"[", ","} & set(devices) else devices
     trainer["strategy"] = None if isinstance(strategy, str) else strategy
-    parts = {part: without_added_defaults(config[part], part) for part in ("model", "data")}
+    parts = {part: without_added_defaults(config[part]) for part in ("model", "data")}
     return {**parts, "trainer": trainer, "compile": bool(config.get("compile"))}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from cl_replay.setting_table import ADDED_DEFAULTS
+from cl_replay.migrations import ADDED_DEFAULTS
 
 Flat = dict[str, Any]
 

@@ -8,7 +8,6 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.optim.swa_utils import update_bn
 
 from cl_replay.errors import UsageError, require
 from cl_replay.models.heads import Linear, OutputLayer
@@ -129,17 +128,10 @@ class Network(nn.Module):
             mean, std = (each.to(x.device) for each in self._exact)
             return ((x - mean) / std).to(self.mean.dtype).contiguous()
         # Contiguous, since a user's backbone may call `view`.
-        if x.dtype in (torch.uint8, self.mean.dtype) and x.is_contiguous():
-            return (x - self.mean).div_(self.std)
-        return (
-            x.to(self.mean.dtype, memory_format=torch.contiguous_format, copy=True).sub_(self.mean).div_(self.std)
-        )
+        return (x.to(self.mean.dtype).contiguous() - self.mean).div_(self.std)
 
     def features(self, x: Tensor) -> Tensor:
         return self.answer(x)[0]
-
-    def unmasked(self, x: Tensor) -> Tensor:
-        return self(x)[1]
 
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The features, and the logits of all outputs."""
@@ -174,25 +166,18 @@ class Network(nn.Module):
     def batch_norms(self) -> nn.Module:
         return nn.ModuleList(layer for layer in self.modules() if isinstance(layer, _BatchNorm))
 
-    def reestimate_statistics(self, batches: Iterable[Tensor]) -> None:
-        """Replace BatchNorm's statistics by their average over `batches`."""
-        update_bn(map(self.normalize, batches), self.backbone)
-
     @property
     def blueprint(self) -> str | None:
         """How a pretrained backbone was built. A subclass's module may wrap the one that knows."""
         return next((str(each.blueprint) for each in self.backbone.modules() if hasattr(each, "blueprint")), None)
 
-    def frozen_parameters(self) -> list[str]:
-        return [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
-
     def record(self) -> dict[str, Any]:
         """What a checkpoint needs besides the weights."""
-        frozen = {"frozen_parameters": self.frozen_parameters(), "frozen_layers": self.frozen_layers}
-        return {"blueprint": self.blueprint, **frozen}
+        frozen = [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
+        return {"blueprint": self.blueprint, "frozen_parameters": frozen, "frozen_layers": self.frozen_layers}
 
     def load_record(self, record: dict[str, Any]) -> None:
-        if "frozen_parameters" in record:  # Before format 3, the network was taken as it is built.
+        if record["frozen_parameters"] is not None:  # Otherwise it stays as it was built.
             self.frozen_layers = dict(record["frozen_layers"])
             for name, parameter in self.named_parameters():
                 parameter.requires_grad_(name not in record["frozen_parameters"])

@@ -1,90 +1,91 @@
 """Values that a method records for each sample."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from cl_replay.devices import send
 from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Tensors
 
+TASK_STRIDE = 2**32
+"""A sample's key is its task times this, plus its position in that task's training set."""
+_LAST_KEY = torch.tensor([torch.iinfo(torch.long).max])
 
-@dataclass
+
+def sample_keys(positions: dict[int, Tensor]) -> Tensor:
+    """For these positions of each task. A sample keeps its key when its run is extended."""
+    return torch.cat([_LAST_KEY[:0], *(task * TASK_STRIDE + own for task, own in positions.items())])
+
+
 class Columns:
-    tasks: dict[int, tuple[Tensor, Tensors]] = field(default_factory=dict)
-    """For each task: positions in its training set, and each column's rows for them."""
+    """A table with a row for each of `keys`, which rise. Its last row is blank, and stands for any other sample."""
+
+    def __init__(self, saved: Iterable[dict[str, Any]] = ()) -> None:
+        self.keys, self.values = _LAST_KEY, Tensors()
+        for part in saved:
+            self.add(**part)
 
     @property
     def nbytes(self) -> int:
-        return sum(rows.nbytes for _, columns in self.tasks.values() for rows in columns.values())
+        return sum(rows[:-1].nbytes for rows in self.values.values())
 
-    def add(self, positions: dict[int, Tensor], columns: Tensors) -> None:
-        """Each column has a row for each of `positions`, task after task."""
-        for name, rows in columns.items():
-            known = self._templates().get(name, rows)
-            require(
-                known.shape[1:] == rows.shape[1:],
-                f"the column {name!r} had rows of shape {tuple(known.shape[1:])}, and now {tuple(rows.shape[1:])}",
-            )
-        start = 0
-        for task, own in positions.items():
-            if columns:
-                self.tasks[task] = own, {name: rows[start : start + len(own)] for name, rows in columns.items()}
-            start += len(own)
+    def lookup(self, keys: Tensor, device: torch.device) -> Tensors:
+        self.values = {name: rows.to(device) for name, rows in self.values.items()}
+        return self._rows(self._places(keys))
 
-    def keep(self, kept: list[Tensor]) -> None:
-        """Drop the rows of samples that have left the memory."""
-        self.tasks = {task: (kept[task], self._rows(task, kept[task])) for task in self.tasks}
+    def add(self, keys: Tensor, values: Tensors) -> None:
+        if values:
+            self.values = _stacked(self.values, len(self.keys), values, len(keys))
+            self.keys, order = torch.cat([self.keys, keys]).sort()
+            self.values = self._rows(order)
 
-    def table(self, positions: dict[int, Tensor]) -> Tensors:
-        """A row for each of `positions`. Where none was recorded it is `-inf`, or 0 among whole numbers."""
-        found = {task: self._rows(task, own) for task, own in positions.items() if task in self.tasks}
-        table = {}
-        for name, template in self._templates().items():
-            parts = []
-            for task, own in positions.items():
-                rows = found.get(task, {}).get(name)
-                parts.append(blank_rows(template, len(own)) if rows is None else rows)
-            table[name] = torch.cat(parts)
-        return table
+    def keep(self, keys: Tensor) -> None:
+        """Drops the rows of all other samples."""
+        if self.values:
+            stays = torch.isin(self.keys, torch.cat([keys, _LAST_KEY])).nonzero().flatten()
+            self.keys, self.values = self.keys[stays], self._rows(stays)
 
-    def _templates(self) -> Tensors:
-        return {name: rows for _, columns in self.tasks.values() for name, rows in columns.items()}
+    def write(self, name: str, keys: Tensor, values: Tensor) -> None:
+        """Samples that have no row are skipped."""
+        require(name in self.values, f"write: no on_store has recorded a column {name!r} yet")
+        column, places = self.values[name], self._places(keys)
+        shape = (len(keys), *column.shape[1:])
+        require(values.shape == shape, f"write: {name!r} needs values of shape {shape}, not {tuple(values.shape)}")
+        column[places[places >= 0]] = values.detach()[places >= 0].to(column)
 
-    def _rows(self, task: int, positions: Tensor) -> Tensors:
-        known, columns = self.tasks[task]
-        if positions is known:
-            return columns
-        ordered, order = known.sort()
-        is_known = torch.isin(positions, known)
-        places = order[torch.searchsorted(ordered, positions[is_known])]
-        table = {name: blank_rows(rows, len(positions)) for name, rows in columns.items()}
-        for name, rows in columns.items():
-            table[name][is_known] = rows[places]
-        return table
+    def saved(self) -> list[dict[str, Any]]:
+        return [{"keys": self.keys[:-1], "values": {name: rows[:-1] for name, rows in self.values.items()}}]
 
+    def _places(self, keys: Tensor) -> Tensor:
+        places = torch.searchsorted(self.keys, keys)
+        return places.where(self.keys[places] == keys, -1)
 
-def blank_rows(column: Tensor, count: int) -> Tensor:
-    return column.new_full((count, *column.shape[1:]), -torch.inf if column.is_floating_point() else 0)
-
-
-def overwrite(column: Tensor, own_ids: Tensor, ids: Tensor, values: Tensor) -> None:
-    """`column` has a row for each of `own_ids`, and `values` for each of `ids`."""
-    places, found = (own_ids[: len(column), None] == ids).nonzero().T
-    column[places.to(column.device)] = values[found.to(values.device)].to(column)
+    def _rows(self, places: Tensor) -> Tensors:
+        return {name: rows[send(places, rows.device)] for name, rows in self.values.items()}
 
 
 def joined(first: Batch, second: Batch) -> Batch:
-    columns = {}
-    for name, like in {**first.columns, **second.columns}.items():
-        parts = [
-            each.columns[name] if name in each.columns else blank_rows(like, len(each.y))
-            for each in (first, second)
-        ]
-        columns[name] = torch.cat(parts)
     x, y, task, replayed = (torch.cat(pair) for pair in zip(first[:4], second[:4], strict=True))
-    features = (
-        None if first.features is None or second.features is None else torch.cat([first.features, second.features])
-    )
+    columns = _stacked(first.columns, len(first.y), second.columns, len(second.y))
     ids = None if first.ids is None or second.ids is None else torch.cat([first.ids, second.ids])
-    return Batch(x, y, task, replayed, columns, ids=ids).with_features(features)
+    whole = Batch(x, y, task, replayed, columns, ids=ids)
+    if first.features is None or second.features is None:
+        return whole
+    return whole.with_features(torch.cat([first.features, second.features]))
+
+
+def _stacked(top: Tensors, top_rows: int, bottom: Tensors, bottom_rows: int) -> Tensors:
+    """One table below another. Where one lacks a column, it gets `-inf`, or 0 among whole numbers."""
+    table = {}
+    for name, like in {**top, **bottom}.items():
+        blank = -torch.inf if like.is_floating_point() else 0
+        upper, lower = (
+            half[name] if name in half else like.new_full((rows, *like.shape[1:]), blank)
+            for half, rows in ((top, top_rows), (bottom, bottom_rows))
+        )
+        require(upper.shape[1:] == lower.shape[1:], f"the rows of the column {name!r} have changed their shape")
+        table[name] = torch.cat([upper, lower.to(upper.device)])
+    return table

@@ -84,15 +84,15 @@ class WandbLog(Logger, Checkpoint):
             self.run = self._connect()
             # Our own axes, because W&B's step starts again when an offline run resumes.
             self.run.define_metric(STEP)
-            self.run.define_metric("train/*", step_metric=STEP)
-            self.run.define_metric("anytime/*", step_metric=STEP)
+            for group in ("train", "anytime", module.evaluated_split):
+                self.run.define_metric(f"{group}/*", step_metric=STEP)
             self.run.define_metric("task")
-            further = [f"{module.run_metrics.prefix_of(name)}*" for name in module.readout_names[1:]]
+            further = [f"{prefix}*" for prefix in module.run_metrics.prefixes[1:]]
             for name in (*module.metrics(), f"{module.measure}/*", *further):
                 self.run.define_metric(name, step_metric="task")
         # After a kill these may never have been sent, and a fork has not sent them at all.
         for task in range(len(module.history.matrix)):
-            self.log_metrics(module.task_values(task))
+            self.log_metrics(module.run_metrics.after_task(task))
 
     def _log_results(self, module: Any) -> None:
         import wandb

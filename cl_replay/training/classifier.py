@@ -1,9 +1,10 @@
 """The continual module for classification."""
 
 import copy
-import json
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal
 
 import torch
@@ -13,15 +14,16 @@ from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.devices import avoid_channels_last
-from cl_replay.errors import require, require_choice, require_tasks
+from cl_replay.errors import UsageError, require, require_choice, require_tasks
 from cl_replay.metric_table import MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
 from cl_replay.models.heads import Linear, OutputLayer
 from cl_replay.models.initialization import initialize
 from cl_replay.models.network import Network
 from cl_replay.models.text import TextEncoder
-from cl_replay.replay.access import Batch
+from cl_replay.replay.access import Batch, Outputs
 from cl_replay.replay.buffers import Buffer, PerClass
+from cl_replay.replay.columns import joined
 from cl_replay.replay.initial_weights import inherit
 from cl_replay.replay.objectives import CrossEntropy, Objective
 from cl_replay.replay.part import Combination, Part, defines
@@ -34,15 +36,23 @@ from cl_replay.replay.strategies import Concurrent
 from cl_replay.replay.updates import Update
 from cl_replay.seeding import seeded
 from cl_replay.settings import describe
-from cl_replay.training import checkpoints, comparison, guards, lightning_internals
-from cl_replay.training.classification import evaluation, features, per_class
-from cl_replay.training.classification.between_stages import BetweenStages
+from cl_replay.training import comparison, lightning_internals
+from cl_replay.training.checkpoints import RunState
+from cl_replay.training.classification import batch_norm, features, per_class
+from cl_replay.training.classification.dropped_writes import StrayWeights
+from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, scores
+from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.further_metrics import further_metrics
 from cl_replay.training.classification.method import Method
+from cl_replay.training.classification.precision import check_bfloat16
 from cl_replay.training.classification.probe import ClassifierProbe
-from cl_replay.training.classification.sample_store import SampleStore
-from cl_replay.training.classification.stage_run import StageRun
+from cl_replay.training.classification.samples import Positions, SampleStore, StepMemory
+from cl_replay.training.classification.steps import Steps
+from cl_replay.training.classification.views import Views
 from cl_replay.training.continual import ContinualModule, Evaluate
+from cl_replay.training.flops import StepFlops, counting_flops
+from cl_replay.training.optimization import IdleHeads
+from cl_replay.training.run_metrics import Rows
 from cl_replay.type_checks import UNCHECKED
 
 NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to FeatureDistance"
@@ -59,8 +69,9 @@ class Classifier(ContinualModule):
         learning: The recipe for stages that learn the new task.
         review: The recipe for reviews of the memory.
         freeze_backbone: Train the heads alone, with the backbone in evaluation mode.
-        reestimate_batch_norm: After each task, replace BatchNorm's statistics by those of the whole memory.
-        evaluate: When to measure accuracy.
+        reestimate_batch_norm: By default, BatchNorm's statistics are estimated again after a stage that was too
+            short for them to settle. True estimates them from the memory after each task, and false never does.
+        evaluate: When to measure accuracy: after each task, each stage or each epoch, at the end, or never.
         seed: For weights, shuffles and the buffer. By default the run's seed.
         update: What happens to the gradient or the weights in each step, or a list that applies in order.
         readout: How features become a prediction, or a list to measure side by side. The first is the run's own.
@@ -80,8 +91,6 @@ class Classifier(ContinualModule):
     stream: TaskStream
     layout: Layout
     network: Network
-    method: Method
-    _run: StageRun
 
     def __init__(
         self,
@@ -92,7 +101,7 @@ class Classifier(ContinualModule):
         learning: Recipe = Recipe(),
         review: Recipe = ReviewRecipe(),
         freeze_backbone: bool = False,
-        reestimate_batch_norm: bool = False,
+        reestimate_batch_norm: bool | None = None,
         evaluate: Evaluate = "task",
         seed: int | None = None,
         update: Update | list[Update] | None = None,
@@ -105,52 +114,54 @@ class Classifier(ContinualModule):
         first_task: Recipe | None = None,
         metrics: Annotated[list, UNCHECKED] | None = None,
     ) -> None:
-        self.head, self.first_task, self.further_metrics = head, first_task, further_metrics(metrics)
-        self.asked_metrics = {metric.name: metric.higher_is_better for metric in self.further_metrics}
-        self.objective, self.update, self.readout = objective, update, readout
-        self.retrieval, self.outputs, self.init, self.evaluate_every = retrieval, outputs, init, evaluate_every
+        recipes = {"learning": learning, "review": review} | ({"first_task": first_task} if first_task else {})
+        super().__init__(replay, buffer, recipes, evaluate, seed)
+        vars(self)["backbone"] = backbone  # Not by assignment, or a module would count among the weights twice.
+        self.objective, self.update, self.readout, self.retrieval = objective, update, readout, retrieval
+        self.head, self.outputs, self.init, self.first_task = head, outputs, init, first_task
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
-        super().__init__(replay, buffer, learning, review, evaluate, seed)
+        self.evaluate_every, self.further_metrics = evaluate_every, further_metrics(metrics)
+        self.asked_metrics = {metric.name: metric.higher_is_better for metric in self.further_metrics}
+        is_online = self.memory.buffer.is_online
+        if retrieval is None and is_online:
+            retrieval = Uniform(learning.batch_size)
+        others = Combination(
+            replay,
+            freeze_backbone,
+            bool(reestimate_batch_norm),
+            learning,
+            retrieval,
+            is_online,
+            type(head).__name__,
+        )
+        self.method = Method(self.objectives(), update, readout, others, self.memory.buffer)
         self.history.train_flops = 0
-        self._backbone = [backbone]  # In a list, or a module would count among the weights twice.
         self._missing_weights: MissingWeights | None = None
-        self.unknown_to_ddp: set[nn.Parameter] = set()
-        """The parameters that were frozen when DDP took the model. A part may unfreeze them."""
-        self._blueprint: dict[str, Any] | None = None
         self._check_settings()
+
+    def objectives(self) -> list[Objective]:
+        return list(self.objective) if isinstance(self.objective, list | tuple) else [self.objective]
 
     def _check_settings(self) -> None:
         require(
             self.init is None or not (self.freeze_backbone or self._is_pretrained),
             "model.init would replace the backbone's pretrained or frozen weights",
         )
+        require(
+            self.first_task is None or self.replay.learns_in_turn,
+            f"{type(self.replay).__name__} has no first task: unset model.first_task",
+        )
         if self.evaluate_every is not None:
             require(self.evaluate_every > 0, f"model.evaluate_every must be above 0, not {self.evaluate_every}")
             require(self.evaluate in ("task", "stage"), "model.evaluate_every needs model.evaluate task or stage")
-
-    def assemble(self) -> None:
-        super().assemble()
-        retrieval, is_online = self.retrieval, self.memory.buffer.is_online
-        if retrieval is None and is_online:
-            retrieval = Uniform(self.learning.batch_size)
-        flags = self.freeze_backbone, self.reestimate_batch_norm
-        others = Combination(self.replay, *flags, self.learning, retrieval, is_online, type(self.head).__name__)
-        self.method = Method(
-            self.objectives(), self.update, self.readout, others, getattr(self.memory.buffer, "sees_steps", False)
-        )
-        for name, given in (("replay", self.replay), ("buffer", self.buffer)):
-            require(
-                not isinstance(given, Part) or any(type(given) is type(part) for part in self.method.given),
-                f"as model.{name}, {type(given).__name__} is not called as a part: give it as model.update too",
-            )
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
             require(not any(each and each.needs_gradient for each in self.replay.similarities()), NO_GRADIENT)
-
-    def objectives(self) -> list[Objective]:
-        return list(self.objective) if isinstance(self.objective, list | tuple) else [self.objective]
-
-    # Inference.
+        for name, given in (("replay", self.replay), ("buffer", self.buffer)):
+            require(
+                not isinstance(given, Part) or type(given) in map(type, self.method.parts.values()),
+                f"as model.{name}, {type(given).__name__} is not called as a part: give it as model.update too",
+            )
 
     def forward(self, x: Tensor, task: int = 0, readout: str | None = None) -> Tensor:
         """Scores for raw samples: of `task`'s classes, or with a shared head of all classes so far.
@@ -163,93 +174,126 @@ class Classifier(ContinualModule):
             self.layout.dtype != str(torch.uint8) or not x.is_floating_point(),
             "this model takes uint8 pixels from 0 to 255, not floats, and standardises them itself",
         )
-        with evaluation.evaluation_weights(self.network, self.method):
-            [scores] = evaluation.scores(self.network, self.method, x, [readout or self.readout_names[0]])
-        return scores[:, ~self.network.hidden[task]]
+        _, found = scores(self.network, self.method, x, [readout or self.readout_names[0]])
+        return found[:, ~self.network.hidden[task]]
 
-    def predict_step(self, batch: tuple[Tensor, int]) -> Tensor:
-        return self(*batch)
+    # A training step.
 
-    @property
-    def readout_names(self) -> list[str]:
-        return list(self.method.readouts)
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        steps, retrieval = self.steps, self.method.retrieval
+        if self._retrieved_for != batch_idx:  # LBFGS evaluates a batch several times, and must get the same rows.
+            for step in steps.of_part.values():
+                step.batch, step.lr = batch, self.stage_optimizer.lr
+                step.memory_size, step.replayable = steps.memory.size, len(steps.memory.replayable)
+            self._retrieved_for = batch_idx
+            self._replayed = steps.retrieve() if self._replays_by_retrieval else None
 
-    # The objects that do the work.
+        passes = [batch]
+        if retrieval and self._replayed is not None:
+            whole = joined(batch, self._replayed)
+            passes = [whole] if retrieval.loss == "mean" else [batch, self._replayed]
+            for step in steps.of_part.values():
+                step.batch = whole
+        for rows in passes:
+            if rows.columns:
+                steps.lent.watch(rows.columns)
 
-    @property
-    def samples(self) -> SampleStore:
-        task, size = self.cursor.task, self.learning.batch_size
-        return SampleStore(self.stream, self.learner, self.method, task, self.device, size)
+        loss, self._outputs = self._loss(passes[0], steps.forward)
+        for rows in passes[1:]:
+            loss = loss + self._loss(rows, steps.forward)[0]
+        if batch_idx == 0:
+            self._stray_weights = StrayWeights(loss, self.stage_optimizer.optimizer, self.method.states.values())
+        return loss
 
-    @property
-    def between_stages(self) -> BetweenStages:
-        return BetweenStages(self.network, self.samples, self.seed, self.log_now)
+    def _loss(self, batch: Batch, forward: Callable[[Batch], Outputs]) -> tuple[Tensor, Outputs]:
+        """The parts change the batch, the network answers, and the objectives' losses add up."""
+        steps, losses = self.steps.of_part, []
+        for key, part in self.method.batch_changers.items():
+            batch = part.change_batch(batch, steps[key])
+            require(isinstance(batch, Batch), f"{type(part).__name__}.change_batch must return a Batch")
+        outputs = forward(batch)
+        for key, loss_of in self.method.losses.items():
+            outputs.step = steps[key]
+            losses.append(loss_of(outputs))
+        total = sum(losses[1:], losses[0])
+        if not isinstance(total, Tensor) or total.numel() != 1:
+            raise UsageError("an objective must give one number for a batch")
+        return total.squeeze() if total.ndim else total, outputs
 
-    @property
-    def tasks_at_hand(self) -> list[int]:
-        return self.samples.tasks
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        kind = batch.x.shape, self.steps.memory.draw_sizes(), self.takes_step(batch_idx)
+        self.epoch.steps_by_kind[kind] += 1
+        # Each epoch's second step is counted again, which shows a cost that depends on the data.
+        if self.history.train_flops is not None and (batch_idx == 1 or kind not in self._flops.by_kind):
+            self._flops.begin(kind)
 
-    def plain_batches(self, task: int, positions: Tensor | None = None) -> Iterator[Batch]:
-        """In order and not augmented. By default, all of the task's samples that are at hand."""
-        pool = self.samples.pool([task] if positions is None else {task: positions}, with_columns=False)
-        return pool.in_order(self.learning.batch_size)
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        for parameter in self._unknown_to_ddp:
+            if parameter.grad is not None:
+                parameter.grad = self.steps.forward.mean_over_processes(parameter.grad)
+        # The loss scaler skips a step whose gradient has overflowed.
+        self._is_skipped = getattr(self.trainer.precision_plugin, "scaler", None) is not None and not all(
+            each.grad.isfinite().all() for each in self.steps.parameters if each.grad is not None
+        )
+        if not self._is_skipped:
+            for key, update in self.method.updates.items():
+                update.gradient(self.steps.of_part[key])
+            self._idle_heads.note_gradient()
+            self.stage_optimizer.match_layouts()
 
-    def probe(self) -> Probe:
-        return ClassifierProbe(self.network, self.plain_batches, self.tasks_at_hand)
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        if self.method.updates and not self._is_skipped:
+            with torch.no_grad(), self._idle_heads.restored():
+                for key, update in self.method.updates.items():
+                    update.after_step(self.steps.of_part[key])
 
-    # A task.
-
-    def on_task_start(self) -> None:
-        self.network.reveal(self.cursor.task)
-        if self.freeze_backbone and None in self.replay.similarities():
-            require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
-        with self.counting_flops():
-            self.between_stages.before_task()
-
-    def on_task_stored(self) -> None:
-        self.method.fitted = {}
-        self.method.stored_columns.keep(self.memory.kept)
-        with self.counting_flops():
-            if self.reestimate_batch_norm and not self.plan.memory_stages:
-                self.between_stages.reestimate_statistics()  # The weights are final, and the records are of those.
-            self.between_stages.on_store()
-
-    def on_task_end(self) -> None:
-        with self.counting_flops():
-            if self.reestimate_batch_norm and self.plan.memory_stages:
-                self.between_stages.reestimate_statistics()
-            self.between_stages.after_task()
-        if self.method.defining("after_task"):
-            self.equalize([*self.parameters(), *self.tensors_of_each_process()])
-        self.history.state_bytes = max(self.history.state_bytes, self.method.state_bytes(self.network))
-        self.method.end_task()
-        # The check computes one sample's features, so this counts the task's, wherever they came from.
-        with self.counting_flops(times=self.stream.sizes[self.cursor.task]):
-            features.check_features(self.stream, self.network)
-        if self.plan.trains:
-            with self.clock.paused():
-                self.between_stages.fit_readouts(self.samples.tasks, self.readout_names)
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        if self._offers_rows and (batch_idx + 1) % self._steps_per_batch == 0:
+            positions = self.epoch.batches[batch_idx]
+            self.steps.offer(batch, positions, self._new_labels[positions], self._outputs)
+        if self._flops.counting:
+            self._flops.end()
+        if self.steps.lent.columns:
+            self.steps.lent.check_unchanged()
+        super().on_train_batch_end(outputs, batch, batch_idx)
+        is_due = self.evaluate_every and self.takes_step(batch_idx) and self.global_step % self.evaluate_every == 0
+        if is_due and self._can_fit_readout:
+            self.allow_validation(self._record_inside_task)
+            self._after_validation.enter_context(self._idle_heads.restored())
+            self._after_validation.enter_context(seeded(self.seed, "evaluation", self.cursor.task))
 
     # An epoch.
 
     @property
-    def retrieves(self) -> bool:
-        """Whether this stage's batches are of new rows alone, to which each step adds its replayed ones."""
-        return self.method.retrieval is not None and self.learner.count_rows(self.planned_stage)[0] > 0
+    def samples(self) -> SampleStore:
+        size = self.learning.batch_size
+        return SampleStore(self.stream, self.learner, self.method, self.cursor.task, self.device, size)
 
-    def stage_positions(self) -> dict[int, Tensor]:
-        return self.samples.trained([self.cursor.task] if self.retrieves else self.planned_stage.tasks)
+    @property
+    def _retrieves(self) -> bool:
+        """Whether this stage's batches are of new rows alone, to which each step adds its replayed ones."""
+        return self.method.retrieval is not None and self.learner.count_rows(self.stage)[0] > 0
+
+    def _epoch_positions(self) -> Positions:
+        samples = self.samples
+        return samples.trained(samples.positions([self.cursor.task] if self._retrieves else self.stage.tasks))
 
     def epoch_batches(self) -> list[Tensor]:
-        sizes = [len(own) for own in self.stage_positions().values()]
-        require(sum(sizes), f"every sample of a stage of task {self.cursor.task} is held out")
-        new = sizes[0] if self.learner.count_rows(self.planned_stage)[0] else 0
-        batches = self.recipe.batches(new, sum(sizes) - new, self.epoch_generator("shuffle"))
-        repeats = self.method.retrieval.steps if self.method.retrieval and self.retrieves else 1
+        repeats = self._steps_per_batch if self._retrieves else 1
+        batches = self.samples.mixed(
+            self._epoch_positions(), self.stage, self.recipe, self.epoch_generator("shuffle")
+        )
         return [batch for batch in batches for _ in range(repeats)]
 
+    @property
+    def _steps_per_batch(self) -> int:
+        return self.method.retrieval.steps if self.method.retrieval else 1
+
     def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        yield from self._run.batches(batches)
+        samples = self.samples
+        rows = samples.rows(self._epoch_positions())[torch.cat(batches)].split([len(batch) for batch in batches])
+        yield from samples.batches(list(rows), samples.new_task, self.epoch_generator("augment"))
 
     def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
         if recipe.backbone_lr is None:
@@ -266,198 +310,257 @@ class Classifier(ContinualModule):
 
     def on_train_epoch_start(self) -> None:
         super().on_train_epoch_start()
+        self._set_modes()
+        trainer, task, parameters = self.trainer, self.cursor.task, self.trained_parameters()
+        memory = StepMemory(self.samples, self.stage.tasks, is_filling=self._retrieves)
+        clip = partial(
+            self.clip_gradients,
+            gradient_clip_val=trainer.gradient_clip_val,
+            gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+        )
+        self.steps = Steps(
+            forward=Forward(self.network, task, self.method, trainer.strategy, self.compiles),
+            memory=memory,
+            epoch=self.epoch,
+            parameters=parameters,
+            is_review=self.stage.is_review,
+            generator=self.epoch_generator,
+            loss=self._loss,
+            stepped=partial(self.stage_optimizer.stepped, parameters, clip=clip),
+            log=self.log_later,
+        )
+        self.method.fitted = {}
+        self._idle_heads = IdleHeads(self.network.heads, self.method.idle_outputs(self.network, self.stage.tasks))
+        self._replays_by_retrieval = self._retrieves and self.replay.replays
+        # An online buffer is offered each sample once, in the task's first epoch.
+        self._offers_rows = memory.slots is not None and not memory.slots.offered
+        self._new_labels = self.stream.labels(task).cpu()
+        self._retrieved_for = -1
+        if not self.cursor.epoch:
+            self._flops.by_kind.clear()
+
+    def _set_modes(self) -> None:
         self.train()
         if self.freeze_backbone:
             self.network.backbone.eval()
         if self.recipe.batch_norm == "frozen":
             self.network.batch_norms().eval()
-        self.method.fitted = {}
-        self.method.appoint_teacher(self.network, self.learned_tasks(self.cursor.task))
-        self._run = StageRun(self)
-
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        self._run.retrieve(batch)
-
-    def batch_loss(self, batch: Batch) -> Tensor:
-        return self._run.loss(batch)
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._run.change_gradient()
-
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        self._run.after_step()
-
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        self._run.observe(batch, batch_idx)
-        if self.evaluate_every and self.global_step % self.evaluate_every == 0:
-            self._evaluate_inside_task()
 
     def on_train_epoch_end(self) -> None:
-        self._run.close()
+        self.memory.follow_slots()
+        self._idle_heads.restore()
+        self.method.check_states()
+        if self.epoch.losses:
+            self._stray_weights.check_moved()
         super().on_train_epoch_end()
 
-    def on_failure(self) -> None:
-        if hasattr(self, "_run"):
-            self._run.flops.end()
-        self.on_fit_end()
+    def on_epoch_trained(self) -> None:
+        flops = sum(self._flops.by_kind.get(kind, 0) * count for kind, count in self.epoch.steps_by_kind.items())
+        if (processes := self.trainer.world_size) > 1:
+            flops = int(self.trainer.strategy.reduce(torch.tensor(flops, device=self.device), reduce_op="sum"))
+        is_reliable = self.trainer.strategy.reduce_boolean_decision(self._flops.is_reliable)
+        self.history.add_flops(flops if is_reliable else None)
+        if processes > 1:
+            self._broadcast([*self.buffers(), *self.method.states_of_steps()])
+        if self.evaluate == "epoch":
+            self._settle_batch_norm()
 
-    def tensors_of_each_process(self) -> Iterator[Tensor]:
-        yield from super().tensors_of_each_process()
-        for key in self.method.keys_in_steps:
-            yield from self.method.states[key].values()
+    def on_stage_end(self) -> None:
+        with counting_flops(self.history):
+            self._settle_batch_norm()
+
+    def _settle_batch_norm(self) -> None:
+        self._set_modes()
+        if self.reestimate_batch_norm is None and batch_norm.updating_layers(self.network):
+            steps = self.cursor.epoch * len(self.epoch_batches())
+            with seeded(self.seed, "settle", self.cursor.task, self.cursor.stage):
+                batch_norm.settle(self.network, self.samples, self.stage, self.recipe, steps)
+
+    def _broadcast(self, tensors: list[Tensor]) -> None:
+        """Gives every process the first one's values, for tensors that DDP does not keep equal."""
+        for tensor in tensors:
+            torch.distributed.broadcast(tensor.detach(), src=0)
+
+    # A task.
+
+    @property
+    def views(self) -> Views:
+        return Views(self.network, self.samples, self.seed, self.log_now)
+
+    def probe(self) -> Probe:
+        samples = self.samples
+        return ClassifierProbe(
+            self.network, lambda task: samples.in_order(samples.positions([task])), samples.tasks
+        )
+
+    def on_task_start(self) -> None:
+        self.network.reveal(self.cursor.task)
+        if self.freeze_backbone and None in self.replay.similarities():
+            require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
+        with counting_flops(self.history):
+            self.views.before_task()
+
+    def on_task_stored(self) -> None:
+        self.method.fitted = {}
+        with counting_flops(self.history):
+            if self.reestimate_batch_norm and not self.plan.memory_stages:
+                # The weights are final, and the records are of those.
+                batch_norm.reestimate_from_memory(self.network, self.samples, self.seed)
+            self.views.on_store()
+
+    def on_task_end(self) -> None:
+        with counting_flops(self.history):
+            if self.reestimate_batch_norm and self.plan.memory_stages:
+                batch_norm.reestimate_from_memory(self.network, self.samples, self.seed)
+            self.views.after_task()
+        if self.trainer.world_size > 1:
+            self._broadcast([*self.parameters(), *self.buffers(), *self.method.states_of_steps()])
+        self.history.state_bytes = max(self.history.state_bytes, self.method.state_bytes(self.network))
+        self.method.end_task()
+        # The check computes one sample's features, so this counts the task's, wherever they came from.
+        with counting_flops(self.history, times=self.stream.sizes[self.cursor.task]):
+            features.check_features(self.stream, self.network)
+        if self.plan.trains:
+            with self.clock.paused():
+                self.views.fit_readouts(self.samples.tasks, self.readout_names)
 
     # Evaluation.
 
-    def measure_tasks(self, count: int) -> list[float]:
-        if not self.learner.plans:
-            return self._first_readouts_row(count)
-        self.other_rows = {}
-        self._measured = self._measure(count, self.readout_names, self.further_metrics)
-        for name, measurement in zip(self.readout_names, self._measured, strict=True):
-            for matrix in dict.fromkeys(metric.matrix for metric in self.stored_metrics):
-                self.other_rows[self.prefix_of(name) + matrix] = measurement.rows[matrix]
-        return self.other_rows.pop(MATRIX)
+    @property
+    def readout_names(self) -> list[str]:
+        return list(self.method.readouts)
 
-    def on_task_measured(self) -> None:
-        per_class.record(self.history, self.stream, self._measured[0], len(self.history.matrix))
+    @property
+    def _tasks_to_measure(self) -> int:
+        """In the domain scenario the next task counts too, for forward transfer."""
+        looks_ahead = self.scenario == "domain" and self.is_fitting and not self._mid_epoch
+        return min(len(self.stream.sizes), self.tasks_learned + looks_ahead)
 
-    def _first_readouts_row(self, count: int) -> list[float]:
-        """Empty while that readout has nothing to be fitted to."""
-        name, slots = self.readout_names[0], self.memory.slots
-        has_samples = self.learner.plans and (slots is None or len(slots))
-        if defines(self.method.readouts[name], "fit") and not has_samples:
-            return []
-        return self._measure(count, [name])[0].rows[MATRIX]
+    @property
+    def _can_fit_readout(self) -> bool:
+        """Whether the first readout has anything to be fitted to, if it needs that."""
+        has_samples = self.learner.plans and (self.memory.slots is None or len(self.memory.slots))
+        return bool(has_samples) or not defines(self.method.readouts[self.readout_names[0]], "fit")
 
-    def _measure(
-        self, count: int, readouts: list[str], further: Sequence[Any] = ()
-    ) -> list[evaluation.Measurement]:
-        self.between_stages.fit_readouts([task for task in self.samples.tasks if task < count], readouts)
+    def _evaluation_batches(self, tasks: int) -> Iterator[EvaluationBatch]:
         size = max(64, self.learning.batch_size)
-        evaluator = evaluation.Evaluator(self.network, self.method, self.stream, self.trainer, size, further)
-        return evaluator.measure(count, min(count, self.cursor.task + 1), readouts)
+        return evaluation_batches(self.stream, tasks, size, self.device, self.global_rank, self.trainer.world_size)
 
-    def _evaluate_inside_task(self) -> None:
-        during, task = self.history.during, self.cursor.task
-        if not self.global_step or (during and during[-1]["step"] == self.global_step):
-            return  # A gradient is being accumulated, and the weights have not moved.
-        with self._run.idle_heads.restored(), lightning_internals.validating(self.trainer):
-            with self.clock.paused(), seeded(self.seed, "evaluation", task):
-                row = self._first_readouts_row(task + 1)
-            self.method.fitted = {}
-            if not row or any(map(math.isnan, row)):
-                return  # There are no exemplars yet, or an old task's test set is gone.
-            during.append({"step": self.global_step, "task": task, "row": row})
+    def val_dataloader(self) -> Iterator[EvaluationBatch]:
+        return self._evaluation_batches(self._tasks_to_measure)
+
+    predict_dataloader = val_dataloader
+
+    def on_validation_epoch_start(self) -> None:
+        readouts, further = self.readout_names, self.further_metrics
+        if self.is_fitting and self._mid_epoch:
+            readouts, further = readouts[:1], []
+        self.views.fit_readouts([task for task in self.samples.tasks if task < self.tasks_learned], readouts)
+        self._evaluation = Evaluation(self.network, self.method, readouts, further)
+
+    on_test_epoch_start = on_validation_epoch_start
+
+    def validation_step(self, batch: EvaluationBatch, batch_idx: int) -> Tensor:
+        return self._evaluation.add(batch, are_features=self.stream.test_features is not None)
+
+    def measured_rows(self) -> Rows:
+        evaluation, metrics, learned = self._evaluation, self.run_metrics, self.tasks_learned
+        evaluation.gather([len(test.y) for test in self.stream.test], self.trainer.world_size)
+        losses = evaluation.means(evaluation.readouts[0], "loss", learned)
+        self.log(
+            f"{'test' if self.trainer.testing else self.evaluated_split}/loss",
+            sum(losses) / learned,
+            sync_dist=True,
+        )
+        return {
+            prefix + name: row
+            for prefix, readout in zip(metrics.prefixes, evaluation.readouts, strict=False)
+            for name, row in evaluation.rows(readout, self._tasks_to_measure, learned).items()
+            if name in metrics.matrix_names
+        }
+
+    def measure_untrained(self) -> list[float]:
+        if self.scenario != "domain" or not self._can_fit_readout:
+            return []
+        # Outside Lightning's loop, so that no callback takes these for the first task's scores.
+        tasks, readout = len(self.stream.sizes), self.readout_names[0]
+        self._evaluation = Evaluation(self.network.eval(), self.method, [readout], [])
+        with torch.no_grad():
+            for number, batch in enumerate(self._evaluation_batches(tasks)):
+                self.validation_step(batch, number)
+        self._evaluation.gather([len(test.y) for test in self.stream.test], self.trainer.world_size)
+        return self._evaluation.means(readout, MATRIX, tasks)
+
+    def record_task(self, rows: Rows) -> None:
+        if rows:
+            answers = [self._evaluation.answers.get((self.readout_names[0], x)) for x in range(self.tasks_learned)]
+            per_class.record(self.history, self.layout, answers)
+        super().record_task(rows)
+
+    def _record_inside_task(self, rows: Rows) -> None:
+        row, self.method.fitted = rows[MATRIX], {}
+        if not any(map(math.isnan, row)):  # An old task's test set may be gone.
+            self.history.during.append({"step": self.global_step, "task": self.cursor.task, "row": row})
             means = {"anytime/acc": row, "anytime/acc_old": row[:-1]}
-            self.log_values({name: math.fsum(own) / len(own) for name, own in means.items() if own})
-            self.trainer.callback_metrics.update(self.run_metrics.headline(row))
+            self.log_values({name: math.fsum(values) / len(values) for name, values in means.items() if values})
+
+    def on_test_start(self) -> None:
+        super().on_test_start()
+        self.network.reveal(self.cursor.task - 1)  # Not the classes of an unfinished task.
+
+    on_predict_start = on_test_start
+
+    def predict_step(self, batch: Any) -> Tensor:
+        """The scores for a batch `(x, task)`, or for one of the stream's test sets."""
+        with torch.autocast(self.device.type, enabled=False):
+            return self(batch[0], batch[-1])
 
     # Building.
 
     @property
-    def given_backbone(self) -> Backbone | nn.Module:
-        return self._backbone[0]
-
-    @property
     def _is_pretrained(self) -> bool:
-        return getattr(self.given_backbone, "is_pretrained", False)
+        return getattr(self.backbone, "is_pretrained", False)
 
     def setup(self, stage: str) -> None:
-        if stage == "predict":
+        if stage == "predict" and self.trainer.datamodule is None:
             return
         super().setup(stage)
-        self._check_settings()
         self.stream = self.adapt_stream(self.stream)
-        for part in self.method.given:
+        for part in self.method.parts.values():
             is_served = self.stream.augment or not part.needs_augmentation
             require(is_served, f"{type(part).__name__} compares two views of a sample: set data.augment")
         require(
-            self.stream.tokenized_for in (None, describe(self.given_backbone)),
+            self.stream.tokenized_for in (None, describe(self.backbone)),
             "this stream holds the tokens of another backbone: make a new one",
         )
-        self.history.test_sizes = [len(test.y) for test in self.stream.test]
         self.stream.to(self.trainer.strategy.root_device)
         parent = None if self.learner.plans else getattr(self.stream, "parent", None)
         try:
-            self._build(self.stream.layout, parent and parent[checkpoints.KEY])
+            self._build(self.stream.layout, parent)
         except MissingWeights as error:
             if parent:
                 raise
             self._missing_weights = error  # Lightning has not yet said whether there is a checkpoint.
         if parent and stage == "fit":
-            self._inherit(parent)
-        if self.method.defining("build") or any(
-            not type(x).__module__.startswith("cl_replay.") for x in self.method.given
-        ):
-            lightning_internals.allow_unused_parameters(self.trainer)  # A part may skip its module, or freeze one.
-
-    def _inherit(self, parent: dict[str, Any]) -> None:
-        """Forks from the run that the stream extends, and lets each owner grow to the new tasks and outputs."""
-        saved, test_sizes = copy.deepcopy(parent[checkpoints.KEY]), self.history.test_sizes
-        comparison.check_for_inference(saved, {"model": describe(self)})
-        require(
-            saved["initial_weights"] or not self.replay.from_scratch,
-            f"{type(self.replay).__name__} needs the initial weights, which the parent run did not keep",
-        )
-        saved["settings"]["data"] = self.settings()["data"]
-        saved |= {"fingerprint": self.stream.fingerprint, "layout": self._layout_text}
-        self.on_load_checkpoint({**parent, checkpoints.KEY: saved, checkpoints.FORK_POINT: True})
-        comparison.check_fork(saved, self.learner)
-        inherit(self, parent["state_dict"])
-        if not self.finished:  # An extension that only removes keeps its figures, and its readouts' fits.
-            self.history.grow(test_sizes)
-            self.method.grow(parent["state_dict"]["network.hidden"].shape[1], self.network.num_outputs)
-        self.method.forget(self.memory, self.stream.removed, self.network.retired, self.network.num_outputs)  # type: ignore[attr-defined]
-        self.network.reveal(self.cursor.task - 1)
-        self.stage_optimizer.grow(self, lambda kind: self.parameter_groups(self.recipes[kind]))
+            self._extend(parent)
+        if self.method.may_skip_weights:
+            lightning_internals.allow_unused_parameters(self.trainer)
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
         return stream
 
-    def configure_model(self) -> None:
-        super().configure_model()
-        avoid_channels_last(self, self.trainer.strategy.root_device)
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        # The first hook after a checkpoint would have been loaded, and before the run gets a folder.
-        if self._missing_weights:
-            raise self._missing_weights
-        return super().configure_optimizers()
-
-    def on_fit_start(self) -> None:
-        super().on_fit_start()
-        if self.trainer.world_size > 1:
-            self.unknown_to_ddp = set(self.parameters()) - set(self.trained_parameters())
-        if not self.finished:
-            self._compute_features()
-
-    def on_test_start(self) -> None:
-        self.network.reveal(self.cursor.task - 1)  # Not the classes of an unfinished task.
-        self._compute_features()
-
-    def _compute_features(self) -> None:
-        # Another class of network may not put its heads on its features.
-        if self.freeze_backbone and not self.stream.augment and type(self.network) is Network:
-            code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]
-            # Only a pretrained backbone's weights come again, so only its features are cached.
-            identity = [describe(self.given_backbone), code] if self._is_pretrained else None
-            self.stream = features.with_features(self.stream, self.network, identity, self.trainer)
-
-    def _build(self, layout: Layout, saved: dict[str, Any] | None = None) -> None:
-        """`saved` is our part of a checkpoint whose weights are about to be loaded."""
+    def _build(self, layout: Layout, saved: RunState | None = None) -> None:
+        """`saved` is the run whose weights are about to be loaded."""
         # `setup` builds before Lightning shows the checkpoint, whose backbone may have been built in another way.
-        if hasattr(self, "network") and (not saved or saved.get("blueprint") == self.network.blueprint):
+        if hasattr(self, "network") and (not saved or saved.network["blueprint"] == self.network.blueprint):
             require(
                 saved or (layout.outputs, layout.classes) == (self.layout.outputs, self.layout.classes),
                 "this model's outputs stand for other tasks or classes than this stream's: give it its own stream",
             )
             return
         self.layout, self.scenario = layout, layout.scenario
-        self._layout_text = json.dumps(vars(layout))  # torch.save is slow on many small values.
-        self._blueprint = saved and {"blueprint": saved.get("blueprint")}
         with seeded(self.seed, "weights"):
-            self.network = self.build_network(layout)
+            self.network = self.build_network(layout, saved)
             if self.init:
                 initialize(self.network, self.init)
         self.network.retire(layout.retired or [])
@@ -467,42 +570,83 @@ class Classifier(ContinualModule):
         self.method.build(layout.scenario, self.network, self.seed)
         for metric in self.further_metrics:  # So that one which cannot work fails before training.
             metric.of(torch.eye(2, self.network.num_outputs).double().softmax(1), torch.arange(2))
-        if lightning_internals.has_trainer(self):
-            if self.trainer.state.fn == "fit":
-                guards.check_bfloat16(self.trainer, self.network)
-            if self.trainer.precision == "64-true":
-                self.double()  # Lightning does so only after a checkpoint has been rounded to float32.
+        if hasattr(self, "settings") and self.settings["trainer"]["precision"] == "64-true":
+            self.double()  # Lightning does so only after a checkpoint has been rounded to float32.
 
-    def build_network(self, layout: Layout) -> Network:
-        given, arguments = self.given_backbone, layout.network_arguments()
-        require(
-            layout.is_text or not isinstance(given, TextEncoder),
-            "TextEncoder needs a column of texts: set data.text",
-        )
+    def build_network(self, layout: Layout, saved: RunState | None) -> Network:
+        given, arguments = self.backbone, layout.network_arguments()
+        require(layout.is_text or not isinstance(given, TextEncoder), "TextEncoder needs texts: set data.text")
         if isinstance(given, nn.Module):
             backbone = copy.deepcopy(given)  # So that one module can start several runs from the same weights.
+        elif saved:
+            backbone = given.build_for_checkpoint(layout.shape, blueprint=saved.network["blueprint"])
         else:
-            saved = self._blueprint
-            backbone = given.build_for_checkpoint(layout.shape, **saved) if saved else given.build(layout.shape)
-            if given.normalizes_itself:
-                arguments |= {"mean": [0.0], "std": [layout.brightest_pixel()]}
+            backbone = given.build(layout.shape)
+        if getattr(given, "normalizes_itself", False):
+            arguments |= {"mean": [0.0], "std": [layout.brightest_pixel()]}
         network = Network(backbone, **arguments, head=self.head)
         if self.freeze_backbone:
             backbone.requires_grad_(False)
         return network
 
+    def _extend(self, parent: RunState) -> None:
+        """Forks from the run that the stream extends, and lets each owner grow to the new tasks and outputs."""
+        parent = replace(copy.deepcopy(parent), layout=self.layout, is_fork_point=True)
+        parent.settings["data"] = self.settings["data"]
+        require(
+            parent.initial_weights or not self.replay.from_scratch,
+            f"{type(self.replay).__name__} needs the initial weights, which the parent run did not keep",
+        )
+        changed = comparison.check_for_training(parent, self.settings, self.content, self.accept_changed_code)
+        self.load_run_state(parent)
+        self.record_changes(parent, changed)
+        comparison.check_fork(parent, self.learner)
+        inherit(self, parent.weights)
+        if not self.finished:  # An extension that only removes keeps its figures, and its readouts' fits.
+            self.history.grow([len(test.y) for test in self.stream.test])
+            self.method.grow(parent.weights["network.hidden"].shape[1], self.network.num_outputs)
+        self.method.forget(self.memory, self.stream.removed, self.network)  # type: ignore[attr-defined]
+        self.network.reveal(self.cursor.task - 1)
+        self.stage_optimizer.grow(dict(self.named_parameters()), lambda x: self.parameter_groups(self.recipes[x]))
+
+    def configure_model(self) -> None:
+        super().configure_model()
+        avoid_channels_last(self, self.trainer.strategy.root_device)
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        self.history.test_sizes = self.history.test_sizes or [len(test.y) for test in self.stream.test]
+        if self.network.takes_tokens:
+            self.history.train_flops = None  # A text's cost depends on its length.
+        self._flops = StepFlops()
+        self._after_fit.callback(self._flops.end)
+        # DDP does not average the gradient of a parameter that is frozen now, and that a part unfreezes later.
+        self._unknown_to_ddp = [x for x in self.parameters() if self.trainer.world_size > 1 and not x.requires_grad]
+        # Another class of network may not put its heads on its features.
+        if self.freeze_backbone and not (self.finished or self.stream.augment) and type(self.network) is Network:
+            code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]
+            # Only a pretrained backbone's weights come again, so only its features are cached.
+            identity = [describe(self.backbone), code] if self._is_pretrained else None
+            self.stream = features.with_features(self.stream, self.network, identity, self.trainer)
+        if self.cursor.task < len(self.learner.plans):  # The run goes on inside a task.
+            self.network.reveal(self.cursor.task)
+            self.method.make_teacher(self.network, self.learner.learned_tasks(self.cursor.task))
+
+    def check_before_training(self) -> None:
+        if self._missing_weights:
+            raise self._missing_weights
+        check_bfloat16(self.network, self.trainer.precision, self.trainer.strategy.root_device)
+
     # Results and checkpoints.
 
     def notes(self) -> list[str]:
         notes = [*super().notes(), *self.method.notes()]
+        normalizes_itself = getattr(self.backbone, "normalizes_itself", False)
         if self.scenario == "class" and min(map(len, self.layout.outputs)) == 1:
             notes.append("A task with one class is always right in task-IL ACC.")
-        if self._is_pretrained and not (
-            self.layout.is_text or getattr(self.given_backbone, "normalizes_itself", False)
-        ):
+        if self._is_pretrained and not (self.layout.is_text or normalizes_itself):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
-        is_scaled = self.stream.mean is not None or self.stream.standardize in ("all", "first_task")
-        if is_scaled and getattr(self.given_backbone, "normalizes_itself", False):
+        if normalizes_itself and (self.stream.mean is not None or self.stream.standardize in ("all", "first_task")):
             notes.append("data.standardize, mean and std have no effect: this backbone normalises its own input.")
         if missed := self.history.never_predicted:
             notes.append(f"These rare classes are never predicted, which ACC hardly shows: {listed(missed)}.")
@@ -511,33 +655,28 @@ class Classifier(ContinualModule):
         return notes
 
     def memory_bytes(self) -> int:
-        return super().memory_bytes() + self.method.column_bytes
+        return super().memory_bytes() + self.method.stored_columns.nbytes
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[checkpoints.KEY] |= {
-            "layout": self._layout_text,
-            **self.network.record(),
-            "frozen": ["network.backbone."] if self.freeze_backbone else [],
-            "method": self.method.state_dict(),
-            "method_constants": self.method.constants(),
-        }
+    def run_state(self) -> RunState:
+        state = super().run_state()
+        state.layout, state.network, state.method = self.layout, self.network.record(), self.method.state_dict()
+        return state
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        saved = checkpoint[checkpoints.KEY]
-        layout = Layout(**json.loads(saved["layout"]))
-        self._build(layout, saved)
+    def load_run_state(self, saved: RunState) -> None:
+        super().load_run_state(saved)
+        if saved.layout is None:
+            raise UsageError("this checkpoint is not a classifier's")
+        self._build(saved.layout, saved)
         require(
-            (layout.outputs, layout.heads) == (self.layout.outputs, self.layout.heads),
+            (saved.layout.outputs, saved.layout.heads) == (self.layout.outputs, self.layout.heads),
             "this checkpoint's outputs do not follow the benchmark's labels and task labels: train it again",
         )
-        comparison.check_layer_names(checkpoint["state_dict"], self.state_dict())
-        self.network.load_record(saved)
-        if saved["initial_weights"] or not self.replay.from_scratch:
+        comparison.check_layer_names(saved.weights, self.state_dict())
+        self.network.load_record(saved.network)
+        if saved.initial_weights or not self.replay.from_scratch:
             self._missing_weights = None
-        self.method.load_state_dict(saved["method"], saved["method_constants"])
-        before = saved["settings"]["model"]["init_args"].get("readout")
+        self.method.load_state_dict(saved.method)
+        before = saved.arguments("model").get("readout")
         for name, readout in self.method.readouts.items():
             if describe(readout) not in (before if isinstance(before, list) else [before]):
                 self.method.fitted.pop(name, None)

@@ -1,25 +1,23 @@
-"""A whole stream of tasks as one `Trainer.fit`: the loop that the classifier and the regressor share."""
+"""A whole stream of tasks as one `Trainer.fit`: what the classifier and the regressor share."""
 
-import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import asdict
-from numbers import Real
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from cl_replay.content import UNKNOWN, content_of
 from cl_replay.data.stream import Stream
 from cl_replay.errors import DivergedError, UsageError, require
-from cl_replay.metric_table import MATRIX, Metric, stored_metrics
-from cl_replay.replay.buffers import Buffer, Memory
+from cl_replay.metric_table import MATRIX, stored_metrics
+from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import Learner, TaskHooks
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
@@ -28,18 +26,23 @@ from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
 from cl_replay.setting_table import RECORDED, names
 from cl_replay.settings import Configurable, describe, rebuild
-from cl_replay.training import checkpoints, comparison, guards, lightning_internals
-from cl_replay.training.epoch import Epoch
-from cl_replay.training.flops import FlopCounter
-from cl_replay.training.history import Cursor, History, Row, TrainingClock
+from cl_replay.training import comparison, lightning_internals, trainer_setup
+from cl_replay.training.checkpoints import RunState
+from cl_replay.training.epoch import Epoch, Loader
+from cl_replay.training.flops import counting_flops
+from cl_replay.training.history import Cursor, History, TrainingClock
+from cl_replay.training.monitors import Monitors
 from cl_replay.training.optimization import StageOptimizer
-from cl_replay.training.run_metrics import MatrixMaker, RunMetrics
+from cl_replay.training.run_metrics import Rows, RunMetrics
 
-Evaluate = Literal["task", "stage", "end", "never"]
+Evaluate = Literal["task", "stage", "epoch", "end", "never"]
 
 
 class ContinualModule(Configurable, LightningModule, ABC):
-    """Moves a cursor through the stream, one of Lightning's epochs at a time. `_train_stream` is the whole run."""
+    """Trains on each task in turn, and remembers its position so that a run can resume.
+
+    Lightning sees one long sequence of epochs. `_train_stream` says what happens between them.
+    """
 
     stream_class: ClassVar[type[Stream]]
     measure: ClassVar[str]
@@ -47,76 +50,89 @@ class ContinualModule(Configurable, LightningModule, ABC):
     needs_float64 = False
     scenario: str | None = None
     evaluate_every: int | None = None
-    first_task: Recipe | None = None
     asked_metrics: Mapping[str, bool] = {}
     """For each name in `model.metrics`, whether higher is better."""
     accept_changed_code = False
-    """Whether to go on from a checkpoint although a method's code or attributes have changed since."""
+    """Whether to go on from a checkpoint although a method's code has changed since."""
     stream: Any
-    learner: Learner
+    settings: dict[str, Any]
+    """Those of the model, the data and the trainer, as plain data."""
 
     def __init__(
-        self,
-        replay: Strategy,
-        buffer: Buffer,
-        learning: Recipe,
-        review: Recipe,
-        evaluate: Evaluate,
-        seed: int | None,
+        self, replay: Strategy, buffer: Buffer, recipes: dict[str, Recipe], evaluate: Evaluate, seed: int | None
     ) -> None:
         super().__init__()
-        self.replay, self.buffer, self.learning, self.review = replay, buffer, learning, review
+        require(
+            type(self).configure_optimizers is ContinualModule.configure_optimizers,
+            "each stage takes its optimizer from a recipe, which the results record: "
+            "set model.learning.optimizer in place of overriding configure_optimizers",
+        )
+        for kind, recipe in recipes.items():
+            recipe.check(f"model.{kind}")
+        self.replay, self.buffer, self.recipes = replay, buffer, recipes
+        self.learning, self.review = recipes["learning"], recipes["review"]
         self.evaluate, self.seed = evaluate, resolve_seed(seed)
-        self.content: dict[str, str] = {}
-        self.cursor = Cursor()
-        self.history = History()
+        self.learner = Learner(replay, buffer, self.seed)
+        self.memory = self.learner.memory
+        self.cursor, self.history = Cursor(), History()
         self.stage_optimizer = StageOptimizer()
-        self.clock = TrainingClock(self.history)
-        self.epoch = Epoch([], iter)
-        self.epoch_loss: float | None = None
-        self.other_rows: dict[str, list[float]] = {}
-        """What the last `measure_tasks` found for `History.other_matrices`."""
-        self._to_log: dict[str, Tensor | float] = {}
+        self.content: dict[str, str] = {}
         self._initial_weights: dict[str, Tensor] = {}
         self._mid_epoch = False
-        self._stream_left: Iterator[None] | None = None
-        self._callers_rng: GlobalGenerators | None = None
-        self._matrix_of = MatrixMaker()
-        self.assemble()
+        self._to_log: dict[str, Tensor | float] = {}
+        self._record: Callable[[Rows], None] | None = None
+        self._after_fit, self._after_validation = ExitStack(), ExitStack()
+        self._save_arguments()
+
+    def _save_arguments(self) -> None:
+        # Outside the constructor, where Lightning would also collect the objects themselves.
+        self.save_hyperparameters(describe(self.arguments()))
+
+    def arguments(self) -> dict[str, Any]:
+        return {**super().arguments(), "seed": self.seed}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_stream_left": None}  # A generator cannot be copied.
+        # These belong to a fit, and cannot be copied.
+        of_the_fit = dict.fromkeys(["_stream_left", "_monitors", "_generators", "_flops", "steps", "_outputs"])
+        return super().__getstate__() | of_the_fit | {"_after_fit": ExitStack(), "_after_validation": ExitStack()}
 
-    # What an engine supplies.
-
-    @abstractmethod
-    def load_batches(self, batches: list[Tensor]) -> Iterator[Any]:
-        """The data of each batch of row numbers. Rows count through `self.stage_positions()`."""
+    # What a subclass supplies, besides Lightning's steps and `val_dataloader`.
 
     @abstractmethod
-    def batch_loss(self, batch: Any) -> Tensor: ...
+    def epoch_batches(self) -> list[Tensor]:
+        """The row numbers of each batch of the present epoch."""
+
+    @abstractmethod
+    def load_batches(self, batches: list[Tensor]) -> Iterator[Any]: ...
 
     @abstractmethod
     def probe(self) -> Probe: ...
 
     @abstractmethod
-    def measure_tasks(self, count: int) -> list[float]:
-        """The accuracy or error on each of the first `count` tasks."""
+    def measured_rows(self) -> Rows:
+        """What the evaluation that is ending has found."""
+
+    def measure_untrained(self) -> list[float]:
+        """The score on each task before any training, where forward transfer needs it."""
+        return []
+
+    def check_before_training(self) -> None:
+        """After any checkpoint has been loaded, and before the run gets a folder."""
 
     def on_task_start(self) -> None:
         """Before the task is planned."""
+
+    def on_epoch_trained(self) -> None:
+        """Before the epoch's validation."""
+
+    def on_stage_end(self) -> None:
+        """Before the stage's validation."""
 
     def on_task_stored(self) -> None:
         """After the task has entered the memory, and before any stage on the memory alone."""
 
     def on_task_end(self) -> None:
-        """After the task's last stage, and before it is evaluated."""
-
-    def on_task_measured(self) -> None:
-        """After the task's row has joined the matrix."""
-
-    def epoch_batches(self) -> list[Tensor]:
-        return self.recipe.batches(*self.learner.count_rows(self.planned_stage), self.epoch_generator("shuffle"))
+        """After the task's last stage, and before its validation."""
 
     def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
         require(recipe.backbone_lr is None, f"backbone_lr needs a backbone, and {type(self).__name__} has none")
@@ -126,33 +142,30 @@ class ContinualModule(Configurable, LightningModule, ABC):
         # Lightning cannot clip for a fused optimizer under mixed precision.
         return self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
 
-    def tensors_of_each_process(self) -> Iterator[Tensor]:
-        """The tensors that DDP does not keep equal, such as BatchNorm's statistics."""
-        return self.buffers()
-
     # The run.
 
     def _train_stream(self) -> Iterator[None]:
-        """From the cursor on. At each `yield`, Lightning may save a checkpoint, and trains the cursor's epoch."""
+        """From the cursor on. At each `yield`, Lightning trains the cursor's epoch."""
         hooks = TaskHooks(self._plan_task, self._restart, self._store_task, self.on_task_end)
-        for task in range(self.cursor.task, len(self.stream.sizes)):
-            resumed_at = self.cursor.stage if task < len(self.learner.plans) else None
-            for stage, _ in self.learner.stages(hooks, resumed_at):
-                self.cursor = Cursor(task, stage, self.cursor.epoch)
-                while self.cursor.epoch < self.stage_epochs:
+        while not self._is_stopping:
+            is_planned = self.cursor.task < len(self.learner.plans)
+            for stage, _ in self.learner.stages(hooks, self.cursor.stage if is_planned else None):
+                self.cursor.stage = stage
+                if not self.cursor.epoch:
+                    self._monitors.reset(EarlyStopping)
+                while self.cursor.epoch < self.stage_epochs and not self._monitors.has_stopped_early:
                     yield
                     self._close_epoch()
-                self.stage_optimizer.finish()
                 self._close_stage()
             self._close_task()
-            yield  # The next task is not yet planned, so a run can be forked from here.
 
     def _plan_task(self) -> None:
+        self._monitors.reset(ModelCheckpoint)
         self.on_task_start()
-        if self.cursor.task == 0 and self.measures_ahead and self.evaluate != "never":
+        if self.cursor.task == 0 and self.evaluate != "never":
             with self.clock.paused():
-                self.history.untrained = self.measure_tasks(len(self.stream.sizes))
-        with self.counting_flops():
+                self.history.untrained = self.measure_untrained()
+        with counting_flops(self.history):
             plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
         self.history.plans.append(plan.as_record())
 
@@ -163,105 +176,103 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def _store_task(self) -> None:
         def labels(task: int) -> Tensor:
-            return self.stream.labels(task).cpu()[self.positions(task)]
+            return self.stream.labels(task).cpu()[self.learner.positions(task, self.stream.sizes[task])]
 
-        with self.counting_flops():
+        with counting_flops(self.history):
             self.learner.store(labels(self.cursor.task), self.probe(), labels)
         self.history.plans[-1] = self.plan.as_record()
         self.on_task_stored()
 
     def _close_epoch(self) -> None:
-        self.epoch_loss = float(self.trainer.strategy.reduce(self.epoch.mean_loss().to(self.device)))
-        weights_finite = torch.nn.utils.get_total_norm(self.parameters(), 1).isfinite()
-        if not (math.isfinite(self.epoch_loss) and weights_finite):
+        loss = float(self.trainer.strategy.reduce(self.epoch.mean_loss().to(self.device)))
+        if not (math.isfinite(loss) and torch.nn.utils.get_total_norm(self.parameters(), 1).isfinite()):
             raise DivergedError(
                 f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "
-                f"epoch {self.cursor.epoch + 1}: lower model.{self.recipe_name}.lr, or the weight of any penalty",
+                f"epoch {self.cursor.epoch + 1}: lower model.{self.recipe_name}.lr, or the weight of any penalty"
             )
-        self.stage_optimizer.advance_schedule("epoch", self.epoch_loss)
-        self.history.samples_trained += sum(map(len, self.epoch.batches)) + self.epoch.extra_samples
-        flops = torch.tensor(self.epoch.flops, device=self.device if self.trainer.world_size > 1 else None)
-        self.history.add_flops(int(self.trainer.strategy.reduce(flops, reduce_op="sum")))
-        self.log_values({"train/epoch_loss": self.epoch_loss, **self._due_values()})
-        self.equalize(self.tensors_of_each_process())
+        self.stage_optimizer.end_epoch(loss)
+        self.history.samples_trained += self.epoch.samples
+        self._log_training({"train/epoch_loss": loss})
         self.cursor.epoch += 1
+        self.on_epoch_trained()
+        if self.evaluate == "epoch":
+            self._validate(None)
 
     def _close_stage(self) -> None:
+        self.stage_optimizer.finish()
+        self.on_stage_end()
+        self.cursor = Cursor(self.cursor.task, self.cursor.stage + 1)
         if self.evaluate == "stage":
-            with lightning_internals.validating(self.trainer):
-                row = self._measure_row()
-                self.history.after_stage.append({"task": self.cursor.task, "stage": self.cursor.stage, "row": row})
-                self.trainer.callback_metrics.update(self.run_metrics.headline(row[: self.cursor.task + 1]))
-        self.cursor.epoch = 0
+            self._validate(self._record_stage)
 
     def _close_task(self) -> None:
-        task, count = self.cursor.task, len(self.stream.sizes)
-        is_due = self.plan.trains and self.evaluate != "never" and (self.evaluate != "end" or task + 1 == count)
-        self.other_rows = {}
-        with lightning_internals.validating(self.trainer) if is_due else nullcontext():
-            self.history.add_rows(self._measure_row() if is_due else [None] * count, self.other_rows)
-            if is_due:
-                self.on_task_measured()
-            self.log_values(self.task_values(task))
-            self.cursor, self._mid_epoch = Cursor(task + 1), False  # A callback may save a checkpoint now.
+        is_last = self.cursor.task + 1 == len(self.stream.sizes)
+        if self.plan.trains and self.evaluate != "never" and (self.evaluate != "end" or is_last):
+            self._validate(self.record_task)
+        else:
+            self.record_task({})
+        self._mid_epoch = False
+        self.clock.tick()
+        self.trainer.should_stop |= self.finished
+        # Now, and not only once the next task has been planned, so that a run can be tested or forked from here.
+        for callback in self.trainer.checkpoint_callbacks:
+            callback.on_train_epoch_end(self.trainer, self)
 
-    def _measure_row(self) -> Row:
-        count = len(self.stream.sizes)
-        with self.clock.paused():
-            return History.padded(self.measure_tasks(min(count, self.cursor.task + 1 + self.measures_ahead)), count)
+    def _record_stage(self, rows: Rows) -> None:
+        row = History.padded(rows[MATRIX], len(self.stream.sizes))
+        self.history.after_stage.append({"task": self.cursor.task, "stage": self.cursor.stage - 1, "row": row})
 
-    @contextmanager
-    def counting_flops(self, times: int = 1) -> Iterator[None]:
-        with FlopCounter() as counter:
-            yield
-        self.history.add_flops(times * counter.total)
+    def record_task(self, rows: Rows) -> None:
+        self.history.add_rows(rows, len(self.stream.sizes))
+        self.log_values(self.run_metrics.after_task(self.cursor.task))
+        self.cursor = Cursor(self.cursor.task + 1)
 
-    def equalize(self, tensors: Iterable[Tensor]) -> None:
-        """Gives every process the first one's values."""
-        for tensor in tensors if self.trainer.world_size > 1 else ():
-            torch.distributed.broadcast(tensor.detach(), src=0)
+    def _validate(self, record: Callable[[Rows], None] | None) -> None:
+        """Between two epochs. A checkpoint that a callback saves at the end of this can be resumed."""
+        was_stopping, self._mid_epoch = self.trainer.should_stop, False
+        self.allow_validation(record)
+        lightning_internals.run_validation(self.trainer)
+        self._mid_epoch = True
+        if self._monitors.has_stopped_early:
+            self.trainer.should_stop = was_stopping  # Only the stage ends.
 
-    def log_later(self, name: str, value: Tensor | float) -> None:
-        """The latest value goes out with the next loss, since reading it now would wait for the device."""
-        require(name not in ("loss", "epoch_loss", "lr"), f"train/{name} is the run's own: log under another name")
-        is_number = value.numel() == 1 if isinstance(value, Tensor) else isinstance(value, Real)
-        require(is_number, f"log takes one number, and {name} is not one")
-        self._to_log[f"train/{name}"] = value.detach().clone() if isinstance(value, Tensor) else value
+    def allow_validation(self, record: Callable[[Rows], None] | None) -> None:
+        """Inside an epoch, Lightning then validates after this step. `record` gets the rows that are found."""
+        self._record, self.trainer.limit_val_batches, self.trainer.val_check_batch = record, 1.0, 1
+        self._after_validation.enter_context(self.clock.paused())
 
-    def log_now(self, name: str, value: Tensor | float) -> None:
-        self.log_later(name, value)
-        self.log_values(self._due_values())
+    # Lightning's hooks for training, in the order of their calls.
 
-    def _due_values(self) -> dict[str, float]:
-        due, self._to_log = self._to_log, {}
-        return {name: float(value) for name, value in due.items()}
-
-    def log_values(self, values: dict[str, float], step: int | None = None) -> None:
-        # Straight to the loggers: `self.log` is slow, and rounds to single precision.
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
-        for logger in self.trainer.loggers:
-            logger.log_metrics(values, step=step or self.global_step)
-
-    # Lightning's hooks, in the order of their calls.
+    @LightningModule.trainer.setter  # type: ignore[attr-defined, misc]
+    def trainer(self, trainer: Trainer | None) -> None:
+        # As early as this, because `fit` then replaces an unset `max_epochs` by 1000, and reads the data.
+        if trainer is not None and trainer.state.fn:
+            trainer_setup.check_trainer(trainer)
+            fitting = trainer.fit_loop
+            fitting.max_epochs = -1
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
 
     def setup(self, stage: str) -> None:
-        stream = self.trainer.datamodule  # type: ignore[attr-defined]
+        trainer, stream = self.trainer, self.trainer.datamodule
         wanted = f"{type(self).__name__} needs datamodule={self.stream_class.__name__}(...)"
         require(isinstance(stream, self.stream_class), f"{wanted}, not {type(stream).__name__}")
         if stage == "fit" and self.learner.plans and hasattr(self, "stream"):
             is_same = stream.fingerprint == self.stream.fingerprint
             require(is_same, "this model has begun on other data: build a new one")
         self.stream = stream
-        self.settings()  # Refuses arguments that were assigned after construction.
+        flags = {flag: getattr(trainer, flag) for flag in names(RECORDED)}
+        flags["gradient_clip_algorithm"] = getattr(flags["gradient_clip_algorithm"], "value", None)
+        self.settings = describe({"model": self, "data": stream, "trainer": flags})
         if not (self.content and self.learner.plans):
-            self.content = self.read_content() | stream.content()
+            self.content = content_of(self, "model") | stream.content()
         self.learner.expect(len(stream.sizes))
         # Scores and features may differ between devices by rounding, and plans and memories must not.
         self.learner.agree = lambda decision: self.trainer.strategy.broadcast(decision)
-        guards.silence_stray_warnings()
+        trainer_setup.silence_stray_warnings()
         if stage == "fit":
-            guards.check_trainer(self.trainer)
-            guards.adapt_trainer(self.trainer)
+            trainer_setup.check_trainer(trainer)  # Again, with the callbacks of `configure_callbacks`.
+            trainer_setup.adapt_trainer(trainer)
+            self._monitors = Monitors(trainer.callbacks, self.evaluate, self.evaluated_split)
 
     def configure_model(self) -> None:
         """Called once the model is built, and before a checkpoint's weights are loaded."""
@@ -269,122 +280,165 @@ class ContinualModule(Configurable, LightningModule, ABC):
             restart(self, self._initial_weights)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
+        """Lightning calls this before there is a plan, and we have it called again as each stage starts."""
         if self.stage_optimizer.running:
             return self.stage_optimizer.optimizer
-        # Lightning wants one before there is a plan. It never takes a step.
-        return torch.optim.SGD(self.parameters())
+        self.check_before_training()
+        return self.learning.build_optimizer(self.parameters())
 
     def on_fit_start(self) -> None:
         require(not self._mid_epoch, "these weights are from inside an epoch: resume from last.ckpt")
-        self.trainer.should_stop = self.finished
+        self.trainer.should_stop, self.trainer.limit_val_batches = self.finished, 0
+        self._after_fit.callback(setattr, self.trainer, "limit_val_batches", 1.0)
+        self._generators = GlobalGenerators(self.device)
+        self._after_fit.callback(self._generators.restore)
         if self.trainer.is_global_zero and (summary := self.stream.summary_text()):
             print(summary, flush=True)
         for warning in self.stream.warnings():
             rank_zero_warn(warning)
         self.clock = TrainingClock(self.history)
-        self._callers_rng = GlobalGenerators(self.device)
-        self._stream_left = None
 
-    def train_dataloader(self) -> Epoch:
-        if self._stream_left is None:
-            self._stream_left = self._train_stream()
-            next(self._stream_left, None)
-        while len(self.learner.plans) == self.cursor.task and not self.finished:
-            next(self._stream_left)
-        batches = [] if self.finished else self.epoch_batches()
-        self.epoch = Epoch(batches[: int(self.trainer.fast_dev_run) or None], self.load_batches)  # type: ignore[attr-defined]
-        return self.epoch
+    def on_train_start(self) -> None:
+        self._stream_left = self._train_stream()
+        next(self._stream_left, None)
+
+    def train_dataloader(self) -> Loader:
+        batches = self.epoch_batches() if self._has_epoch else []
+        return Loader(batches[: int(self.trainer.fast_dev_run) or None], self.load_batches)
 
     def on_train_epoch_start(self) -> None:
-        self._mid_epoch = True
-        if self.epoch.batches and not self.stage_optimizer.running:
-            steps = math.ceil(len(self.epoch) / self.trainer.accumulate_grad_batches)
+        self._mid_epoch, self.epoch = True, Epoch(self.trainer.train_dataloader.batches)
+        if not self.stage_optimizer.running:
             groups = self.parameter_groups(self.recipe)
-            require(
-                any(group["params"] for group in groups), "every weight is frozen, so there is nothing to train"
-            )
-            self.stage_optimizer.start(self.stage_kind, self.recipe, groups, self, steps, self.may_fuse())
+            require(any(group["params"] for group in groups), "every weight is frozen, so nothing can be trained")
+            steps = math.ceil(len(self.epoch.batches) / self.trainer.accumulate_grad_batches)
+            parameters = dict(self.named_parameters())
+            self.stage_optimizer.start(self.stage_kind, self.recipe, groups, parameters, steps, self.may_fuse())
             self.trainer.strategy.setup_optimizers(self.trainer)
-        assert self._callers_rng is not None
-        self._callers_rng.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
+        self._generators.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        loss = self.batch_loss(batch)
-        self.epoch.note_loss(batch_idx, loss)
-        return loss
-
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        rate = self.stage_optimizer.optimizer.param_groups[0]["lr"]
-        super().optimizer_step(*args, **kwargs)
-        self.stage_optimizer.advance_schedule("step", self.epoch.losses[-1])
-        trainer = self.trainer
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        step = trainer.global_step + 1  # Lightning counts this step once we return.
-        if every and step % every == 0 and trainer.loggers:
-            loss = self.epoch.losses[-1]
-            if trainer.world_size > 1:
-                loss = trainer.strategy.reduce(torch.tensor(float(loss), device=self.device))
-            self.log_values({"train/loss": float(loss), "train/lr": float(rate), **self._due_values()}, step)
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        trainer, loss = self.trainer, outputs["loss"]
+        # On the CPU, a small tensor kept from each step would stop the allocator reusing the large ones' room.
+        self.epoch.losses.append((loss.item() if loss.is_cpu else loss) * trainer.accumulate_grad_batches)
+        if not self.takes_step(batch_idx):
+            return
+        if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0 and trainer.loggers:
+            mean = trainer.strategy.reduce(torch.tensor(float(self.epoch.losses[-1]), device=self.device))
+            self._log_training({"train/loss": float(mean), "train/lr": self.stage_optimizer.lr})
+        self.stage_optimizer.end_step(self.epoch.losses[-1])
 
     def on_train_epoch_end(self) -> None:
         if len(self.epoch.losses) < len(self.epoch.batches):
             return  # Cut short by max_steps or max_time: a resume trains this epoch again.
-        assert self._stream_left is not None
         next(self._stream_left, None)
         self._mid_epoch = False
         self.clock.tick()
-        self.trainer.should_stop |= self.finished
 
     def on_fit_end(self) -> None:
-        if self._callers_rng is not None:
-            self._callers_rng.restore()
-            self._callers_rng = None
+        self.end_fit()
 
-    on_failure = on_fit_end
+    def end_fit(self) -> None:
+        """The stream calls this after a failure, of which Lightning does not tell a module."""
+        self._after_validation.close()
+        self._after_fit.close()
 
-    def test_dataloader(self) -> range:
-        return range(1)  # One step, in which `measure_tasks` runs its own loop.
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        # Our batches are made on the device.
+        return super().transfer_batch_to_device(batch, device, dataloader_idx) if self.trainer.predicting else batch
 
-    def test_step(self, batch: Any, batch_idx: int) -> None:
-        count = self.cursor.task
-        require(self.learned_tasks(count), "there is nothing to test: this model has not finished training a task")
-        self.other_rows = {}
-        values = self.run_metrics.test_values({MATRIX: self.measure_tasks(count), **self.other_rows})
-        self.log_dict({f"test/{key}": value for key, value in values.items()}, batch_size=1)
+    # Lightning's hooks for evaluation.
+
+    def on_validation_start(self) -> None:
+        if not self.is_fitting:
+            self.on_test_start()
+
+    def on_validation_epoch_end(self) -> None:
+        rows = self.measured_rows()
+        values = self.run_metrics.of_evaluation(rows, self.tasks_learned)
+        values = {key: value for key, value in values.items() if f"{self.measure}/" not in key}
+        # Loggers get the plain names only after a task, since W&B plots those against the task.
+        self.log_dict(values, logger=not self.is_fitting, sync_dist=True)
+        self.log_dict({f"{self.evaluated_split}/{key}": value for key, value in values.items()}, sync_dist=True)
+        if self.is_fitting and self._record:
+            self._record(rows)
+
+    def on_validation_end(self) -> None:
+        self._after_validation.close()
+        if self.is_fitting:
+            self.trainer.limit_val_batches = 0
+
+    def test_dataloader(self) -> Iterable[Any]:
+        return self.val_dataloader()
+
+    def test_step(self, batch: Any, batch_idx: int) -> Any:
+        return self.validation_step(batch, batch_idx)
+
+    def on_test_start(self) -> None:
+        self.require_finished_task()
+
+    def on_test_epoch_end(self) -> None:
+        values = self.run_metrics.of_evaluation(self.measured_rows(), self.tasks_learned)
+        self.log_dict({f"test/{key}": value for key, value in values.items()}, sync_dist=True)
+
+    # Logging.
+
+    def log_later(self, name: str, value: Tensor | float) -> None:
+        """The latest value goes out with the next loss, since reading it now would wait for the device."""
+        require(name not in ("loss", "epoch_loss", "lr"), f"train/{name} is the run's own: log under another name")
+        is_number = value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__")
+        require(is_number, f"log takes one number, and {name} is not one")
+        self._to_log[f"train/{name}"] = value.detach().clone() if isinstance(value, Tensor) else value
+
+    def log_now(self, name: str, value: Tensor | float) -> None:
+        self.log_later(name, value)
+        self._log_training({})
+
+    def _log_training(self, values: dict[str, float]) -> None:
+        due, self._to_log = self._to_log, {}
+        self.log_values(values | {name: float(value) for name, value in due.items()})
+
+    def log_values(self, values: dict[str, float]) -> None:
+        """Straight to the loggers, since `self.log` would round the run's results and slow a small step."""
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
+        for logger in self.trainer.loggers:
+            logger.log_metrics(values, step=self.global_step)
 
     # Where the run stands.
-
-    @property
-    def memory(self) -> Memory:
-        return self.learner.memory
 
     @property
     def finished(self) -> bool:
         return self.cursor.task == len(self.stream.sizes)
 
     @property
+    def is_fitting(self) -> bool:
+        return self.trainer.state.fn == "fit"
+
+    @property
+    def _is_stopping(self) -> bool:
+        """Whether to leave the next task unplanned."""
+        return self.trainer.should_stop or 0 <= self.trainer.max_steps <= self.global_step
+
+    @property
+    def _has_epoch(self) -> bool:
+        """Whether the cursor points into a stage of a planned task."""
+        return self.cursor.task < len(self.learner.plans) and self.cursor.stage < len(self.plan.all_stages)
+
+    @property
     def plan(self) -> Plan:
         return self.learner.plans[self.cursor.task]
 
     @property
-    def planned_stage(self) -> PlannedStage:
+    def stage(self) -> PlannedStage:
         return self.plan.all_stages[self.cursor.stage]
 
     @property
-    def stages(self) -> list[list[int]]:
-        return [*self.plan.stages, *self.plan.memory_stages]
-
-    @property
-    def stage(self) -> list[int]:
-        return self.stages[self.cursor.stage]
-
-    @property
     def stage_kind(self) -> str:
-        return "review" if self.planned_stage.is_review else "learning"
+        return "review" if self.stage.is_review else "learning"
 
     @property
     def recipe_name(self) -> str:
-        is_first = "first_task" in self.recipes and not self.cursor.task and self.stage_kind == "learning"
+        is_first = "first_task" in self.recipes and not self.cursor.task and not self.stage.is_review
         return "first_task" if is_first else self.stage_kind
 
     @property
@@ -393,30 +447,33 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def stage_epochs(self) -> int:
-        return 1 if self.trainer.fast_dev_run else self.recipe.epochs  # type: ignore[attr-defined]
+        return 1 if self.trainer.fast_dev_run else self.recipe.epochs
+
+    @property
+    def tasks_learned(self) -> int:
+        """How many tasks an evaluation's means cover: in `fit` those up to the present one, else the finished."""
+        return self.cursor.task + self.is_fitting
+
+    @property
+    def evaluated_split(self) -> str:
+        return "test" if self.stream.evaluated_on == "test" else "val"
+
+    def takes_step(self, batch_idx: int) -> bool:
+        """Whether the optimizer steps after this batch, or its gradient is only accumulated."""
+        return (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or batch_idx + 1 == len(
+            self.epoch.batches
+        )
 
     def epoch_generator(self, purpose: str) -> torch.Generator:
         return generator(self.seed, purpose, *self.cursor.seed_position)
 
-    def positions(self, task: int) -> Tensor:
-        """The samples at hand in a task's training set: its memory, or all until it has entered the buffer."""
-        return self.learner.positions(task, self.stream.sizes[task])
-
-    def stage_positions(self) -> dict[int, Tensor]:
-        return {task: self.positions(task) for task in self.planned_stage.tasks}
-
-    def learned_tasks(self, count: int) -> list[int]:
-        return self.learner.learned_tasks(count)
-
     def trained_parameters(self) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
-    # Results.
+    def require_finished_task(self) -> None:
+        require(self.learner.learned_tasks(self.cursor.task), "this model has not finished training a task")
 
-    @property
-    def measures_ahead(self) -> bool:
-        """Whether a task can be measured before it is trained, for forward transfer."""
-        return self.scenario == "domain"
+    # Results.
 
     @property
     def readout_names(self) -> list[str]:
@@ -425,31 +482,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def run_metrics(self) -> RunMetrics:
-        return RunMetrics(self, self._matrix_of)
+        stored = stored_metrics(self.measure, self.scenario, bool(self.evaluate_every), self.asked_metrics)
+        return RunMetrics(self.history, self.measure, stored, self.readout_names)
 
-    @property
-    def stored_metrics(self) -> list[Metric]:
-        return stored_metrics(self.measure, self.scenario, bool(self.evaluate_every), self.asked_metrics)
-
-    def summarize(self, matrix: Tensor) -> dict[str, Tensor]:
-        """The metrics that follow from the run's own matrix."""
-        return {m.key: m.of(matrix, vars(self.history)) for m in self.stored_metrics if m.matrix == MATRIX}
-
-    def metrics(self, rows: list[Row] | None = None) -> dict[str, float | None]:
-        """Of the run so far, or of the matrix `rows`. Undefined ones are None."""
-        return self.run_metrics.of(self.matrices() if rows is None else {MATRIX: rows})
-
-    def matrices(self, readout: str | None = None, tasks: int | None = None) -> dict[str, list[Row]]:
-        return self.run_metrics.matrices(readout, tasks)
-
-    def metrics_of(self, matrices: dict[str, list[Row]], readout: str | None = None) -> dict[str, float | None]:
-        return self.run_metrics.of(matrices, readout)
-
-    def prefix_of(self, readout: str | None) -> str:
-        return self.run_metrics.prefix_of(readout)
-
-    def task_values(self, task: int) -> dict[str, float]:
-        return self.run_metrics.task_values(task)
+    def metrics(self) -> dict[str, float | None]:
+        """ACC, BWT and the others, of the run so far. Those that are undefined are None."""
+        return self.run_metrics.of(self.run_metrics.matrices())
 
     def notes(self) -> list[str]:
         """What a reader of the results should be told."""
@@ -457,111 +495,85 @@ class ContinualModule(Configurable, LightningModule, ABC):
         notes = [*self.stream.warnings(), *(f"{name} cannot be compared between runs." for name in unknown)]
         return notes + [note for kind, recipe in self.recipes.items() for note in recipe.notes(f"model.{kind}")]
 
-    def count_parameters(self) -> int:
-        return sum(parameter.numel() for parameter in self.parameters())
-
     def memory_bytes(self) -> int:
         return sum(self.memory.sizes) * self.stream.sample_bytes
 
-    # Settings and checkpoints.
-
-    def assemble(self) -> None:
-        """Builds what follows from the settings, which may be set until training starts."""
-        self.recipes = {"learning": self.learning, "review": self.review}
-        if self.first_task is not None:
-            require(
-                self.replay.learns_in_turn,
-                f"{type(self.replay).__name__} has no first task: unset model.first_task",
-            )
-            self.recipes["first_task"] = self.first_task
-        for kind, recipe in self.recipes.items():
-            recipe.check(f"model.{kind}")
-        self.learner = Learner(self.replay, self.buffer, self.seed)
-
-    def arguments(self) -> dict[str, Any]:
-        return {**super().arguments(), "seed": self.seed}
-
-    def settings(self) -> dict[str, Any]:
-        """All that decides the run's outcome, as plain data."""
-        trainer = {flag: getattr(self.trainer, flag) for flag in names(RECORDED)}
-        trainer["gradient_clip_algorithm"] = getattr(trainer["gradient_clip_algorithm"], "value", None)
-        return describe({"model": self, "data": self.stream, "trainer": trainer})
-
-    def read_content(self) -> dict[str, str]:
-        """Digests of the code, objects and files that the settings name."""
-        return content_of(type(self), "model") | content_of(self.arguments(), "model")
+    # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        lightning_internals.close_epoch(checkpoint)
-        if "optimizer_states" in checkpoint:
-            checkpoint["optimizer_states"] = []  # Lightning would load them into the stand-in optimizer.
-        checkpoint[checkpoints.KEY] = {
-            "format": checkpoints.FORMAT,
-            "settings": self.settings(),
-            "content": self.content,
-            "buffer": describe(self.memory.buffer),
-            "fingerprint": self.stream.fingerprint,
-            "mid_epoch": self._mid_epoch,
-            "cursor": asdict(self.cursor),
-            "history": json.dumps(vars(self.history)),  # torch.save is slow on many small values.
-            "memory": self.memory.state_dict(),
-            "initial_weights": self._initial_weights,
-            "optimizer": self.stage_optimizer.state_dict() if "optimizer_states" in checkpoint else None,
-        }
+        self.run_state().write_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        purpose = self.trainer.state.fn if lightning_internals.has_trainer(self) else None
-        if purpose and self.trainer.ckpt_path:
-            checkpoints.attach_sidecar(checkpoint, self.trainer.ckpt_path)
-        saved = checkpoint[checkpoints.KEY] = checkpoints.upgrade(checkpoint)
-        self.cursor = Cursor(**saved["cursor"])
-        self.history = History(
-            **{"revision": 0, "test_sizes": self.history.test_sizes} | json.loads(saved["history"])
-        )
-        self.learner.plans = [Plan.from_record(record) for record in self.history.plans]
-        self._initial_weights = saved["initial_weights"] or self._initial_weights
-        self.memory.load_state_dict(saved["memory"])
-        self._mid_epoch = saved["mid_epoch"]
-        if saved["optimizer"] is not None:
-            self.stage_optimizer.load_state_dict(saved["optimizer"])
-        if purpose == "fit":
-            self._go_on_from(saved, bool(checkpoint.get(checkpoints.FORK_POINT)))
-        elif purpose == "test":
-            comparison.check_for_inference(saved, self.settings())
-            comparison.check_data(saved, self.settings(), self.stream.fingerprint)
+        saved = RunState.of(checkpoint, self.trainer.ckpt_path)
+        if self.is_fitting:
+            changed = comparison.check_for_training(saved, self.settings, self.content, self.accept_changed_code)
+        elif self.trainer.datamodule is None:
+            comparison.check_for_inference(saved, {"model": describe(self)})
+        else:
+            comparison.check_for_inference(saved, self.settings)
+        if self.trainer.datamodule is not None:
+            source = self.settings["data"]["init_args"].get("source")
+            comparison.check_data(saved, source, self.stream.fingerprint)
+        self.load_run_state(saved)
+        if self.is_fitting:
+            self.record_changes(saved, changed)
 
-    def _go_on_from(self, saved: dict[str, Any], is_fork: bool) -> None:
-        settings = self.settings()
-        changed = comparison.check_for_training(saved, settings, self.content, is_fork, self.accept_changed_code)
-        comparison.check_data(saved, settings, self.stream.fingerprint)
+    def run_state(self) -> RunState:
+        return RunState(
+            settings=self.settings,
+            content=self.content,
+            fingerprint=self.stream.fingerprint,
+            cursor=self.cursor,
+            mid_epoch=self._mid_epoch,
+            history=self.history,
+            buffer=describe(self.memory.buffer),
+            memory=self.memory.state_dict(),
+            initial_weights=self._initial_weights,
+            optimizer=self.stage_optimizer.state_dict(),
+        )
+
+    def load_run_state(self, saved: RunState) -> None:
+        """All but the weights."""
+        self.cursor, self._mid_epoch, self.history = saved.cursor, saved.mid_epoch, saved.history
+        self.learner.plans = [Plan.from_record(record) for record in saved.history.plans]
+        self._initial_weights = saved.initial_weights or self._initial_weights
+        self.memory.load_state_dict(saved.memory)
+        if saved.optimizer is not None:
+            self.stage_optimizer.load_state_dict(saved.optimizer)
+
+    def record_changes(self, parent: RunState, changed: list[str]) -> None:
+        """Notes in the results that this run goes on from `parent` with other settings or code."""
         if any(name.startswith("model.replay") for name in changed):
-            comparison.check_fork(saved, self.learner)
+            comparison.check_fork(parent, self.learner)
         require(
-            not (is_fork and changed and self.finished),
+            not (parent.is_fork_point and changed and self.finished),
             f"this checkpoint is from after the last task, so changing {', '.join(changed)} would train nothing: "
             "fork from an earlier one",
         )
         if changed:
-            self.history.forks.append({"at_task": self.cursor.task, "changed": list(changed)})
-            self.history.before_forks.append({"model": saved["settings"]["model"], "content": saved["content"]})
-        gone = {name: old for name, old in saved["content"].items() if not name.startswith(tuple(changed))}
-        self.content = gone | self.content
+            self.history.forks.append({"at_task": self.cursor.task, "changed": changed})
+            self.history.before_forks.append({"model": parent.settings["model"], "content": parent.content})
+        # A file that is gone keeps the digest that it had.
+        self.content = {
+            x: old for x, old in parent.content.items() if not x.startswith(tuple(changed))
+        } | self.content
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = "cpu", **overrides: Any
     ) -> Self:
         """The module as it was saved, with no need for its data. `overrides` replace its arguments."""
-        checkpoint = checkpoints.read_checkpoint(checkpoint_path)
-        saved = checkpoint[checkpoints.KEY]["settings"]["model"]["init_args"]
-        arguments = {name: rebuild(value, name) for name, value in saved.items() if name not in overrides}
-        return cls(**arguments, **overrides).restore(checkpoint).to(map_location)
+        saved = RunState.read(checkpoint_path)
+        arguments = {
+            name: rebuild(x, name) for name, x in saved.arguments("model").items() if name not in overrides
+        }
+        return cls(**arguments, **overrides).restore(saved).to(map_location)
 
-    def restore(self, checkpoint: dict[str, Any]) -> Self:
-        """Load a checkpoint for inference, outside a trainer."""
-        self.on_load_checkpoint(checkpoint)
+    def restore(self, saved: RunState) -> Self:
+        """Loads a run for inference, outside a trainer."""
+        self.load_run_state(saved)
         try:
-            self.load_state_dict(checkpoint["state_dict"], assign=True)
+            self.load_state_dict(saved.weights, assign=True)
         except RuntimeError as error:
             first = str(error).splitlines()[1].strip()[:200]
             raise UsageError(f"the checkpoint's weights do not fit this model: {first}") from error

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from cl_replay.metric_table import MATRIX
 from cl_replay.settings import REVISION
 
 Row = list[float | None]
@@ -44,7 +45,7 @@ class History:
     samples_trained: int = 0
     train_seconds: float = 0.0
     train_flops: int | None = None
-    """None where they are not counted, as in a run that an earlier release began."""
+    """None where they are not counted, or cannot be counted rightly."""
     state_bytes: int = 0
     """The most that the method has held at a task's end, besides the memory."""
     test_sizes: list[int] = field(default_factory=list)
@@ -61,16 +62,17 @@ class History:
         """With None for NaN, and for the tasks that were not measured."""
         return [*(None if x is None or math.isnan(x) else x for x in row), *[None] * (count - len(row))]
 
-    def add_flops(self, flops: int) -> None:
-        if self.train_flops is not None:
-            self.train_flops += flops
+    def add_flops(self, flops: int | None) -> None:
+        self.train_flops = None if self.train_flops is None or flops is None else self.train_flops + flops
 
-    def add_rows(self, row: Row, others: dict[str, list[float]]) -> None:
-        for name, other in others.items():
-            rows = self.other_matrices.setdefault(name, [])
-            rows += [self.padded([], len(row)) for _ in range(len(rows), len(self.matrix))]
-            rows.append(self.padded(other, len(row)))
-        self.matrix.append(row)
+    def add_rows(self, measured: dict[str, list[float]], tasks: int) -> None:
+        """A task's row of each matrix, by the matrix's name. With none, the task was not evaluated."""
+        for name, row in measured.items():
+            if name != MATRIX:
+                rows = self.other_matrices.setdefault(name, [])
+                rows += [self.padded([], tasks) for _ in range(len(rows), len(self.matrix))]
+                rows.append(self.padded(row, tasks))
+        self.matrix.append(self.padded(measured.get(MATRIX, []), tasks))
 
     def grow(self, test_sizes: list[int]) -> None:
         """To the tasks of an extension, which have test sets of these sizes."""

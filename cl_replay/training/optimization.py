@@ -1,8 +1,9 @@
-"""A new optimizer and schedule for each stage."""
+"""How a stage moves the weights: by an optimizer and a schedule of its own, and not in heads that it leaves out."""
 
 import copy
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -16,6 +17,8 @@ from cl_replay.errors import require
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.recipe import Recipe, step_schedule
 
+Parameters = dict[str, nn.Parameter]
+
 
 class StageOptimizer:
     """Owns the schedule, because Lightning would count its epochs over the whole stream."""
@@ -26,15 +29,14 @@ class StageOptimizer:
     def __init__(self) -> None:
         self.running = False
         self._kept: dict[str, dict[Any, Any]] = {}
-        """For each kind of stage, each parameter's state by its name. Before format 3, by its number."""
+        """For each kind of stage, each parameter's state by its name, or by its number in the optimizer."""
         self._interrupted: dict[str, Any] | None = None
 
     def start(
-        self, kind: str, recipe: Recipe, groups: list[dict[str, Any]], module: nn.Module, steps: int, fuse: bool
+        self, kind: str, recipe: Recipe, groups: list[dict[str, Any]], by_name: Parameters, steps: int, fuse: bool
     ) -> None:
         self.recipe = recipe
         self._slot = f"{kind} {recipe.optimizer}" if len(groups) == 1 else f"{kind} {recipe.optimizer} grouped"
-        by_name = dict(module.named_parameters())
         if self._interrupted and "names" in self._interrupted:  # A part may have frozen some inside the stage.
             for group, own in zip(groups, self._interrupted["names"], strict=True):
                 group["params"] = [by_name[name] for name in own]
@@ -55,6 +57,10 @@ class StageOptimizer:
         self.running = True
         self._is_fused = bool(self.optimizer.defaults.get("fused"))
         self._strides: dict[Tensor, tuple[int, ...]] = {}
+
+    @property
+    def lr(self) -> float:
+        return self.optimizer.param_groups[0]["lr"]
 
     def match_layouts(self) -> None:
         """A fused optimizer pairs numbers by their places in memory, which users' code may have changed."""
@@ -88,24 +94,28 @@ class StageOptimizer:
         trial.step()
         return ahead
 
-    def advance_schedule(self, interval: str, loss: Any) -> None:
-        if interval == self.recipe.scheduler_interval:
+    def end_step(self, loss: Any) -> None:
+        if self.recipe.scheduler_interval == "step":
             step_schedule(self.scheduler, loss)
 
-    def finish(self) -> None:
+    def end_epoch(self, loss: float) -> None:
+        if self.recipe.scheduler_interval == "epoch":
+            step_schedule(self.scheduler, loss)
         if self.recipe.keep_optimizer_state:
             names = list(chain(*self._names))
             self._kept[self._slot] = {names[n]: state for n, state in self.optimizer.state_dict()["state"].items()}
-        self.running = False
+
+    def finish(self) -> None:
+        self.running, self._interrupted = False, None
 
     def forget(self) -> None:
         self._kept = {}
 
-    def grow(self, module: nn.Module, groups: Callable[[str], list[dict[str, Any]]]) -> None:
+    def grow(self, by_name: Parameters, groups: Callable[[str], list[dict[str, Any]]]) -> None:
         """A parameter's new rows start with no momentum. `groups` gives those of a kind of stage."""
         for slot, kept in self._kept.items():
             numbered = [each for group in groups(slot.split()[0]) for each in group["params"]]
-            parameters = dict(enumerate(numbered)) | dict(module.named_parameters())
+            parameters = dict(enumerate(numbered)) | by_name
             for key, state in kept.items():
                 for name, value in state.items():
                     if isinstance(value, Tensor) and value.ndim == parameters[key].ndim > 0 and len(value) > 1:
@@ -120,6 +130,40 @@ class StageOptimizer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._kept, self._interrupted, self.running = dict(state["kept"]), state["current"], False
+
+
+class IdleHeads:
+    """Weight decay and momentum move all rows of the layer. Idle rows, which get no gradient, are restored."""
+
+    def __init__(self, heads: nn.Module, unused: Tensor) -> None:
+        self.rows = unused.nonzero().flatten()
+        self.parameters = [x for x in heads.parameters() if len(self.rows) and x.shape[:1] == unused.shape]
+        # The bias if there is one, which is quickest to read.
+        self.witness = min((x for x in self.parameters if x.requires_grad), key=Tensor.numel, default=None)
+        self.before = self._values()
+        self.trained = torch.zeros_like(unused)
+
+    def note_gradient(self) -> None:
+        if self.witness is not None and (gradient := self.witness.grad) is not None:
+            self.trained.logical_or_(gradient if gradient.ndim == 1 else gradient.flatten(1).any(1))
+
+    def restore(self) -> None:
+        trained = self.trained[self.rows]
+        for parameter, now, before in zip(self.parameters, self._values(), self.before, strict=True):
+            chosen = torch.where(trained.view(-1, *[1] * (now.ndim - 1)), now, before)
+            parameter.data.index_copy_(0, self.rows, chosen)
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """`restore` for a look at the weights inside an epoch, which leaves training as it is."""
+        drifted = self._values()
+        self.restore()
+        yield
+        for parameter, values in zip(self.parameters, drifted, strict=True):
+            parameter.data.index_copy_(0, self.rows, values)
+
+    def _values(self) -> list[Tensor]:
+        return [parameter.detach()[self.rows] for parameter in self.parameters]
 
 
 def _laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ from cl_replay.replay.access import Batch
 from cl_replay.replay.objectives import Objective, OwnLoss
 from cl_replay.replay.probe import LastLayerProbe
 from cl_replay.replay.similarity import Probe
-from cl_replay.settings import describe
+from cl_replay.training.checkpoints import RunState
 from cl_replay.training.classifier import Classifier
 
 IGNORED = ("training_step", "configure_optimizers")
@@ -39,10 +39,9 @@ class OwnModel(Classifier):
     def __init__(
         self, model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy, **settings: Any
     ) -> None:
-        self._loss = [loss]
+        self._loss_function = [loss]
         super().__init__(backbone=model, **{"objective": [], **settings}, freeze_backbone=False)
         require(type(self.head) is Linear, "OwnModel adds no head: unset head, and build it into your model")
-        self._described = describe(model)
         overridden = [
             name
             for name in IGNORED
@@ -56,15 +55,8 @@ class OwnModel(Classifier):
         if self._ignored:
             warnings.warn(self._ignored, stacklevel=3)
 
-    def settings(self) -> dict[str, Any]:
-        # As it was given, since `sync_batchnorm` replaces its layers once training starts.
-        settings = super().settings()
-        if "model" in (arguments := settings["model"]["init_args"]):
-            arguments["model"] = self._described
-        return settings
-
     def objectives(self) -> list[Objective]:
-        given, [loss] = super().objectives(), self._loss
+        given, [loss] = super().objectives(), self._loss_function
         whole = [type(each).__name__ for each in given if getattr(each, "has_cross_entropy", False)]
         require(
             not whole or loss is cross_entropy,
@@ -75,10 +67,10 @@ class OwnModel(Classifier):
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
         return with_labels_as_outputs(stream) if stream.layout.from_benchmark else stream
 
-    def build_network(self, layout: Layout) -> Network:
+    def build_network(self, layout: Layout, saved: RunState | None) -> Network:
         kind = LabelledModel if layout.from_benchmark else WholeModel
-        assert isinstance(self.given_backbone, nn.Module)
-        return kind(self.given_backbone, **layout.network_arguments())
+        assert isinstance(self.backbone, nn.Module)
+        return kind(self.backbone, **layout.network_arguments())
 
     def notes(self) -> list[str]:
         notes = [*super().notes(), *filter(None, [self._ignored])]
@@ -89,10 +81,12 @@ class OwnModel(Classifier):
         return notes
 
     def probe(self) -> Probe:
+        samples = self.samples
+
         def batches(task: int, size: int) -> Iterator[tuple[Batch, int]]:
-            return ((batch, len(batch.y)) for batch in self.samples.pool([task], False).in_order(size))
+            return ((batch, len(batch.y)) for batch in samples.in_order(samples.positions([task]), size))
 
         def loss(batch: Batch) -> Tensor:
             return cross_entropy(self.network(batch.x, batch.task), batch.y)
 
-        return LastLayerProbe(self.network, batches, loss, self.samples.tasks, self.learning.batch_size)
+        return LastLayerProbe(self.network, batches, loss, samples.tasks, self.learning.batch_size)

@@ -25,7 +25,7 @@ from cl_replay.replay.probe import evaluating
 from cl_replay.replay.saved_run import SavedRun, data_digest
 from cl_replay.replay.scorecard import Scorecard
 from cl_replay.settings import describe
-from cl_replay.training import guards, lightning_internals
+from cl_replay.training import lightning_internals, trainer_setup
 from cl_replay.training.carried_state import RefuseCarriedState
 
 IsRight = Callable[[Any, Any], Any]
@@ -111,7 +111,7 @@ def fit_tasks(
     card.content |= code
     card.facts |= {"train_seconds": resumed.get("train_seconds", 0.0)}
     card.notes += resumed.get("notes", [])
-    guards.silence_stray_warnings()
+    trainer_setup.silence_stray_warnings()
 
     def loader(data: Any, **options: Any) -> DataLoader:
         given = {name: value for name, value in loader_options.items() if name not in ("drop_last", "shuffle")}

@@ -41,7 +41,9 @@ class StreamProgress(ProgressBar):
             self._announced = cursor.task
             print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
         stage = f"  task {cursor.task}, stage {cursor.stage + 1}"
-        title = f"{stage}/{len(pl_module.stages)} ({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
+        title = (
+            f"{stage}/{len(pl_module.plan.all_stages)} ({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
+        )
         if self._bar is None:
             self._bar = tqdm(
                 desc=title,

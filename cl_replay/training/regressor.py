@@ -12,12 +12,15 @@ from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.errors import require
 from cl_replay.linear import solver as linear
 from cl_replay.linear.planning import NO_NETWORK
+from cl_replay.metric_table import MATRIX
 from cl_replay.replay.buffers import Buffer, TaskBalanced
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
+from cl_replay.training.checkpoints import RunState
 from cl_replay.training.continual import ContinualModule, Evaluate
+from cl_replay.training.run_metrics import Rows
 
 # Weight decay would pull the weights away from the closest interpolant.
 PLAIN_SGD = Recipe(epochs=50, batch_size=16, lr=0.5, momentum=0.0, weight_decay=0.0, decay_at=())
@@ -59,7 +62,7 @@ class Regressor(ContinualModule):
         if solver == "closed_form":
             require(learning == review == PLAIN_SGD, "the closed form uses no recipe: set model.solver to sgd")
             learning = review = ONE_WHOLE_STEP
-        super().__init__(replay, buffer, learning, review, evaluate, seed)
+        super().__init__(replay, buffer, {"learning": learning, "review": review}, evaluate, seed)
         self.learner.require_no_network(NO_NETWORK)
         self.solver, self.ridge = solver, ridge
 
@@ -82,14 +85,17 @@ class Regressor(ContinualModule):
         if not hasattr(self, "weights"):
             self.weights = nn.Parameter(torch.zeros(dim, dtype=torch.float64))
 
+    def epoch_batches(self) -> list[Tensor]:
+        return self.recipe.batches(*self.learner.count_rows(self.stage), self.epoch_generator("shuffle"))
+
     def load_batches(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
-        earlier = self.stages[: self.cursor.stage]
-        parts = [self._draw(task, sum(task in stage for stage in earlier)) for task in self.stage_positions()]
+        earlier = self.plan.all_stages[: self.cursor.stage]
+        parts = [self._draw(task, sum(task in stage.tasks for stage in earlier)) for task in self.stage.tasks]
         x, y = (torch.cat(part) for part in zip(*parts, strict=True))
         for rows in batches:
             yield x[rows], y[rows]
 
-    def batch_loss(self, batch: tuple[Tensor, Tensor]) -> Tensor:
+    def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         x, y = batch
         residuals = y - self(x)
         # Over the dimension, not the batch: the curvature is then near 1, so one rate suits all sizes.
@@ -105,8 +111,14 @@ class Regressor(ContinualModule):
     def probe(self) -> Probe:
         return linear.LinearProbe(self.stream.ground_truth, self.weights.detach(), self._draw)
 
-    def measure_tasks(self, count: int) -> list[float]:
-        return self.stream.errors(self.weights.detach().cpu(), count)
+    def val_dataloader(self) -> range:
+        return range(1)  # The stream gives all errors at once, from the true weights or from its test sets.
+
+    def validation_step(self, batch: Any, batch_idx: int) -> None:
+        self._errors = self.stream.errors(self.weights.detach().cpu(), self.tasks_learned)
+
+    def measured_rows(self) -> Rows:
+        return {MATRIX: self._errors}
 
     def notes(self) -> list[str]:
         notes, dim = super().notes(), len(self.weights)
@@ -127,10 +139,11 @@ class Regressor(ContinualModule):
             notes.append("Always predicting the mean training target would have a lower error than this model.")
         return notes
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self._build(len(checkpoint["state_dict"]["weights"]))
+    def load_run_state(self, saved: RunState) -> None:
+        super().load_run_state(saved)
+        self._build(len(saved.weights["weights"]))
 
     def _draw(self, task: int, earlier_uses: int = 0) -> tuple[Tensor, Tensor]:
-        x, y = self.stream.draw(task, self.positions(task), self.cursor.task, earlier_uses)
+        positions = self.learner.positions(task, self.stream.sizes[task])
+        x, y = self.stream.draw(task, positions, self.cursor.task, earlier_uses)
         return x.to(self.device), y.to(self.device)

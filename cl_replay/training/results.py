@@ -1,5 +1,7 @@
 """A run's results, as `results.json` holds them and as they are printed."""
 
+from tabulate import tabulate
+
 from cl_replay.devices import device_name
 from cl_replay.metric_table import MATRIX, Metric
 from cl_replay.results_file import Results, as_results
@@ -10,80 +12,76 @@ LIBRARIES = ("torchvision", "lightning", "avalanche-lib", "imagecorruptions-imau
 
 
 def collect_results(module: ContinualModule) -> Results:
-    history = {
-        name: x for name, x in vars(module.history).items() if name not in ("other_matrices", "best_recalls")
-    }
+    metrics, device = module.run_metrics, module.trainer.strategy.root_device
+    matrices = [metrics.matrices(prefix) for prefix in metrics.prefixes]
+    by_readout = [metrics.of(each, prefix) | each for prefix, each in zip(metrics.prefixes, matrices, strict=True)]
     fields = {
         "complete": module.finished,
         "measure": module.measure,
         "further_metrics": dict(module.asked_metrics),
         "seed": module.seed,
-        **module.metrics(),
-        **module.matrices(),
-        **history,
+        **by_readout[0],
+        **{name: x for name, x in vars(module.history).items() if name not in ("other_matrices", "best_recalls")},
         **module.stream.facts(),
         "memory": module.memory.sizes,
         "memory_bytes": module.memory_bytes(),
-        "parameters": module.count_parameters(),
+        "parameters": sum(parameter.numel() for parameter in module.parameters()),
         "notes": _notes(module),
-        "device": module.trainer.strategy.root_device.type,
-        "device_name": device_name(module.trainer.strategy.root_device),
+        "device": device.type,
+        "device_name": device_name(device),
         "processes": module.trainer.world_size,
         "data_fingerprint": module.stream.fingerprint,
         "content": module.content,
-        "settings": module.settings(),
+        "settings": module.settings,
     }
-    results = as_results(fields, *LIBRARIES)
-    if len(module.readout_names) > 1:
-        matrices = {name: module.matrices(name) for name in module.readout_names}
-        results["readouts"] = {name: module.run_metrics.of(own, name) | own for name, own in matrices.items()}
-    return results
+    if len(by_readout) > 1:
+        fields["readouts"] = dict(zip(metrics.readouts, by_readout, strict=True))
+    return as_results(fields, *LIBRARIES)
 
 
 def format_results(module: ContinualModule) -> str:
-    count, score = len(module.stream.sizes), module.stored_metrics[0]
-    lines = []
+    """What `fit` prints at its end."""
+    count, metrics, lines = len(module.stream.sizes), module.run_metrics, []
     if getattr(module.stream, "first_task", 0) == count:  # An extension that only removes has measured nothing.
         return "\n".join(f"Note: {note}" for note in module.stream.summary.warnings)
-    for readout in module.readout_names:
-        matrices = module.matrices(readout)
-        by_readout = f", by {readout}" if len(module.readout_names) > 1 else ""
-        lines.append(f"{_title(module)} on each task{by_readout}:")
-        rows = [[score.format(x) for x in row] for row in matrices[MATRIX]]
-        width = max([9, *(len(cell) + 2 for row in rows for cell in row)])
-        lines.append(" " * 14 + "".join(f"{task:>{width}}" for task in range(count)))
-        for task, row in enumerate(rows):
-            lines.append(f"after task {task:<3}" + "".join(f"{cell:>{width}}" for cell in row))
-        values = module.run_metrics.of(matrices, readout)
+    for readout, prefix in zip(metrics.readouts, metrics.prefixes, strict=True):
+        matrices = metrics.matrices(prefix)
+        values = metrics.of(matrices, prefix)
+        rows = [
+            [f"after task {task}", *map(metrics.stored[0].format, x)] for task, x in enumerate(matrices[MATRIX])
+        ]
+        by_readout = f", by {readout}" if len(metrics.readouts) > 1 else ""
+        lines += [f"{_title(module)} on each task{by_readout}:", text_table([["", *map(str, range(count))], *rows])]
         for asked in (None, *module.asked_metrics):
             shown = [metric for metric in _shown(module) if metric.on_request == asked]
-            lines.append("   ".join(f"{_label(m, module)} {m.format(values.get(m.key))}" for m in shown))
+            lines.append("   ".join(f"{_label(x, module)} {x.format(values[x.key])}" for x in shown))
     lines += per_class.summary(module.history)
     if not module.finished:
-        lines.append(f"Unfinished: {len(module.history.matrix)} of {count} tasks are done.")
+        lines.append(f"Unfinished: {module.cursor.task} of {count} tasks are done.")
     return "\n".join([*lines, *(f"Note: {note}" for note in _notes(module))])
 
 
 def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
-    """A row for each metric and task, and a column for each readout."""
-    rows = [(m.key, _label(m, module), m) for m in _shown(module) if m.of_last_row]
-    rows += [(f"{module.measure}/task_{task}", f"task {task}", rows[0][2]) for task in range(module.cursor.task)]
-    indent = max(16, *(len(label) for _, label, _ in rows))
-    readouts = module.readout_names
-    prefixes = [module.run_metrics.prefix_of(readout) for readout in readouts]
-    width = max(9, *(len(readout) + 2 for readout in readouts))
-    lines = [f"{_title(module)}:"]
-    if len(readouts) > 1:
-        lines.append(" " * indent + "".join(f"{readout:>{width}}" for readout in readouts))
-    for key, label, metric in rows:
-        cells = [metric.format(values.get(prefix + key)) for prefix in prefixes]
-        lines.append(f"{label:<{indent}}" + "".join(f"{cell:>{width}}" for cell in cells))
+    """What `test` prints: a row for each metric and task, and a column for each readout."""
+    cursor, metrics = module.cursor, module.run_metrics
+    shown = [(metric.key, _label(metric, module), metric) for metric in _shown(module) if metric.of_last_row]
+    shown += [(f"{module.measure}/task_{task}", f"task {task}", shown[0][2]) for task in range(cursor.task)]
+    rows = [
+        [label, *(metric.format(values.get(x + key)) for x in metrics.prefixes)] for key, label, metric in shown
+    ]
+    heading = [["", *metrics.readouts]] if len(metrics.readouts) > 1 else []
+    lines = [f"{_title(module)}:", text_table(heading + rows)]
     if not module.finished:
-        lines.append(f"Unfinished: {module.cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
+        lines.append(f"Unfinished: {cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
     lines += [f"Note: {warning}" for warning in module.stream.warnings()]
-    if module.cursor.stage or module.cursor.epoch:
-        lines.append(f"These weights are from inside task {module.cursor.task}, so the run's matrix differs.")
+    if cursor.stage or cursor.epoch:
+        lines.append(f"These weights are from inside task {cursor.task}, so the run's matrix differs.")
     return "\n".join(lines)
+
+
+def text_table(rows: list[list[str]]) -> str:
+    """With labels on the left, and figures on the right."""
+    return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=["left"], stralign="right")
 
 
 def _shown(module: ContinualModule) -> list[Metric]:
@@ -95,9 +93,9 @@ def _label(metric: Metric, module: ContinualModule) -> str:
 
 
 def _title(module: ContinualModule) -> str:
+    split = module.stream.evaluated_on
     if module.measure == "accuracy":
-        return f"{module.stream.facts()['evaluated_on'].capitalize()} accuracy in percent"
-    split = module.stream.facts().get("evaluated_on")
+        return f"{split.capitalize()} accuracy in percent"
     return f"Mean squared {split} error" if split else module.measure.capitalize()
 
 
@@ -105,6 +103,6 @@ def _notes(module: ContinualModule) -> list[str]:
     notes = module.notes()
     if module.finished:
         notes += module.replay.notes(module.learner.plans)
-    if module.trainer.fast_dev_run:  # type: ignore[attr-defined]
+    if module.trainer.fast_dev_run:
         notes.append("fast_dev_run cut every stage short, so these numbers mean nothing.")
     return notes

@@ -15,10 +15,11 @@ from cl_replay.data import TaskStream
 from cl_replay.errors import UsageError, require
 from cl_replay.files import write_json, write_text
 from cl_replay.results_file import RESULTS, results_in
-from cl_replay.training import checkpoints, sidecar
+from cl_replay.training import checkpoints
 from cl_replay.training.extension import stored_memory
-from cl_replay.training.pacing import HeldSignals, Pace
+from cl_replay.training.pacing import Pace
 from cl_replay.training.results import collect_results
+from cl_replay.training.signals import HeldSignals
 
 LAST = "last.ckpt"
 
@@ -69,9 +70,9 @@ class RunFolder(Checkpoint):
         self.is_open = True
         if self.config is not None and trainer.is_global_zero:
             write_text(self.file("config.yaml"), self.config)
-        self._write_results(trainer, pl_module)
         if pl_module.finished and not self.file(LAST).exists():
             self._save(trainer, LAST)
+        self._write_results(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._saved = replace(pl_module.cursor)
@@ -99,9 +100,7 @@ class RunFolder(Checkpoint):
             self._signals.pass_on()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint[checkpoints.CONFIG] = self.config
-        checkpoint[checkpoints.FORK_POINT] = self._saving not in (None, LAST)
-        checkpoint[sidecar.WANTED] = self._saving == LAST and not pl_module.finished
+        checkpoints.label(checkpoint, self.config, is_fork_point=self._saving not in (None, LAST))
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
         if self._signals is not None:

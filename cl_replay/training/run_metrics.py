@@ -1,83 +1,71 @@
 """From a run's matrices to its metrics, for each of its readouts."""
 
 import math
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from cl_replay.metric_table import MATRIX
+from cl_replay.metric_table import MATRIX, Metric
 from cl_replay.training.history import History, Row
 
-if TYPE_CHECKING:
-    from cl_replay.training.continual import ContinualModule
-
 Matrices = dict[str, list[Row]]
+Rows = dict[str, list[float]]
+"""One evaluation: a value for each task, by the name of its matrix, such as `matrix` or `NearestMean/matrix`."""
 
 
-class MatrixMaker:
-    """Rows as a tensor, with NaN for None. Each is converted once, which keeps a long stream's metrics cheap."""
-
-    def __init__(self) -> None:
-        self._known: dict[int, tuple[Row, np.ndarray]] = {}
-
-    def __call__(self, rows: list[Row]) -> Tensor:
-        for row in rows:
-            if id(row) not in self._known or self._known[id(row)][0] != row:
-                self._known[id(row)] = list(row), np.array(row, dtype=float)
-        return torch.from_numpy(np.stack([self._known[id(row)][1] for row in rows] or [np.array([np.nan])]))
-
-
+@dataclass
 class RunMetrics:
-    def __init__(self, module: "ContinualModule", matrix_of: MatrixMaker) -> None:
-        self.history, self.measure, self.readouts = module.history, module.measure, module.readout_names
-        self.stored = module.stored_metrics
-        self._summarize, self._matrix_of = module.summarize, matrix_of
+    history: History
+    measure: str
+    stored: list[Metric]
+    readouts: list[str]
 
-    def prefix_of(self, readout: str | None) -> str:
-        return "" if readout in (None, self.readouts[0]) else f"{readout}/"
+    @property
+    def prefixes(self) -> list[str]:
+        """What each readout's names begin with. The first readout's are the run's own, and have none."""
+        return ["", *(f"{readout}/" for readout in self.readouts[1:])]
 
-    def matrices(self, readout: str | None = None, tasks: int | None = None) -> Matrices:
-        """The matrices of a readout, by default the first, up to a number of tasks."""
-        own, prefix = self.history.matrix[:tasks], self.prefix_of(readout)
-        found = {}
-        for name in dict.fromkeys(metric.matrix for metric in self.stored):
-            rows = own if prefix + name == MATRIX else self.history.other_matrices.get(prefix + name, [])[:tasks]
-            found[name] = rows + [History.padded([], len(row)) for row in own[len(rows) :]]
+    @property
+    def matrix_names(self) -> list[str]:
+        return list(dict.fromkeys(metric.matrix for metric in self.stored))
+
+    def matrices(self, prefix: str = "", tasks: int | None = None) -> Matrices:
+        """Those of a readout, up to a number of tasks. Rows that were not measured are null."""
+        recorded, found = {MATRIX: self.history.matrix, **self.history.other_matrices}, {}
+        for name in self.matrix_names:
+            rows = recorded.get(prefix + name, [])[:tasks]
+            found[name] = rows + [[None] * len(row) for row in self.history.matrix[len(rows) : tasks]]
         return found
 
-    def of(self, matrices: Matrices, readout: str | None = None) -> dict[str, float | None]:
-        values = self._summarize(self._matrix_of(matrices[MATRIX]))
-        for metric in self.stored:
-            if metric.matrix != MATRIX:
-                values[metric.key] = metric.of(self._matrix_of(matrices.get(metric.matrix, [])), vars(self.history))
-            elif metric.also_takes in ("untrained", "during") and self.prefix_of(readout):
-                values[metric.key] = torch.tensor(math.nan)  # These are measured for the first readout alone.
-        keys = dict.fromkeys([*(metric.key for metric in self.stored), *values])
-        return {key: None if values[key].isnan() else float(values[key]) for key in keys if key in values}
+    def of(self, matrices: Matrices, prefix: str = "") -> dict[str, float | None]:
+        """A metric that is undefined is None."""
+        tensors = {name: torch.tensor(np.array(rows or [[None]], dtype=float)) for name, rows in matrices.items()}
+        # The untrained network and the inside of tasks are measured for the first readout alone.
+        facts = vars(self.history) | ({"untrained": [], "during": []} if prefix else {})
+        values = {metric.key: float(metric.of(tensors[metric.matrix], facts)) for metric in self.stored}
+        return {key: None if math.isnan(value) else value for key, value in values.items()}
 
-    def task_values(self, task: int) -> dict[str, float]:
-        """What loggers get after `task`."""
-        return {"task": task} | self._values({name: self.matrices(name, task + 1) for name in self.readouts})
-
-    def test_values(self, rows: dict[str, list[float]]) -> dict[str, float]:
-        """The metrics that follow from one measurement, which has a row for each matrix."""
-        count, names = len(rows[MATRIX]), list(self.matrices())
-        by_readout = {
-            readout: {x: [History.padded(rows.get(self.prefix_of(readout) + x, []), count)] * count for x in names}
-            for readout in self.readouts
-        }
-        return self._values(by_readout, only=[metric.key for metric in self.stored if metric.of_last_row])
-
-    def headline(self, row: Row | list[float]) -> dict[str, Tensor]:
-        """For callbacks after an evaluation inside a task, which would otherwise read the last task's figure."""
-        return {self.stored[0].key: torch.from_numpy(np.array(row, dtype=float)).mean()}
-
-    def _values(self, by_readout: dict[str, Matrices], only: list[str] | None = None) -> dict[str, float]:
-        values: dict[str, float] = {}
-        for readout, matrices in by_readout.items():
-            own = {key: x for key, x in self.of(matrices, readout).items() if only is None or key in only}
-            own |= {f"{self.measure}/task_{task}": x for task, x in enumerate(matrices[MATRIX][-1])}
-            values |= {self.prefix_of(readout) + name: x for name, x in own.items() if x is not None}
+    def after_task(self, task: int) -> dict[str, float]:
+        """What loggers get."""
+        values: dict[str, float] = {"task": task}
+        for prefix in self.prefixes:
+            values |= self._named(self.matrices(prefix, task + 1), prefix)
         return values
+
+    def of_evaluation(self, rows: Rows, tasks: int) -> dict[str, float]:
+        """The metrics that need no earlier evaluation, over the first `tasks` tasks."""
+        values: dict[str, float] = {}
+        for prefix in self.prefixes:
+            matrices = {
+                x: [History.padded(rows.get(prefix + x, [])[:tasks], tasks)] * tasks for x in self.matrix_names
+            }
+            values |= self._named(matrices, prefix)
+            for metric in self.stored:
+                if not metric.of_last_row:
+                    values.pop(prefix + metric.key, None)
+        return values
+
+    def _named(self, matrices: Matrices, prefix: str) -> dict[str, float]:
+        by_task = {f"{self.measure}/task_{task}": value for task, value in enumerate(matrices[MATRIX][-1])}
+        return {prefix + name: x for name, x in (self.of(matrices, prefix) | by_task).items() if x is not None}

@@ -16,10 +16,6 @@ class Readout(Part):
         """What `scores` needs. Called before each evaluation, with the memory and the weights to be evaluated."""
         return {}
 
-    def notes_on_fit(self, fitted: Tensors) -> list[str]:
-        """What a reader of the results should be told about what `fit` returned."""
-        return []
-
     @abstractmethod
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
         """In the shape of `logits`. Of the outputs that a sample may use, the one that scores highest wins."""

@@ -1,7 +1,7 @@
 """Ridge regression from sums, as in "RanPAC: Random Projections and Pre-trained Models for Continual Learning"."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,9 +11,6 @@ from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.readouts.balanced_sums import Balancer, balanced
 from cl_replay.replay.readouts.sums import FromSums, add, new_counts, new_samples
 
-UNEVEN = 3
-"""The ratio of the largest class to the smallest from which the results get a note."""
-
 
 class Ridge(FromSums):
     """Least squares onto one-hot classes, with an intercept.
@@ -22,14 +19,16 @@ class Ridge(FromSums):
         strength: Of the penalty. By default the best by generalised cross-validation on the training samples,
             times the weight of the heaviest one.
         random_features: Fit to this many ReLU units with fixed random weights, in place of the features.
-        class_weight: With `balanced`, each class weighs the same, however few its samples. By default each sample.
+        class_weight: With `auto`, each class weighs the same however few its samples, and all are taken to have the
+            same spread. `balanced` gives each its own spread, as scikit-learn does.
+            With None, each sample weighs the same.
     """
 
     def __init__(
         self,
         strength: float | None = None,
         random_features: int = 0,
-        class_weight: Literal["balanced"] | None = None,
+        class_weight: Literal["auto", "balanced"] | None = "auto",
     ) -> None:
         require(
             strength is None or 0 < strength < math.inf,
@@ -37,10 +36,6 @@ class Ridge(FromSums):
         )
         require(0 <= random_features <= 20_000, f"random_features runs from 0 to 20,000, not {random_features}")
         self.strength, self.random_features, self.class_weight = strength, random_features, class_weight
-
-    def arguments(self) -> dict[str, Any]:
-        # A checkpoint keeps its fit only for a readout with the same arguments, and older ones lack this one.
-        return {name: x for name, x in super().arguments().items() if name != "class_weight" or x is not None}
 
     def before_task(self, view: View) -> Tensors:
         balancer = None
@@ -50,7 +45,7 @@ class Ridge(FromSums):
                 view.state["projection"] = random.to(features.device) / features.shape[1] ** 0.5
             x = _expanded(features, view.state)
             balancer = balancer or Balancer(
-                view.state, new_counts(view, members), x.shape[1], bool(self.class_weight)
+                view.state, new_counts(view, members), x.shape[1], self.class_weight == "balanced"
             )
             balancer.add(x, members)
             for name, value in (("xx", x.T @ x), ("xy", x.T @ members), ("x", x.sum(0)), ("y", members.sum(0))):
@@ -58,32 +53,30 @@ class Ridge(FromSums):
         return {}
 
     def fit(self, view: View) -> Tensors:
-        sums, count = balanced(view.state) if self.class_weight else view.state, view.state["y"].sum()
+        weigh = {"auto": _with_equal_classes, "balanced": balanced, None: dict}[self.class_weight]
+        sums, count = weigh(view.state), view.state["y"].sum()
         mean, shares = sums["x"] / count, sums["y"] / count
         spectrum, axes = torch.linalg.eigh(sums["xx"] - count * mean.outer(mean))
         spectrum, targets = spectrum.clamp_min(0), axes.T @ (sums["xy"] - count * mean.outer(shares))
         # Cross-validation from sums takes a heavy sample for many, and so would overfit the small classes.
         heaviest = float((sums["y"] / view.state["y"].clamp_min(1)).max())
         strength = self.strength or heaviest * _best_strength(spectrum, targets, count, shares)
-        if log := getattr(view, "log", None):
-            log("ridge_strength", strength)
+        view.log("ridge_strength", strength)
         weights = axes @ (targets / (spectrum + strength)[:, None])
         fitted = {"weights": weights.float(), "mean": mean.float(), "shares": shares.float()}
         fitted["strength"] = torch.tensor(strength, dtype=torch.float64)
         return fitted | ({"projection": view.state["projection"]} if self.random_features else {})
 
-    def notes_on_fit(self, fitted: Tensors) -> list[str]:
-        shares = fitted["shares"][fitted["shares"] > 0]
-        ratio = round(float(shares.max() / shares.min()), 1)
-        if ratio < UNEVEN:
-            return []
-        return [
-            f"Ridge's largest class has {ratio:g} times the training samples of its smallest, so small classes may "
-            "seldom be predicted. With model.readout.class_weight balanced, all classes weigh the same."
-        ]
-
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
         return (_expanded(features.float(), fitted) - fitted["mean"]) @ fitted["weights"] + fitted["shares"]
+
+
+def _with_equal_classes(sums: Tensors) -> Tensors:
+    """The sums as if each class's mean stood for equally many samples. The scatter around the means stays."""
+    counts = sums["y"]
+    means, equal = sums["xy"] / counts.clamp_min(1), (counts > 0) * counts.sum() / counts.count_nonzero()
+    xx = sums["xx"] + (means * (equal - counts)) @ means.T
+    return {"xx": xx, "xy": means * equal, "x": means @ equal, "y": equal}
 
 
 def _expanded(features: Tensor, held: Tensors) -> Tensor:

@@ -1,5 +1,8 @@
 """A-GEM, from "Efficient Lifelong Learning with A-GEM"."""
 
+from collections.abc import Sequence
+from typing import Literal
+
 import torch
 from torch import Tensor
 
@@ -14,34 +17,46 @@ class AGEM(Update):
 
     Args:
         samples: How many to draw in each step.
+        projects: With `step`, the optimizer's step is projected after the gradient, since momentum or Adam would
+            undo the first projection. With plain SGD, as in the paper, the two settings are the same.
     """
 
-    def __init__(self, samples: int = 256) -> None:
+    def __init__(self, samples: int = 256, projects: Literal["step", "gradient"] = "step") -> None:
         require(samples > 0, f"update.samples must be above 0, not {samples}")
-        self.samples = samples
+        self.samples, self.projects = samples, projects
 
     def gradient(self, step: Step) -> None:
         if step.is_review or not step.memory_size:
             return
         reference = step.gradient(step.draw(self.samples))
         gradient = [torch.zeros_like(p) if p.grad is None else p.grad for p in step.parameters]
-        conflict = _dot(gradient, reference).clamp_max(0)
-        scale = conflict / _dot(reference, reference).clamp_min(1e-30)
-        torch._foreach_sub_(gradient, torch._foreach_mul(reference, scale))
-        for parameter, own in zip(step.parameters, gradient, strict=True):
-            parameter.grad = own
+        torch._foreach_sub_(gradient, _conflicting_part(gradient, reference))
+        for parameter, projected in zip(step.parameters, gradient, strict=True):
+            parameter.grad = projected
+        if self.projects == "step":
+            for number, (parameter, direction) in enumerate(zip(step.parameters, reference, strict=True)):
+                step.state[f"before {number}"] = torch.stack([parameter.detach(), direction])
+
+    def after_step(self, step: Step) -> None:
+        if step.state:
+            before, reference = zip(*step.state.values(), strict=True)
+            step.state.clear()
+            descent = torch._foreach_sub(before, step.parameters)
+            torch._foreach_add_(step.parameters, _conflicting_part(descent, reference))
 
     def check_with(self, others: Combination) -> None:
         others.require_learning_in_turn(self)
 
     def notes(self, others: Combination) -> list[str]:
-        notes = []
-        if others.strategy.replays:
-            notes.append("This is A-GEM on top of replay. The published method is model.replay Finetune.")
-        if others.learning.momentum or others.learning.optimizer.lower() != "sgd":
-            notes.append("A-GEM was published with plain SGD. Momentum or Adam can undo its projection.")
-        return notes
+        note = "This is A-GEM on top of replay. The published method is model.replay Finetune."
+        return [note] if others.strategy.replays else []
 
 
-def _dot(first: list[Tensor], second: list[Tensor]) -> Tensor:
-    return torch.stack([product.sum() for product in torch._foreach_mul(first, second)]).sum()
+def _conflicting_part(descent: Sequence[Tensor], reference: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The part of `descent` along `reference`, if it points against it."""
+    scale = _dot(descent, reference).clamp_max(0) / _dot(reference, reference).clamp_min(1e-30)
+    return torch._foreach_mul(list(reference), scale)
+
+
+def _dot(first: Sequence[Tensor], second: Sequence[Tensor]) -> Tensor:
+    return torch.stack([product.sum() for product in torch._foreach_mul(list(first), list(second))]).sum()

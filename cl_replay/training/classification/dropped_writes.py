@@ -31,14 +31,14 @@ class LentColumns:
     """A batch's columns are copies, so a write to one would not reach the memory."""
 
     def __init__(self) -> None:
-        self._lent: list[tuple[Tensors, dict[str, tuple[int, int]], list[Tensor]]] = []
+        self.columns: list[tuple[Tensors, dict[str, tuple[int, int]], list[Tensor]]] = []
 
     def watch(self, columns: Tensors) -> None:
         # The tensors are held, so that their ids are not used again.
-        self._lent.append((columns, _marks(columns), list(columns.values())))
+        self.columns.append((columns, _marks(columns), list(columns.values())))
 
     def check_unchanged(self) -> None:
-        lent, self._lent = self._lent, []
+        lent, self.columns = self.columns, []
         for columns, before, _ in lent:
             if (now := _marks(columns)) != before:
                 names = sorted({name for name, _ in now.items() ^ before.items()})

@@ -55,12 +55,15 @@ class Forward:
                 outputs.teacher = self._outputs(self.teacher.network, self.teacher.network, batch)
         return outputs
 
+    def mean_over_processes(self, gradient: Tensor) -> Tensor:
+        return self.shared_with.reduce(gradient.contiguous(), reduce_op="mean") if self.shared_with else gradient
+
     def _look(self, weights: Tensors, *inputs: Any) -> Any:
         statistics = {name: value.clone() for name, value in self.statistics.items()}
         return run_with(self.network, statistics | weights, *inputs)
 
     def _outputs(self, network: Any, run: Callable[..., Any], batch: Batch) -> Outputs:
-        known = None if self.layers else batch.features
+        known = batch.features if batch.known and not self.layers else None
         x = batch.x if known is None else known
         if self.processes > 1:
             # A process with no share of a short batch still has to join the backward pass.

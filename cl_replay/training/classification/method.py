@@ -13,8 +13,8 @@ from cl_replay.devices import placed
 from cl_replay.errors import require, require_choice
 from cl_replay.models.network import Network
 from cl_replay.replay.access import Tensors, View
-from cl_replay.replay.buffers import Memory
-from cl_replay.replay.columns import Columns
+from cl_replay.replay.buffers import Buffer, Memory
+from cl_replay.replay.columns import Columns, sample_keys
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
 from cl_replay.replay.part import Combination, Part, defines
@@ -27,6 +27,10 @@ from cl_replay.seeding import seeded
 from cl_replay.settings import describe, distinct_names
 
 RETRIEVAL, BUFFER = "retrieval", "buffer"
+UPDATE_HOOKS = (
+    *("gradient", "after_step", "evaluation_weights"),
+    *("build", "hold_out", "before_task", "change_batch", "on_store", "after_task"),
+)
 P = TypeVar("P", bound=Part)
 Viewer = Callable[[str], AbstractContextManager[View]]
 """Opens a view for the part with this key."""
@@ -37,58 +41,76 @@ class Method:
 
     def __init__(
         self,
-        objective: Objective | Sequence[Objective],
+        objectives: list[Objective],
         update: Update | Sequence[Update] | None,
         readout: Readout | Sequence[Readout],
         others: Combination,
-        buffer_sees_steps: bool = False,
+        buffer: Buffer,
     ) -> None:
-        objectives, updates, readouts = _listed(objective), _listed(update or []), _listed(readout)
+        updates, readouts = _listed(update or []), _listed(readout)
         require(objectives and readouts, "model.objective and model.readout must each hold one or more")
         # A part that is both an objective and an update is one part with one state, wherever it is given.
-        both = [each for each in objectives if isinstance(each, Update)]
-        objectives += [u for u in updates if isinstance(u, Objective) and describe(u) not in map(describe, both)]
+        both = [describe(each) for each in objectives if isinstance(each, Update)]
+        objectives += [each for each in updates if isinstance(each, Objective) and describe(each) not in both]
         updates = [each for each in updates if not isinstance(each, Objective)]
-        self.retrieval: Retrieval | None = others.retrieval
-        self.given: list[Part] = [*objectives, *updates, *readouts, *filter(None, [self.retrieval])]
-        _check_updates(updates)
-        self.others, others.parts = others, self.given
-        _check_objectives(objectives, others)
-        for part in self.given:
-            part.check_with(others)
-        self.objectives = {f"objective {n}": each for n, each in enumerate(objectives)}
-        if all(isinstance(each, Penalty) for each in self.objectives.values()):
+        self.objectives = {f"objective {number}": each for number, each in enumerate(objectives)}
+        if all(isinstance(each, Penalty) for each in objectives):
             self.objectives = {"objective": CrossEntropy(), **self.objectives}
-        self.updates: dict[str, Update] = {
-            f"objective {n}": each for n, each in enumerate(objectives) if isinstance(each, Update)
-        }
+        self.updates = {key: each for key, each in self.objectives.items() if isinstance(each, Update)}
         self.updates |= {f"update {number}": each for number, each in enumerate(updates)}
         self.readouts = dict(zip(distinct_names(readouts), readouts, strict=True))
-        self.needs_old_heads = any(each.needs_old_heads for each in self.objectives.values())
-        self.terms = [
-            (key, each.penalty if isinstance(each, Penalty) else each.loss) for key, each in self.objectives.items()
-        ]
-        parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
-        parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
-        self.keys_in_steps = [key for key in parts if key not in self.readouts] + [BUFFER] * buffer_sees_steps
-        self.parts = parts
-        self.layers = list(dict.fromkeys(name for part in self.given for name in _layers_of(part)))
+        self.retrieval: Retrieval | None = others.retrieval
+        self.parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
+        self.parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
+        self.keys_in_steps = [key for key in self.parts if key not in self.readouts]
+        self.keys_in_steps += [BUFFER] if getattr(buffer, "sees_steps", False) else []
+        self.losses = {key: x.penalty if isinstance(x, Penalty) else x.loss for key, x in self.objectives.items()}
+        self.needs_old_heads = any(each.needs_old_heads for each in objectives)
+        self.layers = list(dict.fromkeys(name for part in self.parts.values() for name in _layers_of(part)))
         self.batch_changers = self.defining("change_batch")
-        for part in self.batch_changers.values():
-            require(not isinstance(part, Readout), "a readout has no steps, so it cannot define change_batch")
-        is_fixed = not (others.is_online and self.defining("hold_out"))
-        require(is_fixed, "an online buffer is offered every sample after its step, so none can be held out")
-        self.held_out: dict[int, Tensor] = {}
-        """For each task, the positions that the present task's stages leave out."""
+        self.others, others.parts = others, list(self.parts.values())
+        self._check(objectives, updates)
+
         self.states: dict[str, Tensors] = defaultdict(dict)
         self.fitted: dict[str, Tensors] = {}
         """For each readout that has been fitted to the present weights."""
-        self.stored_columns = Columns()
-        self.slot_columns: Tensors = {}
-        """In place of `stored_columns` with an online buffer: a row for each of its slots."""
-        self.task_columns = Columns()
+        self.held_out: dict[int, Tensor] = {}
+        """For each task, the positions that the present task's stages leave out."""
+        self.stored_columns, self.task_columns = Columns(), Columns()
+        """What `on_store` and `before_task` have recorded."""
         self.teacher: Teacher | None = None
         self._teacher_weights: Tensors | None = None
+
+    def _check(self, objectives: list[Objective], updates: list[Update]) -> None:
+        strategy = self.others.strategy
+        for update in updates:
+            acts = any(defines(update, hook) for hook in UPDATE_HOOKS)
+            require(
+                acts, f"the update {type(update).__name__} does nothing: define one of {', '.join(UPDATE_HOOKS)}"
+            )
+        for objective in objectives:
+            require(
+                not objective.needs_replay or (strategy.replays and strategy.learns_in_turn),
+                f"{type(objective).__name__} is for replayed samples, and {type(strategy).__name__} replays none "
+                "beside new ones: choose another model.objective, such as CrossEntropy",
+            )
+        whole = [type(objective).__name__ for objective in objectives if objective.has_cross_entropy]
+        require(
+            len(whole) < 2, f"{' and '.join(whole)} each hold a cross-entropy, which would count twice: keep one"
+        )
+        require(self.readouts.keys().isdisjoint(self.batch_changers), "a readout has no steps for change_batch")
+        require(
+            not (self.others.is_online and self.defining("hold_out")),
+            "an online buffer is offered every sample after its step, so none can be held out",
+        )
+        for part in self.parts.values():
+            part.check_with(self.others)
+
+    @property
+    def may_skip_weights(self) -> bool:
+        """Whether a step may leave weights without a gradient: a part can skip its module, or freeze a layer."""
+        is_users = (not type(part).__module__.startswith("cl_replay.") for part in self.parts.values())
+        return bool(self.defining("build")) or any(is_users)
 
     def defining(self, hook: str) -> dict[str, Part]:
         return {key: part for key, part in self.parts.items() if defines(part, hook)}
@@ -121,22 +143,17 @@ class Method:
         return dict(network.parts.items()).get(_module_name(key))
 
     def notes(self) -> list[str]:
-        notes = [note for part in self.given for note in part.notes(self.others)]
-        fits = [(readout, self.fitted[key]) for key, readout in self.readouts.items() if key in self.fitted]
-        return notes + [note for readout, fitted in fits for note in readout.notes_on_fit(fitted)]
+        return [note for part in self.parts.values() for note in part.notes(self.others)]
+
+    def states_of_steps(self) -> list[Tensor]:
+        return [value for key in self.keys_in_steps for value in self.states[key].values()]
 
     def state_of(self, key: str, device: torch.device) -> Tensors:
         state = self.states[key]
         state.update(placed(state, device))
         return state
 
-    def columns_of(self, positions: dict[int, Tensor]) -> Tensors:
-        stored, of_task = self.stored_columns.table(positions), self.task_columns.table(positions)
-        twice = sorted(stored.keys() & of_task.keys())
-        require(not twice, f"both before_task and on_store record the columns {twice}: rename them")
-        return stored | of_task
-
-    def appoint_teacher(self, network: Network, learned: list[int]) -> None:
+    def make_teacher(self, network: Network, learned: list[int]) -> None:
         """The network as it is now, or after a resume as it was when the task began."""
         needs_copy = any(each.needs_teacher for each in self.objectives.values())
         if self.teacher is not None or not learned or not (needs_copy or self.needs_old_heads):
@@ -189,10 +206,6 @@ class Method:
                     isinstance(value, Tensor), f"{key} keeps a {type(value).__name__} as {name!r}: use a tensor"
                 )
 
-    @property
-    def column_bytes(self) -> int:
-        return self.stored_columns.nbytes + sum(rows.nbytes for rows in self.slot_columns.values())
-
     def state_bytes(self, network: Network) -> int:
         """Of all that the method holds besides the memory's samples and their columns."""
         teacher = self.teacher.network if self.teacher else None
@@ -207,52 +220,39 @@ class Method:
         self.fitted = {}
         for key, part in self.parts.items():
             part.grow(self.states[key], before, now)
-        for columns, name in self._columns_by_output(before):
-            columns[name] = grown(columns[name], [len(columns[name]), now], -torch.inf)
+        for name, rows in self._columns_by_output(before).items():
+            self.stored_columns.values[name] = grown(rows, [len(rows), now], -torch.inf)
 
-    def forget(self, memory: Memory, removed: list[Tensor], retired: Sequence[int], outputs: int) -> None:
-        """Drops these positions of each task from the memory and its columns, and the `retired` outputs too."""
-        slots = memory.drop(removed)
-        self.slot_columns = {name: rows[slots] for name, rows in self.slot_columns.items()}
-        self.stored_columns.keep(memory.kept)
-        for columns, name in self._columns_by_output(outputs):
-            columns[name][:, list(retired)] = -torch.inf
+    def forget(self, memory: Memory, removed: list[Tensor], network: Network) -> None:
+        """Drops these positions of each task from the memory and its columns, and the retired outputs too."""
+        memory.drop(removed)
+        self.stored_columns.keep(sample_keys(dict(enumerate(memory.kept))))
+        for rows in self._columns_by_output(network.num_outputs).values():
+            rows[:, list(network.retired)] = -torch.inf
 
-    def _columns_by_output(self, outputs: int) -> list[tuple[Tensors, str]]:
-        tables = [self.slot_columns, *(own for _, own in self.stored_columns.tasks.values())]
-        return [
-            (own, name)
-            for own in tables
-            for name, x in own.items()
-            if x.shape[1:] == (outputs,) and x.is_floating_point()
-        ]
+    def _columns_by_output(self, outputs: int) -> Tensors:
+        columns = self.stored_columns.values.items()
+        return {name: rows for name, rows in columns if rows.shape[1:] == (outputs,) and rows.is_floating_point()}
 
     def state_dict(self) -> dict[str, Any]:
+        teacher = self.teacher and self.teacher.network
         return {
-            "states": {key: x for key, x in self.states.items() if key not in self.readouts},
+            "states": dict(self.states),
             "fitted": self.fitted,
-        }
-
-    def constants(self) -> dict[str, Any]:
-        """The rest of the state, which changes only when a task is planned or stored, or ends."""
-        network = self.teacher.network if self.teacher else None
-        return {
-            "stored_columns": self.stored_columns.tasks,
-            "readout_states": {key: state for key, state in self.states.items() if key in self.readouts},
-            "slot_columns": self.slot_columns,
-            "task_columns": self.task_columns.tasks,
+            "stored_columns": self.stored_columns.saved(),
+            "task_columns": self.task_columns.saved(),
             "held_out": self.held_out,
-            "teacher": self._teacher_weights if network is None else network.state_dict(),
+            "teacher": self._teacher_weights if teacher is None else teacher.state_dict(),
         }
 
-    def load_state_dict(self, state: dict[str, Any], constants: dict[str, Any]) -> None:
-        self.states = defaultdict(dict, state["states"] | constants.get("readout_states", {}))
-        self.fitted = state["fitted"]
-        self.stored_columns = Columns(constants["stored_columns"])
-        self.slot_columns = constants.get("slot_columns", {})
-        self.task_columns = Columns(constants["task_columns"])
-        self.held_out = constants.get("held_out", {})
-        self.teacher, self._teacher_weights = None, constants["teacher"]
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.states, self.fitted, self.held_out = (
+            defaultdict(dict, state["states"]),
+            state["fitted"],
+            state["held_out"],
+        )
+        self.stored_columns, self.task_columns = Columns(state["stored_columns"]), Columns(state["task_columns"])
+        self.teacher, self._teacher_weights = None, state["teacher"]
 
 
 def _listed(given: P | Sequence[P]) -> list[P]:
@@ -266,23 +266,3 @@ def _module_name(key: str) -> str:
 def _layers_of(part: Part) -> Sequence[str]:
     require(not isinstance(part.needs_layers, str), f"{type(part).__name__}.needs_layers must be a list of names")
     return part.needs_layers
-
-
-def _check_updates(updates: list[Update]) -> None:
-    hooks = ["gradient", "after_step", "evaluation_weights", "before_task", "on_store", "after_task"]
-    hooks += ["build", "hold_out", "change_batch"]
-    for update in updates:
-        acts = any(defines(update, hook) for hook in hooks)
-        require(acts, f"the update {type(update).__name__} does nothing: define one of {', '.join(hooks)}")
-
-
-def _check_objectives(objectives: list[Objective], others: Combination) -> None:
-    strategy = others.strategy
-    for objective in objectives:
-        if objective.needs_replay:
-            problem = f"{type(objective).__name__} is for replayed samples, and {type(strategy).__name__}"
-            remedy = "choose another model.objective, such as CrossEntropy"
-            require(strategy.replays, f"{problem} replays none: {remedy}")
-            require(strategy.learns_in_turn, f"{problem} replays none beside new ones: {remedy}")
-    whole = [type(objective).__name__ for objective in objectives if objective.has_cross_entropy]
-    require(len(whole) < 2, f"{' and '.join(whole)} each hold a cross-entropy, which would count twice: keep one")

@@ -1,37 +1,34 @@
 """Each class's recall, and how far it has fallen."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 import numpy as np
 
+from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
-from cl_replay.data.task_stream import TaskStream
 from cl_replay.files import printable
-from cl_replay.training.classification.evaluation import Measurement
+from cl_replay.replay.access import Tensors
 from cl_replay.training.history import History
 
 
-def record(history: History, stream: TaskStream, measured: Measurement, count: int) -> None:
-    """Of the first `count` tasks. A class that recurs has a best recall in each task, on that task's rows."""
-    layout, predicted = stream.layout, measured.predicted.tolist()
+def record(history: History, layout: Layout, answers: list[Tensors | None]) -> None:
+    """`answers` has each task's labels and guesses. A class that recurs has a best recall in each task."""
+    predicted = Counter(guess for each in answers if each for guess in each["guess"].tolist())
+    average = predicted.total() / sum(map(len, layout.outputs[: len(answers)]))
     totals: dict[tuple[int, str], Any] = defaultdict(lambda: np.zeros(3))
-    average = sum(len(y) for _, y in stream.test[:count]) / sum(map(len, layout.outputs[:count]))
     rare = set()
-    for task, (_, y) in enumerate(stream.test[:count]):
-        outputs = layout.outputs[task]
-        sizes = y.cpu().bincount(minlength=len(predicted))[outputs].numpy()
-        right = measured.right_by_class[task, outputs].numpy()
+    for task, (found, outputs, names) in enumerate(zip(answers, layout.outputs, layout.names, strict=False)):
+        sizes = Counter(found["label"].tolist() if found else [])
+        right = Counter(found["label"][found["label"] == found["guess"]].tolist() if found else [])
         if task >= len(history.best_recalls):
             history.best_recalls.append([0.0] * len(outputs))
-        best = np.maximum(history.best_recalls[task], right / sizes.clip(1))
-        history.best_recalls[task] = best.tolist()
-        for key, *own in zip(
-            zip(outputs, layout.names[task], strict=True), sizes, right, best * sizes, strict=True
-        ):
-            totals[key] += own
-            if 0 < own[0] < max(average, len(y) / len(outputs)) / 2:
-                rare.add(key)
+        best = history.best_recalls[task]
+        for number, (output, name) in enumerate(zip(outputs, names, strict=True)):
+            best[number] = max(best[number], right[output] / max(1, sizes[output]))
+            totals[output, name] += sizes[output], right[output], best[number] * sizes[output]
+            if 0 < sizes[output] < max(average, sizes.total() / len(outputs)) / 2:
+                rare.add((output, name))
     history.per_class = [
         {
             "name": name,
@@ -48,13 +45,11 @@ def record(history: History, stream: TaskStream, measured: Measurement, count: i
 
 def summary(history: History) -> list[str]:
     """A note names the rare classes that are never predicted, so here are only the others."""
-    tested = [each for each in history.per_class if each["test_samples"]]
-    lowest = sorted(tested, key=lambda each: each["recall"])[:3]
-    cells = [f"{listed([each['name']])} {100 * each['recall']:.2f}" for each in lowest]
-    missed = [
-        each["name"] for each in tested if not each["predicted"] and each["name"] not in history.never_predicted
-    ]
-    lines = [f"Lowest recall: {'   '.join(cells)}"] * bool(cells) + [f"Never predicted: {listed(missed)}"] * bool(
-        missed
-    )
-    return [printable(line) for line in lines]
+    tested, lines = [each for each in history.per_class if each["test_samples"]], []
+    if lowest := sorted(tested, key=lambda each: each["recall"])[:3]:
+        lines.append(
+            "Lowest recall: " + "   ".join(f"{listed([x['name']])} {100 * x['recall']:.2f}" for x in lowest)
+        )
+    if missed := [x["name"] for x in tested if not x["predicted"] and x["name"] not in history.never_predicted]:
+        lines.append(f"Never predicted: {listed(missed)}")
+    return list(map(printable, lines))

@@ -12,7 +12,8 @@ from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_tasks
 from cl_replay.settings import describe
-from cl_replay.training import checkpoints, comparison
+from cl_replay.training import comparison
+from cl_replay.training.checkpoints import RunState
 from cl_replay.training.classification.inputs import Inputs
 from cl_replay.training.classifier import Classifier
 
@@ -40,19 +41,19 @@ def class_names(model: Classifier, task: int) -> list[str]:
 
 
 def predict_stream(
-    model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None
+    model: Classifier, saved: RunState, stream: TaskStream, task: int | None
 ) -> list[dict[str, Any]]:
     rows = []
-    for number, x, labels in _test_sets(model, checkpoint, stream, task):
+    for number, x, labels in _test_sets(model, saved, stream, task):
         ids = stream.test_ids[number] or [""] * len(labels)
         for row, label, own in zip(_predict(model, x, number), labels, ids, strict=True):
             rows.append({"task": number, **({"id": own} if stream.id else {}), **row, "label": label})
     return rows
 
 
-def own_test_set(model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None) -> Inputs:
+def own_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: int | None) -> Inputs:
     """The test samples of `task`, or of all tasks."""
-    tests = _test_sets(model, checkpoint, stream, task)
+    tests = _test_sets(model, saved, stream, task)
     x = Samples.joined([Samples(x, torch.zeros(len(x))) for _, x, _ in tests]).x
     rows = [(number, sample, label) for number, _, labels in tests for sample, label in enumerate(labels)]
     tasks, samples, labels = map(list, zip(*rows, strict=True))
@@ -70,7 +71,7 @@ def retired_names(model: Classifier) -> list[str]:
 
 
 def _test_sets(
-    model: Classifier, checkpoint: dict[str, Any], stream: TaskStream, task: int | None
+    model: Classifier, saved: RunState, stream: TaskStream, task: int | None
 ) -> list[tuple[int, Tensor, list[str]]]:
     """Each task with its samples and their classes, but for an inherited one whose test set is gone."""
     learned = _finished_tasks(model)
@@ -78,9 +79,8 @@ def _test_sets(
     require_tasks("--task", tasks, learned)
     stream.encoding = model.layout.encoding
     stream.setup()
-    saved, settings = checkpoint[checkpoints.KEY], {"data": describe(stream)}
-    comparison.check_for_inference(saved, settings)
-    comparison.check_data(saved, settings, stream.fingerprint)
+    comparison.check_for_inference(saved, {"data": describe(stream)})
+    comparison.check_data(saved, stream.source, stream.fingerprint)
     tests = []
     for number in tasks:
         (x, y), names = stream.test[number], _output_names(model, number)
@@ -91,7 +91,7 @@ def _test_sets(
 
 def _finished_tasks(model: Classifier) -> int:
     count = model.cursor.task
-    require(model.learned_tasks(count), "there is nothing to predict: this model has not finished training a task")
+    model.require_finished_task()
     model.network.reveal(count - 1)
     return count
 

@@ -38,7 +38,7 @@ def find_tests(increments: list[dict[str, Any]], layout: Layout, test_transform:
                 for number, (test, ids) in enumerate(
                     read(increment, layout, first, test_transform) if None in found else ()
                 ):
-                    # A checksum from format 1 of the stored memory is of the inputs alone.
+                    # A stored checksum may be of the inputs alone.
                     if checksums[number] in (fingerprint(test), fingerprint([test.x])):
                         found[number] = test, ids
         tests += found

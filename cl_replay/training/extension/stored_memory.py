@@ -1,7 +1,7 @@
 """What a finished run keeps so that it can be extended: its buffer's samples, and where its test sets were."""
 
 import itertools
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay import migrations
 from cl_replay.data import storage
 from cl_replay.data.decoding import Picture
 from cl_replay.data.sources import known_name
@@ -23,7 +24,6 @@ FILE = "memory.pt"
 INCREMENTS_KEY = "deliveries"
 OF_EXTENSION = ("run", "remove", "remove_classes", "retire_classes")
 FORMAT = 3
-"""In format 1, the checksum of a test set left out its labels. Format 2 had no `file_sizes` or ids."""
 
 
 @dataclass
@@ -41,15 +41,11 @@ class StoredMemory:
     trained: Tensor
     tested: Tensor
     """A hash of each sample that was ever in a training set, and in a test set."""
-    file_sizes: list[int] | None = None
+    file_sizes: list[int] | None
     """Of lazy images. Then `x` holds the bytes of their files, one after another."""
-    ids: Tensor = field(default_factory=lambda: id_hashes([]))
-    trained_ids: Tensor = field(default_factory=lambda: id_hashes([]))
+    ids: Tensor
+    trained_ids: Tensor
     """A hash of each kept sample's id, 0 where it has none, and of each id that was ever in a training set."""
-
-    def __post_init__(self) -> None:
-        if not len(self.ids):
-            self.ids = torch.zeros_like(self.y)
 
     @classmethod
     def of(cls, stream: TaskStream, kept: list[Tensor]) -> "StoredMemory":
@@ -57,7 +53,8 @@ class StoredMemory:
         if earlier and stream.first_task == len(stream.sizes):
             return replace(earlier, run_fingerprint=stream.fingerprint)
         positions = [each.unique() for each in kept]
-        rows = torch.cat([stream.rows(task, own) for task, own in enumerate(positions)]).to(stream.task_ids.device)
+        is_kept = torch.cat([torch.isin(stream.positions(task), each) for task, each in enumerate(positions)])
+        rows = is_kept.nonzero().flatten().to(stream.task_ids.device)
         settings = {
             name: value for name, value in describe(stream)["init_args"].items() if name not in OF_EXTENSION
         }
@@ -138,13 +135,14 @@ class StoredMemory:
     def read(cls, path: Path) -> "StoredMemory":
         content = checkpoints.load_file(path)
         require(content.pop("format") <= FORMAT, f"{path} is from a later cl_replay")
-        return cls(increments=content.pop(INCREMENTS_KEY), **content)
+        content["increments"] = content.pop(INCREMENTS_KEY)
+        return cls(**migrations.stored_memory(content))
 
 
-def count_trained(folder: Path, checkpoint: dict[str, Any], x: Tensor) -> int:
+def count_trained(folder: Path, fingerprint: str | None, x: Tensor) -> int:
     """How many of these samples the run in `folder` has trained on, as far as its file tells."""
     kept = StoredMemory.read(folder / FILE) if (folder / FILE).exists() else None
-    is_own = kept and kept.run_fingerprint == checkpoint[checkpoints.KEY]["fingerprint"]
+    is_own = kept and kept.run_fingerprint == fingerprint
     return int(torch.isin(hashes([x]), kept.trained).sum()) if kept and is_own else 0
 
 

@@ -7,11 +7,12 @@ import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from cl_replay import migrations
 from cl_replay.data.decoding import Decoder
 from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.layout import Layout
@@ -27,31 +28,28 @@ from cl_replay.limits import MAX_TASKS
 from cl_replay.replay.buffers import Everything, Memory
 from cl_replay.setting_table import INHERITED, names
 from cl_replay.settings import describe, import_object
-from cl_replay.training import checkpoints
+from cl_replay.training.checkpoints import RunState
 from cl_replay.training.extension import stored_memory
 from cl_replay.training.extension.old_tests import find_tests, stream_arguments
 from cl_replay.training.extension.removal import ONCE, Removal
 
 
-def read_finished(run: str | os.PathLike) -> tuple[Path, dict[str, Any]]:
-    """The folder and the upgraded checkpoint of a run, which is given by either."""
+def read_finished(run: str | os.PathLike) -> tuple[Path, RunState]:
+    """The folder and the state of a run, which is given by its folder or its checkpoint."""
     path = Path(run).expanduser().absolute()
     require(path.exists(), f"there is no run at {path}")
     path = path / "last.ckpt" if path.is_dir() else path
-    checkpoint = checkpoints.read_checkpoint(path)
-    saved = checkpoint[checkpoints.KEY] = checkpoints.upgrade(checkpoint)
-    layout = json.loads(saved.get("layout", "null"))
-    require(layout, f"{path.parent} is not a classifier's run, so it cannot be extended")
+    saved = RunState.read(path)
+    require(saved.layout, f"{path.parent} is not a classifier's run, so it cannot be extended")
     require(
-        saved["cursor"]["task"] == len(layout["outputs"]),
+        saved.layout and saved.cursor.task == len(saved.layout.outputs),
         f"{path.parent} is unfinished: finish it first, by resuming its last.ckpt",
     )
-    return path.parent, checkpoint
+    return path.parent, saved
 
 
-def inherited_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    settings = checkpoint[checkpoints.KEY]["settings"]["data"]["init_args"]
-    return {name: settings[name] for name in names(INHERITED) if name in settings}
+def inherited_settings(parent: RunState) -> dict[str, Any]:
+    return {name: value for name, value in parent.arguments("data").items() if name in names(INHERITED)}
 
 
 class ExtendedStream(TaskStream):
@@ -109,9 +107,10 @@ class ExtendedStream(TaskStream):
                 describe(getattr(self, name)) in (None, kept.increments[0]["settings"].get(name)),
                 f"an extension keeps its run's standardisation: unset data.{name}",
             )
+        before, now = self.known.test_transform, self.arguments()["test_transform"]
+        is_same = before == now or (now and migrations.INCOMPARABLE in str(before))
         require(
-            bool(self.lazy) == (kept.file_sizes is not None)
-            and self.arguments()["test_transform"] == self.known.test_transform,
+            is_same and bool(self.lazy) == (kept.file_sizes is not None),
             "an extension reads images as its run did: leave data.lazy and data.test_transform as they were",
         )
         inherited = inherited_settings(self.parent)
@@ -177,10 +176,8 @@ class ExtendedStream(TaskStream):
     def summary_text(self) -> str:
         return super().summary_text() if self._has_tasks else "\n".join(map(printable, self.summary.notes))
 
-    def rows(self, task: int, positions: Tensor) -> Tensor:
-        if task >= self.first_task:
-            return super().rows(task, positions)
-        return self.starts[task] + torch.searchsorted(self.earlier.positions[task], positions.contiguous())
+    def positions(self, task: int) -> Tensor:
+        return super().positions(task) if task >= self.first_task else self.earlier.positions[task]
 
     def labels(self, task: int) -> Tensor:
         own = super().labels(task)
@@ -190,8 +187,8 @@ class ExtendedStream(TaskStream):
 
     def warnings(self) -> list[str]:
         """Also of all that a metric is made of, and that the earlier tasks cannot give."""
-        known, saved, warnings = self.known, self.parent[checkpoints.KEY], super().warnings()
-        model, during = saved["settings"]["model"]["init_args"], json.loads(saved["history"]).get("during")
+        known, warnings = self.known, super().warnings()
+        model, during = self.parent.arguments("model"), self.parent.history.during
         if self.unmeasured:
             warnings.append(
                 f"The test data of task {listed(self.unmeasured)} is gone or has changed, "
@@ -238,29 +235,29 @@ class ExtendedStream(TaskStream):
             is_there = Path(self.run).expanduser().exists()
             require(is_there, f"this run extends {self.run}, which is gone: set data.run, or give rows as --input")
             self._folder, self.parent = read_finished(self.run)
-            self.known = Layout(**json.loads(self.parent[checkpoints.KEY]["layout"]))
+            self.known = cast(Layout, self.parent.layout)
             self.follow(self.known, len(self.known.outputs))
 
     def _read_kept(self) -> stored_memory.StoredMemory:
-        saved, path = self.parent[checkpoints.KEY], self._folder / stored_memory.FILE
+        saved, path = self.parent, self._folder / stored_memory.FILE
         if path.exists():
             kept = stored_memory.StoredMemory.read(path)
-            require(kept.run_fingerprint == saved["fingerprint"], f"{path} is from another run")
+            require(saved.fingerprint in (None, kept.run_fingerprint), f"{path} is from another run")
             return kept
         try:
-            data = saved["settings"]["data"]
+            data = saved.settings["data"]
             kind = import_object("data", data["class_path"])
             require(isinstance(kind, type) and issubclass(kind, TaskStream), f"{data['class_path']} is no stream")
             stream = kind(**stream_arguments(data["init_args"], self.test_transform))
             stream.encoding = self.known.encoding
             stream.setup()
-            require(stream.fingerprint == saved["fingerprint"], "its content has changed")
+            require(saved.fingerprint in (None, stream.fingerprint), "its content has changed")
         except UsageError as error:
             raise UsageError(
                 f"{self._folder} holds no {stored_memory.FILE}, so its own data is needed: {error}"
             ) from error
         memory = Memory(Everything(), 0)
-        memory.load_state_dict(saved["memory"])
+        memory.load_state_dict(saved.memory)
         return stored_memory.StoredMemory.of(stream, memory.kept)
 
     def _joined_layout(self) -> Layout:

@@ -1,0 +1,49 @@
+"""Estimating BatchNorm's running statistics again, for the weights as they are now."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from cl_replay.models.network import Network
+from cl_replay.replay.plan import PlannedStage
+from cl_replay.replay.recipe import Recipe
+from cl_replay.seeding import generator
+from cl_replay.training.classification.samples import NO_TASK, SampleStore
+
+STEPS_TO_SETTLE = 100
+"""In a shorter stage, the running statistics lag so far behind the weights that accuracy can be at chance."""
+
+
+def updating_layers(network: Network) -> list[nn.Module]:
+    return [layer for layer in network.batch_norms().children() if layer.training and layer.track_running_stats]
+
+
+@torch.no_grad()
+def reestimate(network: Network, samples: SampleStore, batches: list[Tensor], rng: torch.Generator | None) -> None:
+    """Gives the layers that are in training mode their average over these batches of rows."""
+    batches = [rows for rows in batches if len(rows) > 1]  # One sample has no batch statistics.
+    momenta = {layer: layer.momentum for layer in updating_layers(network) if batches}
+    for layer in momenta:
+        layer.reset_running_stats()  # type: ignore[operator]
+        layer.momentum = None  # type: ignore[assignment]
+    for batch in samples.batches(batches, NO_TASK, rng):
+        network.backbone(network.normalize(batch.x))
+    for layer, momentum in momenta.items():
+        layer.momentum = momentum
+
+
+def settle(network: Network, samples: SampleStore, stage: PlannedStage, recipe: Recipe, steps: int) -> None:
+    """After a stage of too few steps, passes over its samples once more, mixed and augmented as in training."""
+    positions, rng = samples.trained(samples.in_reach(stage.tasks)), torch.default_generator
+    if steps < STEPS_TO_SETTLE and len(rows := samples.rows(positions)):
+        batches = samples.mixed(positions, stage, recipe, rng)[:STEPS_TO_SETTLE]
+        reestimate(network, samples, [rows[batch] for batch in batches], rng)
+
+
+def reestimate_from_memory(network: Network, samples: SampleStore, seed: int) -> None:
+    rows = samples.rows(samples.positions(samples.tasks))
+    rows = rows[torch.randperm(len(rows), generator=generator(seed, "statistics", samples.task))]
+    # Batches of one size, since each counts the same in the average.
+    batches = rows.tensor_split(math.ceil(len(rows) / max(4, samples.batch_size)) or 1)
+    reestimate(network.train(), samples, list(batches), None)

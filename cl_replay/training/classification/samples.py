@@ -1,0 +1,158 @@
+"""The training samples that a run may use, as batches with the values that its method has recorded for them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl_replay.data.task_stream import TaskStream
+from cl_replay.devices import send
+from cl_replay.errors import require
+from cl_replay.replay.access import Batch, Outputs, Tensors
+from cl_replay.replay.columns import TASK_STRIDE, sample_keys
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.plan import PlannedStage
+from cl_replay.replay.recipe import Recipe
+from cl_replay.training.classification.method import Method
+
+Positions = dict[int, Tensor]
+"""For some tasks, positions in each one's training set."""
+NO_TASK = -1
+
+
+@dataclass
+class SampleStore:
+    """A *row* is a sample's number in the stream's `train`."""
+
+    stream: TaskStream
+    learner: Learner
+    method: Method
+    task: int
+    device: torch.device
+    batch_size: int
+
+    @property
+    def new_task(self) -> int:
+        """The task whose samples are not replayed ones, until it has entered the buffer."""
+        return self.task if len(self.learner.memory.kept) == self.task < len(self.stream.sizes) else NO_TASK
+
+    @property
+    def tasks(self) -> list[int]:
+        """Those with any samples to use, the new one last."""
+        kept = [task for task, size in enumerate(self.learner.memory.sizes) if size]
+        return kept if self.new_task == NO_TASK else [*kept, self.new_task]
+
+    @cached_property
+    def keys(self) -> Tensor:
+        """Each row's key in a method's columns. They rise."""
+        return sample_keys({task: self.stream.positions(task) for task in range(len(self.stream.sizes))})
+
+    def positions(self, tasks: Iterable[int]) -> Positions:
+        """The kept samples of an old task, and all of the new one."""
+        return {task: self.learner.positions(task, self.stream.sizes[task]) for task in tasks}
+
+    def trained(self, positions: Positions) -> Positions:
+        """Without any that a part holds out."""
+        held = self.method.held_out
+        return {t: all_[~torch.isin(all_, held[t])] if t in held else all_ for t, all_ in positions.items()}
+
+    def in_reach(self, tasks: Iterable[int]) -> Positions:
+        """What may be looked at again. An online learner has only what its buffer holds, even of the new task."""
+        slots = self.learner.memory.slots
+        return self.positions(tasks) if slots is None else {task: slots.kept(task) for task in tasks}
+
+    def mixed(
+        self, positions: Positions, stage: PlannedStage, recipe: Recipe, rng: torch.Generator
+    ) -> list[Tensor]:
+        """An epoch's batches, as numbers that count through `positions`."""
+        sizes = [len(each) for each in positions.values()]
+        require(sum(sizes), f"every sample of a stage of task {self.task} is held out")
+        new = sizes[0] if self.learner.count_rows(stage)[0] else 0
+        return recipe.batches(new, sum(sizes) - new, rng)
+
+    def rows(self, positions: Positions) -> Tensor:
+        return torch.searchsorted(self.keys, sample_keys(positions))
+
+    def batches(self, batches: list[Tensor], new_task: int, rng: torch.Generator | None = None) -> Iterator[Batch]:
+        """For each tensor of rows. With `rng`, the samples get the stream's augmentation."""
+        if not batches:
+            return
+        # All but the samples is gathered once, which keeps a step short.
+        stream, sizes = self.stream, [len(batch) for batch in batches]
+        ids = send(torch.cat(batches), stream.task_ids.device)
+        labels, tasks = (send(column[ids], self.device) for column in (stream.train.y, stream.task_ids))
+        parts = [column.split(sizes) for column in (ids, labels, tasks, tasks != new_task)]
+        for rows, x, ids, y, task, replayed in zip(batches, stream.views(parts[0], rng), *parts, strict=True):
+            batch = Batch(x, y, task, replayed, self._columns(rows, new_task), ids=ids)
+            if (features := stream.train_features) is not None:
+                batch = batch.with_features(send(features[send(ids, features.device)], self.device))
+            yield batch
+
+    def in_order(
+        self, positions: Positions, size: int | None = None, new_task: int | None = None
+    ) -> Iterator[Batch]:
+        """Not augmented, and with one task in a batch."""
+        by_task = self.rows(positions).split([len(each) for each in positions.values()]) if positions else ()
+        batches = [batch for rows in by_task if len(rows) for batch in rows.split(size or self.batch_size)]
+        return self.batches(batches, self.new_task if new_task is None else new_task)
+
+    def write(self, name: str, batch: Batch | Outputs, values: Tensor) -> None:
+        require(batch.ids is not None, "write needs a batch that the run gave, or rows of one by batch.take")
+        self.method.stored_columns.write(name, self.keys[torch.as_tensor(batch.ids).cpu()], values)
+
+    def _columns(self, rows: Tensor, new_task: int) -> Tensors:
+        stored, of_task = self.method.stored_columns, self.method.task_columns
+        if not (stored.values or of_task.values):
+            return {}
+        twice = sorted(stored.values.keys() & of_task.values.keys())
+        require(not twice, f"both before_task and on_store record the columns {twice}: rename them")
+        keys = stored_keys = self.keys[rows]
+        if self.learner.memory.slots is not None:
+            # An online buffer holds some of the new samples too, but their records are for when they are replayed.
+            stored_keys = keys.where(keys // TASK_STRIDE != new_task, -1)
+        return stored.lookup(stored_keys, self.device) | of_task.lookup(keys, self.device)
+
+
+class StepMemory:
+    """The kept samples that a step can draw. They are numbered by task, or by slot while an online buffer fills."""
+
+    def __init__(self, samples: SampleStore, stage_tasks: list[int], is_filling: bool) -> None:
+        self.samples, self.slots = samples, samples.learner.memory.slots if is_filling else None
+        self._is_in_stage = np.isin(np.arange(samples.task + 1), stage_tasks)
+        self._largest_draw = 0
+        self.refresh()
+
+    def refresh(self) -> None:
+        """In NumPy, whose small operations are several times as quick."""
+        if self.slots is None:
+            self.keys = sample_keys(self.samples.trained(dict(enumerate(self.samples.learner.memory.kept)))).numpy()
+        else:
+            self.keys = self.slots.tasks * TASK_STRIDE + self.slots.positions
+        self.size, self.replayable = len(self.keys), np.flatnonzero(self._is_in_stage[self.keys // TASK_STRIDE])
+
+    def draw_sizes(self) -> tuple[int, int]:
+        """The most that the two kinds of draw can give, on which a step's cost depends."""
+        most = self._largest_draw or self.size
+        return min(self.size, most), min(len(self.replayable), most)
+
+    def draw(self, count: int, rng: torch.Generator) -> Batch:
+        return self.take(self._some(count, self.size, rng), rng)
+
+    def draw_replayable(self, count: int, rng: torch.Generator) -> Batch:
+        return self.take(self.replayable[self._some(count, len(self.replayable), rng)], rng)
+
+    def take(self, numbers: Any, rng: torch.Generator) -> Batch:
+        chosen = np.asarray(numbers.cpu() if isinstance(numbers, Tensor) else numbers, np.int64).ravel()
+        require(((chosen >= 0) & (chosen < self.size)).all(), f"the memory's samples run from 0 to {self.size - 1}")
+        rows = torch.from_numpy(self.samples.keys.numpy().searchsorted(self.keys[chosen]))
+        [batch] = self.samples.batches([rows], NO_TASK, rng)
+        return batch
+
+    def _some(self, count: int, size: int, rng: torch.Generator) -> np.ndarray:
+        require(count > 0 and size, f"cannot draw {count} of the {size} samples in memory")
+        self._largest_draw = max(self._largest_draw, count)
+        return torch.randperm(size, generator=rng).numpy()[:count]
