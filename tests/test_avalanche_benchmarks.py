@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 from support import fit, on
-from support_avalanche import B, Batches, avalanche, blobs, host_of, nc, plugins
+from support_avalanche import B, Batches, avalanche, blobs, host_of, nc
 from torch import nn
 
 from cl_replay import Concurrent, Hybrid, Sequential
@@ -103,8 +103,13 @@ def their_accuracy(model, benchmark, task):
     return accuracy
 
 
-@pytest.mark.parametrize("own", [False, True])
-@pytest.mark.parametrize("name", BENCHMARKS)
+# An own model adds only the step from labels to outputs, and the other benchmarks repeat these ways of labelling.
+LABELLINGS = ["classes", "task labels", "task labels, each from zero", "gaps in the labels", "domains"]
+CASES = [(name, False) for name in BENCHMARKS]
+CASES += [pytest.param(name, True, marks=() if name in LABELLINGS else pytest.mark.slow) for name in BENCHMARKS]
+
+
+@pytest.mark.parametrize(("name", "own"), CASES)
 def test_avalanches_evaluator_gives_our_matrix(name, own):
     benchmark, theirs = BENCHMARKS[name](), []
     model = nn.Sequential(nn.Linear(8, 16), nn.ReLU(), nn.Linear(16, 10))
@@ -127,9 +132,8 @@ def test_avalanches_evaluator_gives_our_matrix(name, own):
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_our_plugin_trains_wherever_the_replay_plugin_does(name):
+def test_our_plugin_trains_on_every_benchmark(name):
     benchmark = BENCHMARKS[name]()
-    host_of(nn.Linear(8, 10), [plugins.ReplayPlugin(12)]).train(benchmark.train_stream)
     plugin = StrategyPlugin(Hybrid(threshold=1.0, max_reviews=1), PerClass(2), ReviewRecipe(epochs=1))
     host_of(nn.Linear(8, 10), [plugin]).train(benchmark.train_stream)
     classes = [len({int(sample[1]) for sample in each.dataset}) for each in benchmark.train_stream]
@@ -155,7 +159,9 @@ def odd(form):
         (lambda: odd(lambda x, y: (x, y + 0.5)), "one whole number"),
         (lambda: odd(lambda x, y: (x, y - 1)), "of 0 or more"),
         (lambda: odd(lambda x, y: (x, torch.eye(6)[y])), "one whole number"),
-        (lambda: odd(lambda x, y: ({"a": x}, y)), "one tensor or picture"),
+        (lambda: odd(lambda x, y: ({"a": x}, y)), "must be one picture or array"),
+        (lambda: odd(lambda x, y: ([x, x], y)), "not several"),
+        (lambda: odd(lambda x, y: (x[: 1 + (y > 0)], y)), "one shape"),
         (lambda: odd(lambda x, y: (x / 0, y)), "NaN or infinity"),
         (lambda: odd(lambda x, y: (x, y, int(y) % 2)), "one task has one head"),
         (lambda: generators.data_incremental_benchmark(tensors([0, 0, 0], labels=[0, 1]), 20), "which tests which"),

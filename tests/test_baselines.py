@@ -203,6 +203,8 @@ def test_permuted_and_rotated_streams(npz):
     assert torch.equal(rotated.labels(0), rotated.labels(1))
 
     # One permutation serves training and evaluation, and all channels.
-    plain, shuffled = (torch.cat([permuted.train.x.chunk(2)[t], permuted.test[t].x]).flatten(2) for t in (0, 1))
+    plain, shuffled = (
+        torch.cat([permuted.train.x[:].chunk(2)[t], permuted.test[t].x[:]]).flatten(2) for t in (0, 1)
+    )
     pixels, moved = (x.flatten(0, 1).T.tolist() for x in (plain, shuffled))
     assert sorted(pixels) == sorted(moved) and pixels != moved

@@ -1,16 +1,19 @@
 import pickle
 import struct
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import TinyNet, fit, on, tiny_model, tiny_stream
+from support import ROOT, TinyNet, fit, on, tiny_model, tiny_stream
 from torch.utils.data import TensorDataset
 
 from cl_replay import Concurrent
-from cl_replay.data import TaskStream
+from cl_replay.data import TaskStream, storage
 from cl_replay.data.augment import crop_and_flip
 from cl_replay.data.benchmarks import import_avalanche
+from cl_replay.data.scales import Scale
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP
 from cl_replay.training import RunFolder
@@ -113,6 +116,25 @@ def test_only_training_batches_are_augmented_and_all_is_normalised_and_corrupted
 def test_crop_and_flip_reaches_every_shift_and_flip():
     x = torch.arange(1, 65, dtype=torch.uint8).view(1, 1, 8, 8).expand(500, 1, 8, 8)
     assert len(crop_and_flip(x, torch.Generator().manual_seed(0)).unique(dim=0)) == 18
+
+
+def test_plain_views_of_samples_in_memory_enter_one_file(npz):
+    stream, entered = ready(tiny_stream(npz)), set()
+    sys.setprofile(lambda frame, event, _: entered.add(Path(frame.f_code.co_filename)))
+    try:
+        [x], y = stream.views([torch.arange(3)], torch.Generator()), stream.view(torch.arange(3))
+    finally:
+        sys.setprofile(None)
+    assert torch.equal(x, stream.train.x[:3]) and torch.equal(x, y)
+    assert {path.name for path in entered if path.is_relative_to(ROOT / "cl_replay")} == {"task_stream.py"}
+
+
+def test_a_scale_is_that_of_all_chunks_together(monkeypatch):
+    monkeypatch.setattr(storage, "CHUNK_VALUES", 42)
+    x = torch.randn(50, 2, 3).double() + torch.arange(50)[:, None, None] + 1e9
+    scale, (std, mean) = Scale.of([x[:9], x[9:]]), torch.std_mean(x - 1e9, (0, 2), correction=0)
+    assert [each - 1e9 for each in scale.mean] == pytest.approx(mean.tolist())
+    assert (scale.std, scale.low, scale.high) == (pytest.approx(std.tolist()), x.min(), x.max())
 
 
 def test_validation_has_every_class_and_is_never_trained_on(npz):

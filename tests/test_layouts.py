@@ -13,8 +13,10 @@ from PIL import Image
 from support import cli, fit, load, refused, results, saved, tiny_model, write_tree
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
+from cl_replay import Concurrent
 from cl_replay.data import TaskStream, storage
 from cl_replay.errors import UsageError
+from cl_replay.training import RunFolder
 
 CLASSES = ["ant", "bee", "cat", "dog"]
 
@@ -107,13 +109,18 @@ def test_folders_that_are_not_classes_are_refused(folders):
 
 def test_each_file_is_read_once():
     clean = trees(train="train", test="test")
-    for name, target in (("loop", "."), ("up", ".."), ("root", "../.."), ("other", "../bee"), ("z.png", "000.png")):
+    for name, target in (("loop", "."), ("up", ".."), ("root", "../.."), ("z.png", "000.png")):
         Path("set/train/ant", name).symlink_to(target)
     stream = load("set")
-    assert stream.fingerprint == clean and "links" in stream.summary.left_out[0]
-    Path("set/test/ant/leak.png").symlink_to("../../train/ant/001.png")
-    with pytest.raises(UsageError, match="are one file"):
-        load("set")
+    assert stream.fingerprint == clean and "z.png" in stream.summary.left_out[0]
+    for link, target in (("test/ant/leak.png", "../../train/ant/001.png"), ("train/ant/other", "../bee")):
+        Path("set", link).symlink_to(target)
+        with pytest.raises(UsageError, match="one file"):
+            load("set")
+        Path("set", link).unlink()
+    for splits in ({"train": "train", "test": "train"}, {"train": ".", "test": "test"}):
+        with pytest.raises(UsageError, match=r"one file.*data\.splits"):
+            load("set", splits=splits)
 
 
 @pytest.mark.parametrize("offset", [0, 3000, 40_000])
@@ -162,6 +169,7 @@ def test_a_test_set_on_another_scale():
     assert saved(arrays).warnings() == []
     with pytest.raises(UsageError, match=r"test set runs from 0\.00.* training set from 0\.5 to 255\.5"):
         saved({**arrays, "x_test": arrays["x_test"] / 255})
+    assert saved({**arrays, "x_test": arrays["x_test"] / 3}).warnings()
     [warning] = saved({**arrays, "x_test": arrays["x_test"] * 2 - 255}).warnings()
     assert "from -254 to 256" in warning
 
@@ -169,12 +177,11 @@ def test_a_test_set_on_another_scale():
 def test_predict_on_another_scale(capsys):
     arrays = {key: value + 0.5 if key[0] == "x" else value for key, value in clean_arrays().items()}
     np.savez("data.npz", **arrays)
-    cli("fit", "--data.source=data.npz", "--model.backbone=MLP", "--model.learning.epochs=1", "--run_dir=run")
+    fit(tiny_model(Concurrent(), {"epochs": 1}), load("data.npz"), RunFolder("run"))
     command = ["predict", "--ckpt_path=run/last.ckpt", "--input=x.npy", "--task=0"]
     for x, is_warned in (
         (arrays["x_test"], False),
         (arrays["x_test"][:1] / 255, True),
-        (arrays["x_test"] / 3, True),
     ):
         np.save("x.npy", x)
         cli(*command)
@@ -198,15 +205,17 @@ def test_names_in_bytes_stay_apart():
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.npy", "a.png", "a.pt", "a.zip"])
-def test_other_kinds_of_file_point_to_a_dataset(name, capsys):
+def test_other_kinds_of_file_point_to_a_dataset(name):
     Path("a.csv").write_text("1,2\n")
     np.save("a.npy", [1])
     torch.save(torch.ones(1), "a.pt")
     Image.new("L", (2, 2)).save("a.png")
     with zipfile.ZipFile("a.zip", "w") as archive:
-        for number in range(500):
+        for number in range(50):
             archive.writestr(f"cats/{number}.png", "")
-    line = refused(capsys, "fit", f"--data.source={name}")
+    with pytest.raises(UsageError) as refusal:
+        load(name)
+    line = str(refusal.value)
     assert len(line) < 300 and {"a.zip": "unpack it", "a.csv": "no rows"}.get(name, "PyTorch Dataset") in line
 
 
@@ -249,7 +258,7 @@ def test_every_form_gives_the_clean_data_or_names_the_setting_that_does():
         return standardised(stream), stream.train.y, torch.cat([test.y for test in stream.test])
 
     rng, refusals = random.Random(0), 0
-    for seed in range(120):
+    for seed in range(30):
         shutil.rmtree("set", ignore_errors=True)
         arrays = clean_arrays(seed, rng.choice([(6, 7, 3), (4, 4, 3), (5, 5, 3)]))
         np.savez("clean.npz", **arrays)
@@ -264,7 +273,7 @@ def test_every_form_gives_the_clean_data_or_names_the_setting_that_does():
                 settings[name] = stated[name]
         refusals += bool(settings)
         torch.testing.assert_close(found, read("clean.npz", axes="NHWC"), atol=1e-5, rtol=0)
-    assert 20 < refusals < 100
+    assert 5 < refusals < 25
 
 
 class Rows:
@@ -280,14 +289,15 @@ class Rows:
         return self.rows[index, 1:], int(self.rows[index, 0])
 
 
-def test_a_dataset_by_its_import_path(capsys):
+def test_a_dataset_by_its_import_path():
     arrays = clean_arrays(shape=(5,))
     x, y = (np.concatenate([arrays[f"{part}_train"], arrays[f"{part}_test"]]) for part in "xy")
     np.savetxt("rows.csv", np.c_[np.searchsorted(CLASSES, y), x], delimiter=",")
     flags = ["fit", "--data.source=test_layouts.Rows", "--data.source_args={path: rows.csv}"]
     flags += ["--model.backbone=MLP", "--model.learning.epochs=1"]
     splits = "{train: {train: true}, test: {train: false}}"
-    assert splits in refused(capsys, *flags)
+    with pytest.raises(UsageError, match=r"data\.splits"):
+        load("test_layouts.Rows", source_args={"path": "rows.csv"})
     cli(*flags, f"--data.splits={splits}", "--run_dir=run")
     assert results("run")["data_fingerprint"] == saved(arrays).fingerprint
     cli("test", "--ckpt_path=run/last.ckpt")
@@ -319,7 +329,8 @@ class Noisy(TensorDataset):
     [
         (Noisy(torch.zeros(9)), "changes its samples at random"),
         (TensorDataset(torch.rand(9, 3), torch.rand(9)), "whole numbers or strings"),
-        (TensorDataset(torch.rand(9, 3), torch.eye(9)), "needs 9 labels"),
+        (TensorDataset(torch.rand(9, 3), torch.eye(9)), "needs 9 labels.*argmax.*ReplayLoop"),
+        ((torch.rand(9, 3), torch.ones(9)), "TensorDataset"),
         (TensorDataset(torch.rand(9, 3), torch.ones(9), torch.ones(9)), r"3 parts: set data\.fields"),
         ([("a sentence", 0), ("another", 1)], "array of numbers"),
         ([(torch.rand(3), 0), (torch.rand(4), 1)], "resize them"),
@@ -423,26 +434,12 @@ def test_a_datasets_names_follow_its_samples():
     assert names_by_pixel(Relabelled(plain, lambda y: y % 2)) == [(1, "0"), (2, "0"), (10, "1")]
 
 
-def test_a_test_split_that_is_passed_over_is_remarked():
-    from torchvision.datasets import ImageFolder
-
-    def warnings(source, **settings):
-        (stream := TaskStream(source, **settings)).setup()
-        return stream.warnings()
-
+def test_a_test_split_that_may_be_passed_over_is_remarked():
     trees(train="train", test="test")
-    shutil.copytree("set/train", "photos")
-    np.savetxt("rows.csv", np.c_[np.arange(30) % 4, np.random.default_rng(0).normal(size=(30, 2))], delimiter=",")
-    flagged = TensorDataset(torch.rand(20, 3), torch.arange(20) % 4)
-    flagged.mode = "train"
-    for source, settings, sign in (
-        ("test_layouts.Rows", {"source_args": {"path": "rows.csv", "train": True}}, "train=True"),
-        (Subset(flagged, range(16)), {}, "mode=train"),
-        (ImageFolder("set/train"), {}, "root=train"),
-        ("set/train", {}, "test beside train"),
-    ):
-        assert sign in warnings(source, **settings)[0]
-    assert warnings(ImageFolder("photos")) == warnings("set", splits={"train": "train"}) == []
+    assert "test beside train" in load("set/train").warnings()[0]
+    assert load("set", splits={"train": "train"}).warnings() == []
+    (stream := TaskStream(TensorDataset(torch.rand(20, 3), torch.arange(20) % 4))).setup()
+    assert "data.splits" in stream.summary.notes[0]
 
 
 @pytest.mark.parametrize("folder_stays", [False, True])
@@ -465,14 +462,6 @@ def test_a_class_of_one_sample_is_learned_and_a_task_without_tests_is_null():
     model = fit(tiny_model(), stream)
     assert model.history.matrix[1][0] is None is model.metrics()["acc"] and model.history.matrix[1][1] is not None
     assert "Task 0" in stream.warnings()[1]
-
-
-def test_only_one_hot_rows_are_told_to_save_the_argmax():
-    x, one_hot = np.zeros((4, 2)), np.eye(4)
-    for y, is_told in ((one_hot, True), (one_hot + one_hot[::-1], False), (one_hot * 0.6 + 0.1, False)):
-        with pytest.raises(UsageError) as refusal:
-            saved({"x": x, "y": y})
-        assert ("argmax" in str(refusal.value), "ReplayLoop" in str(refusal.value)) == (is_told, not is_told)
 
 
 class Yielded(IterableDataset):

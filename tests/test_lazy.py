@@ -11,7 +11,7 @@ import pytest
 import torch
 from PIL import Image
 from pretend_gpu import Gpu
-from support import cli, fit, load, on, refused, results, same_weights, tiny_model, tiny_stream
+from support import cli, fit, load, on, results, same_weights, tiny_model, tiny_stream
 from torchvision.transforms import v2
 
 from cl_replay import Concurrent, Finetune, replay
@@ -33,6 +33,10 @@ FLAGS = [
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
     monkeypatch.setenv("CL_REPLAY_WORKERS", "0")
+
+
+def quick_model(strategy=Concurrent()):
+    return tiny_model(strategy, {"epochs": 1})
 
 
 def photos(root="photos", labels=range(6)):
@@ -69,7 +73,7 @@ def write_lists(root, line="{} {}\n".format, head="", encoding="utf-8"):
     ],
 )
 def test_lazy_images_give_the_run_that_decoded_ones_give(model, data):
-    source, data = photos(), {"image_size": 8, "scenario": "class", **data}
+    source, data = photos(labels=range(4)), {"num_tasks": 2, "image_size": 8, "scenario": "class", **data}
     eager, lazy = (
         fit(tiny_model(Concurrent(), **model), tiny_stream(source, lazy=x, **data)) for x in (None, True)
     )
@@ -111,16 +115,16 @@ def test_no_more_than_a_batch_is_decoded_at_a_time(monkeypatch):
     assert max(sizes) <= 18 < len(stream.train.x)  # The 18 test images are one batch.
 
 
-def test_a_damaged_file_is_named_before_training(config, capsys):
-    files = [Path(photos(), "train", name) for name in ("c4/03.jpg", "c5/01.jpg")]
+@pytest.mark.parametrize("settings", [LAZY, {}])
+def test_damaged_files_are_named_before_training(settings):
+    files = [Path(photos(labels=range(3)), "train", name) for name in ("c1/03.jpg", "c2/01.jpg")]
     for file in files:
         file.write_bytes(file.read_bytes()[:-30])  # Its header is whole.
-    command = ["fit", "-c", config, "--data.source=photos", *FLAGS, "--run_dir=run"]
-    line = refused(capsys, *command)
-    assert "c4/03.jpg" in line and "01.jpg" in line and not Path("run/last.ckpt").exists()
+    with pytest.raises(UsageError, match=r"c1/03\.jpg.*c2/01\.jpg"):
+        load("photos", **settings)
     for file in files:
         file.unlink()
-    cli(*command)
+    assert len(load("photos", **settings).train.y) == 22
 
 
 @pytest.mark.parametrize(("name", "workers"), [("train/c5/03.jpg", "1"), ("test/c5/09.jpg", "0")])
@@ -129,18 +133,21 @@ def test_a_file_that_is_damaged_during_a_run_costs_no_training(name, workers, mo
         return tiny_stream("photos", **LAZY, class_order=[f"c{label}" for label in range(6)])
 
     file = Path(photos(), name)
-    whole, content = fit(tiny_model(), stream()), file.read_bytes()
+    whole, content = fit(quick_model(), stream()), file.read_bytes()
     monkeypatch.setenv("CL_REPLAY_WORKERS", workers)
     with pytest.raises(UsageError, match=f"^the image .*{name} has changed.*--ckpt_path$"):
         fit(
-            tiny_model(), stream(), RunFolder("run"), on("on_train_start", lambda _: file.write_bytes(content[:99]))
+            quick_model(),
+            stream(),
+            RunFolder("run"),
+            on("on_train_start", lambda _: file.write_bytes(content[:99])),
         )
     assert torch.load("run/last.ckpt")["cl_replay"]["cursor"]["task"] == 2
     shutil.copy("photos/train/c0/00.jpg", file)
     with pytest.raises(UsageError, match="data differs"):
-        fit(tiny_model(), stream(), ckpt_path="run/last.ckpt")
+        fit(quick_model(), stream(), ckpt_path="run/last.ckpt")
     file.write_bytes(content)
-    assert same_weights(whole, fit(tiny_model(), stream(), ckpt_path="run/last.ckpt"))
+    assert same_weights(whole, fit(quick_model(), stream(), ckpt_path="run/last.ckpt"))
 
 
 def test_predict_and_export_know_the_test_transform(config, capsys):
@@ -166,7 +173,7 @@ def test_an_extension_replays_full_size_pictures_whose_files_are_gone(as_list):
     def source(root, labels):
         return write_lists(photos(root, labels)) if as_list else photos(root, labels)
 
-    first = fit(tiny_model(), tiny_stream(source("old", range(4)), **LAZY, num_tasks=2), RunFolder("first"))
+    first = fit(quick_model(), tiny_stream(source("old", range(4)), **LAZY, num_tasks=2), RunFolder("first"))
     rows = torch.cat([first.stream.rows(task, own.sort().values) for task, own in enumerate(first.memory.kept)])
     views = first.stream.view(rows, torch.Generator().manual_seed(0))
     shutil.rmtree("old/train")
@@ -182,14 +189,19 @@ def test_an_extension_replays_full_size_pictures_whose_files_are_gone(as_list):
 
 
 def test_a_run_that_kept_nothing_can_be_extended():
-    fit(tiny_model(Finetune()), tiny_stream(photos("old", [0, 1]), **LAZY, num_tasks=1), RunFolder("first"))
+    fit(quick_model(Finetune()), tiny_stream(photos("old", [0, 1]), **LAZY, num_tasks=1), RunFolder("first"))
     assert None not in fit(*extend("first", photos("new", [2, 3]))).history.matrix[-1]
 
 
 def test_lazy_images_reach_a_gpu():
     gpu, model = Gpu(), tiny_model(Concurrent(), {"epochs": 1}, objective=replay.DERPlusPlus())
     with gpu.active():
-        fit(model, tiny_stream(photos(), **LAZY), RunFolder("run"), **gpu.trainer_flags())
+        fit(
+            model,
+            tiny_stream(photos(labels=range(4)), **LAZY, num_tasks=2),
+            RunFolder("run"),
+            **gpu.trainer_flags(),
+        )
     assert (results("run")["device"], results("run")["complete"]) == ("cuda", True)
 
 

@@ -14,6 +14,7 @@ from PIL import Image
 from support import Bomb, fit, load, same_weights, saved, tiny_model, write_tree
 
 from cl_replay.data import storage
+from cl_replay.data.readers.numpy_files import Npz, read_npy
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP
 
@@ -65,7 +66,7 @@ def test_feature_vectors_in_uneven_classes_that_the_tasks_do_not_divide():
 @pytest.mark.parametrize(
     ("key", "change", "message"),
     [
-        ("y_train", lambda y: np.array([Bomb()] * len(y)), "y_train holds Python objects"),
+        ("y_train", lambda y: np.array([Bomb()] * len(y)), "y_train.*Object"),
         ("y_train", lambda y: np.eye(6)[y], "y_train needs 120 labels"),
         ("y_train", lambda y: y + 0.5, "y_train must hold whole numbers"),
         ("y_test", lambda y: y + 1, r"the test set has classes .*\[6\]"),
@@ -87,8 +88,8 @@ def test_damaged_files_are_named(npz):
     content[5000] ^= 1
     Path("flipped.npz").write_bytes(content)
     np.savez("other.npz", images=[1])
-    for name, message in (("cut", "is not a whole"), ("flipped", "is damaged"), ("other", "lacks x_train.*images")):
-        with pytest.raises(UsageError, match=f"{name}.npz {message}"):
+    for name, message in (("cut", "zip"), ("flipped", "CRC"), ("other", "x_train.*images")):
+        with pytest.raises(UsageError, match=f"{name}.npz.*{message}"):
             load(f"{name}.npz")
 
 
@@ -97,15 +98,29 @@ def test_damaged_files_are_named(npz):
     [
         ((10**9, 8), "over 100,000,000 samples"),
         ((2, 10**5, 10**5), "values in a sample"),
-        ((10**7, 10**6), "cut short"),
+        ((10**7, 10**6), "cannot read huge.npz: x_train"),
     ],
 )
 def test_sizes_are_refused_from_the_header(shape, message):
     npy.write_array_header_1_0(header := io.BytesIO(), {"descr": "|u1", "fortran_order": False, "shape": shape})
     with zipfile.ZipFile("huge.npz", "w") as archive:
         archive.writestr("x_train.npy", header.getvalue())
+        archive.writestr("y_train.npy", "")
     with pytest.raises(UsageError, match=message):
         load("huge.npz")
+
+
+def test_no_array_is_unpickled_or_read_past_its_end_where_it_is_mapped(monkeypatch):
+    monkeypatch.setenv("CL_REPLAY_MEMORY_MB", "0")
+    np.savez("objects.npz", x=[Bomb()]), np.save("objects.npy", [Bomb()]), np.save("cut.npy", np.arange(99))
+    assert isinstance(whole := read_npy(Path("cut.npy")), np.memmap) and whole.sum() == 4851
+    Path("short.npy").write_bytes(Path("cut.npy").read_bytes()[:-8])
+    with pytest.raises(UsageError, match=r"objects\.npz: x"):
+        Npz(Path("objects.npz")).read("x")
+    for name in ("objects.npy", "short.npy"):
+        with pytest.raises(UsageError, match=name):
+            read_npy(Path(name))
+    assert not Path("unpickled").exists()
 
 
 def test_settings_past_the_limits_are_refused(npz):
@@ -126,7 +141,7 @@ def test_data_past_the_memory_budget_is_mapped_and_trains_the_same(npz, monkeypa
     made, allocate = [], storage.allocate
     monkeypatch.setattr(storage, "allocate", lambda *args: made.append(allocate(*args)) or made[-1])
     stream = load(npz, **settings)
-    assert all(isinstance(array, np.memmap) for array in made)
+    assert all(isinstance(array, np.memmap) for array in [*made, Npz(Path(npz)).read("x_train")])
     assert {x.data_ptr() for x, _ in (stream.train, *stream.test)} <= {array.ctypes.data for array in made}
     assert same_weights(fit(tiny_model(), stream), in_memory)
     assert not list(storage.cache_folder().iterdir())

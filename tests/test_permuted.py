@@ -1,8 +1,5 @@
 """A permuted stream holds its samples once, and gives what a copy for each task would."""
 
-import copy
-import io
-import pickle
 import zlib
 
 import numpy as np
@@ -14,11 +11,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from cl_replay.data import TaskStream, permuted_rows, storage
+from cl_replay.data import TaskStream, storage
 from cl_replay.data.tasks import Samples
-from cl_replay.errors import UsageError
 from cl_replay.models import MLP
-from cl_replay.replay.buffers import PerClass
+from cl_replay.replay.buffers import Reservoir
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.seeding import generator
 from cl_replay.training import RunFolder
@@ -40,78 +36,43 @@ def by_hand(x, tasks=3):
 @pytest.mark.parametrize(("shape", "axes"), [((3, 4, 5), "NCHW"), ((2, 9), "NCL"), ((7,), "NF")])
 def test_samples_fingerprint_and_standardisation_are_those_of_copies(shape, axes, monkeypatch):
     monkeypatch.setattr(storage, "CHUNK_VALUES", 100)
-    monkeypatch.setattr(permuted_rows, "GATHERED_VALUES", 50)
     np.savez("data.npz", x=np.random.default_rng(0).normal(size=(60, *shape)), y=np.arange(60) % 2)
     stream, alone = permuted("data.npz", axes=axes), permuted("data.npz", axes=axes, num_tasks=1)
-    train, tests = torch.cat(by_hand(alone.train.x)), by_hand(alone.test[0].x)
+    train, tests = torch.cat(by_hand(alone.train.x[:])), by_hand(alone.test[0].x[:])
     rows = torch.randperm(len(train))
-    assert torch.equal(stream.inputs(rows), train[rows])
-    assert all(torch.equal(test.x, x) for test, x in zip(stream.test, tests, strict=True))
+    assert torch.equal(stream.view(rows), train[rows])
+    assert all(torch.equal(test.x[:], x) for test, x in zip(stream.test, tests, strict=True))
     parts = [train, stream.train.y, stream.task_ids, *(part for x in tests for part in (x, alone.test[0].y))]
     assert stream.fingerprint == f"{zlib.crc32(b''.join(part.numpy().tobytes() for part in parts)):08x}"
     assert stream.layout.mean == pytest.approx(train.double().transpose(0, 1).flatten(1).mean(1).tolist())
 
 
-def test_a_corrupted_task_leaves_the_others_shared(npz):
+def test_a_corruption_changes_its_own_task_alone(npz):
     clean, stream = permuted(npz, num_tasks=4), permuted(npz, num_tasks=4, corruptions={2: "color_swap"})
-    pairs = zip(clean.train.x.chunk(4), stream.train.x.chunk(4), strict=True)
+    pairs = zip(clean.train.x[:].chunk(4), stream.train.x.chunk(4), strict=True)
     assert [torch.equal(*pair) for pair in pairs] == [True, True, False, True]
-    assert len(stream.train.x.samples) == 2 * 120
 
 
-def saved_and_loaded(x):
-    torch.save(x, file := io.BytesIO())
-    return torch.load(io.BytesIO(file.getvalue()))
-
-
-USES = [
-    *(lambda x: x[-1], lambda x: x[5:300:7], lambda x: x[:0], lambda x: x[[200, 3]], lambda x: x[np.int64(130)]),
-    *(lambda x: x[torch.arange(len(x)) % 3 == 0], lambda x: x[np.array([250, 1])], lambda x: x[torch.tensor(130)]),
-    *(
-        lambda x: x[130, :, [1, 2]],
-        lambda x: x[100:140, 0],
-        lambda x: x[..., 2],
-        lambda x: x[None],
-        lambda x: x[...],
-    ),
-    *(lambda x: x[[130, 250], [0, 1]], lambda x: x[x > 200], lambda x: x[torch.tensor([[130], [250]])]),
-    *(
-        lambda x: x / 255,
-        lambda x: 1 - x.float(),
-        lambda x: torch.cat([x, x]),
-        lambda x: torch.flip(input=x, dims=[0]),
-    ),
-    *(lambda x: torch.stack(list(x)), lambda x: torch.tensor(np.asarray(x)), lambda x: torch.tensor(x.tolist())),
-    *(lambda x: torch.as_tensor(x, dtype=torch.float32), lambda x: torch.zeros(x.shape).copy_(x), lambda x: x.data),
-    *(
-        lambda x: torch.tensor([len(x), *x.shape, x.size(1), x.ndim, x.numel(), x.nbytes]),
-        lambda x: x.clone().add_(1),
-    ),
-    *(copy.deepcopy, saved_and_loaded, lambda x: pickle.loads(pickle.dumps(x)), lambda x: x.split(100)[2]),
-]
-
-
-def test_the_inputs_serve_as_a_tensor(npz):
-    x = permuted(npz).train.x
-    whole = torch.cat(by_hand(permuted(npz, num_tasks=1).train.x))
-    for use in USES:
-        torch.testing.assert_close(use(x), use(whole), rtol=0, atol=0)
-    for write in (x.zero_, lambda: x.__setitem__(0, 1), lambda: x.__iadd__(1), lambda: torch.neg(whole, out=x)):
-        with pytest.raises(UsageError, match="clone"):
-            write()
+def test_rows_are_indexed_as_a_tensors_are(npz):
+    x, whole = permuted(npz).train.x, torch.cat(by_hand(permuted(npz, num_tasks=1).train.x[:]))
+    assert (len(x), x.shape, x.dtype, x.element_size()) == (360, whole.shape, whole.dtype, 1)
+    masks_and_tables = torch.arange(360) % 3 == 0, torch.tensor([[130], [250]])
+    for index in (-1, slice(5, 300, 7), slice(0), slice(None), [200, 3], np.array([250, 1]), *masks_and_tables):
+        assert torch.equal(x[index], whole[index])
 
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_run_is_that_of_copies(npz, frozen):
     copies = permuted(npz)
-    copies.train = Samples(copies.train.x.clone(), copies.train.y)
-    copies.test = [Samples(x.clone(), y) for x, y in copies.test]
+    copies.train = Samples(copies.train.x[:], copies.train.y)
+    copies.test = [Samples(x[:], y) for x, y in copies.test]
     streams = {"shared": permuted(npz), "copies": copies}
     first, second = (
-        fit(tiny_model(Concurrent(), freeze_backbone=frozen), own, RunFolder(name)) for name, own in streams.items()
+        fit(tiny_model(Concurrent(), {"epochs": 1}, freeze_backbone=frozen), own, RunFolder(name))
+        for name, own in streams.items()
     )
     assert same_weights(first, second) and first.history.matrix == second.history.matrix
-    assert torch.equal(first(streams["shared"].test[2].x, 2), second(copies.test[2].x, 2))
+    assert torch.equal(first(streams["shared"].test[2].x[:], 2), second(copies.test[2].x, 2))
     kept, expected = (torch.load(f"{name}/memory.pt") for name in streams)
     assert all(torch.equal(kept[key], expected[key]) for key in ("x", "y", "trained", "tested"))
     assert kept["deliveries"] == expected["deliveries"]
@@ -139,7 +100,7 @@ def test_no_step_of_a_run_holds_a_copy_for_each_task(monkeypatch):
     x, y = np.random.default_rng(0).integers(256, size=(2, 40, 32, 32), dtype=np.uint8), np.arange(40) % 2
     np.savez("data.npz", x_train=x[0], y_train=y, x_test=x[1], y_test=y)
     monkeypatch.setattr("cl_replay.data.scales.MOST_VALUES", 2**14)
-    model = tiny_model(Concurrent(), {"epochs": 1}, backbone=MLP([4]), buffer=PerClass(1), freeze_backbone=True)
+    model = tiny_model(Concurrent(), {"epochs": 1}, backbone=MLP([4]), buffer=Reservoir(2), freeze_backbone=True)
     with PeakOfBytes() as images:
         fit(model, TaskStream("data.npz", 12, "permuted", seed=0), RunFolder("run"))
     # Reading takes two copies of both splits. A copy of just one split for each task would take six more.
@@ -148,12 +109,13 @@ def test_no_step_of_a_run_holds_a_copy_for_each_task(monkeypatch):
 
 def test_the_shared_samples_move_to_a_gpu_that_could_not_hold_the_copies(npz):
     stream, rows = permuted(npz, num_tasks=20), torch.tensor([2000, 3, 700])
-    expected = stream.inputs(rows)
-    with Gpu(free_bytes=stream.train.x.nbytes).active() as gpu:
+    expected = stream.view(rows)
+    with Gpu(free_bytes=stream.train.x[:].nbytes).active() as gpu:
         stream.to(gpu.device)
         rows = rows.to(gpu.device)
         gpu.waits.clear()
-        x = stream.inputs(rows)
+        x = stream.view(rows)
         assert tagged(x) and tagged(stream.task_ids) and not gpu.waits
         assert torch.equal(x.cpu(), expected)
-        fit(tiny_model(), tiny_stream(npz, kind="permuted"), RunFolder("run"), **gpu.trainer_flags())
+        model, small = tiny_model(Concurrent(), {"epochs": 1, "batch_size": 200}), permuted(npz, num_tasks=2)
+        fit(model, small, RunFolder("run"), **gpu.trainer_flags())

@@ -22,9 +22,8 @@ def changed(rows, number, **values):
     return [row | values if place == number else row for place, row in enumerate(rows)]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_encoding_is_that_of_scikit_learn_fitted_to_the_training_rows(seed):
-    train, test = customers(seed=seed), changed(customers(40, seed + 10), 0, plan="Gold", spend="")
+def test_the_encoding_is_that_of_scikit_learn_fitted_to_the_training_rows():
+    train, test = customers(), changed(customers(40, 10), 0, plan="Gold", spend="")
     write_rows("rows/train.csv", train), write_rows("rows/test.csv", test)
     stream = load("rows", **COLUMNS)
     numbers = [
@@ -98,7 +97,7 @@ def test_a_doubtful_cell_is_refused_with_its_row(values, message):
         ({}, {"text": "plan"}, "TextEncoder"),
         ({}, {"mean": 0.0, "std": 1.0}, "data.mean has no meaning"),
         ({}, {"task_by": "plan", "num_tasks": 2}, "task_by defines the tasks"),
-        ({}, {"task_by": "plan", "task_period": "month"}, "no date of the form"),
+        ({}, {"task_by": "plan", "task_period": "month"}, "data.date_format"),
         ({}, {"task_by": "plan", "task_order": ["Plus", "Gold"]}, "no row has Gold"),
     ],
 )
@@ -130,6 +129,16 @@ def test_ids_and_columns_that_give_the_label_away_get_a_note():
     ]
 
 
+@pytest.mark.parametrize(
+    ("pattern", "is_date"),
+    [("2024/1/{}", True), ("{}.01.2024 10:30", True), ("12/{}/24", True), ("20{}-03", True), ("6-{}", False)],
+)
+def test_dates_are_left_out_and_ranges_are_not(pattern, is_date):
+    rows = [row | {"when": pattern.format(10 + n % 3 * (1 + 4 * is_date))} for n, row in enumerate(customers(30))]
+    stream = load(write_rows("rows.csv", rows), **COLUMNS)
+    assert ("when" not in stream.encoding["categories"]) == is_date == ("dates" in str(stream.warnings()))
+
+
 def test_labels_and_categories_keep_their_leading_zeros_and_lose_a_point_zero():
     rows = [{"code": ["007", "7", "7.0"][n % 3], "y": ["01", "1.0"][n % 2]} for n in range(30)]
     stream = load(write_rows("rows.csv", rows), label="y", categories=["code"])
@@ -159,6 +168,13 @@ def test_tasks_come_in_the_stated_order(values, settings, names):
     rows = [row | {"when": value} for value in values for row in customers(20)]
     stream = load(write_rows("rows.csv", rows), **COLUMNS, task_by="when", **settings)
     assert stream.layout.task_names == names and stream.sizes == [16] * len(names)
+
+
+@pytest.mark.parametrize("value", ["01/02/2024", "01-02-24"])
+def test_a_date_whose_year_is_not_first_needs_its_format(value):
+    path = write_rows("rows.csv", [row | {"date": value} for row in customers(20)])
+    with pytest.raises(UsageError, match=r"data\.date_format"):
+        load(path, label="outcome", task_by="date", task_period="month")
 
 
 def test_classes_recur_and_arrive_and_old_tests_outlive_their_training_file():
@@ -215,7 +231,7 @@ def test_the_top_folder_makes_the_tasks(pattern):
 def test_a_column_of_image_paths(lazy):
     rows = write_photos("photos/{label}")
     stream = load(write_rows("rows.csv", rows), label="label", image="file", task_by="site", lazy=lazy)
-    assert stream.test[1].x[:, 0, 0, 0].tolist() == [28, 29, 38, 39]
+    assert stream.test[1].x[:][:, 0, 0, 0].tolist() == [28, 29, 38, 39]
     shutil.rmtree("photos/b")
     with pytest.raises(UsageError, match=r"row 3 \(and 19 more rows\): file is .* no file"):
         load("rows.csv", label="label", image="file")

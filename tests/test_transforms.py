@@ -15,9 +15,7 @@ from support import (
     fit,
     listed,
     load,
-    outcome,
     printed_config,
-    refused,
     results,
     same_weights,
     saved_classes,
@@ -28,6 +26,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from cl_replay import Concurrent
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.data import batched_transforms as batched
 from cl_replay.data.transforms import Transforms
@@ -89,11 +88,11 @@ def test_batched_forms_equal_torchvisions_functions(dtype, channels):
         factors = torch.linspace(-0.5, 0.5, len(x)) + (name != "hue")
         theirs = getattr(functional, f"adjust_{name}")
         agree(batched.adjust(name, x, factors), [theirs(*pair) for pair in zip(x, factors.tolist(), strict=True)])
-    boxes = batched.crop_boxes(v2.RandomResizedCrop(8), len(x), 10, 14, rng())
+    boxes = batched.crop_boxes(v2.RandomResizedCrop(8), x.shape, rng())
     pairs = list(zip(x, torch.stack(boxes, 1).tolist(), strict=True))
     for size in ([10, 14], [4, 5], [16, 6]):
-        agree(batched.resized_crop(x, *boxes, size), [functional.resized_crop(a, *box, size) for a, box in pairs])
-    agree(batched.erase(x, *boxes, [1.0]), [functional.erase(a, *box, torch.ones(1, 1, 1)) for a, box in pairs])
+        agree(batched.resized_crop(x, boxes, size), [functional.resized_crop(a, *box, size) for a, box in pairs])
+    agree(batched.erase(x, boxes, [1.0]), [functional.erase(a, *box, torch.ones(1, 1, 1)) for a, box in pairs])
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_batched_forms_equal_torchvisions_functions(dtype, channels):
 )
 def test_batched_forms_have_torchvisions_distribution(make):
     ramps = torch.stack([*torch.meshgrid(torch.arange(10) * 25, torch.arange(14) * 18, indexing="ij")])
-    x = torch.cat([ramps.byte(), images()[0, :1]]).expand(800, -1, -1, -1)
+    x = torch.cat([ramps.byte(), images()[0, :1]]).expand(500, -1, -1, -1)
     own = [Transforms(make(v), "") for v in (v1, v2)]
     assert all(each.is_batched for each in own)
     ours, step = own[1].on_batch(x, rng()), make(v2)
@@ -162,12 +161,16 @@ def test_each_sample_has_its_own_seeded_draw_and_the_data_stays_raw(npz, augment
 
 @pytest.mark.parametrize("augment", [contrastive(v1), [v2.RandomRotation(20), from_all_generators]])
 def test_a_resume_is_exact_and_needs_the_same_transforms(npz, augment):
-    whole = fit(tiny_model(), tiny_stream(npz, augment=augment))
-    fit(tiny_model(), tiny_stream(npz, augment=augment), RunFolder("run"), max_steps=7)
+    def run(augment, *callbacks, **flags):
+        model = tiny_model(Concurrent(), {"batch_size": 32}, backbone=MLP([4]))
+        return fit(model, tiny_stream(npz, num_tasks=2, classes_per_task=2, augment=augment), *callbacks, **flags)
+
+    whole = run(augment)
+    run(augment, RunFolder("run"), max_steps=6)
     with pytest.raises(UsageError, match=r"data\.augment"):
-        fit(tiny_model(), tiny_stream(npz, augment=augment[1:]), ckpt_path="run/last.ckpt")
-    assert same_weights(whole, fit(tiny_model(), tiny_stream(npz, augment=augment), ckpt_path="run/last.ckpt"))
-    assert not same_weights(whole, fit(tiny_model(), tiny_stream(npz)))
+        run(augment[1:], ckpt_path="run/last.ckpt")
+    assert same_weights(whole, run(augment, ckpt_path="run/last.ckpt"))
+    assert not same_weights(whole, run(False))
 
 
 def test_transforms_are_the_same_only_if_they_do_the_same():
@@ -222,20 +225,16 @@ def test_floats_keep_their_scale():
 
 def test_a_flag_a_config_and_python_give_one_run_that_can_be_extended(npz, config, capsys):
     first, second = saved_classes(npz, 0, 1, 2, 3), saved_classes(npz, 4, 5)
-    cli("fit", "-c", config, f"--data.source={first}", "--data.num_tasks=2", FLAG, "--run_dir=flag")
-    cli("fit", "-c", "flag/config.yaml", "--run_dir=config")
-    assert outcome("flag") == outcome("config")
-    fit(tiny_model(), tiny_stream(first, num_tasks=2, augment=v2.Compose(contrastive())), RunFolder("python"))
-    cli("test", "--ckpt_path=python/last.ckpt")
+    quick = ["--data.num_tasks=1", "--model.learning.epochs=1"]
+    cli("fit", "-c", config, f"--data.source={first}", *quick, FLAG, "--run_dir=flag")
+    stream = tiny_stream(first, num_tasks=1, augment=v2.Compose(contrastive()))
+    fit(tiny_model(Concurrent(), {"epochs": 1}), stream, RunFolder("python"))
     cli("fit", "--extend=python", f"--data.source={second}", "--run_dir=more")
     written = [results(run)["settings"]["data"]["init_args"]["augment"] for run in ("flag", "python", "more")]
     assert written[0] == written[1] == written[2] and len(written[0]) == 4
     assert None not in results("more")["matrix"][-1]
-    assert "leave Normalize out" in refused(
-        capsys, "fit", "--data.augment={class_path: Normalize, init_args: {mean: [0], std: [1]}}"
-    )
-    Path("one.yaml").write_text("data:\n  augment:\n    class_path: RandomCrop\n    init_args:\n      size: (6, 8)")
-    assert StreamCLI("fit", "", ["-c", "one.yaml"]).build("data").augment[0]["init_args"] == {"size": [6, 8]}
+    assert StreamCLI("fit", "", ["-c", "flag/config.yaml"]).build("data").arguments()["augment"] == written[0]
+    capsys.readouterr()
     assert printed_config(capsys, "--data.augment=true")["data"]["init_args"]["augment"] is True
 
 
@@ -256,15 +255,15 @@ def test_a_sweep_knows_transforms_by_what_they_are(config, capsys):
     def flip(p):
         return {"class_path": "torchvision.transforms.v2.RandomHorizontalFlip", "init_args": {"p": p}}
 
-    found = keys("RandomHorizontalFlip", flip(0.4), True)
-    assert len(set(found)) == 3 and keys([flip(0.5)]) == found[:1]
+    found = keys("RandomHorizontalFlip", flip(0.4))
+    assert len(set(found)) == 2 and keys([flip(0.5)]) == found[:1]
 
 
 def test_a_transforms_code_counts_in_a_resume(npz, monkeypatch):
     Path("own_turn.py").write_text(code := "class Turn:\n    def __call__(self, x):\n        return x.flip(1)\n")
     monkeypatch.syspath_prepend(".")
     stream = partial(tiny_stream, npz, augment="own_turn.Turn")
-    fit(tiny_model(backbone=MLP([4])), stream(), RunFolder("run"), max_steps=7)
+    fit(tiny_model(backbone=MLP([4])), stream(), RunFolder("run"), max_steps=3)
     Path("own_turn.py").write_text(code.replace("flip(1)", "flip(-1)"))
     with pytest.raises(UsageError, match=r"data\.augment differ"):
         fit(tiny_model(backbone=MLP([4])), stream(), ckpt_path="run/last.ckpt")

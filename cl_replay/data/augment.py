@@ -19,9 +19,14 @@ def crop_and_flip(x: Tensor, rng: torch.Generator) -> Tensor:
     top, left = torch.randint(2 * margin + 1, (2, count, 1), generator=rng).numpy()
     mirrored, across = torch.rand(count, 1, generator=rng).numpy() < 0.5, np.arange(width)
     rows, columns = top + np.arange(height), left + np.where(mirrored, across[::-1], across)
-    indices = np.arange(count)[:, None, None], rows[:, :, None], columns[:, None, :]
-    padded = functional.pad(x, [margin] * 4).permute(0, 2, 3, 1)
-    return padded[tuple(send(torch.from_numpy(each), x.device) for each in indices)].permute(0, 3, 1, 2)
+    return pick_pixels(functional.pad(x, [margin] * 4), torch.from_numpy(rows), torch.from_numpy(columns))
+
+
+def pick_pixels(x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Takes its own rows and columns from each image."""
+    images = torch.arange(len(x), device=x.device).view(-1, 1, 1)
+    rows, columns = send(rows, x.device).unsqueeze(2), send(columns, x.device).unsqueeze(1)
+    return x.permute(0, 2, 3, 1)[images, rows, columns].permute(0, 3, 1, 2)
 
 
 def pad(x: Tensor, side: int | None) -> Tensor:

@@ -13,9 +13,12 @@ from torch import Generator, Tensor
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from cl_replay.data.augment import pick_pixels
 from cl_replay.data.transform_settings import is_torchvisions
 from cl_replay.devices import send
 
+Boxes = tuple[Tensor, Tensor, Tensor, Tensor]
+"""For each image: the top, left, height and width."""
 ATTEMPTS = 10
 """So often torchvision draws a box before it gives up on one that fits."""
 
@@ -39,15 +42,7 @@ def apply_batched(steps: Sequence[Any], x: Tensor, rng: Generator) -> Tensor:
     return x
 
 
-def crop(x: Tensor, top: Tensor, left: Tensor, size: Sequence[int]) -> Tensor:
-    rows, columns = (send(at[:, None] + torch.arange(n), x.device) for at, n in zip((top, left), size, strict=True))
-    images = torch.arange(len(x), device=x.device)[:, None, None]
-    return x.permute(0, 2, 3, 1)[images, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
-
-
-def resized_crop(
-    x: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor, size: Sequence[int]
-) -> Tensor:
+def resized_crop(x: Tensor, boxes: Boxes, size: Sequence[int]) -> Tensor:
     """Bilinear with antialiasing, which is one matrix for each image's rows and one for its columns."""
     real = x if x.dtype == torch.float64 else x.float()
 
@@ -59,14 +54,15 @@ def resized_crop(
         return (near / near.sum(2, keepdim=True))[:, None]
 
     with torch.autocast(x.device.type, enabled=False):  # A replayed batch is drawn inside the step.
-        real = weights(top, height, x.shape[2], size[0]) @ real @ weights(left, width, x.shape[3], size[1]).mT
+        down, across = map(weights, boxes[:2], boxes[2:], x.shape[2:], size)
+        real = down @ real @ across.mT
     return (real if x.is_floating_point() else real.round()).to(x.dtype)
 
 
-def erase(x: Tensor, top: Tensor, left: Tensor, height: Tensor, width: Tensor, value: Any) -> Tensor:
+def erase(x: Tensor, boxes: Boxes, value: Any) -> Tensor:
     rows, columns = (
         send((torch.arange(count) >= start[:, None]) & (torch.arange(count) < (start + length)[:, None]), x.device)
-        for start, length, count in ((top, height, x.shape[2]), (left, width, x.shape[3]))
+        for start, length, count in zip(boxes[:2], boxes[2:], x.shape[2:], strict=True)
     )
     fill = send(torch.tensor(value).to(x.dtype).view(-1, 1, 1), x.device)
     return torch.where(rows[:, None, :, None] & columns[:, None, None, :], fill, x)
@@ -96,8 +92,9 @@ def _turn_hue(x: Tensor, turns: Tensor) -> Tensor:
     return value - chroma * torch.minimum(sector, 4 - sector).clamp(0, 1)
 
 
-def crop_boxes(step: Any, count: int, height: int, width: int, rng: Generator) -> tuple[Tensor, ...]:
-    """The top, left, height and width that `RandomResizedCrop` draws."""
+def crop_boxes(step: Any, shape: Sequence[int], rng: Generator) -> Boxes:
+    """Draws as `RandomResizedCrop` does, for a batch of this shape."""
+    count, _, height, width = shape
     across, down = _sides(step, count, height * width, rng)
     found, down, across = _first((across > 0) & (across <= width) & (down > 0) & (down <= height), down, across)
     down = down.where(found, min(height, round(width / min(step.ratio))))
@@ -106,8 +103,9 @@ def crop_boxes(step: Any, count: int, height: int, width: int, rng: Generator) -
     return top, left, down, across
 
 
-def erased_boxes(step: Any, count: int, height: int, width: int, rng: Generator) -> tuple[Tensor, ...]:
-    """The top, left, height and width that `RandomErasing` draws. A box that never fitted is empty."""
+def erased_boxes(step: Any, shape: Sequence[int], rng: Generator) -> Boxes:
+    """Draws as `RandomErasing` does. A box that never fitted is empty."""
+    count, _, height, width = shape
     down, across = _sides(step, count, height * width, rng)
     found, down, across = _first((down < height) & (across < width), down, across)
     down, across = down * found, across * found
@@ -130,8 +128,8 @@ def _up_to(most: Tensor, rng: Generator) -> Tensor:
 
 
 def _change_some(x: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
-    if chosen.all() or not chosen.any():
-        return change(x) if chosen.all() else x
+    if not chosen.any():
+        return x
     rows = send(chosen.nonzero()[:, 0], x.device)
     return x.index_copy(0, rows, change(x.index_select(0, rows)))
 
@@ -148,18 +146,19 @@ def _random_crop(step: Any, x: Tensor, rng: Generator) -> Tensor:
         # v2 holds them as left, right, top and bottom.
         padding = [padding[side] for side in (0, 2, 1, 3)] if isinstance(step, v2.RandomCrop) else padding
         x = functional.pad(x, padding, step.fill, step.padding_mode)
-    top, left = (torch.randint(x.shape[2 + n] - step.size[n] + 1, (len(x),), generator=rng) for n in (0, 1))
-    return crop(x, top, left, step.size)
+    rows, columns = (
+        torch.randint(before - after + 1, (len(x), 1), generator=rng) + torch.arange(after)
+        for before, after in zip(x.shape[2:], step.size, strict=True)
+    )
+    return pick_pixels(x, rows, columns)
 
 
 def _random_resized_crop(step: Any, x: Tensor, rng: Generator) -> Tensor:
-    top, left, height, width = crop_boxes(step, len(x), x.shape[2], x.shape[3], rng)
-    return resized_crop(x, top, left, height, width, step.size)
+    return resized_crop(x, crop_boxes(step, x.shape, rng), step.size)
 
 
 def _random_erasing(step: Any, x: Tensor, rng: Generator) -> Tensor:
-    top, left, height, width = erased_boxes(step, len(x), x.shape[2], x.shape[3], rng)
-    return erase(x, top, left, height, width, step.value)
+    return erase(x, erased_boxes(step, x.shape, rng), step.value)
 
 
 def _color_jitter(step: Any, x: Tensor, rng: Generator) -> Tensor:

@@ -1,11 +1,12 @@
 """Corruptions that make a task less like the others. An image's outcome depends on it and the seed alone."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image
 
 from cl_replay.data import storage
@@ -52,43 +53,31 @@ class Corruption:
 def corrupt(samples: Samples, chain: Sequence[Corruption], seed: int, num_classes: int) -> Samples:
     if not chain or not len(samples.y):
         return samples
-    rows, labels = storage.chunk_rows(samples.x.shape), []
+    y = samples.y.clone()
 
-    def change(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        x, y = _corrupt_chunk(x, y, chain, seed, num_classes)
-        labels.append(y)
-        return x
+    def change(row: int, x: torch.Tensor) -> torch.Tensor:
+        own_seed = crc([x.numpy().tobytes()])
+        for corruption in chain:
+            # Each seed follows from the last, so a corruption that comes twice in a chain draws anew.
+            own_seed = derive_seed(seed, corruption.name, own_seed) % 2**32
+            if corruption.name == "label_noise":
+                y[row] = _noisy_label(int(y[row]), corruption.strength, num_classes, own_seed)
+                continue
+            require(
+                x.dtype == torch.uint8 and x.ndim == 3 and len(x) in (1, 3),
+                f"{corruption.name} needs uint8 images, grey or RGB, not {x.dtype} of shape {tuple(x.shape)}",
+            )
+            x = torch.tensor(_change(x.permute(1, 2, 0).numpy(), corruption, own_seed)).permute(2, 0, 1)
+        return x[None]
 
-    changed = storage.collect(map(change, storage.chunks(samples.x), samples.y.split(rows)), len(samples.y))
-    return Samples(changed, torch.cat(labels))
-
-
-def _corrupt_chunk(
-    x: torch.Tensor, y: torch.Tensor, chain: Sequence[Corruption], seed: int, num_classes: int
-) -> Samples:
-    identities = [crc([sample.tobytes()]) for sample in x.numpy()]
-    for corruption in chain:
-        seeds = [derive_seed(seed, corruption.name, identity) % 2**32 for identity in identities]
-        # A corruption that comes twice in a chain must not repeat its draws.
-        identities = seeds
-        if corruption.name == "label_noise":
-            require(num_classes > 1, "label_noise needs a task with two classes or more")
-            shifts = [_label_shift(corruption.strength, num_classes, each) for each in seeds]
-            y = (y + torch.tensor(shifts)) % num_classes
-            continue
-        require(
-            x.dtype == torch.uint8 and x.ndim == 4 and x.shape[1] in (1, 3),
-            f"{corruption.name} needs uint8 images, grey or RGB, not {x.dtype} of shape {tuple(x.shape[1:])}",
-        )
-        images = x.permute(0, 2, 3, 1).numpy()
-        changed = [_change(image, corruption, each) for image, each in zip(images, seeds, strict=True)]
-        x = torch.from_numpy(np.stack(changed)).permute(0, 3, 1, 2)
-    return Samples(x, y)
+    with isolate_rng(include_cuda=False):
+        return Samples(storage.collect(itertools.starmap(change, enumerate(samples.x)), len(y)), y)
 
 
-def _label_shift(share: float, num_classes: int, seed: int) -> int:
+def _noisy_label(label: int, share: float, num_classes: int, seed: int) -> int:
+    require(num_classes > 1, "label_noise needs a task with two classes or more")
     rng = np.random.default_rng(seed)
-    return int(rng.integers(1, num_classes)) if rng.random() < share else 0
+    return (label + int(rng.integers(1, num_classes))) % num_classes if rng.random() < share else label
 
 
 def _change(image: np.ndarray, corruption: Corruption, seed: int) -> np.ndarray:
@@ -118,16 +107,6 @@ def _from_library(picture: Image.Image, corruption: Corruption, seed: int) -> Im
         ) from error
     # These two take a seed and ignore NumPy's global one, which all the others use.
     own_seed = {"seed": seed} if corruption.name in ("glass_blur", "impulse_noise") else {}
-    with _numpy_seeded(seed):
-        pixels = imagecorruptions.corrupt(np.array(picture), int(corruption.strength), corruption.name, **own_seed)
-    return Image.fromarray(pixels)
-
-
-@contextmanager
-def _numpy_seeded(seed: int) -> Iterator[None]:
-    state = np.random.get_state()
     np.random.seed(seed)
-    try:
-        yield
-    finally:
-        np.random.set_state(state)
+    pixels = imagecorruptions.corrupt(np.array(picture), int(corruption.strength), corruption.name, **own_seed)
+    return Image.fromarray(pixels)

@@ -30,14 +30,13 @@ class Picture(NamedTuple):
 
     path: str
     digest: bytes
-    stamp: tuple[int, int] | None = None
     content: bytes | None = None
     """Of a picture that a finished run has kept, whose file may be gone."""
 
     @classmethod
     def at(cls, path: Path) -> "Picture":
         try:
-            return cls(str(path.absolute()), _digest(path.read_bytes()), _stamp(path))
+            return cls(str(path.absolute()), _digest(path.read_bytes()))
         except OSError as error:
             raise UsageError(f"cannot read the image {path}: {error}") from error
 
@@ -49,8 +48,8 @@ class Picture(NamedTuple):
         if self.content is not None:
             return self.content
         with suppress(OSError):
-            content = (path := Path(self.path)).read_bytes()
-            if _stamp(path) == self.stamp or _digest(content) == self.digest:
+            content = Path(self.path).read_bytes()
+            if _digest(content) == self.digest:
                 return content
         raise UsageError(
             f"the image {self.path} has changed or gone since the data was read: put it back as it was, and go on "
@@ -87,7 +86,7 @@ class Decoder(Dataset):
         return torch.from_numpy(np.array(np.atleast_3d(pixels))).permute(2, 0, 1)
 
     def batches(self, requests: Sequence[Request]) -> Iterator[Tensor]:
-        """One for each request, none of which is empty. The workers run ahead of the caller."""
+        """Gives one batch for each request. The workers run ahead of the caller."""
         if not requests:
             return
         # Few requests are cut up, so that all workers have a share.
@@ -104,7 +103,7 @@ class Decoder(Dataset):
                 raise UsageError(errors[0])
             if own is pieces[-1]:
                 idle.append(loader)
-            yield torch.cat(found) if len(found) > 1 else found[0]
+            yield torch.cat(found) if found else torch.empty(0, *self.shape, dtype=torch.uint8)
 
     def __getitem__(self, request: Request) -> Tensor | str:
         """A fault comes back as its message, since the loader would put a traceback into an exception."""
@@ -151,14 +150,9 @@ def worker_count() -> int:
 
 
 def _cut(request: Request, count: int) -> list[Request]:
-    size = math.ceil(len(request) / count)
+    size = math.ceil(len(request) / count) or 1
     return [request[start : start + size] for start in range(0, len(request), size)]
 
 
 def _digest(content: bytes) -> bytes:
     return bytes.fromhex(sha256([content]))[:16]
-
-
-def _stamp(path: Path) -> tuple[int, int]:
-    status = path.stat()
-    return status.st_size, status.st_ctime_ns

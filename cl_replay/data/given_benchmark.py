@@ -1,6 +1,7 @@
 """A user's Avalanche benchmark as tasks. Labels and task labels are those that its samples give."""
 
 import itertools
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from cl_replay.data import storage
+from cl_replay.data.readers.arrays import as_array
 from cl_replay.data.readers.reading import Raw, listed
 from cl_replay.data.summary import Summary
 from cl_replay.data.tasks import Samples, Task
@@ -31,18 +33,14 @@ class Experience:
 
 def read_benchmark(benchmark: Any, scenario: str | None) -> tuple[list[Task], str, Summary]:
     """One task for each training experience, read through the eval transforms, and the scenario."""
-    require(hasattr(benchmark, "train_stream"), "data.benchmark is not an Avalanche benchmark with a train_stream")
-    require(hasattr(benchmark, "test_stream"), "data.benchmark has no test_stream")
-    trains, tests = _read_stream("train", benchmark.train_stream), _read_stream("test", benchmark.test_stream)
-    shapes = {tuple(each.samples.x.shape[1:]) for each in (*trains, *tests)}
-    require(len(shapes) == 1, f"the benchmark's eval transform must give one shape, not {listed(sorted(shapes))}")
-    dtypes = {str(each.samples.x.dtype) for each in (*trains, *tests)}
-    require(len(dtypes) == 1, f"the benchmark's eval transform must give one dtype, not {listed(sorted(dtypes))}")
+    forms: set[str] = set()
+    trains, tests = (_read_stream(benchmark, name, forms) for name in ("train", "test"))
     pairs = set().union(*(train.pairs() for train in trains))
     labels = sorted({label for _, label in pairs})
+    reuses_labels = len(labels) < len(pairs)
     scenario = scenario or ("task" if len({head for head, _ in pairs}) > 1 else "class")
     require(
-        scenario != "class" or len(labels) == len(pairs),
+        scenario != "class" or not reuses_labels,
         "this benchmark's tasks reuse their labels, so data.scenario must be task or domain",
     )
     others = [f"the stream {name}" for name in getattr(benchmark, "streams", {}) if name not in ("train", "test")]
@@ -55,7 +53,7 @@ def read_benchmark(benchmark: Any, scenario: str | None) -> tuple[list[Task], st
     if scenario == "class" and len(trains) > 1 and all(train.pairs() == pairs for train in trains):
         summary.notes.append("Every task has all labels, so this is the same as the domain scenario.")
     if len(tests) != len(trains):
-        tests = _tests_by_class(trains, tests, summary)
+        tests = _tests_by_class(trains, tests, reuses_labels, summary)
     tasks = [_task(number, *pair, scenario) for number, pair in enumerate(zip(trains, tests, strict=True))]
     return tasks, scenario, summary
 
@@ -72,12 +70,14 @@ def _task(number: int, train: Experience, test: Experience, scenario: str) -> Ta
     strangers = sorted(set(test.samples.y.tolist()) - set(classes))
     require(not strangers, f"experience {number} tests classes that it does not train: {strangers[:5]}")
     require(len(test.heads), f"experience {number} has no test samples")
-    position = {label: index for index, label in enumerate(classes)}
-    own = [Samples(x, torch.tensor([position[c] for c in y.tolist()])) for x, y in (train.samples, test.samples)]
-    return Task(own[0], own[1], classes, [str(label) for label in classes], heads[0])
+    return Task(
+        train.samples.among(classes), test.samples.among(classes), classes, list(map(str, classes)), heads[0]
+    )
 
 
-def _tests_by_class(trains: list[Experience], tests: list[Experience], summary: Summary) -> list[Experience]:
+def _tests_by_class(
+    trains: list[Experience], tests: list[Experience], reuses_labels: bool, summary: Summary
+) -> list[Experience]:
     """Where the two streams do not pair off, a task is tested on all test samples of its classes."""
     held = [test.pairs() for test in tests]
     require(
@@ -87,8 +87,7 @@ def _tests_by_class(trains: list[Experience], tests: list[Experience], summary: 
     )
     whole, heads = Samples.joined([test.samples for test in tests]), torch.cat([test.heads for test in tests])
     # One test set for all tasks may carry no task labels, which then matter only where labels are reused.
-    trained = set().union(*(train.pairs() for train in trains))
-    by_label_alone = len(heads.unique()) == 1 and len({label for _, label in trained}) == len(trained)
+    by_label_alone = len(heads.unique()) == 1 and not reuses_labels
     own, used = [], torch.zeros_like(heads, dtype=torch.bool)
     for train in trains:
         chosen = torch.isin(whole.y, train.samples.y) & (by_label_alone | torch.isin(heads, train.heads))
@@ -101,49 +100,45 @@ def _tests_by_class(trains: list[Experience], tests: list[Experience], summary: 
     return own
 
 
-def _read_stream(name: str, stream: Any) -> list[Experience]:
-    experiences = list(itertools.islice(stream, MAX_TASKS + 1))
+def _read_stream(benchmark: Any, name: str, forms: set[str]) -> list[Experience]:
+    experiences = list(itertools.islice(getattr(benchmark, f"{name}_stream", ()), MAX_TASKS + 1))
     require(
-        0 < len(experiences) <= MAX_TASKS, f"the benchmark's {name} stream must have 1 to {MAX_TASKS:,} experiences"
+        0 < len(experiences) <= MAX_TASKS,
+        f"data.benchmark must be an Avalanche benchmark with a {name}_stream of 1 to {MAX_TASKS:,} experiences",
     )
-    return [_read(f"{name} experience {number}", each.dataset) for number, each in enumerate(experiences)]
+    return [_read(f"{name} experience {number}", each.dataset, forms) for number, each in enumerate(experiences)]
 
 
-def _read(where: str, dataset: Any) -> Experience:
+def _read(where: str, dataset: Any, forms: set[str]) -> Experience:
+    """`forms` gathers the dtype and shape of every input of the benchmark."""
     require(len(dataset), f"the benchmark's {where} is empty")
-    dataset = dataset.eval()
-    first, labels, heads = _as_tensor(where, dataset[0][0]), [], []
-
-    def read(row: int) -> Tensor:
+    dataset, labels, heads = dataset.eval(), [], []
+    first = _as_array(where, dataset[0][0])
+    x = storage.allocate([len(dataset), *first.shape], first.dtype)
+    for row in range(len(x)):
         sample = dataset[row]
         require(isinstance(sample, tuple | list) and len(sample) > 1, f"a sample of {where} has no label")
-        x = _as_tensor(where, sample[0])
-        if (x.shape, x.dtype) != (first.shape, first.dtype):
-            found = f"{first.dtype} {tuple(first.shape)} and {x.dtype} {tuple(x.shape)}"
-            raise UsageError(f"the benchmark's eval transform must give one shape and dtype, not {found}")
+        own = _as_array(where, sample[0])
+        forms.add(f"{own.dtype} {own.shape}")
+        require(len(forms) == 1, f"the benchmark's eval transform must give one shape and dtype, not {forms}")
+        x[row] = own
         labels.append(_whole_number(f"a label of {where}", sample[1]))
         # As in Avalanche, the task label comes last.
         heads.append(_whole_number(f"a task label of {where}", sample[-1]) if len(sample) > 2 else 0)
-        return x[None]
-
-    x = storage.collect(map(read, range(len(dataset))), len(dataset))
-    require(all(chunk.isfinite().all() for chunk in storage.chunks(x)), f"{where} holds NaN or infinity")
-    is_random = any(not torch.equal(x[row], _as_tensor(where, dataset[row][0])) for row in range(min(4, len(x))))
-    return Experience(Samples(x, torch.tensor(labels)), torch.tensor(heads), is_random)
+    is_random = any(not np.array_equal(own, _as_array(where, dataset[row][0])) for row, own in enumerate(x[:4]))
+    return Experience(Samples(torch.from_numpy(x), torch.tensor(labels)), torch.tensor(heads), is_random)
 
 
 def _whole_number(what: str, value: Any) -> int:
-    if isinstance(value, Tensor | np.ndarray | np.generic) and np.prod(value.shape) == 1:
+    with suppress(AttributeError, ValueError, RuntimeError):  # It is no tensor or array of one number.
         value = value.item()
     if isinstance(value, int | float) and value >= 0 and value % 1 == 0:
         return int(value)
     raise UsageError(f"{what} must be one whole number of 0 or more, not {listed([value])}")
 
 
-def _as_tensor(where: str, sample: Any) -> Tensor:
-    if isinstance(sample, Image.Image):
-        return pil_to_tensor(sample)
-    if not isinstance(sample, Tensor | np.ndarray) or not sample.ndim:
-        raise UsageError(f"an input of {where} must be one tensor or picture, not this {type(sample).__name__}")
-    x = torch.as_tensor(sample).detach().cpu()
-    return x.float() if x.dtype == torch.bfloat16 else x
+def _as_array(where: str, given: Any) -> np.ndarray:
+    require(not isinstance(given, list | tuple), f"an input of {where} must be one tensor or picture, not several")
+    x = as_array(where, pil_to_tensor(given) if isinstance(given, Image.Image) else given)
+    require(np.isfinite(x).all(), f"{where} holds NaN or infinity")
+    return x

@@ -60,15 +60,16 @@ class ImageRegression(StoredTasks):
 
     def content_id(self) -> str:
         if not hasattr(self, "_content"):
-            self._identify(None if known_name(str(self.source)) else load_source(self.source))
+            self._identify()
         return self._content
 
-    def _identify(self, source: Source | None) -> None:
+    def _identify(self, source: Source | None = None) -> None:
         """A named source is always the same, and need not be downloaded to know that."""
-        own = source if not known_name(str(self.source)) else None
-        backbone = content_of(self.backbone, "data.backbone").values()
-        self._content = own.fingerprint if own else ""
-        self.source_form = " ".join([own.form if own else "", *backbone]).strip()
+        form = self._content = ""
+        if not known_name(str(self.source)):
+            source = source or load_source(self.source)
+            form, self._content = source.form, source.fingerprint
+        self.source_form = " ".join([form, *content_of(self.backbone, "data.backbone").values()]).strip()
 
     def state_dict(self) -> dict[str, Any]:
         return {"form or backbone": self.source_form}

@@ -47,8 +47,11 @@ class Increment:
         names, before = [name for task in tasks for name in task.names], set(by_name)
         if scenario != "task":
             require_matchable(names, by_name)
-        retired = [name for name in names if by_name.get(name) in (known.retired or ()) and scenario != "task"]
-        require(not retired, f"the class {listed(retired[:1])} is retired: drop it from the new data")
+            for name in names:
+                require(
+                    by_name.get(name) not in (known.retired or ()),
+                    f"the class {name} is retired: drop it from the new data",
+                )
         for task in tasks:
             require(scenario != "task" or len(task.names) > 1, "one class is always right in the task scenario")
             if scenario == "domain" and not task.name and by_name.keys().isdisjoint(task.names):

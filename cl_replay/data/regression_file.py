@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.data.readers.numpy_files import Npz
+from cl_replay.data.readers.reading import listed
 from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.data.scales import Scale
 from cl_replay.data.setting_types import PathSetting
@@ -34,7 +35,7 @@ class StoredTasks(RegressionTasks):
         self._warnings: list[str] = []
 
     def warnings(self) -> list[str]:
-        return list(self._warnings)
+        return self._warnings
 
     @abstractmethod
     def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
@@ -96,7 +97,8 @@ class RegressionFile(StoredTasks):
         require(train[0].x.shape[1] == test[0].x.shape[1], f"{path}: x_train and x_test differ in their features")
         self._content = fingerprint(chain(*train, *test), str([len(x) for x, _ in train]))
         if self.validation:
-            train, test = map(list, zip(*map(self._held_out, range(len(train)), train), strict=True))
+            for task, own in enumerate(train):
+                train[task], test[task] = self._hold_out(task, own)
         else:
             for name, part in (("x_test", 0), ("y_test", 1)):
                 trained, tested = ([own[part].reshape(len(own.y), -1) for own in split] for split in (train, test))
@@ -104,26 +106,28 @@ class RegressionFile(StoredTasks):
         self.fingerprint = fingerprint(chain(*train, *test))
         return train, test
 
-    def _held_out(self, task: int, own: Samples) -> tuple[Samples, Samples]:
+    def _hold_out(self, task: int, own: Samples) -> tuple[Samples, Samples]:
         order = torch.randperm(len(own.y), generator=generator(self.seed, "validation", task))
         count = round(self.validation * len(order))
         require(0 < count < len(order), f"data.validation cannot divide the {len(order)} samples of task {task}")
-        kept, held = order[count:], order[:count]
-        return Samples(own.x[kept], own.y[kept]), Samples(own.x[held], own.y[held])
+        return own.take(order[count:]), own.take(order[:count])
 
 
 def _tasks_of(file: Npz, split: str) -> list[Samples]:
     x, y, tasks = (_numbers(file, f"{part}_{split}") for part in ("x", "y", "task"))
     require(x.ndim == 2 and x.numel(), f"{file.path}: x_{split} must be samples x features, not {tuple(x.shape)}")
-    for name, values in ((f"y_{split}", y), (f"task_{split}", tasks)):
-        needs = f"{name} must hold one number for each of {len(x)} samples"
-        require(values.shape in ((len(x),), (len(x), 1)), f"{file.path}: {needs}, not {tuple(values.shape)}")
-    y, tasks, found = y.flatten(), tasks.flatten(), tasks.unique().tolist()
-    first = ", ".join(f"{task:g}" for task in found[:6])
-    require(len(found) <= MAX_TASKS, f"{file.path}: task_{split} names over {MAX_TASKS:,} tasks")
-    problem = f"{file.path}: task_{split} must count from 0 with none missing, but begins {first}"
-    require(found == list(range(len(found))), problem)
-    return [Samples(x[tasks == task], y[tasks == task]) for task in found]
+    require(
+        {y.shape, tasks.shape} <= {(len(x),), (len(x), 1)},
+        f"{file.path}: y_{split} and task_{split} must hold one number for each of {len(x)} samples, "
+        f"not shapes {tuple(y.shape)} and {tuple(tasks.shape)}",
+    )
+    found = tasks.unique().tolist()
+    require(
+        found == list(range(min(len(found), MAX_TASKS))),
+        f"{file.path}: task_{split} must count from 0 with none missing, to below {MAX_TASKS:,}, "
+        f"but has {listed(found)}",
+    )
+    return [Samples(x, y.flatten()).take(tasks.flatten() == task) for task in found]
 
 
 def _numbers(file: Npz, name: str) -> Tensor:

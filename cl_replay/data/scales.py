@@ -1,5 +1,6 @@
 """The scale of a training set: to standardise by, and to notice samples that are on another."""
 
+import itertools
 import math
 from dataclasses import dataclass
 
@@ -31,22 +32,18 @@ class Scale:
         if storage.is_lazy(parts[0]):
             stride = math.ceil(sum(map(len, parts)) / MOST_DECODED)
             parts = [storage.select(part, torch.arange(0, len(part), stride)) for part in parts]
-        channels, is_float = parts[0].shape[1], parts[0].is_floating_point()
-        # Around a value of the data's own, or a large offset would swamp the squares.
-        origin = parts[0][0].reshape(channels, -1)[:, 0].double() if is_float else torch.zeros(channels).double()
-        total, squares, count = torch.zeros(channels).double(), torch.zeros(channels).double(), 0
-        low, high = math.inf, -math.inf
-        for chunk in (chunk for part in parts for chunk in storage.chunks(part)):
-            values = chunk.transpose(0, 1).reshape(channels, -1).double()
-            low, high = min(low, float(chunk.min())), max(high, float(chunk.max()))
-            values = values - origin[:, None] if is_float else values
-            total += values.sum(1)
-            squares += values.square().sum(1)
-            count += values.shape[1]
-        mean = total / count
-        std = (squares / count - mean.square()).clamp_min(0).sqrt()
+        counts, moments = [], []
+        for chunk in itertools.chain(*map(storage.chunks, parts)):
+            values = _by_channel(chunk)
+            mean = values.mean(1)
+            counts.append(len(chunk))
+            moments.append([mean, (values - mean[:, None]).square().mean(1), values.amin(1), values.amax(1)])
+        means, variances, lows, highs = map(torch.stack, zip(*moments, strict=True))
+        shares = torch.tensor(counts).double() / sum(counts)
+        mean, low, high = shares @ means, float(lows.min()), float(highs.max())
+        # The variance within the chunks, plus that between them.
+        std = (shares @ (variances + (means - mean).square())).sqrt()
         require(std.isfinite().all(), f"values from {low:g} to {high:g} are too large to standardise")
-        mean += origin
         # A float32 channel that varies by its rounding alone counts as constant.
         least = (1e-14 if parts[0].dtype == torch.float64 else 1e-6) * mean.abs()
         return cls(mean.tolist(), torch.where(std > least, std, std.clamp_min(1)).tolist(), low, high)
@@ -54,39 +51,37 @@ class Scale:
     @classmethod
     def of_encoded(cls, parts: list[Tensor]) -> "Scale":
         """A table's encoding has scaled them already."""
-        lows, highs = zip(*(part.aminmax() for part in parts), strict=True)
-        return cls([0.0], [1.0], float(min(lows)), float(max(highs)))
+        return cls([0.0], [1.0], float(min(map(torch.min, parts))), float(max(map(torch.max, parts))))
 
     def check(self, what: str, parts: list[Tensor]) -> list[str]:
         """Refuses samples that are ten times off. Returns a warning for a lesser difference."""
-        stride = max(1, sum(part.numel() for part in parts) // MOST_VALUES)
-        x = torch.cat([part[::stride] for part in parts]).double()
-        values = x.transpose(0, 1).flatten(1)
+        stride = max(1, sum(part.shape.numel() for part in parts) // MOST_VALUES)
+        x = _by_channel(torch.cat([part[::stride] for part in parts]))
         mean, std = (torch.tensor(each, dtype=torch.float64)[:, None] for each in (self.mean, self.std))
-        z = (values - mean) / std
+        z = (x - mean) / std
         enough = sum(map(len, parts)) >= ENOUGH_SAMPLES
         # Channels that are mostly blank say little, hence an upper quantile and the widest channel.
         size = float(z.square().mean(1).sqrt().quantile(0.75))
         spread = float(z.std(1).max()) if z.shape[1] >= ENOUGH_SAMPLES else 1.0
         furthest = float(z.abs().median(1).values.max())
         varied = self.low is None or self.low != self.high
+        worst = int(z.square().mean(1).argmax())
         message = (
-            f"{what} runs from {x.min():.6g} to {x.max():.6g} (mean {x.mean():.4g}), "
-            f"and the training set {self._text(float(mean.mean()), float(std.mean()))}"
+            f"{what} runs from {x.min():.6g} to {x.max():.6g}, and the training set {self._range()}; "
+            f"channel or column {worst} has the mean {x[worst].mean():.6g}, "
+            f"against {mean.expand(len(x), 1)[worst, 0]:.6g}"
         )
-        if len(mean) > 1 and max(size, furthest) > 1.8:
-            worst = int(z.square().mean(1).argmax())
-            means = f"{values[worst].mean():.6g} against {self.mean[worst]:.6g}"
-            message += f"; channel or column {worst} has the mean {means}"
         require(size < 10 and not (enough and varied and spread < 0.1), f"{message}: put both on one scale")
         if size > (1.8 if enough else 4) or (varied and spread < (0.55 if enough else 0.1)) or furthest > 10:
             return [f"{message[0].upper()}{message[1:]}. Unless both are on one scale, the results are wrong."]
         return []
 
-    def _text(self, mean: float, std: float) -> str:
-        if self.low is None:
-            return f"had mean {mean:.4g} and deviation {std:.4g}"
-        return f"from {self.low:.6g} to {self.high:.6g} (mean {mean:.4g})"
+    def _range(self) -> str:
+        return "over an unknown range" if self.low is None else f"from {self.low:.6g} to {self.high:.6g}"
+
+
+def _by_channel(x: Tensor) -> Tensor:
+    return x.transpose(0, 1).flatten(1).double()
 
 
 def check_standardization(kind: str | None, mean: Given, std: Given) -> None:

@@ -19,7 +19,7 @@ def draw_sheet(stream: TaskStream, path: Path, columns: int = 10) -> None:
         by_class = task.train.y.argsort(stable=True)
         task.train = task.train.take(by_class[torch.linspace(0, len(by_class) - 1, columns).long()])
         task.test = task.test.take(torch.arange(0))
-        rows.append((f"task {number}", task.train.x))
+        rows.append((f"task {number}", task.train.x[:]))
         if chain := stream.chains.get(number):
             steps = [f"{step.name}:{step.strength:g}" for step in chain]
             rows.append(("\n".join([f"task {number} with", *steps]), stream.corrupted(task, number).train.x))

@@ -20,7 +20,7 @@ from cl_replay.data.readers.datasets import read_datasets
 from cl_replay.data.readers.image_folder import read_images
 from cl_replay.data.readers.image_lists import LIST_SUFFIXES
 from cl_replay.data.readers.numpy_files import read_npz_source
-from cl_replay.data.readers.reading import USE_A_DATASET, Raw, Reading, Split, listed, splits_beside
+from cl_replay.data.readers.reading import USE_A_DATASET, Raw, Reading, Split, listed, unread_beside
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, require
@@ -104,21 +104,16 @@ def _read(source: Any, reading: Reading) -> Raw:
     )
     has_files = not name and (path.is_dir() or path.suffix.lower() in LIST_SUFFIXES)
     require(has_files or not reading.lazy, LAZY_SOURCES)
-    unused = {"source_args": reading.source_args, "fields": None if reading.like else reading.fields}
-    if not has_files and not reading.like:
-        unused["image_size"] = reading.image_size  # type: ignore[assignment]
-    if name:
-        unused["splits"] = reading.splits
+    unused: dict[str, Any] = {"source_args": reading.source_args, "splits": reading.splits if name else None}
+    if not reading.like:
+        unused |= {"fields": reading.fields, "image_size": None if has_files else reading.image_size}
     for setting, value in unused.items():
         require(value is None, f"data.{setting} has no meaning for the source {source}")
     if name:
         return _digits() if name == "digits" else _torchvision(TORCHVISION[name])
-    raw = read_images(path, reading) if has_files else read_npz_source(path, reading.splits)
-    if len(raw.splits) == 1 and not reading.splits and (others := splits_beside(path)):
-        raw.warnings.append(
-            f"{listed(others)} beside {path.name} is not read, and the test set is a part of {path.name}. "
-            "To test on it, give one source that holds both."
-        )
+    raw = read_images(path, reading) if has_files else read_npz_source(path, reading.stated)
+    if len(raw.splits) == 1 and not reading.splits:
+        raw.warnings += unread_beside(path)
     return raw
 
 
@@ -202,11 +197,11 @@ def _class_names(labels: list[Label], raw: Raw) -> list[str]:
                 raw.notes.append(
                     f"Class names count from the label 0, so the label {labels[0]} is {given[labels[0]]}."
                 )
-            return as_names(np.array([given[label] for label in labels]))
+            return as_names(given[label] for label in labels)
         if from_zero and len(given) == len(labels):
-            return as_names(np.array([given[number] for number in range(len(given))]))
+            return as_names(given[number] for number in sorted(given))
         raw.left_out.append(f"{len(given)} class names, which do not fit the labels {listed(labels)}")
-    return [str(label) for label in labels]
+    return list(map(str, labels))
 
 
 def own_split(y: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import platformdirs
@@ -21,7 +21,6 @@ from torch import Tensor
 from cl_replay.errors import require
 from cl_replay.limits import check_samples
 
-Rows = TypeVar("Rows", Tensor, np.ndarray)
 CHUNK_VALUES = 2**22
 _in_memory: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
 _processes = ContextVar("processes", default=1)
@@ -70,7 +69,7 @@ def memory_budget() -> int:
     container = Path("/sys/fs/cgroup/memory.max")
     if container.is_file() and (limit := container.read_text().strip()).isdecimal():
         limits.append(int(limit))
-    return min(limits) // 4 // _processes.get()
+    return min(limits) // 4 // processes()
 
 
 def _slurm_number(name: str) -> int:
@@ -96,7 +95,7 @@ def chunk_rows(shape: Sequence[int]) -> int:
     return max(1, CHUNK_VALUES // max(1, math.prod(shape[1:])))
 
 
-def chunks(x: Rows) -> Iterator[Rows]:
+def chunks(x: Any) -> Iterator[Any]:
     """At least one, which may be empty."""
     rows = chunk_rows(x.shape)
     return (x[start : start + rows] for start in range(0, max(1, len(x)), rows))
@@ -115,17 +114,18 @@ def collect(parts: Iterable[Tensor], count: int) -> Tensor:
     return whole
 
 
-def divide(x: Any, sizes: list[int]) -> list[Tensor]:
+def divide(x: Any, sizes: list[int]) -> list[Any]:
     """Into parts of these sizes, with no copy."""
-    return [select(x, rows) for rows in torch.arange(len(x)).split(sizes)] if is_lazy(x) else list(x.split(sizes))
+    bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [select(x, torch.arange(start, end)) if is_lazy(x) else x[start:end] for start, end in bounds]
 
 
-def join(parts: Sequence[Tensor]) -> Tensor:
+def join(parts: Sequence[Any]) -> Tensor:
     """With no copy if they are all the parts of one tensor, in order."""
-    whole, sizes = parts[0]._base, list(map(len, parts))
+    whole, sizes = getattr(parts[0], "_base", None), list(map(len, parts))
     if whole is not None and len(whole) == sum(sizes) and all(map(Tensor.is_set_to, whole.split(sizes), parts)):
         return whole
-    return collect(parts, sum(sizes))
+    return collect(itertools.chain(*map(chunks, parts)), sum(sizes))
 
 
 def is_lazy(x: Any) -> bool:
@@ -138,7 +138,7 @@ def identities(x: Any) -> Tensor:
     return x.identities() if is_lazy(x) else x
 
 
-def select(x: Any, rows: Tensor) -> Tensor:
+def select(x: Any, rows: Tensor) -> Any:
     if is_lazy(x):
         return x.select_rows(rows)
     return collect((x[part] for part in rows.split(chunk_rows(x.shape))), len(rows))

@@ -170,8 +170,8 @@ class TaskStream(Stream):
             transform = Transforms(test_transform, "data.test_transform")
             self._test_transform = transform if transform.steps else None
         self._check_settings()
-        # Once DDP has started, importing it fails in all but the first process.
-        benchmarks.import_avalanche()
+        if benchmark is not None:
+            benchmarks.import_avalanche()  # Once DDP has started, importing it fails in all but the first process.
 
     def _read_augment(self, setting: Any) -> None:
         augment = None if transforms.is_flag(setting) else Transforms(setting, "data.augment")
@@ -192,9 +192,9 @@ class TaskStream(Stream):
     def _try_out(self, augment: Transforms) -> None:
         if self.lazy_images is not None:
             return self.lazy_images.try_out(augment)
-        rows = torch.linspace(0, len(self.train.y) - 1, TRIED_IMAGES).long().to(self.task_ids.device)
+        rows = torch.linspace(0, len(self.train.y) - 1, TRIED_IMAGES).long()
         scale = None if self.layout.dtype == str(torch.uint8) else self.layout.training_scale()
-        augment.check(list(self.train.inputs(rows).cpu()), self.layout.shape, scale)
+        augment.check(list(self.train.x[rows].cpu()), self.layout.shape, scale)
 
     def _check_settings(self) -> None:
         kind, side = self.kind, self.image_size
@@ -300,7 +300,9 @@ class TaskStream(Stream):
 
         unused = ["axes", "fields", "source_args"]
         if is_table and not table.image:
-            unused += ["image_size", "lazy", "pad_to", "mean", "std", *["standardize"] * bool(table.text)]
+            unused += ["image_size", "lazy", "pad_to", "mean", "std"]
+            if table.text:
+                unused.append("standardize")
             require(self.standardize != "none", "a table's numbers are always scaled: unset data.standardize")
         for setting in unused:
             require(
@@ -372,9 +374,7 @@ class TaskStream(Stream):
             require(not ids, "data.blurry and data.id do not go together: unset one")
             require(scenario != "task", "a blurry stream's samples have no task label: set data.scenario to class")
             train, self.sizes = blurred(train, self.sizes, self.blurry, self.seed)
-            first_task = (
-                storage.select(train.x, torch.arange(self.sizes[0])) if self.lazy else train.x[: self.sizes[0]]
-            )
+            first_task = storage.divide(train.x, self.sizes)[0]
         mean, std = self._standardization(scale, first_task)
         self._hold(train, self.sizes)
         self.ids, self.test_ids = ids or None, [task.test_ids for task in tasks]
@@ -417,27 +417,28 @@ class TaskStream(Stream):
         )
         if self.lazy:
             return
-        home = device if self.train.input_bytes() < free_bytes(device) / 4 else CPU
+        home = device if self.train.x.nbytes < free_bytes(device) / 4 else CPU
         self.train, self.task_ids = self.train.to(home), self.task_ids.to(home)
 
-    def inputs(self, rows: Tensor) -> Tensor:
-        return send(self.train.inputs(rows), self._device)
-
     def view(self, ids: Tensor, rng: torch.Generator | None = None) -> Tensor:
-        """The inputs of these rows of `train`, on the device. With `rng` they are augmented anew."""
-        if self.lazy_images is not None:
-            return next(self.views([ids], rng))
-        return self._augmented(self.inputs(send(ids, self.task_ids.device)), rng)
+        """Gives the inputs of these rows of `train`, on the device. With `rng` they are augmented anew."""
+        return next(self.views([ids], rng))
 
     def views(self, batches: Sequence[Tensor], rng: torch.Generator | None = None) -> Iterator[Tensor]:
-        """`view` of each of `batches`. Lazy images are decoded ahead."""
-        if (files := self.lazy_images) is None:
-            return (self.view(ids, rng) for ids in batches)
-        if self._augment and self.augment:
-            return (send(x, self._device) for x in files.batches(batches, rng))
-        return (self._augmented(send(x, self._device), rng) for x in files.batches(batches))
+        """Gives the `view` of each of `batches`. Lazy images are decoded ahead."""
+        x = self.train.x
+        batches = [rows if rows.device == x.device else send(rows, x.device) for rows in batches]
+        if isinstance(x, Tensor):
+            inputs: Iterator[Tensor] = (x.index_select(0, rows) for rows in batches)
+        elif self.lazy and self._augment and self.augment:
+            inputs, rng = x.batches(batches, rng), None  # The decoder augments the full-size pictures.
+        else:
+            inputs = x.batches(batches)
+        return (self._for_step(each, rng) for each in inputs)
 
-    def _augmented(self, x: Tensor, rng: torch.Generator | None) -> Tensor:
+    def _for_step(self, x: Tensor, rng: torch.Generator | None) -> Tensor:
+        if x.device != self._device:
+            x = send(x, self._device)
         if rng is None or not self.augment:
             return x
         return self._augment.on_batch(x, rng) if self._augment else crop_and_flip(x, rng)

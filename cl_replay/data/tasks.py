@@ -1,7 +1,7 @@
 """One task's samples in memory, and ways to deal samples out anew."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from cl_replay.seeding import generator
 
 
 class Samples(NamedTuple):
-    x: Tensor
+    x: Any
+    """A tensor, or `VirtualRows`."""
     y: Tensor
 
     def take(self, rows: Tensor) -> "Samples":
@@ -27,26 +28,21 @@ class Samples(NamedTuple):
     def relabelled(self, outputs: list[int]) -> "Samples":
         return Samples(self.x, torch.tensor(outputs)[self.y])
 
+    def among(self, classes: list[Any]) -> "Samples":
+        """Replaces each label by its position in `classes`, which must have it."""
+        ordered, positions = torch.tensor(classes).sort()
+        return Samples(self.x, positions[torch.searchsorted(ordered, self.y)])
+
     @staticmethod
     def joined(parts: list["Samples"]) -> "Samples":
         xs, y = [part.x for part in parts], torch.cat([part.y for part in parts])
         if isinstance(xs[-1], ImageFiles):
-            return Samples(ImageFiles.joined(xs), y)
-        is_permuted = any(isinstance(x, PermutedRows) for x in xs)
-        return Samples(PermutedRows.joined(xs) if is_permuted else storage.join(xs), y)
-
-    def inputs(self, rows: Tensor) -> Tensor:
-        if isinstance(self.x, ImageFiles):
-            return next(self.x.batches([rows]))
-        return self.x.gather_rows(rows) if isinstance(self.x, PermutedRows) else self.x.index_select(0, rows)
-
-    def input_bytes(self) -> int:
-        """What holding the inputs takes."""
-        return sum(part.nbytes for part in self.x.held()) if isinstance(self.x, PermutedRows) else self.x.nbytes
+            return Samples(ImageFiles([picture for x in xs for picture in x.pictures], xs[-1].decoder), y)
+        if all(isinstance(x, PermutedRows) and x.samples is xs[0].samples for x in xs):
+            return Samples(PermutedRows(xs[0].samples, torch.cat([x.orders for x in xs])), y)
+        return Samples(storage.join(xs), y)
 
     def to(self, device: torch.device) -> "Samples":
-        if isinstance(self.x, PermutedRows):
-            return Samples(PermutedRows(*(part.to(device) for part in self.x.held())), self.y.to(device))
         return Samples(self.x.to(device), self.y.to(device))
 
 

@@ -1,6 +1,5 @@
 """Transforms between their two forms: objects, and the plain data that configs and checkpoints hold."""
 
-import ast
 import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -78,7 +77,7 @@ def _built(given: Any, field: str) -> Callable:
         return cls(**{name: _argument(x, parameters.get(name), field) for name, x in arguments.items()})
     except UsageError:
         raise
-    except (TypeError, ValueError, SyntaxError) as error:
+    except (TypeError, ValueError) as error:
         raise UsageError(f"{field}: cannot build {path}: {error}") from error
 
 
@@ -93,8 +92,6 @@ def _argument(value: Any, parameter: inspect.Parameter | None, field: str) -> An
     if isinstance(value, str) and parameter.name in ENUMS:
         is_enum = isinstance(parameter.default, Enum) or "InterpolationMode" in str(parameter.annotation)
         return ENUMS[parameter.name](value.rpartition(".")[2].lower()) if is_enum else value
-    if isinstance(value, str) and value.startswith("(") and value.endswith(")"):
-        return ast.literal_eval(value)
     takes_tuple = isinstance(parameter.default, tuple) or "tuple" in str(parameter.annotation).lower()
     return tuple(value) if isinstance(value, list) and takes_tuple else value
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
@@ -137,14 +138,8 @@ def draw_seeds(count: int, rng: torch.Generator) -> list[int]:
 @contextmanager
 def own_generators() -> Iterator[None]:
     """Afterwards the global generators of torch, Python and NumPy are as they were. Meanwhile autocast is off."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        with torch.autocast("cpu", enabled=False):
-            yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
+    with isolate_rng(include_cuda=False), torch.autocast("cpu", enabled=False):
+        yield
 
 
 def _without_chance(steps: Sequence[Any]) -> list[Callable]:

@@ -1,6 +1,9 @@
 """Samples and labels from arrays, in the forms that people save them, with nothing lost on the way."""
 
 import unicodedata
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from cl_replay.data.readers.axes import TOKENS, channels_first, find_axes
 from cl_replay.data.storage import chunks, collect
-from cl_replay.errors import require
+from cl_replay.errors import UsageError, require
 
 SEVERAL_LABELS = "For several labels a sample, use ReplayLoop with your own loss"
 FEWEST_STEPS = 1000
@@ -44,13 +47,22 @@ def as_samples(
     return [_converted(x, np.float64 if wide else np.float32) for x in arrays], axes
 
 
+def as_array(where: str, x: Any) -> np.ndarray:
+    """Converts one sample's input."""
+    if isinstance(x, Tensor):
+        x = (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
+    with suppress(ValueError):  # Its rows may differ in length.
+        array = np.asarray(x)
+        if array.dtype.kind in "buif" and array.ndim:
+            return array
+    raise UsageError(f"an input of {where} must be one picture or array of numbers, not this {type(x).__name__}")
+
+
 def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
-    hint = ""
-    if y.ndim > 1 and len(y) == count:
-        is_one_hot = y.ndim == 2 and y.dtype.kind in "buif" and ((y == 1).any(1) & ((y != 0).sum(1) == 1)).all()
-        hint = "; of one-hot rows, save the argmax" if is_one_hot else f". {SEVERAL_LABELS}"
     require(
-        y.shape in ((count,), (count, 1)), f"{where} needs {count} labels, one a sample, not shape {y.shape}{hint}"
+        y.shape in ((count,), (count, 1)),
+        f"{where} needs {count} labels, one a sample, not shape {y.shape}. Of one-hot rows, save the argmax. "
+        + SEVERAL_LABELS,
     )
     y = y.reshape(count)
     if y.dtype.kind in "SU":
@@ -63,11 +75,9 @@ def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
     return y.astype(np.int64)
 
 
-def as_names(names: np.ndarray) -> list[str]:
+def as_names(names: Iterable[Any]) -> list[str]:
     # Bytes that are not UTF-8 are spelt out, so that two names never become one.
-    texts = [
-        x.decode(errors="backslashreplace") if isinstance(x, bytes) else str(x) for x in names.ravel().tolist()
-    ]
+    texts = (x.decode(errors="backslashreplace") if isinstance(x, bytes) else str(x) for x in names)
     return [unicodedata.normalize("NFC", text) for text in texts]
 
 

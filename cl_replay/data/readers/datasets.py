@@ -2,20 +2,18 @@
 
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from cl_replay.data import storage
-from cl_replay.data.readers.arrays import SEVERAL_LABELS
+from cl_replay.data.readers.arrays import SEVERAL_LABELS, as_array
 from cl_replay.data.readers.dataset_names import are_numbered_alike, class_names
 from cl_replay.data.readers.numpy_files import PARTS
-from cl_replay.data.readers.pictures import as_pixels, is_grey, upright_size
-from cl_replay.data.readers.reading import Raw, Reading, Split, choose_splits, listed, role_of, splits_beside
+from cl_replay.data.readers.pictures import as_pixels, is_grey
+from cl_replay.data.readers.reading import ROLES, Raw, Reading, Split, choose_splits, listed
 from cl_replay.errors import UsageError, require
 from cl_replay.seeding import seeded
 from cl_replay.settings import import_object
@@ -30,23 +28,15 @@ def read_datasets(source: Any, reading: Reading) -> Raw:
     with seeded(0, "data set"):
         named, unused = _by_split(source, reading)
         raw = Raw([], left_out=[f"the splits {listed(unused)}"] if unused else [])
-        readers = [_Reader(name, dataset, reading) for name, dataset in named]
+        readers = [_Reader(name, dataset, reading) for name, dataset in named.items()]
         raw.splits = [reader.read() for reader in readers]
     if any(reader.has_pictures for reader in readers):
-        is_grey_set = all(
-            r.all_grey if r.has_pictures else s.x.shape[1] == 1 for r, s in zip(readers, raw.splits, strict=True)
-        )
-        if is_grey_set and (reading.like is None or reading.like.shape[0] == 1):
+        if all(reader.all_grey for reader in readers) and (reading.like is None or reading.like.shape[0] == 1):
             raw.splits = [split._replace(x=split.x[:, :1]) for split in raw.splits]
         raw.axes = "NCHW"
     _name_classes(raw, readers)
     if len(readers) == 1 and not reading.splits:
-        arguments = _arguments(source, reading) if isinstance(source, str) else {}
-        if signs := _signs_of_splits(readers[0].dataset, arguments):
-            raw.warnings.append(
-                f"The data set seems to have splits of its own ({listed(signs, 3)}), but is tested on a part of "
-                "this one. Give its test split too, by data.splits or as a dict of data sets."
-            )
+        raw.notes.append("If the data set has a test split of its own, give it by data.splits or in a dict.")
     raw.warnings += [
         f"Each pass over {reader.name} differs, and only the first is kept." for reader in readers if reader.varies
     ]
@@ -73,55 +63,37 @@ def _name_classes(raw: Raw, readers: list["_Reader"]) -> None:
         raw.notes.append("The two splits number their classes differently, so they are matched by name.")
 
 
-def _arguments(path: str, reading: Reading) -> dict[str, Any]:
-    parameters = inspect.signature(import_object("data.source", path)).parameters
-    return {name: each.default for name, each in parameters.items()} | (reading.source_args or {})
-
-
-def _signs_of_splits(dataset: Any, arguments: dict[str, Any]) -> list[str]:
-    """The arguments and attributes that choose one split of several, also within wrappers."""
-    signs = []
-    for key, value in (getattr(dataset, "__dict__", {}) | arguments).items():
-        name = key.lstrip("_")
-        if isinstance(value, Dataset) or name == "datasets":
-            parts = value if isinstance(value, list) else [value]
-            signs += [sign for part in parts if part is not dataset for sign in _signs_of_splits(part, {})]
-        elif isinstance(value, bool):
-            signs += [f"{name}={value}"] if role_of(name) else []
-        elif isinstance(value, str | Path) and splits_beside(Path(value)):
-            signs.append(f"{name}={Path(value).name}")
-        elif (isinstance(value, str) and value.isalpha() and role_of(value)) or (
-            name == "split" and value is not None
-        ):
-            signs.append(f"{name}={value}")
-    return list(dict.fromkeys(signs))
-
-
-def _by_split(source: Any, reading: Reading) -> tuple[list[tuple[str, Any]], list[str]]:
-    stated = {role: (reading.splits or {})[role] for role in ("train", "test") if role in (reading.splits or {})}
+def _by_split(source: Any, reading: Reading) -> tuple[dict[str, Any], list[str]]:
+    """Returns the data sets to train and to test on by their names, and the names of any others."""
+    stated = reading.stated
     require(isinstance(source, str) or not reading.source_args, "data.source_args is for an import path")
     if isinstance(source, str):
         create, shared = import_object("data.source", source), reading.source_args or {}
         require(callable(create), f"data.source: {source} is not a class or a function")
-        if stated and all(isinstance(own, Mapping) for own in stated.values()):
-            require(stated.get("test") != stated["train"], "data.splits gives train and test the same arguments")
-            return [(role, _make(source, create, {**shared, **own})) for role, own in stated.items()], []
+        if stated and all(isinstance(own, Mapping) for own in stated):
+            require(stated[0] not in stated[1:], "data.splits gives train and test the same arguments")
+            return {
+                role: _make(source, create, {**shared, **own}) for role, own in zip(ROLES, stated, strict=False)
+            }, []
         made = _make(source, create, shared)
-        chooses = [name for name in ("train", "split") if name in inspect.signature(create).parameters]
-        chooses += ["split"] if hasattr(made, "split") and isinstance(made.split, str) else []
-        if chooses and not isinstance(made, Mapping) and not shared.keys() & {"train", "split"}:
-            values = ("true", "false") if chooses[0] == "train" else ("train", "test")
-            example = f"{{train: {{{chooses[0]}: {values[0]}}}, test: {{{chooses[0]}: {values[1]}}}}}"
-            raise UsageError(f"{source} has splits of its own: set data.splits, such as {example}")
+        choices = {"train", "split"}
+        has_splits = choices & {*inspect.signature(create).parameters} or isinstance(
+            getattr(made, "split", None), str
+        )
+        require(
+            not has_splits or isinstance(made, Mapping) or choices & shared.keys(),
+            f"{source} has splits of its own: set data.splits, such as "
+            "{train: {train: true}, test: {train: false}} or {train: {split: train}, test: {split: test}}",
+        )
         source = made
     if not isinstance(source, Mapping):
         require(not stated, "data.splits: give each split's arguments, or a source that is a dict of data sets")
-        return [("the data set", source)], []
-    names = [str(name) for name in stated.values()] or choose_splits("data.source", list(map(str, source)))
+        return {"the data set": source}, []
+    names = list(map(str, stated)) or choose_splits("data.source", list(map(str, source)))
     for name in names:
         require(name in source, f"data.splits: the source has no split {name!r}, but {listed(source)}")
     require(len({id(source[name]) for name in names}) == len(names), "train and test are the same data set")
-    return [(name, source[name]) for name in names], [name for name in source if name not in names]
+    return {name: source[name] for name in names}, [name for name in source if name not in names]
 
 
 def _make(path: str, create: Any, arguments: dict[str, Any]) -> Any:
@@ -135,12 +107,10 @@ class _Reader:
     def __init__(self, name: str, dataset: Any, reading: Reading) -> None:
         require(not isinstance(dataset, DataLoader), f"{name} is a DataLoader: give its dataset")
         require(not hasattr(dataset, "train_stream"), "the source is a benchmark: pass it as benchmark=")
-        is_arrays = isinstance(dataset, tuple) and all(hasattr(part, "shape") for part in dataset)
-        require(not is_arrays, f"{name} is a tuple of arrays: wrap them in a TensorDataset")
         is_splits = isinstance(dataset, Mapping) and 0 not in dataset
         require(not is_splits, f"{name} is a dict of data sets: name its keys in data.splits")
-        self.name, self.dataset, self.side = name, dataset, reading.image_size
-        self.size = (self.side, self.side) if self.side else None
+        self.name, self.dataset = name, dataset
+        self.size = (reading.image_size, reading.image_size) if reading.image_size else None
         if reading.like and len(reading.like.shape) == 3:
             self.size = reading.like.shape[2], reading.like.shape[1]
         self.fields: Sequence[int | str] = reading.fields or ()
@@ -153,7 +123,7 @@ class _Reader:
         require(self._count, f"{name} has no samples")
         self._row(0)
         require(
-            self.has_pictures or self.side is None or reading.like,
+            self.has_pictures or not self.size or reading.like,
             f"data.image_size is for pictures, and {name} gives arrays",
         )
 
@@ -203,17 +173,10 @@ class _Reader:
     def _as_array(self, x: Any) -> np.ndarray:
         if isinstance(x, Image.Image):
             self.has_pictures, self.all_grey = True, self.all_grey and is_grey(x)
-            size = self.size or upright_size(x)
-            pixels = as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", size)
+            pixels = as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", self.size)
             return np.atleast_3d(pixels).transpose(2, 0, 1)
-        if isinstance(x, torch.Tensor):
-            x = x.detach().cpu().float() if x.dtype == torch.bfloat16 else x.detach().cpu()
-        problem = f"an input of {self.name} must be one picture or array of numbers, not this {type(x).__name__}"
-        try:
-            array = np.asarray(x)
-        except ValueError as error:
-            raise UsageError(problem) from error
-        require(array.dtype.kind in "buif" and array.ndim, problem)
+        array = as_array(self.name, x)
+        self.all_grey &= len(array) == 1
         return array
 
 
@@ -235,7 +198,8 @@ def _find_fields(name: str, sample: Any) -> Sequence[int | str]:
         return [next(key for key in sample if key != labels[0]), labels[0]]
     require(
         isinstance(sample, tuple | list),
-        f"a sample of {name} must be (input, label), not a {type(sample).__name__}",
+        f"a sample of {name} must be (input, label), not a {type(sample).__name__}. "
+        "Wrap whole arrays in a TensorDataset",
     )
     require(len(sample) == 2, f"a sample of {name} has {len(sample)} parts: set data.fields, such as [0, 1]")
     return [0, 1]

@@ -1,11 +1,12 @@
 """Which folders are splits and which are classes, and the images in each."""
 
+import os
 import unicodedata
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from cl_replay.data.readers.reading import ROLES, USE_A_DATASET, choose_splits, listed, role_of
+from cl_replay.data.readers.reading import ROLE_WORDS, USE_A_DATASET, choose_splits, listed, role_of
 from cl_replay.errors import require
 
 # The last few may not open. An error is better than leaving a user's photos out in silence.
@@ -23,46 +24,30 @@ Labelled = list[tuple[Path, str]]
 class FolderLayout:
     """`splits` has each split's images with their classes, by the name of its folder, the training split first."""
 
-    def __init__(self, root: Path, stated: dict[str, Any] | None) -> None:
+    def __init__(self, root: Path, stated: list[Any]) -> None:
         self.root = root
         self.left_out: list[str] = []
         self.notes: list[str] = []
         self._other_files: list[Path] = []
-        self._repeats: list[Path] = []
-        self._places: dict[Path, tuple[Path, Path]] = {}
+        self._first_seen: dict[str, tuple[Path, Path]] = {}
+        """For each image's real path: the path by which it was found, and the class folder that it counts for."""
         places = self._stated(stated) if stated else [(folder, "") for folder in self._found(_unwrapped(root))]
-        folders = [folder for folder, _ in places]
-        homes = [
-            each / inner for folder, inner in places if not _is_annotated(folder) for each in subfolders(folder)
-        ]
-        # A link to one of these leads to images that have a place already.
-        self._entered = {
-            place for each in (*folders, *homes) for place in (each.resolve(), *each.resolve().parents)
-        }
         self.splits: dict[str, Labelled] = {}
         for number, (folder, inner) in enumerate(places):
             name = self._name(folder / "*" / inner if inner else folder)
             self.splits[name] = self._list_split(folder, inner, is_test=number > 0)
-        self._note_rest(root, folders)
+        self._note_rest(root, [folder for folder, _ in places])
         if self._other_files:
             self.left_out.append(f"files that are not images: {listed(map(self._name, self._other_files), 4)}")
-        if self._repeats:
-            self.left_out.append(f"links to what is read already: {listed(map(self._name, self._repeats), 4)}")
 
-    def _stated(self, stated: dict[str, Any]) -> list[tuple[Path, str]]:
+    def _stated(self, stated: list[Any]) -> list[tuple[Path, str]]:
         """Each split's folder of classes, and for a name such as `*/train` the folder within each class's."""
         places = []
-        for name in (stated[role] for role in ("train", "test") if role in stated):
+        for name in stated:
             require(not isinstance(name, list | tuple | dict), f"data.splits: a split is one folder, not {name}")
             outer, _, inner = str(name).partition("*")
             require((self.root / outer).is_dir(), f"data.splits: there is no folder {self.root / outer}")
             places.append((self.root / outer if inner else _unwrapped(self.root / outer), inner.strip("/")))
-        if len(places) == 2:
-            (train, train_inner), (test, test_inner) = ((folder.resolve(), inner) for folder, inner in places)
-            overlap = train.is_relative_to(test) or test.is_relative_to(train)
-            if train == test and train_inner and test_inner:
-                overlap = train_inner == test_inner
-            require(not overlap, "data.splits: the folders of train and test must not hold each other")
         return places
 
     def _found(self, root: Path) -> list[Path]:
@@ -78,7 +63,7 @@ class FolderLayout:
             )
             return [folders[name] for name in chosen]
         # `train` alone may be a class, as in CIFAR-100.
-        splits = [name for name in folders if any(name.lower() in words for words in ROLES.values())]
+        splits = [name for name in folders if name.lower() in ROLE_WORDS]
         generic = [name for name in folders if name.lower() in NOT_CLASSES]
         paired = len(folders) < 4 and sum(map(bool, map(role_of, folders))) > 1
         require(
@@ -103,7 +88,7 @@ class FolderLayout:
         images = []
         for path in _visible(folder):
             if path.is_dir():
-                own = self._images(path / inner, path / inner) if (path / inner).is_dir() else []
+                own = self._images(path / inner) if (path / inner).is_dir() else []
                 require(own or is_test, f"the class folder {path / inner} holds no images")
                 images += [(image, path.name) for image in own]
             else:
@@ -119,36 +104,29 @@ class FolderLayout:
     def _list_annotated(self, folder: Path) -> Labelled:
         rows = [line.split() for line in (folder / TINY_IMAGENET_LABELS).read_text("utf-8-sig").splitlines()]
         classes = {row[0]: row[1] for row in rows if len(row) > 1}
-        images = self._images(folder, folder)
+        images = self._images(folder)
         self._other_files.remove(folder / TINY_IMAGENET_LABELS)
         unknown = [image.name for image in images if image.name not in classes]
         require(not unknown, f"{folder / TINY_IMAGENET_LABELS} gives no class for {listed(unknown)}")
         return sorted(((image, classes[image.name]) for image in images), key=lambda pair: pair[1])
 
-    def _images(self, folder: Path, home: Path) -> list[Path]:
-        """Each file once. `home` is the class folder that they count for."""
-        images, resolved = [], folder.resolve()
-        for path in _visible(folder):
-            real = path.resolve() if path.is_symlink() and path.exists() else resolved / path.name
-            if path.is_dir() and (real in self._entered or (path.is_symlink() and self._is_within(real, home))):
-                self._repeats.append(path)
-            elif path.is_dir():
-                self._entered.add(real)
-                images += self._images(path, home)
-            elif not is_image(path):
+    def _images(self, folder: Path) -> list[Path]:
+        """Lists each image below a class's folder once, however many links lead to it."""
+        images = []
+        for path in files_below(folder):
+            if not is_image(path):
                 self._other_files.append(path)
-            elif real in self._places:
-                first, first_home = self._places[real]
-                require(first_home == home, f"{path} and {first} are one file, in two classes or splits")
-                self._repeats.append(path)
-            else:
-                require(path.exists(), f"the link {path} leads nowhere")
-                self._places[real] = path, home
+                continue
+            first, first_folder = self._first_seen.setdefault(os.path.realpath(path), (path, folder))
+            if first is path:
                 images.append(path)
+                continue
+            require(
+                first != path and first_folder == folder,
+                f"{path} and {first} are one file, in two classes or splits: check data.splits, and any links",
+            )
+            self.left_out.append(f"the link {self._name(path)}, to an image that is read already")
         return images
-
-    def _is_within(self, real: Path, home: Path) -> bool:
-        return real.is_relative_to(home.parent.resolve())
 
     def _note_rest(self, folder: Path, used: list[Path]) -> None:
         if folder in used:
@@ -162,11 +140,16 @@ class FolderLayout:
                 self._other_files.append(path)
 
     def _name(self, path: Path) -> str:
-        return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else str(path)
+        return name_within(path, self.root)
+
+
+def name_within(path: Path, root: Path) -> str:
+    return path.relative_to(root).as_posix() if path.is_relative_to(root) else str(path)
 
 
 def files_below(folder: Path, entered: set[Path] | None = None) -> list[Path]:
-    entered = set() if entered is None else entered
+    """Follows links, except to a folder that it has `entered` or that lies above the first."""
+    entered = entered or set(folder.resolve().parents)
     if folder.resolve() in entered:
         return []
     entered.add(folder.resolve())

@@ -1,19 +1,17 @@
 """The images of a folder or a list: decoded once into the cache, or left in their files."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 from warnings import warn
 
 import numpy as np
 import PIL
-import torch
 from filelock import FileLock
-from numpy.lib import format as npy
 
 from cl_replay.data import storage
 from cl_replay.data.decoding import Decoder, Picture, worker_count
@@ -42,61 +40,65 @@ class ImageInfo(NamedTuple):
     has_frames: bool
 
 
+class Canvas(NamedTuple):
+    """What all images are brought to. `notes` say what that changes."""
+
+    mode: str
+    width: int
+    height: int
+    notes: list[str]
+
+
 def read_images(source: Path, reading: Reading) -> Raw:
-    """From a folder or a list."""
-    layout, warnings = _layout(source, reading.splits)
-    paths = [path for images in layout.splits.values() for path, _ in images]
-    pixels, axes, notes = read_files(paths, reading)
-    raw, start = Raw([], axes=axes, left_out=layout.left_out, notes=layout.notes + notes, warnings=warnings), 0
-    for name, images in layout.splits.items():
-        labels, end = np.array([label for _, label in images]), start + len(images)
-        x = storage.select(pixels, torch.arange(start, end)) if reading.lazy else pixels[start:end]
-        raw.splits.append(Split(name, x, labels, name, name))
-        start = end
-    return raw
+    """Reads a folder or a list."""
+    layout, warnings = _layout(source, reading.stated)
+    pixels, axes, notes = read_files([path for images in layout.splits.values() for path, _ in images], reading)
+    parts = storage.divide(pixels, list(map(len, layout.splits.values())))
+    splits = [
+        Split(name, x, np.array([label for _, label in images]), name, name)
+        for (name, images), x in zip(layout.splits.items(), parts, strict=True)
+    ]
+    return Raw(splits, axes=axes, left_out=layout.left_out, notes=layout.notes + notes, warnings=warnings)
 
 
 def read_files(paths: list[Path], reading: Reading) -> tuple[Any, str, list[str]]:
-    """The pixels, their axes, and any notes."""
-    pixels, notes = left_in_files(paths, reading) if reading.lazy else _decoded(paths, reading)
-    return pixels, "NHWC" if pixels.ndim == 4 and pixels.shape[1 if reading.lazy else 3] == 3 else "NHW", notes
+    """Returns the pixels, their axes, and any notes. The cache knows the files by their content."""
+    pictures = _in_threads(Picture.at, paths)
+    # The cache may outlast an upgrade or an edit of the readers, so their code is in the name.
+    code = PIL.__version__, sha256(sorted(Path(__file__).parent.glob("*.py")))
+    settings = reading.image_size, reading.like, bool(reading.test_transform)
+    cached = storage.cache_folder() / checksum([code, settings, sha256(each.digest for each in pictures)])
+    with FileLock(cached.with_suffix(".lock")):  # Another run may be writing the same files.
+        if not cached.exists():
+            write_text(cached, json.dumps(_canvas(paths, reading)))
+        canvas = Canvas(*json.loads(cached.read_bytes()))
+        if reading.lazy:
+            x = _left_in_files(pictures, canvas, reading)
+            return x, "NHWC" if x.shape[1] == 3 else "NHW", canvas.notes
+        pixels = _decoded_once(paths, canvas, cached.with_suffix(".npy"))
+    return pixels, "NHWC" if canvas.mode == "RGB" else "NHW", canvas.notes
 
 
 def read_unlabelled(path: Path, reading: Reading) -> tuple[Any, list[str], list[str]]:
-    """An image, or all below a folder, as a model was given them; their names; and any notes."""
+    """Reads an image, or all below a folder, as a model was given them. Returns their names and any notes too."""
     files = files_below(path) if path.is_dir() else [path]
     images = list(filter(is_image, files))
     require(images, f"{path} holds no images")
-    pixels: Any
-    if reading.lazy:
-        pixels, notes = left_in_files(images, reading)
-    else:
-        mode, size, notes = _canvas([_inspect(path) for path in images], images, reading)
-        pixels = storage.allocate(*_array_form(len(images), mode, size))
-        for row, file in enumerate(images):
-            with opened(file) as image:
-                pixels[row] = as_pixels(image, mode, size)
+    canvas = _canvas(images, reading)
+    x = (
+        _left_in_files(_in_threads(Picture.at, images), canvas, reading)
+        if reading.lazy
+        else _decode(images, canvas)
+    )
     if others := [file.name for file in files if not is_image(file)]:
-        notes.append(f"Left out, as not images: {listed(others)}")
-    return pixels, [str(file) for file in images], notes
+        canvas.notes.append(f"Left out, as not images: {listed(others)}")
+    return x, list(map(str, images)), canvas.notes
 
 
-def left_in_files(paths: list[Path], reading: Reading) -> tuple[ImageFiles, list[str]]:
-    """Every file is decoded once, so that a damaged one shows before training."""
-    pictures, transform = _in_threads(Picture.at, paths), reading.test_transform
-    cached = _cache_file(reading, bool(transform), sha256(picture.digest for picture in pictures))
-    if not cached.exists():
-        infos = _in_threads(_inspect_whole, paths)
-        if damaged := [(path, info) for path, info in zip(paths, infos, strict=True) if isinstance(info, str)]:
-            others = listed(f"{path.parent.name}/{path.name}" for path, _ in damaged[1:])
-            also = f", and also {others}" * (len(damaged) > 1)
-            raise UsageError(f"{damaged[0][1]}. Mend or remove it{also}. A run that has begun needs it as it was")
-        canvas = dict(zip(("mode", "size", "notes"), _canvas(infos, paths, reading), strict=True))
-        with FileLock(cached.with_suffix(".lock")):  # Another run may be writing the same file.
-            write_text(cached, json.dumps(canvas))
-    canvas = json.loads(cached.read_bytes())
-    require(canvas["mode"] != "I;16", "data.lazy reads 8 bits, and these images need all their 16: unset it")
-    decoder = Decoder([1 if canvas["mode"] == "L" else 3, *reversed(canvas["size"])], transform)
+def _left_in_files(pictures: list[Picture], canvas: Canvas, reading: Reading) -> ImageFiles:
+    require(canvas.mode != "I;16", "data.lazy reads 8 bits, and these images need all their 16: unset it")
+    transform = reading.test_transform
+    decoder = Decoder([1 if canvas.mode == "L" else 3, canvas.height, canvas.width], transform)
     if transform and not reading.like:
         with own_generators():
             decoder.shape = list(transform.on_image(decoder.full_size(pictures[0]), 0, None).shape)
@@ -105,10 +107,38 @@ def left_in_files(paths: list[Path], reading: Reading) -> tuple[ImageFiles, list
     check_samples("data.image_size", x.shape)
     if transform:
         x.try_out(transform, is_random=False)
-    return x, canvas["notes"]
+    return x
 
 
-def _layout(source: Path, stated: dict[str, Any] | None) -> tuple[FolderLayout | ImageLists, list[str]]:
+def _decoded_once(paths: list[Path], canvas: Canvas, cached: Path) -> np.ndarray:
+    with suppress(OSError, ValueError, EOFError):  # It may be missing or damaged.
+        return np.load(cached, mmap_mode="r")
+    pixels = _decode(paths, canvas)
+    storage.cache_folder(pixels.nbytes)
+    with atomic_file(cached) as file:
+        np.save(file, pixels)
+    return np.load(cached, mmap_mode="r")
+
+
+def _decode(paths: list[Path], canvas: Canvas) -> np.ndarray:
+    shape = [len(paths), canvas.height, canvas.width]
+    if canvas.mode == "RGB":
+        shape.append(3)
+    check_samples("data.image_size", shape)
+    pixels = storage.allocate(shape, np.dtype("<u2" if canvas.mode == "I;16" else "u1"))
+    if isinstance(pixels, np.memmap):
+        warn(
+            f"decoded, these images take {pixels.nbytes / 2**20:,.0f} MiB, which do not fit in memory, so they are "
+            "copied to disk. With --data.lazy true they stay in their files",
+            stacklevel=2,
+        )
+    for row, path in enumerate(paths):
+        with opened(path) as image:
+            pixels[row] = as_pixels(image, canvas.mode, (canvas.width, canvas.height))
+    return pixels
+
+
+def _layout(source: Path, stated: list[Any]) -> tuple[FolderLayout | ImageLists, list[str]]:
     if lists := named_lists(source, stated):
         return ImageLists(source if source.is_dir() else source.parent, lists), []
     names = [] if stated else [file.name for file in lists_in(source)]
@@ -128,61 +158,15 @@ def _in_threads(function: Callable[[Path], Any], paths: list[Path]) -> list[Any]
         return [found for share in shares for found in threads.map(function, share)]
 
 
-def _warn_of_size(paths: list[Path], reading: Reading) -> None:
-    """From a few files, so that it comes before the long wait."""
-    infos = [_inspect(path) for path in paths[:: max(1, len(paths) // 16)]]
-    channels = 1 if all(info.is_grey for info in infos) else 3
-    size = len(paths) * math.prod(reading.like.shape if reading.like else [channels, *_size(infos, reading)])
-    if size > (budget := storage.memory_budget()):
-        warn(
-            f"decoded, these images take about {size / 2**20:,.0f} MiB, and only {budget / 2**20:,.0f} MiB fit in "
-            "memory, so they are copied to disk. With --data.lazy true they stay in their files",
-            stacklevel=2,
-        )
-
-
-def _decoded(paths: list[Path], reading: Reading) -> tuple[np.ndarray, list[str]]:
-    _warn_of_size(paths, reading)
-    files = []
-    for path in paths:
-        with opened(path):
-            files.append(sha256([path]))
-    cached = _cache_file(reading, files).with_suffix(".npy")
-    with FileLock(cached.with_suffix(".lock")):
-        try:
-            return _read_cache(cached)
-        except (OSError, ValueError, EOFError):  # It is missing or damaged.
-            _write_cache(cached, paths, reading)
-            return _read_cache(cached)
-
-
-def _cache_file(reading: Reading, *content: Any) -> Path:
-    """The cache may outlast an upgrade or an edit of the readers, so their code is in the name."""
-    code = [PIL.__version__, sha256(sorted(Path(__file__).parent.glob("*.py")))]
-    return storage.cache_folder() / checksum([code, repr((reading.image_size, reading.like)), content])
-
-
-def _read_cache(cached: Path) -> tuple[np.ndarray, list[str]]:
-    return np.load(cached, mmap_mode="r"), json.loads(cached.with_suffix(".json").read_bytes())
-
-
-def _write_cache(cached: Path, paths: list[Path], reading: Reading) -> None:
-    mode, size, notes = _canvas([_inspect(path) for path in paths], paths, reading)
-    shape, dtype = _array_form(len(paths), mode, size)
-    check_samples("data.image_size", shape)
-    storage.cache_folder(math.prod(shape) * dtype.itemsize)
-    with atomic_file(cached) as file:
-        npy.write_array_header_1_0(file, {"descr": dtype.str, "fortran_order": False, "shape": shape})
-        for path in paths:
-            with opened(path) as image:
-                file.write(as_pixels(image, mode, size).tobytes())
-    write_text(cached.with_suffix(".json"), json.dumps(notes))
-
-
-def _canvas(infos: list[ImageInfo], paths: list[Path], reading: Reading) -> tuple[str, tuple[int, int], list[str]]:
-    """The mode and size that all images are brought to, and what that changes."""
+def _canvas(paths: list[Path], reading: Reading) -> Canvas:
+    infos = _in_threads(_inspect, paths)
+    if damaged := [(path, info) for path, info in zip(paths, infos, strict=True) if isinstance(info, UsageError)]:
+        names = listed(f"{path.parent.name}/{path.name}" for path, _ in damaged)
+        raise UsageError(f"{damaged[0][1]}. Mend or remove {names}. A run that has begun needs each as it was")
     if reading.like is None:
-        width, height = _size(infos, reading)
+        [(commonest, _)] = Counter(info.size for info in infos).most_common(1)
+        shrink = min(1, LONGEST_SIDE / max(commonest))
+        width, height = (reading.image_size or max(1, round(length * shrink)) for length in commonest)
         mode = _mode(paths, infos)
     else:
         shape = reading.like.shape
@@ -198,18 +182,7 @@ def _canvas(infos: list[ImageInfo], paths: list[Path], reading: Reading) -> tupl
         "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in infos),
         "have several frames, of which the first is read": sum(each.has_frames for each in infos),
     }
-    return mode, (width, height), [f"{count:,} images {what}." for what, count in counts.items() if count]
-
-
-def _size(infos: list[ImageInfo], reading: Reading) -> list[int]:
-    [(commonest, _)] = Counter(info.size for info in infos).most_common(1)
-    shrink = min(1, LONGEST_SIDE / max(commonest))
-    return [reading.image_size or max(1, round(length * shrink)) for length in commonest]
-
-
-def _array_form(count: int, mode: str, size: tuple[int, int]) -> tuple[tuple[int, ...], np.dtype]:
-    shape = (count, size[1], size[0], 3) if mode == "RGB" else (count, size[1], size[0])
-    return shape, np.dtype("<u2" if mode == "I;16" else "u1")
+    return Canvas(mode, width, height, [f"{count:,} images {what}." for what, count in counts.items() if count])
 
 
 def _mode(paths: list[Path], infos: list[ImageInfo]) -> str:
@@ -225,27 +198,23 @@ def _mode(paths: list[Path], infos: list[ImageInfo]) -> str:
     return "I;16"
 
 
-def _inspect_whole(path: Path) -> ImageInfo | str:
-    """Or else why it cannot be decoded."""
+def _inspect(path: Path) -> ImageInfo | UsageError:
+    """Decodes the whole file, so that a damaged one shows before training. Returns the error for such a file."""
     try:
         with opened(path) as image:
+            # Pillow opens 16-bit colour as 8-bit, and says so only in how it means to decode the file.
+            decoding = str(getattr(image, "tile", ""))
+            is_deep = image.mode.startswith("I;16") or any(f";16{order}" in decoding for order in "BLN")
+            has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: a camera's preview.
+            size, levels = upright_size(image), None
             image.draft(None, (1, 1))  # A JPEG is then read to its end, but decoded at an eighth of its size.
+            if is_deep:
+                pixels = np.asarray(image)
+                low, high = np.percentile(pixels[..., :3] if pixels.ndim == 3 else pixels, [5, 95])
+                levels = (high - low) / (256 if pixels.itemsize == 2 else 1)
             as_pixels(image, "L", None)
-        return _inspect(path)
+            return ImageInfo(
+                size, is_grey(image) and (not is_deep or image.mode.startswith("I")), levels, has_frames
+            )
     except UsageError as error:
-        return str(error)
-
-
-def _inspect(path: Path) -> ImageInfo:
-    with opened(path) as image:
-        # Pillow opens 16-bit colour as 8-bit, and says so only in how it means to decode the file.
-        decoding = str(getattr(image, "tile", ""))
-        is_deep = image.mode.startswith("I;16") or any(f";16{order}" in decoding for order in "BLN")
-        has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: a camera's preview.
-        size, levels = upright_size(image), None
-        if is_deep:
-            pixels = np.asarray(image)
-            low, high = np.percentile(pixels[..., :3] if pixels.ndim == 3 else pixels, [5, 95])
-            levels = (high - low) / (256 if pixels.itemsize == 2 else 1)
-        grey = is_grey(image) and (not is_deep or image.mode.startswith("I"))
-        return ImageInfo(size, grey, levels, has_frames)
+        return error

@@ -7,8 +7,15 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from cl_replay.data.readers.folder_layout import SUFFIXES, Labelled
-from cl_replay.data.readers.reading import ROLES, choose_splits, listed, role_of, splits_beside
+from cl_replay.data.readers.folder_layout import SUFFIXES, Labelled, name_within
+from cl_replay.data.readers.reading import (
+    ROLE_WORDS,
+    choose_splits,
+    listed,
+    require_one_spelling,
+    role_of,
+    splits_beside,
+)
 from cl_replay.errors import UsageError, require
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
@@ -31,7 +38,7 @@ class ImageLists:
         self.left_out: list[str] = []
         self.notes: list[str] = []
         self._places: dict[str, tuple[str, int]] = {}
-        self.splits = {_name(file, root): self._read(file) for file in lists}
+        self.splits = {name_within(file, root): self._read(file) for file in lists}
         numbers = self._numbers({label for images in self.splits.values() for _, label in images}, lists[0])
         for name, images in self.splits.items():
             self.splits[name] = [(image, numbers.get(label, label)) for image, label in images]
@@ -39,15 +46,12 @@ class ImageLists:
     def _numbers(self, labels: set[str], file: Path) -> dict[str, str]:
         """One spelling for each label that is a number, so that 03 and 3.0 are one class."""
         numbers = {x: str(int(Decimal(x))) for x in labels if NUMBER.fullmatch(x) and float(x).is_integer()}
-        names: dict[str, str] = {}
-        for label in sorted(labels - set(numbers)):
-            other = names.setdefault(label.casefold(), label)
-            require(other == label, f"{file}: are the labels {other!r} and {label!r} one class? Spell them alike")
-            require(not (numbers and label.casefold() in NO_LABEL), f"{file}: drop the lines labelled {label!r}")
+        names = sorted(labels - set(numbers))
+        require_one_spelling(names, f"{file}: the labels")
         if numbers and names:
-            self.notes.append(
-                f"Some labels are numbers, and others are names, such as {listed(names.values(), 3)}."
-            )
+            for name in names:
+                require(name.casefold() not in NO_LABEL, f"{file}: drop the lines labelled {name!r}")
+            self.notes.append(f"Some labels are numbers, and others are names, such as {listed(names, 3)}.")
         return numbers
 
     def _read(self, file: Path) -> Labelled:
@@ -86,12 +90,12 @@ class ImageLists:
         return next(iter(found.values()))
 
 
-def named_lists(source: Path, stated: dict[str, Any] | None) -> list[Path]:
+def named_lists(source: Path, stated: list[Any]) -> list[Path]:
     """The lists that a source and `data.splits` name, if they name any. A training list brings its test list."""
     root = source if source.is_dir() else source.parent
     if not stated:
         return _with_test_list(source) if source.is_file() else []
-    lists = [root / Path(str(stated[role])).expanduser() for role in ("train", "test") if role in stated]
+    lists = [root / Path(str(name)).expanduser() for name in stated]
     if source.is_dir() and not any(x.is_file() or (x.suffix in LIST_SUFFIXES and not x.exists()) for x in lists):
         return []
     for file in lists:
@@ -118,8 +122,7 @@ def _with_test_list(source: Path) -> list[Path]:
 
 
 def _without_role(stem: str) -> str:
-    words = sorted((word for spellings in ROLES.values() for word in spellings), key=len, reverse=True)
-    return re.sub("|".join(words), "", stem.lower())
+    return re.sub("|".join(sorted(ROLE_WORDS, key=len, reverse=True)), "", stem.lower())
 
 
 def lists_in(folder: Path) -> list[Path]:
@@ -142,7 +145,3 @@ def _existing(path: Path) -> Path | None:
     """macOS stores accents in another form than editors do."""
     spellings = [path, *(Path(unicodedata.normalize(form, str(path))) for form in ("NFC", "NFD"))]
     return next(filter(os.path.isfile, spellings), None)
-
-
-def _name(file: Path, root: Path) -> str:
-    return file.relative_to(root).as_posix() if file.is_relative_to(root) else str(file)

@@ -1,13 +1,13 @@
 """NumPy's files, and which of an .npz file's arrays are the samples and labels. Nothing is unpickled."""
 
-import math
 import re
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
@@ -29,26 +29,32 @@ STATE_SPLITS = "set data.splits, such as {train: [images, labels], test: [test_i
 class Npz:
     def __init__(self, path: Path) -> None:
         self.path = path
-        is_zip = zipfile.is_zipfile(path)
-        require(is_zip or path.suffix.lower() != ".npz", f"{path} is not a whole .npz file")
-        unread = f"{path} is not an .npz file or an image folder. {USE_A_DATASET}"
-        require(is_zip and not path.name.lower().endswith((".pt", ".pth", ".ckpt", ".xlsx")), unread)
-        with self._archive() as archive:
-            members = archive.infolist()
-        arrays = all(member.filename.endswith(".npy") for member in members)
-        require(arrays or path.suffix.lower() == ".npz", f"{path} is an archive: unpack it, and name the folder")
-        self.members = {member.filename.removesuffix(".npy"): member for member in members}
+        unread = f"{path} is not an .npz file or an image folder. If it is an archive, unpack it. {USE_A_DATASET}"
+        require(path.suffix.lower() == ".npz" or zipfile.is_zipfile(path), unread)
+        with _reading(path), zipfile.ZipFile(path) as archive:
+            self.members = {
+                each.filename.removesuffix(".npy"): each
+                for each in archive.infolist()
+                if each.filename.endswith(".npy")
+            }
+        require(self.members, unread)
 
     def read(self, name: str) -> np.ndarray:
         require(name in self.members, f"{self.path} has no array {name!r}; it holds {listed(self.members)}")
-        with self._archive() as archive, archive.open(self.members[name]) as file:
-            return _read_array(f"{self.path}: {name}", file, self.members[name].file_size)
+        check_samples(f"{self.path}: {name}", self.shape(name))
+        member = self.members[name]
+        with _reading(f"{self.path}: {name}"), zipfile.ZipFile(self.path) as archive:
+            if member.file_size <= storage.memory_budget():
+                return npy.read_array(archive.open(member), allow_pickle=False)
+            # NumPy can map only a file of its own. The map outlives the file's name.
+            with tempfile.TemporaryDirectory(dir=storage.cache_folder(member.file_size)) as folder:
+                return npy.open_memmap(archive.extract(member, folder), "r")
 
     def shape(self, name: str) -> tuple[int, ...]:
-        member = self.members[name]
-        with self._archive() as archive, archive.open(member) as file:
-            is_array = member.filename.endswith(".npy")
-            return _read_header(f"{self.path}: {name}", file, member.file_size)[0] if is_array else ()
+        with _reading(f"{self.path}: {name}"), zipfile.ZipFile(self.path) as archive:
+            file = archive.open(self.members[name])
+            is_first_version = npy.read_magic(file) == (1, 0)
+            return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)[0]
 
     def find(self, part: str, role: str | None) -> str | None:
         """The array that is `part` (x or y) of the split with `role`, or of no split."""
@@ -60,22 +66,22 @@ class Npz:
         require(len(found) < 2, f"{self.path}: any of {listed(found)} could be {part}: {STATE_SPLITS}")
         return found[0] if found else None
 
-    @contextmanager
-    def _archive(self) -> Iterator[zipfile.ZipFile]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
-                yield archive
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise UsageError(f"{self.path} is damaged: {error}") from error
+
+@contextmanager
+def _reading(where: object) -> Iterator[None]:
+    try:
+        yield
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError, MemoryError) as error:
+        raise UsageError(f"cannot read {where}: {error}") from error
 
 
-def read_npz_source(path: Path, stated: dict[str, Any] | None) -> Raw:
+def read_npz_source(path: Path, stated: list[Any]) -> Raw:
     file = Npz(path)
     pairs = _stated_pairs(stated) if stated else _named_pairs(file)
     raw = Raw([Split(f"{x}, {y}", file.read(x), file.read(y), x, y) for x, y in pairs])
     unused = [name for name in file.members if not any(name in pair for pair in pairs)]
     if named := [name for wanted in CLASS_NAMES for name in unused if name.lower() == wanted]:
-        raw.class_names = dict(enumerate(as_names(file.read(named[0]))))
+        raw.class_names = dict(enumerate(as_names(file.read(named[0]).flat)))
         unused.remove(named[0])
     if len(pairs) == 1 and not stated:
         sample = raw.splits[0].x.shape[1:]
@@ -89,12 +95,13 @@ def read_npz_source(path: Path, stated: dict[str, Any] | None) -> Raw:
 
 
 def read_npy(path: Path) -> np.ndarray:
-    with path.open("rb") as file:
-        return _read_array(str(path), file, path.stat().st_size)
+    with _reading(path):
+        array = npy.open_memmap(path, "r")
+    check_samples(str(path), array.shape)
+    return array
 
 
-def _stated_pairs(stated: dict[str, Any]) -> list[tuple[str, str]]:
-    pairs = [stated[role] for role in ("train", "test") if role in stated]
+def _stated_pairs(pairs: list[Any]) -> list[tuple[str, str]]:
     require(
         all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs),
         f"each split of an .npz file is two arrays, of samples and of labels: {STATE_SPLITS}",
@@ -108,35 +115,9 @@ def _named_pairs(file: Npz) -> list[tuple[str, str]]:
     for role, otherwise in (("train", None), ("test", "validation")):
         used = role if file.find("x", role) else otherwise
         x, y = file.find("x", used), file.find("y", used)
-        if x:
-            file.shape(x)  # A size past the limits is the first thing to say.
         if x and y:
             pairs.append((x, y))
         elif x or role == "train":
             lacking = "x_train and y_train" if role == "train" else f"the labels of {x}"
             raise UsageError(f"{file.path} lacks {lacking}; it holds {listed(file.members)}: {STATE_SPLITS}")
     return pairs
-
-
-def _read_header(where: str, file: IO[bytes], size: int) -> tuple[tuple[int, ...], bool, np.dtype]:
-    try:
-        read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, column_major, dtype = read_header(file)
-    except ValueError as error:
-        raise UsageError(f"{where} is not a NumPy array: {error}") from error
-    check_samples(where, shape)
-    is_whole = dtype.hasobject or math.prod(shape) * dtype.itemsize <= size - file.tell()
-    require(is_whole, f"{where} is cut short of shape {shape}")
-    return shape, column_major, dtype
-
-
-def _read_array(where: str, file: IO[bytes], size: int) -> np.ndarray:
-    shape, column_major, dtype = _read_header(where, file, size)
-    require(
-        not dtype.hasobject, f"{where} holds Python objects, which are never unpickled: save numbers or strings"
-    )
-    array = storage.allocate(shape, dtype)
-    raw = array.reshape(-1).view(np.uint8)
-    for start in range(0, len(raw), 2**24):
-        raw[start : start + 2**24] = np.frombuffer(file.read(min(2**24, len(raw) - start)), np.uint8)
-    return array.reshape(shape[::-1]).T if column_major else array

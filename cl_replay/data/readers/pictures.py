@@ -35,9 +35,7 @@ def is_grey(image: Image.Image) -> bool:
 def as_pixels(image: Image.Image, mode: str, size: tuple[int, int] | None) -> np.ndarray:
     """Upright, on white where it is transparent, and scaled and cropped to any `size`. `mode` is L, RGB or I;16."""
     require(image.mode not in ("F", "I"), "its 32-bit pixels have no set range; save the data as an .npz file")
-    image.load()
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:  # Otherwise Pillow would only copy it.
-        image = ImageOps.exif_transpose(image)
+    image = ImageOps.exif_transpose(image)
     if mode == "I;16":
         image = Image.fromarray(np.asarray(image).astype(np.float32))
     elif image.mode.startswith("I;16"):

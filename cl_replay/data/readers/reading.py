@@ -1,6 +1,5 @@
 """What a user can state about a source, and what each kind of reader makes of one."""
 
-import os
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ ROLES = {
     "test": ("test", "testing", "tst"),
     "validation": ("val", "valid", "validation", "eval", "evaluation", "dev", "holdout"),
 }
+ROLE_WORDS = {word for words in ROLES.values() for word in words}
 USE_A_DATASET = "Any other kind of data works through a PyTorch Dataset, named by its import path as data.source"
 
 
@@ -49,6 +49,11 @@ class Reading:
             require_choice("data.splits", role, ["train", "test"])
         require(self.splits is None or "train" in self.splits, "data.splits must name train, and may name test")
         require(self.fields is None or len(self.fields) == 2, "data.fields names two: the input and the label")
+
+    @property
+    def stated(self) -> list[Any]:
+        """What `splits` says of the training split, and then of any test split."""
+        return [self.splits[role] for role in ROLES if self.splits and role in self.splits]
 
 
 class Split(NamedTuple):
@@ -85,10 +90,27 @@ def role_of(name: str) -> str | None:
 
 def splits_beside(path: Path) -> list[str]:
     """For the file or folder of a training split, the test and validation splits that lie next to it."""
-    if role_of(path.name) != "train" or not os.path.exists(path):  # noqa: PTH110 (Path.exists raises on long text)
+    if role_of(path.name) != "train":
         return []
     names = (other.name for other in path.absolute().parent.glob("*") if other.suffix == path.suffix)
     return sorted(name for name in names if role_of(name) in ("test", "validation"))
+
+
+def unread_beside(path: Path) -> list[str]:
+    """Warns of a test split that lies next to a source which is read alone."""
+    if not (others := splits_beside(path)):
+        return []
+    return [
+        f"{listed(others)} beside {path.name} is not read, and the test set is a part of {path.name}. "
+        "To test on it, give one source that holds both."
+    ]
+
+
+def require_one_spelling(names: Iterable[str], what: str) -> None:
+    spellings: dict[str, str] = {}
+    for name in names:
+        other = spellings.setdefault(name.casefold(), name)
+        require(other == name, f"{what} {other!r} and {name!r} differ only in case: spell them alike")
 
 
 def choose_splits(where: str, names: Sequence[str]) -> list[str]:

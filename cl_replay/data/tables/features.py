@@ -12,7 +12,7 @@ from cl_replay.data import storage
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.summary import Remarks
 from cl_replay.data.tables.settings import Encoding, TableSettings
-from cl_replay.data.tables.table import MISSING, Table, by_distinct, plain_name
+from cl_replay.data.tables.table import MISSING, Table, as_dates, by_distinct, plain_name
 from cl_replay.errors import require
 
 MOST_CATEGORIES = 256
@@ -21,7 +21,7 @@ LOOKED_AT = 5000
 ENOUGH_ROWS = 20
 FAR = 10
 """In deviations: a column whose median lies further from the training rows' mean gets a warning."""
-DATE = r"^(\d{4}[-/.]\d\d?([-/.]\d\d?)?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([ T].*)?$"
+DATE_FORMS = ("%Y-%m-%d", "%Y-%m", "%d-%m-%Y", "%m-%d-%Y")
 LIKE_A_NUMBER = r"^[-+\u{2212}(']?\p{Sc}?\s*[-+]?[.,]?\d[\d.,'\u{2019}\s]*([eE][-+]?\d+)?\s*[%\p{Sc})-]?$"
 
 
@@ -48,7 +48,7 @@ class Features:
                 remarks.left_out.append(f"the empty column {name}")
             elif table.column(name).dtype.is_numeric():
                 numbers.append(name.strip())
-            elif 2 * words.str.contains(DATE).sum() > len(words) > 2 * _count_numbers(words):
+            elif 2 * _count_dates(words) > len(words) > 2 * _count_numbers(words):
                 remarks.warnings.append(f"The column {name} holds dates, and is left out: see data.task_period.")
             elif 2 * words.str.contains(LIKE_A_NUMBER).sum() >= len(words):
                 numbers.append(name.strip())
@@ -73,7 +73,8 @@ class Features:
             values: Any = self.frame[name].filter(mask)
             mean, deviation = values.mean() or 0.0, values.std(ddof=0) or 0.0
             numbers[name] = [mean, deviation if deviation > 1e-12 * abs(mean) else 1.0]
-            flags += [name] * values.has_nulls()
+            if values.has_nulls():
+                flags.append(name)
         for name in self.categories:
             counts = self.frame[name].filter(mask).rename("value").value_counts()
             categories[name] = sorted(
@@ -162,6 +163,10 @@ def _is_like_an_id(sample: pl.Series, rows: int) -> bool:
 def _spread(values: pl.Series) -> pl.Series:
     """Some of the values, shuffled the same way every time."""
     return values.gather(np.random.default_rng(0).choice(len(values), min(len(values), LOOKED_AT), replace=False))
+
+
+def _count_dates(words: pl.Series) -> int:
+    return max(as_dates(words, form).count() for form in DATE_FORMS)
 
 
 def _count_numbers(words: pl.Series) -> int:

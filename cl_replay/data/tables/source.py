@@ -14,7 +14,7 @@ from torch import Tensor
 from cl_replay.data import storage
 from cl_replay.data.readers.axes import TOKENS
 from cl_replay.data.readers.domain_folders import images_by_domain
-from cl_replay.data.readers.reading import Raw, Reading, choose_splits, listed, splits_beside
+from cl_replay.data.readers.reading import Raw, Reading, choose_splits, listed, require_one_spelling, unread_beside
 from cl_replay.data.sources import Label, Source, own_split
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.summary import Remarks, Summary
@@ -69,7 +69,7 @@ class TableSource(Source):
 def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableSource:
     raw = Raw([])
     if settings.is_table(path):
-        files = _files(path, reading.splits, raw)
+        files = _files(path, reading.stated, raw)
         tables = [Table.read(file, settings, file == files[0] and not reading.encoding) for file in files]
         content = [sha256([file]) for file in files]
     else:
@@ -88,7 +88,7 @@ def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableS
     train, test = torch.arange(trained), torch.arange(trained, len(y))
     split_names = [table.path.name for table in tables]
     if len(tables) == 1:
-        split_names.append(f"every fifth row of each class{' in each task' * bool(task_names)}")
+        split_names.append(f"every fifth row of each class{' in each task' if task_names else ''}")
         train, test = own_split((tasks * len(names) + y).unique(return_inverse=True)[1])
     if not reading.like:
         strangers = [names[label] for label in (y[train].bincount(minlength=len(names)) == 0).nonzero()]
@@ -109,13 +109,6 @@ def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableS
         task_names=task_names,
         tasks=(tasks[train], tasks[test]),
     )
-
-
-def require_one_spelling(names: list[str], what: str) -> None:
-    spellings: dict[str, str] = {}
-    for name in names:
-        other = spellings.setdefault(name.casefold(), name)
-        require(other == name, f"{what} {other!r} and {name!r} differ only in case: spell them alike")
 
 
 def task_values(table: Table, settings: TableSettings) -> pl.Series:
@@ -174,10 +167,10 @@ def _positions(values: pl.Series, names: list[str]) -> Tensor:
     return torch.from_numpy(np.array(found.to_numpy()))
 
 
-def _files(path: Path, stated: dict[str, Any] | None, remarks: Remarks) -> list[Path]:
+def _files(path: Path, stated: list[Any], remarks: Remarks) -> list[Path]:
     folder = path if path.is_dir() else path.parent
     if stated:
-        files = [folder / Path(str(stated[role])).expanduser() for role in ("train", "test") if role in stated]
+        files = [folder / Path(str(name)).expanduser() for name in stated]
         require(len({file.resolve() for file in files}) == len(files), "data.splits: train and test are one file")
         require(
             path.is_dir() or path.resolve() == files[0].resolve(), f"data.splits must have {path.name} as train"
@@ -187,11 +180,7 @@ def _files(path: Path, stated: dict[str, Any] | None, remarks: Remarks) -> list[
         files = [path / name for name in choose_splits(str(path), names)]
     else:
         files = [path]
-        if others := splits_beside(path):
-            remarks.warnings.append(
-                f"{listed(others)} beside {path.name} is not read, and the test set is a part of {path.name}. "
-                "To test on it, give their folder as data.source."
-            )
+        remarks.warnings += unread_beside(path)
     if path.is_dir() and (unused := [file.name for file in tables_in(path) if file not in files]):
         remarks.left_out.append(f"the tables {listed(unused)}")
     return files
@@ -208,7 +197,7 @@ def _domain_tables(
         f"{path} is no table. For folders such as DOMAIN/CLASS/photo.jpg, set data.task_by to {BY_FOLDER}",
     )
     tables = []
-    for name, rows in images_by_domain(path.absolute(), reading.splits, remarks).items():
+    for name, rows in images_by_domain(path.absolute(), reading.stated, remarks).items():
         frame = pl.DataFrame(rows, ["image", "label", BY_FOLDER], orient="row")
         tables.append(Table(path / name, frame, np.arange(1, len(rows) + 1)))
     return tables, replace(settings, label="label", image="image")

@@ -73,7 +73,7 @@ class Table:
             found = self.frame.columns
             hint = "" if len(found) > 1 else ". If another character separates them, set data.separator"
             raise UsageError(
-                f"{self.path} has no column {name!r}{f' (data.{role})' * bool(role)}. "
+                f"{self.path} has no column {name!r}{f' (data.{role})' if role else ''}. "
                 f"Its first line must name the columns, and names {listed(map(repr, found), 12)}{hint}"
             )
         values = self.frame[own]
@@ -84,7 +84,7 @@ class Table:
     def refuse(self, name: str, is_bad: pl.Series, problem: str) -> None:
         if count := is_bad.sum():
             first = is_bad.arg_true()[0]
-            value, more = self.column(name)[first], f" (and {count - 1:,} more rows)" * (count > 1)
+            value, more = self.column(name)[first], f" (and {count - 1:,} more rows)" if count > 1 else ""
             shown = "empty" if value in (None, "") else repr(listed([value]))
             raise UsageError(f"{self.path}, row {self.row_numbers[first]}{more}: {name} is {shown}, {problem}")
 
@@ -130,10 +130,7 @@ class Table:
         """The names of each date's period, which sort by time. A time zone is left as it is written."""
 
         def of(texts: pl.Series) -> pl.Series:
-            days = (
-                texts if form else texts.str.extract(r"^(\d{4}[-/]\d\d?[-/]\d\d?)(\b|T)").str.replace_all("/", "-")
-            )
-            dates = days.str.to_date(form or "%Y-%m-%d", strict=False)
+            dates = texts.str.to_date(form, strict=False) if form else as_dates(texts, "%Y-%m-%d")
             return dates.dt.strftime(PERIODS[period]).set(dates.dt.year() < 1000, None)
 
         try:
@@ -152,6 +149,12 @@ def plain_name(name: str) -> str:
 def plain_words(texts: pl.Series) -> pl.Series:
     texts = texts.str.strip_chars().str.normalize("NFC").str.replace(r"^(-?\d+)\.0+$", "${1}")
     return texts.str.replace("^(?i)true$", "true").str.replace("^(?i)false$", "false")
+
+
+def as_dates(texts: pl.Series, form: str) -> pl.Series:
+    """Null where a text is no date. Any time is cut off, and the hyphens of `form` stand for `/` and `.` too."""
+    days = texts.str.replace_many(["T", "/", "."], [" ", "-", "-"]).str.split(" ").list.first()
+    return days.str.to_date(form, strict=False)
 
 
 def by_distinct(values: pl.Series, function: Callable[[pl.Series], pl.Series]) -> pl.Series:
