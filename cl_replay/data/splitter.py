@@ -1,12 +1,11 @@
-"""Which rows of a source make each task: by class, through Avalanche's `nc_benchmark`, or by a column."""
+"""Which rows of a source make each task: by class, or by a column."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from torch.utils.data import TensorDataset
+from torch import Tensor
 
-from cl_replay.data.benchmarks import import_avalanche
 from cl_replay.data.sources import Label, Source
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import require
@@ -46,9 +45,12 @@ class ClassSplitter:
             order = torch.randperm(len(source.classes), generator=generator(self.seed, "classes"))
         else:
             order = torch.tensor(_positions(source, self.class_order))
-        return _split_by_class(source, [group.tolist() for group in self._groups(order)])
+        return [
+            _task(source, group, torch.isin(source.y_train, group), torch.isin(source.y_test, group))
+            for group in self._groups(order)
+        ]
 
-    def _groups(self, order: torch.Tensor) -> Sequence[torch.Tensor]:
+    def _groups(self, order: Tensor) -> Sequence[Tensor]:
         per_task, too_few = self.classes_per_task, f"classes, but there are only {len(order)}"
         if isinstance(per_task, list | tuple):
             require(sum(per_task) <= len(order), f"data.classes_per_task needs {sum(per_task)} {too_few}")
@@ -69,53 +71,30 @@ def split_by_column(source: Source) -> list[Task]:
         for own in source.tasks
     )
     for name, trained, tested in zip(source.task_names, train, test, strict=True):
-        ys = source.y_train[trained], source.y_test[tested]
-        is_present = torch.cat(ys).bincount() > 0
-        labels, local = is_present.nonzero().flatten().tolist(), is_present.cumsum(0) - 1
-        parts = Samples(source.x_train[trained], local[ys[0]]), Samples(source.x_test[tested], local[ys[1]])
-        classes, names = [source.classes[label] for label in labels], [source.names[label] for label in labels]
-        tasks.append(Task(*parts, classes, names, name=name or None))
+        labels = torch.cat([source.y_train[trained], source.y_test[tested]]).unique()
+        tasks.append(_task(source, labels, trained, tested, name or None))
     return tasks
+
+
+def _task(source: Source, classes: Tensor, trained: Tensor, tested: Tensor, name: str | None = None) -> Task:
+    """Makes a task of some training and test rows, whose labels are all among `classes`."""
+    labels = classes.tolist()
+    return Task(
+        Samples(source.x_train, source.y_train).take(trained).among(labels),
+        Samples(source.x_test, source.y_test).take(tested).among(labels),
+        [source.classes[label] for label in labels],
+        [source.names[label] for label in labels],
+        name=name,
+    )
 
 
 def _positions(source: Source, class_order: Sequence[Label]) -> list[int]:
     by_label = {str(label): position for position, label in enumerate(source.classes)}
-    by_name: dict[str, list[int]] = {}
-    for position, name in enumerate(source.names):
-        by_name.setdefault(name, []).append(position)
     order = []
-    for label in class_order:
-        found = [by_label[str(label)]] if str(label) in by_label else by_name.get(str(label), [])
-        require(found, f"data.class_order: the source has no class {label!r}; null takes all")
-        require(
-            len(found) == 1, f"data.class_order: {len(found)} classes are named {label!r}, so give their labels"
-        )
-        order += found
+    for given in map(str, class_order):
+        count = 1 if given in by_label else source.names.count(given)
+        require(count, f"data.class_order: the source has no class {given}; null takes all")
+        require(count == 1, f"data.class_order: {count} classes are named {given!r}, so give their labels")
+        order.append(by_label[given] if given in by_label else source.names.index(given))
     require(len(set(order)) == len(order), "data.class_order names a class twice")
     return order
-
-
-def _split_by_class(source: Source, groups: Sequence[Sequence[int]]) -> list[Task]:
-    """One task for each group of class positions."""
-    labels = TensorDataset(torch.arange(len(source.y_train)), source.y_train)
-    labels.targets = source.y_train.tolist()  # type: ignore[attr-defined]
-    benchmark = import_avalanche().benchmarks.nc_benchmark(
-        labels,
-        labels,  # Avalanche fails on a test set that lacks a class.
-        n_experiences=len(groups),
-        task_labels=True,
-        fixed_class_order=[label for group in groups for label in group],
-        per_exp_classes={task: len(group) for task, group in enumerate(groups)},
-        class_ids_from_zero_in_each_exp=True,
-    )
-    local = torch.tensor(benchmark.class_mapping)
-    train, test = Samples(source.x_train, local[source.y_train]), Samples(source.x_test, local[source.y_test])
-    return [
-        Task(
-            train.take(torch.tensor(sorted(benchmark.train_exps_patterns_assignment[task]))),
-            test.take(torch.isin(source.y_test, torch.tensor(group))),
-            [source.classes[label] for label in group],
-            [source.names[label] for label in group],
-        )
-        for task, group in enumerate(groups)
-    ]
