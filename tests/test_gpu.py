@@ -90,7 +90,6 @@ METHODS = {
     "joint ResNet": {"replay": Joint(), "backbone": ResNet18(width=16), "learning": {"epochs": 1, "lr": 0.001}},
     "textures": {"replay": review(replay.TextureDistance()), "backbone": TwoLayers()},
     "frozen": {"freeze_backbone": True, "readout": [replay.Ridge(random_features=20), replay.ClassMeans()]},
-    # Under vmap, BatchNorm makes tensors that the pretend GPU cannot see.
     "EWC, SI and mixup": {"objective": [replay.EWC(1), replay.SI(), replay.Mixup()], "backbone": MLP([8])},
     "WA": {"objective": replay.WA()},
     "BiC": {"objective": replay.BiC()},

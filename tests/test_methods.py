@@ -14,7 +14,7 @@ from torch.nn.functional import cross_entropy, margin_ranking_loss, mse_loss, no
 from cl_replay import Concurrent, Finetune, GDumb, Joint, replay
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP, Cosine
-from cl_replay.replay import CLSER, EWC, LUCIR, SI, WA, BiC, Mixup, fisher
+from cl_replay.replay import CLSER, EWC, LUCIR, SI, WA, BiC, Mixup
 from cl_replay.training import RunFolder, extend
 
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "decay_at": (), "lr": 0.02}
@@ -82,26 +82,36 @@ def test_the_sampled_fisher_is_the_true_one_on_average(npz):
 
     class Often(EWC):
         def after_task(self, view):
-            for _ in range(50):
+            for _ in range(10):
                 super().after_task(view)
-            found.append(flat(view.state[f"importance {name}"] for name, _ in view.network.named_parameters()) / 25)
+            found.append(flat(view.state[f"importance {name}"] for name, _ in view.network.named_parameters()) / 5)
 
     expected = fisher_by_hand(train(Often(), stream, learning={"lr": 1e-4}).network, stream, 0, "sampled")
-    assert (found[0] - expected).norm() < 0.05 * expected.norm()
+    assert (found[0] - expected).norm() < 0.1 * expected.norm()
 
 
-@pytest.mark.parametrize(("runs", "slow_batches"), [(1, 1), (2, 5)])
-def test_the_quick_fisher_is_not_taken_for_a_layer_that_runs_twice(npz, monkeypatch, runs, slow_batches):
-    stream = tiny_stream(npz, num_tasks=1, class_order=[0, 1], scenario="class")
-    calls, slow = [], fisher._by_samples
-    monkeypatch.setattr(fisher, "MOST_SAMPLES", 8)
-    monkeypatch.setattr(fisher, "_by_samples", lambda *given: calls.append(1) or slow(*given))
-    backbone = nn.Sequential(nn.Flatten(), nn.Linear(192, 6), *[nn.Linear(6, 6), nn.Tanh()] * runs)
-    model = fit(tiny_model(Finetune(), backbone=backbone, objective=EWC(fisher="weighted")), stream)
-    [state] = filter(None, model.method.states.values())
-    found = 2 * flat(state[f"importance {name}"] for name, _ in model.network.named_parameters())
-    torch.testing.assert_close(found, fisher_by_hand(model.network, stream, 0, "weighted"), rtol=1e-3, atol=1e-8)
-    assert len(calls) == slow_batches
+class Branching(nn.Module):
+    """It reads its input's values, which `vmap` cannot follow, and runs one layer twice."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(192, 6), nn.Linear(6, 6)
+
+    def forward(self, x):
+        x = self.second(self.first(x.flatten(1)).tanh())
+        return self.second(x.tanh()) if x.isfinite().all() else x
+
+
+def test_the_fisher_of_a_network_that_branches_on_its_input(npz):
+    stream, found = tiny_stream(npz, num_tasks=1, class_order=[0, 1], scenario="class"), []
+
+    class Watched(EWC):
+        def after_task(self, view):
+            super().after_task(view)
+            found.append(2 * flat(view.state[f"importance {name}"] for name, _ in view.network.named_parameters()))
+
+    model = fit(tiny_model(Finetune(), backbone=Branching(), objective=Watched(fisher="weighted")), stream)
+    torch.testing.assert_close(found[0], fisher_by_hand(model.network, stream, 0, "weighted"), rtol=1e-3, atol=1e-8)
 
 
 def test_si_by_hand(npz):

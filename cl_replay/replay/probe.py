@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import torch
@@ -45,23 +44,34 @@ def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any) -> Any:
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode for all but BatchNorm, which goes on using the batch's statistics if it did."""
+    """As `backward_in_evaluation`, but BatchNorm goes on using the batch's statistics if it did."""
     norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
-    with evaluating(model), _backward_in_evaluation(model):
+    with backward_in_evaluation(model):
         for layer in norms:
             layer.training = True
         yield
 
 
 @contextmanager
-def _backward_in_evaluation(model: nn.Module) -> Iterator[None]:
-    """cuDNN refuses a recurrent layer's backward pass outside training, and torch's own kernels do not."""
+def backward_in_evaluation(model: nn.Module) -> Iterator[None]:
+    """Evaluation mode with gradients on. cuDNN refuses that for recurrent layers, so it is off for those."""
     before = torch.backends.cudnn.enabled
     torch.backends.cudnn.enabled = before and not any(isinstance(layer, nn.RNNBase) for layer in model.modules())
     try:
-        yield
+        with evaluating(model), torch.enable_grad():
+            yield
     finally:
         torch.backends.cudnn.enabled = before
+
+
+@contextmanager
+def _looking(model: nn.Module, kind: Any = (), hook: Any = None) -> Iterator[None]:
+    """Evaluation mode with gradients off. Meanwhile each layer of this `kind` has the forward `hook`."""
+    with ExitStack() as hooks, evaluating(model), torch.no_grad():
+        for layer in model.modules():
+            if isinstance(layer, kind):
+                hooks.enter_context(layer.register_forward_hook(hook))
+        yield
 
 
 @dataclass
@@ -70,7 +80,7 @@ class NetworkProbe(Probe):
 
     model: nn.Module
     shared: list[nn.Parameter]
-    batches: Callable[[int], Iterable[Any]]
+    batches: Callable[..., Iterable[Any]]
     summed_loss: Callable[[Any], Tensor]
     embed: Callable[[Any], Tensor]
 
@@ -78,14 +88,14 @@ class NetworkProbe(Probe):
         trained = [parameter for parameter in self.shared if parameter.requires_grad]
         require(trained, "a frozen backbone has no gradient: use the similarity FeatureDistance")
         total = trained[0].new_zeros(sum(parameter.numel() for parameter in trained))
-        with evaluating(self.model), torch.enable_grad(), _backward_in_evaluation(self.model):
+        with backward_in_evaluation(self.model):
             for batch in self.batches(task):
                 parts = torch.autograd.grad(self.summed_loss(batch), trained, materialize_grads=True)
                 total += torch.cat([part.flatten() for part in parts])
         return total.cpu()
 
     def features(self, task: int) -> Tensor:
-        with evaluating(self.model), torch.no_grad():
+        with _looking(self.model):
             return torch.cat([self.embed(batch).flatten(1).cpu() for batch in self.batches(task)])
 
     def textures(self, task: int) -> Tensor:
@@ -103,10 +113,7 @@ class NetworkProbe(Probe):
             if not maps:
                 maps.append(output.flatten(2).clone())  # An in-place activation may follow.
 
-        with ExitStack() as hooks, evaluating(self.model), torch.no_grad():
-            for layer in self.model.modules():
-                if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d):
-                    hooks.enter_context(layer.register_forward_hook(keep))
+        with _looking(self.model, nn.Conv1d | nn.Conv2d | nn.Conv3d, keep):
             self.embed(batch)
         return maps
 
@@ -117,7 +124,7 @@ def sized_batches(data: Any, size: int, collate: Callable[[list[Any]], Any] | No
     return ((batch, min(size, len(data) - size * index)) for index, batch in enumerate(loader))
 
 
-class LastLayerProbe(Probe):
+class LastLayerProbe(NetworkProbe):
     """Measures a model that we did not build. A task's head is the last linear layer that its loss runs through.
 
     `batches(task, size)` gives each batch with its size, and `loss` is the mean over one.
@@ -131,49 +138,33 @@ class LastLayerProbe(Probe):
         tasks: list[int],
         batch_size: int,
     ) -> None:
-        super().__init__()
-        self.model, self.loss, self.tasks = model, loss, tasks
-        self.batches = lambda task, size=batch_size: batches(task, size)
+        super().__init__(
+            model,
+            [],
+            lambda task, size=batch_size: batches(task, size),
+            lambda sized: loss(sized[0]) * sized[1],
+            lambda sized: self._last_layer(sized)[1],
+        )
+        self.tasks = tasks
 
     def losses(self, task: int) -> Tensor:
         # One sample at a time, since all we have is a batch's mean.
-        with evaluating(self.model), torch.no_grad():
-            return torch.stack([self.loss(batch) for batch, _ in self.batches(task, 1)]).cpu()
+        with _looking(self.model):
+            return torch.stack(list(map(self.summed_loss, self.batches(task, 1)))).cpu()
 
     def gradient(self, task: int) -> Tensor:
-        return self._network.gradient(task)
-
-    def features(self, task: int) -> Tensor:
-        return self._network.features(task)
-
-    def textures(self, task: int) -> Tensor:
-        return self._network.textures(task)
-
-    def has_textures(self, task: int) -> bool:
-        return self._network.has_textures(task)
-
-    @cached_property
-    def _network(self) -> NetworkProbe:
-        with evaluating(self.model), torch.no_grad():
-            heads = [self._last_layer(next(iter(self.batches(task)))[0])[0] for task in self.tasks]
-        own = {parameter for head in heads for parameter in head.parameters()}
-        return NetworkProbe(
-            self.model,
+        if not self.shared:
+            heads = [self._last_layer(next(iter(self.batches(each))))[0] for each in self.tasks]
+            own = set(nn.ModuleList(heads).parameters())
             # A model that is one linear layer shares just that.
-            [parameter for parameter in self.model.parameters() if parameter not in own]
-            or list(heads[0].parameters()),
-            self.batches,
-            lambda sized: self.loss(sized[0]) * sized[1],
-            lambda sized: self._last_layer(sized[0])[1],
-        )
+            self.shared = [each for each in self.model.parameters() if each not in own] or list(
+                heads[0].parameters()
+            )
+        return super().gradient(task)
 
-    def _last_layer(self, batch: Any) -> tuple[nn.Module, Tensor]:
+    def _last_layer(self, sized: tuple[Any, int]) -> tuple[nn.Module, Tensor]:
         calls: list[tuple[nn.Module, Tensor]] = []
-        with ExitStack() as hooks:
-            for layer in self.model.modules():
-                if isinstance(layer, nn.Linear):
-                    hook = layer.register_forward_pre_hook(lambda layer, x: calls.append((layer, x[0])))
-                    hooks.enter_context(hook)
-            self.loss(batch)
+        with _looking(self.model, nn.Linear, lambda layer, inputs, output: calls.append((layer, inputs[0]))):
+            self.summed_loss(sized)
         require(calls, "measuring features or gradients needs a model whose head is an nn.Linear")
         return calls[-1]
