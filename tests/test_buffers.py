@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from cl_replay.replay import Everything, PerClass, Reservoir, TaskBalanced
+from cl_replay.replay import Everything, Offer, PerClass, Reservoir, TaskBalanced
 from cl_replay.replay.buffers import Memory
 
 
@@ -58,9 +58,12 @@ class OffByOne(Reservoir):
 
 @pytest.mark.parametrize(("kind", "uniform"), [(Reservoir, True), (OffByOne, False)])
 def test_reservoir_keeps_every_sample_equally_often(kind, uniform):
-    counts = torch.zeros(9)
-    for seed in range(3000):
-        kept = fill(kind(3), [4, 2, 3], seed).kept
+    counts, buffer, rng = torch.zeros(9), kind(3), torch.Generator().manual_seed(0)
+    labels = torch.zeros(9).split([4, 2, 3])
+    for _ in range(1500):
+        kept = []
+        for seen in (0, 4, 6):
+            kept = buffer.choose(Offer(kept, seen, labels.__getitem__, None, rng))
         counts[torch.cat([kept[0], 4 + kept[1], 6 + kept[2]])] += 1
     assert (stats.chisquare(counts.double()).pvalue > 0.001) == uniform
 

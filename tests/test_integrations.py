@@ -79,9 +79,21 @@ def test_measuring_similarity_leaves_avalanches_training_alone(similarity):
     assert list(plugin.plans[2].scores[type(similarity).__name__]) == [0, 1]
 
 
-def test_plugins_in_the_wrong_order_are_refused():
-    with pytest.raises(UsageError, match="before EWCPlugin"):
-        learner(plugins.EWCPlugin(1.0), StrategyPlugin(Sequential())).train(tiny_benchmark().train_stream)
+def test_the_order_of_the_plugins_makes_no_difference():
+    class OwnSaver(avalanche.core.SupervisedPlugin):
+        def after_training_exp(self, host, **kwargs):
+            self.saved = copy.deepcopy(host.model)
+
+    models = []
+    for step in (1, -1):
+        torch.manual_seed(0)
+        ours, ewc, own = StrategyPlugin(Sequential(), review=ReviewRecipe(1)), plugins.EWCPlugin(10.0), OwnSaver()
+        host = learner(*[ours, ewc, own][::step])
+        host.train(tiny_benchmark().train_stream)
+        assert torch.equal(ewc.saved_params[2]["body.0.weight"].data, host.model.body[0].weight)
+        assert same_weights(own.saved, host.model)
+        models.append(host.model)
+    assert same_weights(*models)
 
 
 def sentences(task):
@@ -171,7 +183,7 @@ def test_a_users_lightning_module_and_loss(npz, scenario):
         widths.add(logits.shape[1])
         return cross_entropy(logits, y, label_smoothing=0.1)
 
-    module = OwnModel(mine, loss, replay=Hybrid(max_reviews=0), learning=Recipe(epochs=4, batch_size=16, lr=0.02))
+    module = OwnModel(mine, loss, replay=Hybrid(max_reviews=0), learning=Recipe(epochs=3, batch_size=16, lr=0.02))
     fit(module, stream := tiny_stream(npz, scenario=scenario, augment=False), RunFolder("run"))
     assert widths == ({2} if scenario == "task" else {2, 4, 6})
     assert module.metrics()["acc"] > 0.7

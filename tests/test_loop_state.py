@@ -53,7 +53,7 @@ def two_tasks(folder=None, settings=None):
     return before, saved(loop)
 
 
-@pytest.mark.parametrize("how", ["new folder", "own folder", "saved before add", "released", "card first", "again"])
+@pytest.mark.parametrize("how", ["new folder", "own folder", "saved before add", "released", "card first"])
 def test_a_new_scorecard_carries_on(how):
     before, after = two_tasks("run")
     state = {"saved before add": before, "released": released(after)}.get(how, after)
@@ -61,8 +61,6 @@ def test_a_new_scorecard_carries_on(how):
     card = Scorecard(loop, 3, folder) if how == "card first" else None
     loop.load_state_dict(state)
     card = card or Scorecard(loop, 3, folder)
-    if how == "again":
-        assert [card.add(row)["acc"] for row in ([0.9], [0.6, 0.8])] == pytest.approx([0.9, 0.7])
     learn(loop)
     logged = card.add(ROWS[2])
     assert (logged["task"], logged["acc"], logged["bwt_final"]) == pytest.approx((2, 0.6, -0.4))

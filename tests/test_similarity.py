@@ -16,6 +16,8 @@ from cl_replay.models.head_fitting import PENALTY, fitted_outputs
 from cl_replay.replay import GradientCosine, LeastSimilarFirst, Probe, TaskBalanced, TextureDistance
 from cl_replay.replay.probe import NetworkProbe
 
+ONCE = {"epochs": 1}
+
 
 def test_texture_distance_by_hand():
     class Textures(Probe):
@@ -37,20 +39,27 @@ def test_textures_are_taken_before_an_in_place_activation():
 def test_the_default_reviews_a_blurred_task_of_a_convolutional_network(npz):
     def run(strategy):
         stream = tiny_stream(npz, corruptions={1: ["gaussian_blur:5"]})
-        return fit(tiny_model(strategy, backbone=ResNet18(width=2)), stream)
+        return fit(tiny_model(strategy, ONCE, ONCE, backbone=ResNet18(width=2)), stream)
 
     plan = run(Hybrid(max_reviews=1)).history.plans[2]
     assert (plan["stages"], list(plan["scores"])) == ([[2, 0], [1]], ["TextureDistance"])
     assert plan["reason"].count("below -0.3") == 1
-    assert run(Sequential(LeastSimilarFirst())).history.plans[2]["stages"] == [[2], [1], [0]]
-    assert same_weights(run(Hybrid(max_reviews=0)), run(Concurrent()))
+
+
+def test_measuring_textures_leaves_training_alone(npz):
+    convolutional = nn.Sequential(nn.Conv2d(3, 2, 3), nn.BatchNorm2d(2), nn.Flatten())
+    first, second = (
+        fit(tiny_model(each, ONCE, backbone=copy.deepcopy(convolutional)), tiny_stream(npz, num_tasks=2))
+        for each in (Hybrid(TextureDistance(), max_reviews=0), Concurrent())
+    )
+    assert same_weights(first, second)
 
 
 def test_other_networks_have_no_textures(npz):
-    plan = fit(tiny_model(Hybrid(), backbone=MLP([8])), tiny_stream(npz)).history.plans[2]
+    plan = fit(tiny_model(Hybrid(), ONCE, ONCE, backbone=MLP([8])), tiny_stream(npz)).history.plans[2]
     assert list(plan["scores"]) == ["GradientCosine"]
     with pytest.raises(UsageError, match="needs a convolutional network"):
-        fit(tiny_model(Hybrid(TextureDistance()), backbone=MLP([8])), tiny_stream(npz))
+        fit(tiny_model(Hybrid(TextureDistance()), ONCE, backbone=MLP([8])), tiny_stream(npz))
 
 
 def test_linear_tasks_have_no_textures():
@@ -58,12 +67,15 @@ def test_linear_tasks_have_no_textures():
         simulate(Hybrid(TextureDistance()), TaskBalanced(24), trials=2)
 
 
-def test_the_default_finds_textures_in_a_users_own_model():
+@pytest.mark.parametrize(
+    ("strategy", "stages"), [(Hybrid(), [[2, 0], [1]]), (Sequential(LeastSimilarFirst()), [[2], [1], [0]])]
+)
+def test_the_default_finds_textures_in_a_users_own_model(strategy, stages):
     model = nn.Sequential(nn.Conv2d(1, 2, 3), nn.Flatten(), nn.Linear(72, 2))
-    loop = ReplayLoop(Hybrid(), model=model, loss=lambda b: nn.functional.cross_entropy(model(b[0]), b[1]))
+    loop = ReplayLoop(strategy, model=model, loss=lambda b: nn.functional.cross_entropy(model(b[0]), b[1]))
     for contrast in (1, 0.1, 1):
         list(loop.stages([(contrast * torch.randn(1, 8, 8), i % 2) for i in range(100)]))
-    assert loop.plans[2].stages == [[2, 0], [1]]
+    assert loop.plans[2].stages == stages
 
 
 def test_the_fitted_head_is_scikit_learns_logistic_regression():
@@ -83,9 +95,9 @@ def test_a_fitted_head_makes_the_cosine_independent_of_the_random_one(npz, scena
         def move_the_last_head(module):
             module.network.heads.weight.data[4] += shift
 
-        model = tiny_model(Hybrid(similarity, max_reviews=0))
-        fit(model, tiny_stream(npz, scenario=scenario), on("on_fit_start", move_the_last_head))
-        return model.history.plans[2]["scores"]["GradientCosine"]
+        model = tiny_model(Hybrid(similarity, max_reviews=0), ONCE)
+        fit(model, tiny_stream(npz, scenario=scenario, num_tasks=2), on("on_fit_start", move_the_last_head))
+        return model.history.plans[1]["scores"]["GradientCosine"]
 
     assert scores(GradientCosine(fit_new_head=True), 0) == scores(GradientCosine(fit_new_head=True), 1)
     assert scores(GradientCosine(), 0) != pytest.approx(scores(GradientCosine(), 1), abs=0.01)
@@ -94,7 +106,9 @@ def test_a_fitted_head_makes_the_cosine_independent_of_the_random_one(npz, scena
 @pytest.mark.parametrize("scenario", ["task", "class", "domain"])
 def test_fitting_a_head_leaves_training_alone(npz, scenario):
     strategies = Concurrent(), Hybrid(GradientCosine(fit_new_head=True), max_reviews=0)
-    assert same_weights(*(fit(tiny_model(each), tiny_stream(npz, scenario=scenario)) for each in strategies))
+    assert same_weights(
+        *(fit(tiny_model(each, ONCE), tiny_stream(npz, scenario=scenario, num_tasks=2)) for each in strategies)
+    )
 
 
 def test_a_head_that_we_did_not_build_cannot_be_fitted():

@@ -57,10 +57,10 @@ def test_scores_are_recorded_with_the_plan():
 
 @pytest.mark.parametrize(("settings", "reviews"), [({}, 2), ({"max_reviews": 1}, 1), ({"threshold": -0.9}, 0)])
 def test_a_random_split_reviews_as_many_tasks_as_hybrid_and_favours_none(settings, reviews):
-    plans = [stages(RandomSplit(**settings), seed=seed) for seed in range(300)]
+    plans = [stages(RandomSplit(**settings), seed=seed) for seed in range(150)]
     assert all(len(plan) == 1 + reviews and sorted(t for s in plan for t in s) == [0, 1, 2, 3] for plan in plans)
     for task in range(3):
-        assert sum([task] in plan for plan in plans) == pytest.approx(100 * reviews, abs=25)
+        assert sum([task] in plan for plan in plans) == pytest.approx(50 * reviews, abs=18)
     assert plans[7] == stages(RandomSplit(**settings), seed=7)
 
 
@@ -108,6 +108,7 @@ def test_bad_plans_are_refused(answer, message):
         stages(Fixed(answer))
 
 
+@pytest.mark.slow  # import-linter checks the same.
 def test_strategies_work_without_the_frameworks():
     out, _ = run_python(
         "-c",

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset
 
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.input_checks import NOT_INDEXED, require_samples
+from cl_replay.replay.input_checks import NOT_INDEXED, as_class, finding_classes, require_samples
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.online_pass import online_steps
 from cl_replay.replay.recipe import Recipe
@@ -57,17 +57,9 @@ class TaskData:
 
     def classes(self, first_piece: int = 0) -> list[tuple[int, int]]:
         """Each sample's task label and target."""
-        remedy = "this buffer balances classes: give the data set `targets`, or use TaskBalanced or Reservoir"
-        try:
-            found = [pair for piece in self.pieces[first_piece:] for pair in _heads_and_targets(piece)]
-            targets = [torch.as_tensor(target) for _, target in found]
-        except (TypeError, KeyError, IndexError, ValueError, RuntimeError) as error:
-            raise UsageError(f"cannot find a sample's class ({error!r}), and {remedy}") from error
-        require(
-            all(target.numel() == 1 and target % 1 == 0 for target in targets),
-            "this buffer balances classes, and the targets are not classes: use TaskBalanced or Reservoir",
-        )
-        return [(int(head), int(target)) for head, target in found]
+        pairs = (pair for piece in self.pieces[first_piece:] for pair in _heads_and_targets(piece))
+        with finding_classes("give the data set `targets`"):
+            return [(int(head), as_class(target)) for head, target in pairs]
 
 
 def _heads_and_targets(piece: Any) -> list[tuple[Any, Any]]:

@@ -34,15 +34,6 @@ RESTING_IN_EXTRA_STAGES = (
     plugins.EvaluationPlugin,
     PeriodicEval,
 )
-# These take the weights at an experience's end for final.
-MUST_COME_LATER = (
-    plugins.EWCPlugin,
-    plugins.MASPlugin,
-    plugins.SynapticIntelligencePlugin,
-    plugins.RWalkPlugin,
-    plugins.LwFPlugin,
-    plugins.LFLPlugin,
-)
 
 
 class StrategyPlugin(SupervisedPlugin):
@@ -88,16 +79,12 @@ class StrategyPlugin(SupervisedPlugin):
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
         require("ffcv_args" not in kwargs, "StrategyPlugin makes its own loaders: leave out ffcv_args")
-        for other in host.plugins[: host.plugins.index(self)]:
-            name = type(other).__name__
-            require(
-                not isinstance(other, MUST_COME_LATER),
-                f"put StrategyPlugin before {name}, so that it sees the reviewed weights",
-            )
         require(
             not any(isinstance(other, plugins.ReplayPlugin) for other in host.plugins),
             "StrategyPlugin replaces ReplayPlugin",
         )
+        # Ours goes first, so that a plugin which saves the weights after an experience gets the reviewed ones.
+        host.plugins = sorted(host.plugins, key=lambda other: other is not self)
 
     def before_training_exp(self, host: Any, **kwargs: Any) -> None:
         unfinished = self._tasks[len(self.memory.kept) :]
@@ -113,8 +100,10 @@ class StrategyPlugin(SupervisedPlugin):
     def after_training_exp(self, host: Any, **kwargs: Any) -> None:
         if self._tasks[-1].is_complete:
             self._finish_task(host, kwargs)
-            if self._main_stage + 1 < len(self.plans[-1].all_stages):
-                self._evaluate_again(host, kwargs)
+            # Avalanche may take its evaluation after the last epoch for final, though further stages have followed.
+            for other in host.plugins:
+                if isinstance(other, PeriodicEval) and self._main_stage + 1 < len(self.plans[-1].all_stages):
+                    other.do_final = other.eval_every > -1
 
     def _start_task(self, host: Any, options: dict[str, Any]) -> None:
         self._tasks[len(self.memory.kept) :] = [task := TaskData.starting_with(host.experience)]
@@ -129,14 +118,6 @@ class StrategyPlugin(SupervisedPlugin):
     def _finish_task(self, host: Any, options: dict[str, Any]) -> None:
         for number, _ in self.learner.stages(self._hooks(host), done=self._main_stage + 1):
             self._train_extra(host, number, options)
-
-    def _evaluate_again(self, host: Any, options: dict[str, Any]) -> None:
-        """Avalanche takes its evaluation after the last epoch for final, and the weights have moved since."""
-        for position, other in enumerate(host.plugins):
-            if isinstance(other, PeriodicEval) and other.eval_every > -1:
-                other.do_final = True
-                if position < host.plugins.index(self):
-                    other.after_training_exp(host, **options)
 
     def _hooks(self, host: Any) -> TaskHooks:
         return TaskHooks(partial(self._plan, host), partial(self._restart, host), partial(self._store, host))

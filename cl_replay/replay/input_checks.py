@@ -3,13 +3,14 @@
 import os
 import sys
 import warnings
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from cl_replay.errors import require
+from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Memory, PerClass
 from cl_replay.seeding import resolve_seed
 
@@ -37,6 +38,24 @@ def require_samples(data: Any, name: str) -> None:
         hasattr(data, "__getitem__") and isinstance(data, Sized) and len(data),
         f"{name} must be a data set with samples and a length, such as a list",
     )
+
+
+@contextmanager
+def finding_classes(remedy: str) -> Iterator[None]:
+    """Turns any failure to read a sample's class into advice."""
+    try:
+        yield
+    except (TypeError, KeyError, IndexError, ValueError, RuntimeError) as error:
+        raise UsageError(
+            f"cannot find a sample's class ({error!r}): {remedy}, or use TaskBalanced or Reservoir"
+        ) from error
+
+
+def as_class(label: Any) -> Any:
+    value = label.item() if hasattr(label, "item") else label
+    require(not isinstance(value, float) or value.is_integer(), f"{value} is not a class")
+    hash(value)  # A list is no class either.
+    return value
 
 
 def warn_if_not_classes(memory: Memory, labels: Tensor) -> None:

@@ -16,7 +16,7 @@ from cl_replay import migrations
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
-from cl_replay.replay.input_checks import require_samples, run_seed, warn_if_not_classes
+from cl_replay.replay.input_checks import as_class, finding_classes, require_samples, run_seed, warn_if_not_classes
 from cl_replay.replay.learner import Learner, TaskHooks
 from cl_replay.replay.loop_stage import Stage
 from cl_replay.replay.online_pass import check_retrieval, online_steps
@@ -138,14 +138,13 @@ class ReplayLoop:
             require(size == len(dataset), f"task {self.task} is unfinished, and had {size} samples")
         hooks = TaskHooks(
             plan=lambda: self.learner.plan(len(dataset), self._probe(self._at_hand(dataset))),
-            restart=self._restart,
+            restart=partial(restart, self.model, self._initial_weights),  # type: ignore[arg-type]
             store=lambda: self._store(dataset, labels, numbers),
         )
         for number, planned in self.learner.stages(hooks, self._stages_done if is_planned else None):
             self._stages_done, self._in_stage = number, True
-            if len(
-                stage := self._stage(number, planned, dataset, labels)
-            ):  # A small share may leave a review empty.
+            stage = self._stage(number, planned, dataset, labels)
+            if len(stage):  # A small share may leave a review empty.
                 yield stage
             self._stages_done, self._in_stage = number + 1, False
         self.task, self._stages_done = self.task + 1, 0
@@ -175,7 +174,6 @@ class ReplayLoop:
         """With `strict=False`, the state may come from a loop with another strategy or buffer."""
         require("format" in state and "plans" in state, "this is not the state_dict() of a ReplayLoop")
         require(state["format"] <= FORMAT, f"this state has format {state['format']}, from a later cl_replay")
-        require(self.memory.slots is None or "slots" in state["memory"], "this state is not from an online buffer")
         state = migrations.loop_state(state)
         has_initial = bool((state["method"] or {}).get("initial_memory"))
         require(has_initial == bool(self.first_task), "only one of this state and the loop has an initial_memory")
@@ -187,8 +185,8 @@ class ReplayLoop:
             warnings.warn(f"the state's seed, {state['seed']}, replaces seed={self.memory.seed}", stacklevel=2)
         if state["may_repeat"]:
             warnings.warn(REPEATED_STAGE, stacklevel=2)
-        self.memory.seed, self.follows_global_seed = state["seed"], False
         self.memory.load_state_dict(state["memory"])
+        self.memory.seed, self.follows_global_seed = state["seed"], False
         self._samples = [dict(samples) for samples in state["samples"]]
         self.plans[:] = [Plan(**plan) for plan in state["plans"]]
         self.task, self._stages_done = state["task"], state["stages_done"]
@@ -238,10 +236,6 @@ class ReplayLoop:
         parts = {"strategy": self.learner.strategy, "buffer": self.memory.buffer, "retrieval": self.retrieval}
         # Through JSON, which leaves only types that `torch.load` accepts.
         return json.loads(json.dumps(describe(parts | self.further_settings | {"with_task": bool(self.with_task)})))
-
-    def _restart(self) -> None:
-        assert self.model is not None
-        restart(self.model, self._initial_weights)
 
     def _store(self, dataset: Any, labels: Tensor, numbers: dict[Hashable, int]) -> None:
         at_hand = self._at_hand(dataset)
@@ -311,13 +305,9 @@ class ReplayLoop:
         if not self.memory.buffer.needs_labels:
             return torch.zeros(len(samples), dtype=torch.long)
         head = task if self.with_task else None
-        try:
-            classes = [(head, _plain(self.label(samples[i]))) for i in range(len(samples))]
-            return torch.tensor([numbers.setdefault(each, len(numbers)) for each in classes], dtype=torch.long)
-        except (TypeError, KeyError, IndexError, ValueError, RuntimeError) as error:
-            raise UsageError(
-                f"cannot find a sample's class ({error!r}): pass label=, or use TaskBalanced"
-            ) from error
+        with finding_classes("pass label="):
+            classes = [(head, as_class(self.label(samples[i]))) for i in range(len(samples))]
+        return torch.tensor([numbers.setdefault(each, len(numbers)) for each in classes], dtype=torch.long)
 
     def _probe(self, at_hand: Sequence[Any]) -> Probe:
         if self.model is None or self.loss is None:
@@ -328,10 +318,3 @@ class ReplayLoop:
 
         tasks = [task for task, data in enumerate(at_hand) if len(data)]
         return LastLayerProbe(self.model, batches, self.loss, tasks, batch_size=64)
-
-
-def _plain(label: Any) -> Hashable:
-    value = label.item() if hasattr(label, "item") else label
-    if isinstance(value, float) and not value.is_integer():
-        raise ValueError(f"{value} is not a class")
-    return value

@@ -1,5 +1,6 @@
 """From "Muon: An optimizer for hidden layers in neural networks", here for convolutions."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -57,17 +58,20 @@ class ConvMuon(Optimizer):
         if not self.state:
             self._check_convolutions()
         for group in self.param_groups:
-            by_kind: dict[Any, list[Tensor]] = {}
+            # Convolutions of one shape are turned together, and all other parameters descend together.
+            by_kind = defaultdict(list)
             for parameter in (each for each in group["params"] if each.grad is not None):
-                if not self.state[parameter]:
-                    self.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-                by_kind.setdefault(_is_convolution(parameter) and parameter.shape, []).append(parameter)
+                by_kind[parameter.shape if _is_convolution(parameter) else None].append(parameter)
             for shape, own in by_kind.items():
-                gradients: Any = [each.grad for each in own]
-                (_turn if shape else _descend)(
-                    own, gradients, [self.state[each]["momentum_buffer"] for each in own], group
-                )
+                move = _turn if shape else _descend
+                move(own, [each.grad for each in own], list(map(self._velocity, own)), group)
         return loss
+
+    def _velocity(self, parameter: Tensor) -> Tensor:
+        state = self.state[parameter]
+        if not state:
+            state["momentum_buffer"] = torch.zeros_like(parameter)
+        return state["momentum_buffer"]
 
     def _check_convolutions(self) -> None:
         weights = [each for group in self.param_groups for each in group["params"] if _is_convolution(each)]
@@ -78,47 +82,36 @@ class ConvMuon(Optimizer):
         )
 
 
-def orthogonalize(matrices: Tensor) -> Tensor:
-    """For one matrix or a stack: the same singular vectors, with all but the smallest singular values near 1."""
-    if matrices.ndim == 2:
-        return orthogonalize(matrices[None])[0]
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalize(matrices.mT).mT
-    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
-    for _ in range(ITERATIONS):
-        gram = torch.bmm(matrices, matrices.mT)
-        polynomial = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
-        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=LINEAR)
-    return matrices
-
-
 def _is_convolution(parameter: Tensor) -> bool:
     return parameter.ndim >= 4
 
 
-def _descend(
-    parameters: list[Tensor], gradients: list[Tensor], velocities: list[Tensor], group: dict[str, Any]
-) -> None:
+def _descend(parameters: list[Any], gradients: list[Any], velocities: list[Tensor], group: dict[str, Any]) -> None:
     torch._foreach_mul_(velocities, group["momentum"])
     torch._foreach_add_(velocities, gradients)
     torch._foreach_add_(velocities, parameters, alpha=group["weight_decay"])
     torch._foreach_sub_(parameters, velocities, alpha=group["lr"])
 
 
-def _turn(weights: list[Tensor], gradients: list[Tensor], velocities: list[Tensor], group: dict[str, Any]) -> None:
-    """For convolutions of one shape."""
+def _turn(weights: list[Any], gradients: list[Any], velocities: list[Tensor], group: dict[str, Any]) -> None:
     torch._foreach_mul_(velocities, group["conv_momentum"])
     torch._foreach_add_(velocities, gradients)
-    ahead = torch._foreach_add(gradients, velocities, alpha=group["conv_momentum"])
-    # The order of the columns does not matter, and this one is that of channels-last weights.
-    stack = (
-        ahead[0].movedim(1, -1)[None] if len(ahead) == 1 else torch.stack([each.movedim(1, -1) for each in ahead])
-    )
-    matrices = stack.flatten(2).bfloat16() if group.get("bfloat16") else stack.flatten(2)
-    directions = orthogonalize(matrices).to(stack.dtype).reshape(stack.shape).movedim(-1, 2).unbind()
-    norms = torch._foreach_norm(weights)
+    ahead = torch.stack(torch._foreach_add(gradients, velocities, alpha=group["conv_momentum"]))
+    matrices = ahead.flatten(2)
+    directions = _orthogonalize(matrices.bfloat16() if group.get("bfloat16") else matrices).to(ahead.dtype)
     # An orthogonal matrix has the norm sqrt(rank).
-    torch._foreach_addcmul_(
-        weights, directions, norms, -group["lr"] * group["conv_step"] / min(matrices.shape[1:]) ** 0.5
-    )
+    norms, rate = torch._foreach_norm(weights), group["lr"] * group["conv_step"] / min(matrices.shape[1:]) ** 0.5
+    torch._foreach_addcmul_(weights, directions.reshape(ahead.shape).unbind(), norms, -rate)
     torch._foreach_mul_(weights, torch._foreach_div(norms, torch._foreach_norm(weights)))
+
+
+def _orthogonalize(matrices: Tensor) -> Tensor:
+    """Keeps each matrix's singular vectors, and brings all but its smallest singular values near 1."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return _orthogonalize(matrices.mT).mT
+    matrices = matrices / (torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True) + 1e-7)
+    for _ in range(ITERATIONS):
+        gram = torch.bmm(matrices, matrices.mT)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=CUBIC, alpha=QUINTIC)
+        matrices = torch.baddbmm(matrices, polynomial, matrices, beta=LINEAR)
+    return matrices

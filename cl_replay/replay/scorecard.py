@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, SupportsFloat
 
+import numpy as np
 import torch
 
 from cl_replay.content import content_of
@@ -20,6 +21,7 @@ from cl_replay.settings import REVISION, describe
 from cl_replay.type_checks import checked
 
 NOTE = "From your own training code, so runs are told apart only by the settings that it recorded."
+INITIAL_MEMORY = "In plans, task 0 is the initial memory, and the matrix's tasks count from 1."
 TAKEN = (
     *("acc", "bwt", "bwt_final", "fwt", "forgetting", "just_learned", "task", "format", "revision", "complete"),
     *("measure", "seed", "matrix", "plans", "memory", "notes", "content", "settings", "versions", "watched"),
@@ -75,15 +77,13 @@ class Scorecard:
         self.replay, self.num_tasks, self.settings = replay, num_tasks, dict(settings or {})
         self.facts: dict[str, Any] = {"test_sizes": [int(x) for x in test_sizes], "evaluated_on": evaluated_on}
         """Further fields of the results, such as `samples_trained`."""
-        self.notes = [
-            "In plans, task 0 is the initial memory, and the matrix's tasks count from 1."
-        ] * replay.first_task
+        self.notes = [INITIAL_MEMORY] if replay.first_task else []
         self.content = content_of({"replay": replay.learner.strategy, "buffer": replay.memory.buffer}, "model")
         # A loop may have several scorecards. Each finds its rows by its settings, and then by its turn.
         name = json.dumps([num_tasks, evaluated_on, describe(self.settings)], sort_keys=True)
-        name += f" {measure}" * (measure != "accuracy")
+        if measure != "accuracy":
+            name += f" {measure}"
         self._key = f"{name} {replay.scorecards.count(name)}"
-        self._added: set[int] = set()
         self.path = None if folder is None else Path(folder).expanduser() / RESULTS
         if self.path and self.path.exists():
             self._continue_file(self.path)
@@ -92,10 +92,6 @@ class Scorecard:
     @property
     def matrix(self) -> list[list[float | None]]:
         return self.replay.matrices.setdefault(self._key, [])
-
-    @matrix.setter
-    def matrix(self, rows: list[list[float | None]]) -> None:
-        self.replay.matrices[self._key] = rows
 
     @property
     def _others(self) -> dict[str, Any]:
@@ -124,75 +120,63 @@ class Scorecard:
         require(
             not known or known.keys() == others.keys(), f"give watched= the same sets each time: {', '.join(known)}"
         )
-        task = len(row) - 1
-        # A program that saves its rows itself gives the restored ones again.
-        if task in self._added or not 0 <= task < len(self.matrix) or self.matrix[task][: task + 1] != row:
-            task = self._next_task()
-            is_latest = task + 1 == self.replay.task == len(self.replay.plans) - self.replay.first_task
-            # Only its length says to which task a late row belongs.
-            require(
-                is_latest or len(row) == task + 1 < self.num_tasks,
-                f"task {task} has no row, and the loop has gone on: first add its scores on tasks 0 to {task} "
-                "alone, or call skip() if they are unknown",
-            )
-            require(
-                len(row) in (task + 1, self.num_tasks),
-                f"after task {task}, give a score for each of the {task + 1} tasks so far, not {len(row)}",
-            )
-            row = row if self._others["untrained"] else row[: task + 1]
-            self.matrix.append([*row, *[None] * (self.num_tasks - len(row))])
-            for name, score in others.items():
-                own = known.setdefault(name, [])
-                own += [*[None] * (task + 1 - len(own)), score]
-        self._added.add(task)
-        self.write()
-        metrics = {key: value for key, value in self._metrics_after(task).items() if value is not None}
+        task = self._next_task()
+        is_latest = task + 1 == self.replay.task == len(self.replay.plans) - self.replay.first_task
+        # Only its length says to which task a late row belongs.
+        require(
+            is_latest or len(row) == task + 1 < self.num_tasks,
+            f"task {task} has no row, and the loop has gone on: first add its scores on tasks 0 to {task} "
+            "alone, or call skip() if they are unknown",
+        )
+        require(
+            len(row) in (task + 1, self.num_tasks),
+            f"after task {task}, give a score for each of the {task + 1} tasks so far, not {len(row)}",
+        )
+        row = row if self._others["untrained"] else row[: task + 1]
+        for name, score in others.items():
+            known[name] = [*_padded(known.get(name, []), task + 1), score]
+        self._append(row)
+        metrics = {key: value for key, value in self.metrics().items() if value is not None}
         return {"task": task, **metrics, **{f"{self.measure}/task_{old}": value for old, value in enumerate(row)}}
 
     def skip(self) -> None:
         """Leaves the next row null, for a task that was not measured. Metrics that need it are undefined."""
         self._next_task()
-        self.matrix.append([None] * self.num_tasks)
-        self.write()
+        self._append([])
 
     def metrics(self) -> dict[str, float | None]:
         """The metrics after the latest row. Undefined ones are None."""
-        return self._metrics_after(len(self.matrix) - 1)
+        matrix = torch.from_numpy(np.array(self.matrix or [[None]], float))  # None becomes NaN.
+        values = {metric.key: metric.of(matrix, self.facts | self._others) for metric in self._metrics()}
+        return {key: None if value.isnan() else float(value) for key, value in values.items()}
 
     def results(self) -> dict[str, Any]:
-        replay, seed = self.replay, self.replay.memory.seed
+        replay, seed, complete = self.replay, self.replay.memory.seed, len(self.matrix) == self.num_tasks
         method = {"replay": replay.learner.strategy, "buffer": replay.memory.buffer, "retrieval": replay.retrieval}
         method |= replay.further_settings
         require(method.keys().isdisjoint(self.settings), f"settings must not be named {', '.join(method)}")
         fields = {
             "revision": REVISION,
-            "complete": len(self.matrix) == self.num_tasks,
+            "complete": complete,
             **self._description(),
             "seed": seed,
             **self.metrics(),
             MATRIX: self.matrix,
-            "plans": [plan.as_record() for plan in replay.plans[: replay.first_task + len(self.matrix)]],
+            "plans": self._plans(len(self.matrix)),
             **self.facts,
             "memory": replay.memory.sizes,
-            "notes": [
-                NOTE,
-                *self.notes,
-                *(
-                    replay.learner.strategy.notes(replay.plans)
-                    if len(self.matrix) == self.num_tasks and self.measure != "accuracy"
-                    else ()
-                ),
-            ],
+            "notes": [NOTE, *self.notes, *(replay.learner.strategy.notes(replay.plans) if complete else ())],
             "content": self.content,
             "settings": describe({"model": method | self.settings, "data": {"seed": seed}, "trainer": {}}),
         }
         return as_results(fields)
 
-    def _metrics_after(self, task: int) -> dict[str, float | None]:
-        rows = [[torch.nan if x is None else x for x in row] for row in self.matrix[: task + 1] or [[None]]]
-        matrix = torch.tensor(rows, dtype=torch.float64)
-        values = {metric.key: metric.of(matrix, self.facts | self._others) for metric in self._metrics()}
-        return {key: None if value.isnan() else float(value) for key, value in values.items()}
+    def _append(self, row: list[float]) -> None:
+        self.matrix.append(_padded(row, self.num_tasks))
+        self.write()
+
+    def _plans(self, tasks: int) -> list[dict[str, Any]]:
+        return [plan.as_record() for plan in self.replay.plans[: self.replay.first_task + tasks]]
 
     def _description(self) -> dict[str, Any]:
         direction = {} if self.measure == "accuracy" else {"higher_is_better": self.higher_is_better}
@@ -238,19 +222,14 @@ class Scorecard:
         require(self.replay.is_restored and self.replay.plans, lost)
         try:
             found = json.loads(path.read_bytes())
-            rows, plans = (
-                found[MATRIX][: self.replay.task],
-                found["plans"][: self.replay.first_task + self.replay.task],
-            )
+            rows, plans = found[MATRIX][: self.replay.task], found["plans"]
         except (OSError, ValueError, TypeError, KeyError) as error:
             raise UsageError(lost) from error
         own = json.loads(json.dumps(self.results()))
+        keys = "format", "seed", "measure", "settings", "content", *self.facts
         require(
-            all(
-                found.get(key) == own[key]
-                for key in ("format", "seed", "measure", "settings", "content", *self.facts)
-            )
-            and plans == [plan.as_record() for plan in self.replay.plans[: len(plans)]]
+            all(found.get(key) == own[key] for key in keys)
+            and plans[: self.replay.first_task + len(rows)] == self._plans(len(rows))
             and all(theirs == ours for theirs, ours in zip(rows, self.matrix, strict=False))
             and all(len(row) == self.num_tasks for row in rows),
             f"{path} is from another run, or has other settings: choose another folder",
@@ -259,6 +238,10 @@ class Scorecard:
             not found.get("complete") or len(rows) == self.num_tasks,
             f"{path} is complete, and would be lost to this earlier state: choose another folder",
         )
-        for name, scores in found.get("watched", {}).items() if len(rows) > len(self.matrix) else ():
-            self._others["watched"][name] = scores[: len(rows) + 1]
-        self.matrix += rows[len(self.matrix) :]
+        if len(rows) > len(self.matrix):
+            self.matrix[:] = rows
+            self._others["watched"] = {name: own[: len(rows) + 1] for name, own in found.get("watched", {}).items()}
+
+
+def _padded(scores: list[Any], length: int) -> list[Any]:
+    return scores + [None] * (length - len(scores))

@@ -12,7 +12,7 @@ from cl_replay.replay.access import Step
 from cl_replay.replay.buffers.base import Buffer, Offer
 from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import derive_seed, generator
+from cl_replay.seeding import generator
 
 MANY_TASKS = 20
 """Past this the positions are saved as one tensor, since saving each would slow every checkpoint."""
@@ -27,7 +27,6 @@ class Memory:
         self.kept: list[Tensor] = []
         self.seen = 0
         self.slots = Slots() if buffer.is_online else None
-        self._rng = torch.Generator()  # Seeded anew at each step, which is quicker than making one.
 
     @property
     def sizes(self) -> list[int]:
@@ -59,8 +58,7 @@ class Memory:
         assert slots is not None
         buffer: Any = self.buffer
         if step is None:
-            self._rng.manual_seed(derive_seed(self.seed, "observe", slots.seen))
-            places = np.asarray(buffer.observe(slots, classes, self._rng))
+            places = np.asarray(buffer.observe(slots, classes, generator(self.seed, "observe", slots.seen)))
         else:
             places = np.asarray(buffer.observe_step(slots, step))
         filled = len(slots)
@@ -80,11 +78,7 @@ class Memory:
         if (slots := self.slots) is not None:
             for task, gone in enumerate(removed):
                 stays &= (slots.tasks != task) | ~np.isin(slots.positions, gone.numpy())
-            slots.tasks, slots.positions, slots.labels = (
-                slots.tasks[stays],
-                slots.positions[stays],
-                slots.labels[stays],
-            )
+            slots.held = slots.held[:, stays]
         return torch.from_numpy(np.flatnonzero(stays))
 
     def follow_slots(self) -> None:
@@ -110,12 +104,12 @@ class Memory:
         return {**state, "kept": [positions.clone() for positions in self.kept]}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        kept = state["kept"].split(state["sizes"]) if "sizes" in state else state["kept"]
-        self.kept = [positions.to("cpu", copy=True) for positions in kept]
-        self.seen = state["seen"]
         if self.slots is not None:
             require("slots" in state, "this state is not from an online buffer")
             self.slots.load_state_dict(state["slots"])
+        kept = state["kept"].split(state["sizes"]) if "sizes" in state else state["kept"]
+        self.kept = [positions.to("cpu", copy=True) for positions in kept]
+        self.seen = state["seen"]
 
     def _checked(self, chosen: list[Tensor], offered: list[Tensor]) -> list[Tensor]:
         who = f"the buffer {type(self.buffer).__name__} at task {len(offered) - 1}"
@@ -125,12 +119,11 @@ class Memory:
         )
         checked = []
         for task, (positions, allowed) in enumerate(zip(chosen, offered, strict=True)):
-            if positions is not allowed:
-                positions = torch.as_tensor(positions).cpu()
-                whole = not positions.numel() or positions.dtype in (torch.int64, torch.int32)
-                require(
-                    positions.ndim == 1 and whole and set(positions.tolist()) <= set(allowed.tolist()),
-                    f"{who} must choose among the positions on offer, and for task {task} it did not",
-                )
+            positions = torch.as_tensor(positions).cpu()
+            whole = not positions.numel() or positions.dtype in (torch.int64, torch.int32)
+            require(
+                positions is allowed or (positions.ndim == 1 and whole and torch.isin(positions, allowed).all()),
+                f"{who} must choose among the positions on offer, and for task {task} it did not",
+            )
             checked.append(positions.long())
         return checked

@@ -12,11 +12,24 @@ class Slots:
     """For each filled slot: its sample's task, its position in that task's training set, and its class."""
 
     def __init__(self) -> None:
-        self.tasks, self.positions, self.labels = (np.empty(0, dtype=np.int64) for _ in range(3))
+        self.held = np.empty((3, 0), np.int64)
+        """The rows `tasks`, `positions` and `labels`."""
         self.seen = 0
         self.seen_by_class: Counter[int] = Counter()
         self.offered: list[int] = []
         """The positions of the unfinished task that have been offered."""
+
+    @property
+    def tasks(self) -> np.ndarray:
+        return self.held[0]
+
+    @property
+    def positions(self) -> np.ndarray:
+        return self.held[1]
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.held[2]
 
     def __len__(self) -> int:
         return len(self.tasks)
@@ -24,12 +37,10 @@ class Slots:
     def fill(self, places: np.ndarray, task: int, positions: np.ndarray, labels: np.ndarray) -> dict[int, int]:
         """Returns, for each slot that has changed, which of the new samples it holds."""
         taken = {place: row for row, place in enumerate(places.tolist()) if place >= 0}
-        if taken:
-            if (more := max(taken) + 1 - len(self)) > 0:
-                held = (self.tasks, self.positions, self.labels)
-                self.tasks, self.positions, self.labels = (np.pad(x, (0, more)) for x in held)
-            for slot, row in taken.items():
-                self.tasks[slot], self.positions[slot], self.labels[slot] = task, positions[row], labels[row]
+        if (more := places.max(initial=-1) + 1 - len(self)) > 0:
+            self.held = np.pad(self.held, [(0, 0), (0, more)])
+        for slot, row in taken.items():
+            self.held[:, slot] = task, positions[row], labels[row]
         self.seen += len(labels)
         self.seen_by_class.update(labels.tolist())
         self.offered += positions.tolist()
@@ -44,12 +55,12 @@ class Slots:
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            "held": torch.from_numpy(np.stack([self.tasks, self.positions, self.labels])),
+            "held": torch.tensor(self.held),
             "seen_by_class": torch.tensor(list(self.seen_by_class.items())),
             "offered": torch.tensor(self.offered, dtype=torch.long),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.tasks, self.positions, self.labels = state["held"].cpu().numpy().copy()
+        self.held = state["held"].cpu().numpy().copy()
         self.seen_by_class = Counter(dict(state["seen_by_class"].tolist()))
         self.seen, self.offered = self.seen_by_class.total(), state["offered"].tolist()

@@ -1,12 +1,11 @@
 """From "Balanced Softmax Cross-Entropy for Incremental Learning with and without Memory"."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Tensors, View
-from cl_replay.replay.objectives.base import Objective, require_new_classes
+from cl_replay.replay.objectives.base import Objective, labels_of, require_new_classes
 from cl_replay.replay.part import Combination
 
 
@@ -20,7 +19,7 @@ class BalancedSoftmax(Objective):
 
     def before_task(self, view: View) -> Tensors:
         if view.learned:
-            labels = torch.cat([batch.y for batch in view.batches()])
+            labels = labels_of(view)
             view.state["counts"] = labels.cpu().bincount().to(labels.device)
         return {}
 

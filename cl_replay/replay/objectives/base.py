@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs
+from cl_replay.replay.access import Outputs, View
 from cl_replay.replay.part import Combination, Part
 
 
@@ -78,6 +78,14 @@ def require_new_classes(part: Part, scenario: str) -> None:
 
 def require_weight(name: str, weight: float) -> None:
     require(0 <= weight < math.inf, f"{name} must be a number of 0 or more, not {weight}")
+
+
+def require_positive(name: str, value: float) -> None:
+    require(0 < value < math.inf, f"objective.{name} must be a number above 0, not {value}")
+
+
+def labels_of(view: View) -> Tensor:
+    return torch.cat([batch.y for batch in view.batches()])
 
 
 def mean_where(values: Tensor, chosen: Tensor) -> Tensor:

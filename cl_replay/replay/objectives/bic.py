@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from cl_replay.errors import require
 from cl_replay.replay.access import View
 from cl_replay.replay.calibration import ScaleAndShift
+from cl_replay.replay.objectives.base import labels_of
 from cl_replay.replay.objectives.blended_distillation import BlendedDistillation
 from cl_replay.replay.part import Combination
 
@@ -35,7 +36,7 @@ class BiC(BlendedDistillation):
         old, new = view.network.old_and_new(view.task)
         if not (old.any() and new.any()):
             return None
-        labels = torch.cat([batch.y for batch in view.batches()]).cpu()
+        labels = labels_of(view).cpu()
         fewest = int(labels.bincount(minlength=len(old))[(old | new).cpu()].min())
         require(fewest > 1, "BiC holds out samples of every class, so it needs two of each: make the buffer larger")
         count = min(fewest - 1, max(1, int(self.validation * view.only("memory").size / int(old.sum()))))

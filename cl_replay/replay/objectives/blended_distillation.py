@@ -1,13 +1,10 @@
 """The loss that "Large Scale Incremental Learning" and "Maintaining Discrimination and Fairness" train with."""
 
-import math
-
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from cl_replay.errors import require
 from cl_replay.replay.access import Outputs
-from cl_replay.replay.objectives.base import Objective, require_new_classes
+from cl_replay.replay.objectives.base import Objective, require_new_classes, require_positive
 from cl_replay.replay.part import Combination
 
 
@@ -23,7 +20,7 @@ class BlendedDistillation(Objective):
     needs_teacher = needs_old_heads = has_cross_entropy = True
 
     def __init__(self, temperature: float = 2.0) -> None:
-        require(0 < temperature < math.inf, f"temperature must be a number above 0, not {temperature}")
+        require_positive("temperature", temperature)
         self.temperature = temperature
 
     def loss(self, batch: Outputs) -> Tensor:

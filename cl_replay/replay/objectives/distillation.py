@@ -1,13 +1,12 @@
 """The loss of "Learning without Forgetting", from answers that are recorded once for each task."""
 
-import math
+from operator import attrgetter
 
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Tensors, View
-from cl_replay.replay.objectives.base import Penalty, require_weight
+from cl_replay.replay.objectives.base import Penalty, require_positive, require_weight
 
 
 class Distillation(Penalty):
@@ -24,12 +23,12 @@ class Distillation(Penalty):
 
     def __init__(self, weight: float = 1.0, temperature: float = 2.0) -> None:
         require_weight("weight", weight)
-        require(0 < temperature < math.inf, f"temperature must be a number above 0, not {temperature}")
+        require_positive("temperature", temperature)
         self.weight = weight
         self.temperature = temperature
 
     def before_task(self, view: View) -> Tensors:
-        return {"recorded": view.collect(_old_heads)} if view.learned else {}
+        return {"recorded": view.collect(attrgetter("old_heads"))} if view.learned else {}
 
     def earlier_answers(self, batch: Outputs) -> Tensor:
         return batch.columns["recorded"]
@@ -41,8 +40,3 @@ class Distillation(Penalty):
         now = (batch.old_heads / self.temperature).log_softmax(2).masked_fill(before.isneginf(), 0)
         divergence = kl_div(now, before.softmax(2), reduction="none").sum(2)
         return self.weight * self.temperature**2 * divergence.mean()
-
-
-def _old_heads(batch: Outputs) -> Tensor:
-    assert batch.old_heads is not None
-    return batch.old_heads

@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Tensors, View
-from cl_replay.replay.objectives.base import Objective, mean_where, require_new_classes
+from cl_replay.replay.objectives.base import Objective, labels_of, mean_where, require_new_classes
 from cl_replay.replay.part import Combination
 
 
@@ -19,7 +19,7 @@ class ERACE(Objective):
     needs_replay = has_cross_entropy = True
 
     def before_task(self, view: View) -> Tensors:
-        labels = torch.cat([batch.y for batch in view.batches()])
+        labels = labels_of(view)
         view.state["seen"] = torch.cat([view.state.get("seen", labels[:0]), labels]).unique()
         return {}
 
@@ -42,8 +42,9 @@ class ERACE(Objective):
         )
 
     def notes(self, others: Combination) -> list[str]:
-        is_lost = others.classes[1:][-1:] == [1] and not others.is_online
-        return ["With ERACE, the last task's one class has no unseen one to be learned against."] * is_lost
+        if others.is_online or others.classes[1:][-1:] != [1]:
+            return []
+        return ["With ERACE, the last task's one class has no unseen one to be learned against."]
 
     def check(self, scenario: str) -> None:
         require_new_classes(self, scenario)

@@ -2,12 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cosine_similarity, cross_entropy, normalize, one_hot
+from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs, Step, Tensors, View
 from cl_replay.replay.objectives.base import Objective, mean_where, require_new_classes, require_weight
 from cl_replay.replay.part import Combination
+from cl_replay.replay.readouts.nearest_mean import mean_directions
 from cl_replay.replay.updates.base import Update
 
 
@@ -30,9 +31,7 @@ class LUCIR(Objective, Update):
     def before_task(self, view: View) -> Tensors:
         if view.learned:
             (old, new), rows = view.network.old_and_new(view.task), view.network.heads.weight
-            batches = map(view.outputs, view.only("new").batches())
-            sums = sum(one_hot(x.y, len(rows)).to(rows.dtype).T @ normalize(x.features) for x in batches)
-            rows[new] = normalize(torch.as_tensor(sums)[new]) * rows[old].norm(dim=1).mean()
+            rows[new] = mean_directions(view.only("new"))[new].to(rows.dtype) * rows[old].norm(dim=1).mean()
             view.state["fixed heads.weight"] = rows.clone()
         return {}
 

@@ -1,7 +1,5 @@
 """From "mixup: Beyond Empirical Risk Minimization"."""
 
-import math
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -10,7 +8,7 @@ from torch.nn.functional import cross_entropy
 from cl_replay.devices import send
 from cl_replay.errors import require
 from cl_replay.replay.access import Batch, Outputs, Step
-from cl_replay.replay.objectives.base import Objective
+from cl_replay.replay.objectives.base import Objective, require_positive
 
 
 class Mixup(Objective):
@@ -23,20 +21,19 @@ class Mixup(Objective):
     has_cross_entropy = True
 
     def __init__(self, alpha: float = 0.2) -> None:
-        require(0 < alpha < math.inf, f"objective.alpha must be a number above 0, not {alpha}")
+        require_positive("alpha", alpha)
         self.alpha = alpha
 
     def change_batch(self, batch: Batch, step: Step) -> Batch:
         require(not step.network.takes_tokens, "Mixup blends samples, and tokens cannot be blended")
         # torch's beta distribution takes no generator.
-        share = np.random.default_rng(int(torch.randint(2**62, (), generator=step.generator))).beta(
-            self.alpha, self.alpha
-        )
+        seed = int(torch.randint(2**62, (), generator=step.generator))
+        share = np.random.default_rng(seed).beta(self.alpha, self.alpha)
         other = send(torch.randperm(len(batch.y), generator=step.generator), batch.y.device)
         x = batch.x.to(torch.promote_types(batch.x.dtype, torch.float32))
-        shares = torch.full_like(batch.y, float(share), dtype=x.dtype)
+        shares = torch.full_like(batch.y, share, dtype=x.dtype)
         columns = {"mixup y": batch.y[other], "mixup task": batch.task[other], "mixup share": shares}
-        return batch.replace(x=x[other].lerp(x, float(share)), columns=batch.columns | columns)
+        return batch.replace(x=x[other].lerp(x, share), columns=batch.columns | columns)
 
     def loss(self, batch: Outputs) -> Tensor:
         # With a head for each task, the other row's label is scored by its own head.

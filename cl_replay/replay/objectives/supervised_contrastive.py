@@ -1,6 +1,5 @@
 """The loss of "Supervised Contrastive Replay"."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.nn.functional import normalize
 
 from cl_replay.errors import require
 from cl_replay.replay.access import Outputs
-from cl_replay.replay.objectives.base import Objective
+from cl_replay.replay.objectives.base import Objective, require_positive
 from cl_replay.replay.part import Combination
 from cl_replay.replay.readouts import Head
 
@@ -25,7 +24,7 @@ class SupervisedContrastive(Objective):
     needs_features = needs_augmentation = True
 
     def __init__(self, temperature: float = 0.1, width: int = 128) -> None:
-        require(0 < temperature < math.inf, f"temperature must be a number above 0, not {temperature}")
+        require_positive("temperature", temperature)
         require(0 < width <= 65_536, f"objective.width runs from 1 to 65,536, not {width}")
         self.temperature, self.width = temperature, width
 

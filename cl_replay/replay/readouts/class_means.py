@@ -1,10 +1,10 @@
 """The prototypes of "Revisiting Class-Incremental Learning with Pre-Trained Models"."""
 
-import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.readouts.nearest_mean import cosines
 from cl_replay.replay.readouts.sums import FromSums, add, new_samples
 
 
@@ -20,5 +20,4 @@ class ClassMeans(FromSums):
         return {"means": normalize(view.state["sums"].T).float()}
 
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
-        means = fitted["means"].to(features.dtype)
-        return torch.where(means.any(1), normalize(features) @ means.T, -2)
+        return cosines(features, fitted["means"])

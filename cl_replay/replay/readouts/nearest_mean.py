@@ -1,5 +1,7 @@
 """The nearest-mean-of-exemplars rule of "iCaRL: Incremental Classifier and Representation Learning"."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
@@ -18,15 +20,22 @@ class NearestMean(Readout):
     needs_features = True
 
     def fit(self, view: View) -> Tensors:
-        sums = None
-        for batch in map(view.outputs, view.batches()):
-            members = one_hot(batch.y, batch.logits.shape[1]).to(batch.features.dtype)
-            part = members.T @ normalize(batch.features)
-            sums = part if sums is None else sums + part
-        require(sums is not None, "NearestMean needs exemplars, and the buffer keeps none")
-        assert sums is not None
-        return {"means": normalize(sums)}
+        require(view.size, "NearestMean needs exemplars, and the buffer keeps none")
+        return {"means": mean_directions(view)}
 
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
-        means = fitted["means"]
-        return torch.where(means.any(1), normalize(features) @ means.T, -2)
+        return cosines(features, fitted["means"])
+
+
+def mean_directions(view: View) -> Tensor:
+    """Averages each class's features, with features and means at unit length. A class with no sample gets zeros."""
+    sums: Any = sum(
+        one_hot(batch.y, batch.logits.shape[1]).to(batch.features.dtype).T @ normalize(batch.features)
+        for batch in map(view.outputs, view.batches())
+    )
+    return normalize(sums)
+
+
+def cosines(features: Tensor, means: Tensor) -> Tensor:
+    """A class with no mean scores below all others."""
+    return torch.where(means.any(1), normalize(features) @ means.to(features.dtype).T, -2)

@@ -27,13 +27,10 @@ class WeightAverage(Update):
         total = step.state.setdefault(TOTAL, torch.zeros((), device=step.parameters[0].device))
         total.mul_(self.decay).add_(1)
         values = {name: x for name, x in step.network.state_dict(keep_vars=True).items() if x.is_floating_point()}
-        if known := [name for name in values if name in step.state]:
-            move_towards([step.state[name] for name in known], [values[name] for name in known], 1 / total)
         for name in (name for name in values if name not in step.state):
             # At least float32, or small steps would be rounded away.
-            step.state[name] = (
-                values[name].detach().to(torch.promote_types(values[name].dtype, torch.float32), copy=True)
-            )
+            step.state[name] = values[name].to(torch.promote_types(values[name].dtype, torch.float32), copy=True)
+        move_towards([step.state[name] for name in values], list(values.values()), 1 / total)
 
     def evaluation_weights(self, state: Tensors) -> Tensors:
         return {name: value for name, value in state.items() if name != TOTAL}
