@@ -43,15 +43,13 @@ def main() -> None:
     args, flags = parser.parse_known_args()
     if not (args.rehearse or torch.accelerator.is_available()):
         parser.error("torch finds no GPU. To try this command without one, add --rehearse")
-    runs, results = (
-        (Path("runs/rehearsal"), Path("runs/rehearsal-results"))
-        if args.rehearse
-        else (Path("runs/gpu"), Path("results/gpu"))
-    )
+    runs, results = Path("runs/gpu"), Path("results/gpu")
+    if args.rehearse:
+        runs, results, flags = Path("runs/rehearsal"), Path("runs/rehearsal-results"), REHEARSAL + flags
     deadline = time.monotonic() + 60 * args.minutes - GRACE_SECONDS
     for study in args.studies:
         folder = runs / Path(study).stem
-        status = advance(study, folder, deadline - time.monotonic(), [*REHEARSAL * args.rehearse, *flags])
+        status = advance(study, folder, deadline - time.monotonic(), flags)
         if (folder / MANIFEST).exists():
             print(f"{study}: {keep(folder, results / folder.name)} runs are in {results / folder.name}")
         if status is None:

@@ -1,6 +1,7 @@
 """Scores other than accuracy, a replay ratio, and sweeps over a user's function."""
 
 import datetime
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -22,6 +23,7 @@ from support import (
     table,
     write_rows,
 )
+from support_sweeps import train_in_this_process
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -180,7 +182,8 @@ def train(seed, folder, rate, offset=0, fails=None, validation=0):
 """
 
 
-def test_a_function_is_checked_and_its_runs_follow_its_settings(capsys):
+def test_a_function_is_checked_and_its_runs_follow_its_settings(capsys, monkeypatch):
+    train_in_this_process(monkeypatch)
     Path("checked_training.py").write_text(FUNCTION)
     Path("s.yaml").write_text(
         "function: checked_training.train\nseeds: 1\nvariants: {a: {rate: 0.1}, b: {rate: 1e-1, offset: 2}}"
@@ -203,8 +206,8 @@ def test_a_sweep_over_a_function(capsys):
     with pytest.raises(SystemExit, match="4 of 8 runs did not finish"):
         cli("sweep", "s.yaml")
     out = capsys.readouterr().out
-    assert "loud / seed 1: FAILED: error: own_training.train: AssertionError: no luck" in out
-    assert "silent / seed 0: FAILED: error: own_training.train: it left no results.json" in out
+    assert "loud / seed 1: FAILED: AssertionError: no luck" in out
+    assert re.search("silent / seed 0: FAILED: .*no results.json", out)
     assert (
         "Test loss (lower is better)" in out
         and "ACC" not in out

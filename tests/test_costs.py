@@ -91,9 +91,9 @@ def test_more_runs_than_a_gpu_can_hold_are_refused(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: ([8, 2.5][gpu] * 2**30, 0))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert "puts 3 runs on GPU 1, whose 2.5 GiB of free memory hold at most 2" in refused(
-        capsys, "sweep", "digits", "--jobs=6"
-    )
+    monkeypatch.setenv("CL_REPLAY_MEMORY_MB", "500")
+    Path("study.yaml").write_text("base: demo\nset: {trainer.accelerator: auto}\nseeds: 6\nvariants: {a: }")
+    assert "--jobs 6 puts 3 runs on GPU 1" in refused(capsys, "sweep", "study.yaml", "--jobs=6")
 
 
 @pytest.mark.slow

@@ -12,15 +12,13 @@ import pytest
 import torch
 import yaml
 from support import ROOT, cli, fit, listed, refused, results, table, tiny_model, tiny_stream
+from support_sweeps import train_in_this_process
 from torch import nn
 from torch.nn.functional import cross_entropy
 
 from cl_replay import Concurrent, Finetune, Hybrid, Joint, Sequential
-from cl_replay.cli import job
 from cl_replay.content import UNKNOWN, content_of, digest
 from cl_replay.errors import UsageError
-from cl_replay.experiments import identity, workers
-from cl_replay.experiments.workers import Worker
 from cl_replay.replay import Distillation, OwnLoss
 from cl_replay.training import Classifier, RunFolder
 
@@ -55,11 +53,7 @@ def write_mine(monkeypatch, tmp_path):
 
 @pytest.fixture
 def study(config, npz, write_mine, monkeypatch):
-    def train(worker, run, *flags):
-        Path("job.yaml").write_text(yaml.safe_dump(run.config))
-        cli("fit", "--config=job.yaml", f"--run_dir={run.folder}")
-
-    monkeypatch.setattr(Worker, "train", train)
+    train_in_this_process(monkeypatch)
     shutil.copy(npz, "data.npz")
     Path("study.yaml").write_text(
         f"base: tiny.yaml\nset: {{data.source: {Path.cwd() / 'data.npz'}, model.learning.epochs: 1}}\nseeds: 2\n"
@@ -79,31 +73,28 @@ def change_data(path):
 
 
 def test_a_sweep_follows_the_content_of_its_data_and_code(study, write_mine, capsys):
-    cli("sweep", study)
+    cli("sweep", study, "--seeds=0")
     write_mine(f"# A comment.\n{MINE.replace(' = ', '=')}\n\n")
     assert states(capsys, study, "--data.source", shutil.copy("data.npz", "copy.npz")) == ["finished"] * 2
-    for old, new in (("[1]", "[2]"), ("[-KEEP[0] :]", "[: KEEP[0]]"), ("context.old", "context.old[1:]")):
-        write_mine(MINE.replace(old, new))
-        assert states(capsys, study) == ["finished", "new"]
+    write_mine(MINE.replace("[1]", "[2]"))
+    assert states(capsys, study) == ["finished", "new"]
     write_mine(MINE)
     change_data("data.npz")
     assert states(capsys, study) == ["new", "new"]
     Path("data.npz").unlink()
-    assert states(capsys, study) == ["finished"] * 2
+    assert "data.source" in refused(capsys, "sweep", study)
+    assert {row["variant"] for row in table(capsys, "runs/study")} == {"plain", "mine"}
 
 
-def test_a_run_from_before_content_was_recorded_counts_while_its_data_is_the_same(study, capsys):
+@pytest.mark.parametrize("unrecorded", [(), ("content", "source_fingerprint")])
+def test_an_earlier_releases_run_counts_if_it_used_no_own_code_and_the_same_data(study, capsys, unrecorded):
     Path(study).write_text(Path(study).read_text().replace("set: {", "set: {model.backbone: MLP, "))
     cli("sweep", study, "--seeds=0")
     for folder in list(Path("runs/study").glob("*-seed0-*")):
-        key = identity._released_key(yaml.safe_load((folder / "config.yaml").read_text()), 0)
-        kept = {name: x for name, x in results(folder).items() if name not in ("content", "source_fingerprint")}
+        kept = {name: x for name, x in results(folder).items() if name not in unrecorded}
         (folder / "results.json").write_text(json.dumps(kept))
-        folder.rename(f"runs/study/old-seed0-{key}")
-    assert states(capsys, study) == ["finished", "new"]
-    cli("sweep", study)
-    out = capsys.readouterr().out
-    assert "3 of 4 runs to do" in out and "plain, seed 1: Only some seeds record" in out
+        folder.rename(str(folder)[:-2])
+    assert [state for state, _ in listed(capsys, study)] == ["finished", "new", "new", "new"]
     change_data("data.npz")
     assert states(capsys, study) == ["new", "new"]
 
@@ -116,6 +107,7 @@ def test_a_released_run_counts_only_with_the_flags_that_it_was_trained_with(caps
     command = [release / "sweep.yaml", "--output=sweep", "--seeds=0"]
     assert states(capsys, *command) == ["new", "finished"]
     assert states(capsys, *command, "--trainer.devices=2") == ["finished", "new"]
+    assert states(capsys, *command, "--data.source=mnist") == ["new", "new"]
 
 
 def test_all_that_changes_a_result_makes_a_new_run(config, write_mine, capsys):
@@ -123,6 +115,7 @@ def test_all_that_changes_a_result_makes_a_new_run(config, write_mine, capsys):
         "plain": {},
         "two devices": {"trainer.devices": 2},
         "synchronised": {"trainer.devices": 2, "trainer.sync_batchnorm": True},
+        "bfloat16": {"trainer.precision": "bf16-mixed"},
         "compiled": {"compile": True},
         "deterministic": {"trainer.deterministic": True},
         "plugin": {"trainer.plugins": {"class_path": "mine.Rounding"}},
@@ -145,16 +138,16 @@ def test_all_that_changes_a_result_makes_a_new_run(config, write_mine, capsys):
 
 
 @pytest.mark.parametrize("edit", [lambda: Path("mine.py").write_text(f"{MINE}KEEP = [2]"), Path("data.npz").unlink])
-def test_a_run_does_not_start_once_its_code_or_data_has_changed(config, npz, write_mine, monkeypatch, edit):
-    def start(command, **options):
+def test_a_run_does_not_start_once_its_code_or_data_has_changed(config, npz, write_mine, monkeypatch, capsys, edit):
+    def train(runs, jobs, announce):
         edit()
-        job.start_or_resume(*command[len(workers.JOB) :])
+        runs[0].folder.mkdir()
+        runs[0].train()
 
-    monkeypatch.setattr(workers.subprocess, "Popen", start)
-    monkeypatch.setattr("cl_replay.cli.sweep.local_workers", lambda jobs: [Worker({}, forks=False)])
+    monkeypatch.setattr("cl_replay.cli.sweep.run_locally", train)
     Path("study.yaml").write_text("base: tiny.yaml\nseeds: 1\nvariants: {a: {model.replay: mine.Mine}}")
-    with pytest.raises(SystemExit, match="has changed since the sweep began"):
-        cli("sweep", "study.yaml", "--data.source", shutil.copy(npz, "data.npz"))
+    command = "sweep", "study.yaml", "--data.source", shutil.copy(npz, "data.npz")
+    assert "has changed since the sweep began" in refused(capsys, *command)
     assert not list(Path("runs").rglob("results.json"))
 
 

@@ -1,15 +1,17 @@
 """Clusters, Windows, and machines with several GPUs."""
 
+import multiprocessing
 import os
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
-from support import BASE, OTHER, ROOT, cli, refused, results, run_python, write_sweep
+from support import BASE, LOOPBACK, OTHER, ROOT, cli, refused, results, run_python, write_sweep
 
 from cl_replay.data.storage import memory_budget, shared_by
-from cl_replay.experiments.workers import MAY_FORK, local_workers
+from cl_replay.experiments import workers
 
 
 @pytest.mark.slow
@@ -50,51 +52,74 @@ def test_a_redirected_report_and_sweep_work_as_on_windows():
     assert "Δ ACC" in out and "--jobs" in out
 
 
-@pytest.mark.parametrize(("visible", "given"), [(None, ["0", "1", "0"]), ("5, GPU-ab", ["5", "GPU-ab", "5"])])
-def test_workers_take_the_visible_gpus_in_turn(monkeypatch, visible, given):
+@pytest.fixture
+def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (8 * 2**30, 0))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("visible", "trainer", "given"),
+    [
+        (None, {}, ["0", "1", "0"]),
+        ("5, GPU-ab", {}, ["5", "GPU-ab", "5"]),
+        (None, {"devices": 2}, [""] * 3),
+        (None, {"devices": [1]}, [""] * 3),
+        (None, {"accelerator": "cpu"}, [""] * 3),
+    ],
+)
+def test_jobs_take_the_visible_gpus_in_turn(two_gpus, monkeypatch, visible, trainer, given):
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert [worker.gpu for worker in local_workers(3)] == given
+    run = SimpleNamespace(config={"trainer": {"devices": 1, "accelerator": "auto"} | trainer})
+    assert workers._gpus_in_turn(3, [run]) == given
 
 
 SPY = """
-import os
-from lightning import Callback
+import atexit, multiprocessing, os
+from pathlib import Path
 
 LEFT_OPEN = []
 
-class Spy(Callback):
-    def __init__(self, crashes: bool):
-        self.crashes = crashes
-
-    def on_fit_start(self, trainer, module):
-        LEFT_OPEN.append(file := open("seen", "a"))
-        print(os.environ["CUDA_VISIBLE_DEVICES"], os.getpid(), os.getppid(), file=file, flush=self.crashes)
-        if self.crashes:
-            os._exit(7)
+def train(seed, folder, crashes):
+    if crashes:
+        os._exit(7)
+    atexit.register(Path(f"ended-{seed}").touch)
+    LEFT_OPEN.append(file := open("seen", "a"))
+    shares = [os.environ[name] for name in ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "CL_REPLAY_MEMORY_MB")]
+    print(*shares, multiprocessing.get_start_method(), file=file)
 """
 
 
-@pytest.mark.skipif(not MAY_FORK, reason="only on Linux do runs come from one process")
 @pytest.mark.slow
-def test_a_worker_starts_once_keeps_to_its_gpu_and_outlives_a_crash(config, monkeypatch, capsys, tmp_path):
+def test_runs_share_the_machine_end_as_programs_do_and_outlive_a_crash(two_gpus, monkeypatch, capsys):
+    for name in ("OMP_NUM_THREADS", "CL_REPLAY_MEMORY_MB"):
+        monkeypatch.setenv(name, "")  # So that the sweep's value is taken away afterwards.
+        monkeypatch.delenv(name)
     Path("spy.py").write_text(SPY)
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(ROOT / "tests"), str(tmp_path)]))
-    monkeypatch.setattr("cl_replay.experiments.workers.visible_gpus", lambda: ["3", "4"])
-    monkeypatch.setattr("cl_replay.cli.sweep.local_workers", lambda jobs: local_workers(2)[1:])
-    spy = "{{trainer.callbacks: [{{class_path: spy.Spy, init_args: {{crashes: {}}}}}]}}".format
-    variants = f"bad: {spy('true')}, good: {spy('false')}, plain: {{model.backbone: MLP}}"
-    variants += ", mean: {model.backbone: MLP, model.readout: NearestMean}"
-    Path("study.yaml").write_text(f"base: tiny.yaml\nseeds: 1\nvariants: {{{variants}}}")
-    with pytest.raises(SystemExit, match="1 of 4 runs did not finish"):
-        cli("sweep", "study.yaml")
+    Path("study.yaml").write_text(
+        "function: spy.train\nseeds: 2\nvariants: {bad: {crashes: 1}, good: {crashes: 0}}"
+    )
+    budget = memory_budget()
+    with pytest.raises(SystemExit):
+        cli("sweep", "study.yaml", "--jobs=2")
     sys.modules.pop("spy")
-    assert "(exit 7; see" in capsys.readouterr().out
-    gpus, runs, parents = map(set, zip(*map(str.split, Path("seen").read_text().splitlines()), strict=True))
-    assert (gpus, len(runs), len(parents)) == ({"4"}, 2, 1)
+    assert capsys.readouterr().out.count("(exit 7; see") == 2 and len(list(Path().glob("ended-*"))) == 2
+    seen = [line.split() for line in Path("seen").read_text().splitlines()]
+    assert "1" in {gpu for gpu, *_ in seen} <= {"0", "1"}
+    shares = [os.environ["OMP_NUM_THREADS"], str(budget // 2**21), multiprocessing.get_all_start_methods()[0]]
+    assert [own[1:] for own in seen] == [shares] * 2 and int(shares[0]) <= max(1, os.cpu_count() // 2)
+
+
+@pytest.mark.slow
+def test_a_sweep_trains_a_run_of_two_processes(config, monkeypatch):
+    for name, value in {**LOOPBACK, "PYTHONPATH": str(ROOT / "tests")}.items():
+        monkeypatch.setenv(name, value)
+    Path("study.yaml").write_text("base: tiny.yaml\nseeds: [3]\nvariants: {a: {trainer.devices: 2}}")
+    cli("sweep", "study.yaml")
+    [folder] = Path("runs/study").glob("a-*")
+    assert [results(folder)[key] for key in ("complete", "processes", "seed")] == [True, 2, 3]
 
 
 def test_a_sweep_refuses_one_wandb_id_for_all_runs(config, capsys, monkeypatch):

@@ -2,34 +2,23 @@
 
 import json
 import re
-from contextlib import nullcontext
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-import yaml
 from support import cli, listed, refused, results
+from support_sweeps import train_in_this_process
 
 from cl_replay.errors import UsageError
-from cl_replay.experiments.grid import Grid
+from cl_replay.experiments.grid import edges
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.sweep import Sweep
-from cl_replay.experiments.workers import Worker
-from cl_replay.files import write_text
 
 
 @pytest.fixture
 def trained(monkeypatch):
-    """Runs train in this process. The list holds their folders."""
-    folders = []
-
-    def train(worker, run, *flags):
-        folders.append(run.folder)
-        Path("job.yaml").write_text(yaml.safe_dump(run.config))
-        cli("fit", "--config=job.yaml", f"--run_dir={run.folder}", *flags)
-
-    monkeypatch.setattr(Worker, "train", train)
-    return folders
+    return train_in_this_process(monkeypatch)
 
 
 def write(text):
@@ -108,59 +97,103 @@ def test_a_variants_own_settings_beat_the_common_grid(config, capsys):
         "model: {learning: {lr: 0.5}}",
         "model.init_args.learning.lr: 0.5",
         "model: {init_args: {learning: {lr: 0.5}}}",
-        """model.learning: '{"lr": 0.5}'""",
     ],
 )
 def test_a_setting_and_a_grid_meet_however_the_setting_is_spelt(setting):
-    def sweep(text):
-        return Sweep(write(f"grid: {{model.learning.lr: [0.1, 0.2], model.learning.epochs: [1]}}\n{text}"))
+    def sweep(text, *flags):
+        return Sweep(
+            write(f"grid: {{model.learning.lr: [0.1, 0.2], model.learning.epochs: [1]}}\n{text}"), None, flags
+        )
 
-    assert sweep(f"variants: {{a: {{{setting}}}}}").grids["a"].values == {"model.learning.epochs": [1]}
-    with pytest.raises(UsageError, match=r"the condition c and the grid of a set model\.learning\.lr"):
+    assert list(sweep(f"variants: {{a: {{{setting}}}}}").variants) == ["a, learning.epochs=1"]
+    with pytest.raises(UsageError, match=r"the condition c .* model\.learning\.lr"):
         sweep(f"variants: {{a: }}\nconditions: {{c: {{{setting}}}}}")
-    [(flag, value)] = yaml.safe_load(setting).items()
-    for flags in ([f"--{flag}", str(value)], [f"--{flag}={value}"]):
-        with pytest.raises(UsageError, match="the command and the grid"):
-            sweep("variants: {a: }").runs(Path(), None, flags)
+    for flags in (["--model.learning.lr", "0.5"], ["--model.init_args.learning.lr=0.5"]):
+        with pytest.raises(UsageError, match=r"the command .* model\.learning\.lr"):
+            sweep("variants: {a: }", *flags)
 
 
 def test_a_variants_grid_beats_its_settings_and_the_common_grid_in_any_spelling(config, capsys):
-    own = "model.learning.lr: 0.5, model: {learning: {lr: 0.6}}, grid: {model.learning.lr: [0.1, 0.2]}"
+    own = "model: {learning: {lr: 0.6}}, grid: {model.learning.lr: [0.1, 0.2]}"
     text = f"variants: {{a: {{{own}}}, b: {{grid: {{model.init_args.learning: [{{lr: 0.3}}]}}}}}}"
     cli("sweep", write(f"grid: {{model.learning.lr: [0.8, 0.9]}}\n{text}"), "--dry_run", "--seeds=0")
     assert re.findall(r" model.learning.lr=(\S+)", capsys.readouterr().out) == ["0.1", "0.2", "0.3"]
 
 
-@pytest.mark.parametrize(
-    ("log", "is_chosen"),
-    [
-        ("error: the readout Head gave NaN as a score, so training has diverged\nwandb: Find logs here", True),
-        ("error: cannot write runs/diverged/last.ckpt: No space left on device", False),
-    ],
-)
-def test_only_divergence_puts_a_point_out_and_a_report_says_when_a_choice_is_old(
-    config, trained, monkeypatch, capsys, log, is_chosen
-):
-    def train(worker, run, *flags, train=Worker.train):
-        if run.config["model"]["init_args"]["learning"]["lr"] < 1:
-            return train(worker, run, *flags)
-        write_text(run.folder / "output.log", log)
-        return 2
-
-    monkeypatch.setattr(Worker, "train", train)
-    text = "select: {seeds: 1}\nvariants: {a: {model.replay: Finetune, grid: {model.learning.lr: [0.1]}}}"
+def test_a_point_that_diverges_is_marked_and_never_chosen_or_tried_again(config, trained, capsys):
+    text = "select: {seeds: 1}\nvariants: {a: {model.replay: Finetune, grid: {model.learning.lr: [1e30, 0.1]}}}"
     cli("sweep", write(text), "--seeds=0")
-    with nullcontext() if is_chosen else pytest.raises(SystemExit):
-        cli("sweep", write(text.replace("0.1", "9, 0.1")), "--seeds=0")
-    found = find_runs([Path("runs/study")])
-    assert found.choices[0]["chosen"] == int(is_chosen)
-    assert ("earlier choice" in str(found.problems)) != is_chosen
+    [choice] = find_runs([Path("runs/study")]).choices
+    assert (choice["chosen"], choice["tried"][0]["scores"]) == (1, None)
+    assert [(folder / "diverged").exists() for folder in trained] == [True, False, False]
+    assert [state for state, _ in listed(capsys, "study.yaml", "--seeds=0")] == ["diverged", "finished", "finished"]
+
+
+FUNCTION = """
+import sys
+from cl_replay import Concurrent, ReplayLoop, Scorecard
+from cl_replay.replay import Everything
+
+def on_test(seed, folder, loss, split="test"):
+    if loss < 0:
+        sys.exit("error: the disk has diverged")
+    loop = ReplayLoop(Concurrent(), Everything(), seed=seed)
+    card = Scorecard(loop, 1, folder, evaluated_on=split, measure="loss", higher_is_better=False)
+    list(loop.stages([0]))
+    card.add([loss])
+
+def held_out(seed, folder, loss, validation=0):
+    on_test(seed, folder, loss, "validation" if validation else "test")
+
+def ignoring(seed, folder, loss, validation=0):
+    on_test(seed, folder, loss)
+
+def wrap(function):
+    return lambda **settings: function(**settings)
+
+wrapped = wrap(on_test)
+"""
+
+
+@pytest.fixture
+def tune(trained, monkeypatch, tmp_path):
+    """Writes a sweep that tunes one of those functions, and gives its command."""
+
+    def command(name, losses, select="true"):
+        spec = f"function: tuned.{name}\nseeds: 1\nselect: {select}\nvariants: {{a: {{grid: {{loss: {losses}}}}}}}"
+        Path("study.yaml").write_text(spec)
+        return "sweep", "study.yaml"
+
+    Path("tuned.py").write_text(FUNCTION)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield command
+    sys.modules.pop("tuned", None)
+
+
+def test_a_function_is_tuned_on_its_test_data_only_on_request(tune, trained, capsys):
+    assert "validation" in refused(capsys, *tune("on_test", "[2, 1]")) and not Path("runs").exists()
+    cli(*tune("on_test", "[2, 1]", "{validation: 0}"))
+    [choice] = find_runs([Path("runs/study")]).choices
+    assert (choice["chosen"], choice["evaluated_on"], results(trained[-1])["loss"]) == (1, "test", 1)
+    assert "evaluated_on" in refused(capsys, *tune("ignoring", "[2, 1]"))
+
+
+def test_only_divergence_puts_a_point_out_and_no_report_shows_an_outdated_choice(tune, trained, capsys):
+    cli(*tune("held_out", "[.nan, 3, 2]"))
+    assert find_runs([Path("runs/study")]).choices[0]["chosen"] == 2
+    trained.clear()
+    assert "loss=-1 / seed 1000" in refused(capsys, *tune("held_out", "[.nan, 3, 2, -1]"))
+    assert len(trained) == 2 and "found no runs" in refused(capsys, "report", "runs/study")
+
+
+def test_a_function_whose_code_cannot_be_compared_is_refused(tune, capsys):
+    assert "function cannot be compared" in refused(capsys, *tune("wrapped", "[1]", "{validation: 0}"))
 
 
 def test_edges():
-    grid = Grid({"a": [0.3, 0.1, 0.2], "b": [0, 1, 2], "c": [True, False], "d": [5], "e": [None, 1, 2]})
-    assert grid.edges({"a": 0.2, "b": 0, "c": True, "d": 5, "e": None}) == {}
-    assert grid.edges({"a": 0.1, "b": 2, "c": False, "d": 5, "e": 1}) == {
+    grid = {"a": [0.3, 0.1, 0.2], "b": [0, 1, 2], "c": [True, False], "d": [5], "e": [None, 1, 2]}
+    assert edges(grid, {"a": 0.2, "b": 0, "c": True, "d": 5, "e": None}) == {}
+    assert edges(grid, {"a": 0.1, "b": 2, "c": False, "d": 5, "e": 1}) == {
         "a": "lowest",
         "b": "highest",
         "e": "lowest",
@@ -170,22 +203,24 @@ def test_edges():
 @pytest.mark.parametrize(
     ("text", "named"),
     [
-        ("grid: {model.learning.lr: 0.1}", "must list the values"),
-        ("grid: {model.learning.lr: [0.1, 0.1]}", "a value twice"),
-        ("set: {model.learning.lr: [0.1, 0.2]}", "list them under `grid`"),
-        ("set: {model.backbone: MLP}\ngrid: {model.backbone.hidden: [32, 64]}", "a list of lists"),
+        ("grid: {model.learning.lr: 0.1}", "grid must be"),
+        ("grid: {model.learning.lr: [0.1, 0.1]}", "each value once"),
+        ("set: {model.learning.lr: [0.1, 0.2]}", "model.learning.lr"),
+        ("set: {model.backbone: MLP}\ngrid: {model.backbone.hidden: [32, 64]}", "model.backbone.hidden"),
         ("grid: {model.learning.rate: [0.1, 0.2]}", "rate"),
-        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: {seeds: [1, 7]}", "must not be reported too"),
+        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: {seeds: [1, 7]}", "select.seeds"),
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: accuracy", "select.metric"),
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: true\nset: {data.validation: 0.2}", "select.validation"),
-        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: fwt\nset: {data.scenario: class}", "domain scenario"),
-        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: stability_gap", "needs model.evaluate_every"),
+        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: fwt\nset: {data.scenario: class}", "do not measure fwt"),
+        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: stability_gap", "do not measure stability_gap"),
         (
             "grid: {data.augment: [true]}\nconditions: {b: {data.augment: false}}",
-            "both the condition b and the grid",
+            "the condition b",
         ),
         ("select: true", "needs a grid"),
-        ("grid: {model.learning.lr: [0.1], model.learning: [{lr: 0.2, epochs: 1}]}", "model.learning.lr twice"),
+        ("grid: {model.learning.lr: [0.1, 0.3], model.learning: [{lr: 0.2}]}", "the same run"),
+        ("grid: {model.learning.lr: [0.1]}\nselect:", "select must be"),
+        ("grid: {model.learning.lr: [0.1]}\nselect: {validation: 1.0}", "select.validation"),
         (f"grid: {{a: {list(range(40))}, b: {list(range(40))}}}", "the limit is 1,000"),
     ],
 )

@@ -1,7 +1,6 @@
 """Finding runs on disk, and telling which variant each belongs to."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import Any
 
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.naming import distinguishing, flatten_results, with_added_settings
-from cl_replay.files import read_json, write_json
+from cl_replay.files import read_json
 from cl_replay.results_file import RESULTS, read_results, results_in
 
 MANIFEST = "sweep.json"
@@ -19,6 +18,11 @@ SELECTION_FORMAT = 1
 TUNING = "tuning"
 """The folder, within a sweep's, of the runs that `select` chooses by."""
 LOG = "output.log"
+DIVERGED = "diverged"
+"""An empty file in the folder of a run that NaN or infinity ended."""
+SLURM_JOB = "slurm-job"
+JOB_FILES = (".job-", LOG, SLURM_JOB)
+"""The names of the files that a sweep puts in a run's folder before it trains begin with these."""
 
 
 @dataclass
@@ -44,44 +48,38 @@ class Found:
 def state_of(folder: Path) -> str:
     if results_in(folder).get("complete"):
         return "finished"
+    if (folder / DIVERGED).exists():
+        return "diverged"
     return "unfinished" if (folder / "last.ckpt").exists() else "new"
 
 
-def log_of(folder: Path) -> list[str]:
-    log = folder / LOG
-    return log.read_text("utf-8", errors="replace").strip().splitlines() if log.exists() else []
-
-
 def has_diverged(folder: Path) -> bool:
-    """Whether NaN or infinity ended the run. The engine then says "diverged", wherever it first saw them."""
-    errors = [line for line in log_of(folder) if line.startswith("error: ")]  # A logger may print after them.
-    says_so = any("diverged" in re.split(r"[\s,:;()]+|\.\B", line) for line in errors[-1:])
-    return says_so and state_of(folder) != "finished"
+    return state_of(folder) == "diverged"
 
 
 def find_runs(paths: Sequence[Path]) -> Found:
     """A sweep's folder gives the runs of its current settings; any other folder, every run below it."""
     found = Found([], None, [])
-    for path in paths:
-        require(path.exists(), f"there is no folder at {path}")
-    folders = [path.resolve() if path.is_dir() else path.resolve().parent for path in paths]
-    sweeps = list(dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob(MANIFEST))))
+    sweeps = _folders_with(MANIFEST, paths)
     shown = [sweep for sweep in sweeps if not (sweep.name == TUNING and sweep.parent in sweeps)]
     for sweep in shown:
         is_unique = [each.name for each in shown].count(sweep.name) == 1
         name = sweep.name if is_unique else sweep.relative_to(os.path.commonpath(shown)).as_posix()
         _add_sweep(found, sweep, name if len(shown) > 1 else "")
-    below = dict.fromkeys(file.parent for folder in folders for file in sorted(folder.rglob(RESULTS)))
+    below = _folders_with(RESULTS, paths)
     loose = {f: results for f in below if f.parent not in sweeps and (results := _try(f, found.problems))}
     found.records += _name_by_settings(loose)
     require(found.records, f"found no runs in {', '.join(map(str, paths))}. {' '.join(found.problems)}".strip())
     return found
 
 
-def supersede_selection(sweep: Path) -> None:
-    """Until the tuning runs have finished, a report shows the earlier choice, and must say so."""
-    if (file := sweep / SELECTION).exists():
-        write_json(file, read_json(file, SELECTION_FORMAT, {"choices"}) | {"superseded": True})
+def _folders_with(name: str, paths: Sequence[Path]) -> list[Path]:
+    """The folders at or below these paths that hold a file of this name. A path to a file stands for its folder."""
+    files = []
+    for path in map(Path.resolve, paths):
+        require(path.exists(), f"there is no folder at {path}")
+        files += sorted((path if path.is_dir() else path.parent).rglob(name))
+    return list(dict.fromkeys(file.parent for file in files))
 
 
 def _add_sweep(found: Found, sweep: Path, prefix: str) -> None:
@@ -97,8 +95,6 @@ def _add_sweep(found: Found, sweep: Path, prefix: str) -> None:
     if (sweep / SELECTION).exists():
         selection = read_json(sweep / SELECTION, SELECTION_FORMAT, {"choices"})
         found.choices += [choice | {"condition": condition(choice)} for choice in selection["choices"]]
-        if selection.get("superseded"):
-            found.problems.append(f"{sweep.name} is being tuned anew, and these runs are of its earlier choice.")
 
 
 def _try(folder: Path, problems: list[str]) -> dict[str, Any] | None:

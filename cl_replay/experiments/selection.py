@@ -4,61 +4,69 @@ import math
 from typing import Any
 
 from cl_replay.errors import require
-from cl_replay.experiments.estimates import ROUNDING, Estimate
-from cl_replay.experiments.grid import Grid
+from cl_replay.experiments.estimates import ROUNDING
+from cl_replay.experiments.grid import Grid, edges, label, point_name, points
+from cl_replay.experiments.job import Run
 from cl_replay.experiments.statistics import value
-from cl_replay.experiments.sweep import Run, Sweep
+from cl_replay.experiments.sweep import Select, Sweep
 from cl_replay.metric_table import metric_named, metrics_of
-from cl_replay.results_file import RESULTS, read_results
+from cl_replay.results_file import results_in
+
+Choice = dict[str, Any]
+"""What was tried and chosen for one variant in one condition, as `selection.json` holds it."""
 
 
-def choose(sweep: Sweep, tuning_runs: list[Run]) -> list[dict[str, Any]]:
-    """The choice for each condition and each variant with a grid, as `selection.json` holds it."""
-    failed = [run for run in tuning_runs if run.state != "finished" and not run.diverged]
-    require(
-        not failed,
-        f"{len(failed)} of {len(tuning_runs)} tuning runs did not finish, so nothing was chosen. "
-        "The same command tries them again.",
-    )
+def choose(sweep: Sweep, tuning_runs: list[Run]) -> list[Choice]:
     by_name: dict[tuple[str, str], list[Run]] = {}
     for run in tuning_runs:
+        require(
+            run.state in ("finished", "diverged"),
+            f"the tuning run {run.name} did not finish, so nothing was chosen. The same command tries it again.",
+        )
         by_name.setdefault((run.condition, run.variant), []).append(run)
     choices = []
     for condition in sweep.conditions:
         for variant, grid in sweep.grids.items():
-            if grid.values:
-                runs = [by_name[condition, grid.name(variant, point)] for point in grid.points()]
-                choice = _best(variant, grid, runs, sweep.select.metric if sweep.select else None)
-                choices.append({"condition": condition, "variant": variant, **choice})
+            runs = [by_name[condition, point_name(variant, point)] for point in points(grid)]
+            choice = {"condition": condition, "variant": variant, "seeds": sweep.tuning_seeds}
+            choices.append(choice | _best(variant, grid, runs, sweep.select))
     return choices
 
 
-def _best(variant: str, grid: Grid, runs: list[list[Run]], key: str | None) -> dict[str, Any]:
+def _best(variant: str, grid: Grid, runs: list[list[Run]], select: Select) -> Choice:
     """`runs` has a list for each point. One that diverged with any seed is out. Of equals the first wins."""
-    points = grid.points()
-    results = {
-        number: [read_results(run.folder / RESULTS) for run in own]
-        for number, own in enumerate(runs)
-        if not any(run.diverged for run in own)
+    finished = [run for own in runs for run in own if run.state == "finished"]
+    require(finished, f"every point of {variant} diverged: try lower learning rates")
+    first = results_in(finished[0].folder)
+    require(
+        first.get("evaluated_on") != "test" or not select.validation,
+        f"the tuning runs of {variant} were measured on test data: use `validation`, and record it as evaluated_on",
+    )
+    metric = metric_named(select.metric, metrics_of([first]))
+    scores = [
+        [value(results_in(run.folder), metric) if run.state == "finished" else math.nan for run in own]
+        for own in runs
+    ]
+    # Every point has as many seeds, so sums rank as means do. A score that is not finite has diverged too.
+    totals = {number: metric.sign * sum(own) for number, own in enumerate(scores) if math.isfinite(sum(own))}
+    require(totals, f"select.metric: no point of {variant} has a finite {metric.key} with every seed")
+    best = [number for number in totals if math.isclose(totals[number], max(totals.values()), rel_tol=ROUNDING)]
+    is_tie = 1 < len(best) == len(totals)
+    tried = [
+        {"settings": point, "label": label(point), "scores": scores[number] if number in totals else None}
+        for number, point in enumerate(points(grid))
+    ]
+    # A report needs these to know the metric.
+    facts = {
+        key: first[key]
+        for key in first
+        if key in ("measure", "further_metrics", "higher_is_better", "evaluated_on")
     }
-    require(results, f"every point of {variant} diverged: try lower learning rates")
-    first = next(iter(results.values()))
-    measure, metric = first[0]["measure"], metric_named(key, metrics_of(first))
-    estimates = {number: Estimate.of([value(each, metric) for each in own]) for number, own in results.items()}
-    # A score that is NaN or infinite has diverged too, if other points have a number for it.
-    estimates = {number: each for number, each in estimates.items() if math.isfinite(each.mean)}
-    require(estimates, f"select.metric: the runs of {variant} do not measure {metric.key}")
-    top = max(metric.sign * each.mean for each in estimates.values())
-    best = next(n for n, each in estimates.items() if math.isclose(metric.sign * each.mean, top, rel_tol=ROUNDING))
-    tried = []
-    for number, point in enumerate(points):
-        scores = [value(each, metric) for each in results[number]] if number in estimates else None
-        tried.append({"settings": point, "label": grid.label(point), "scores": scores})
-    seeds = [run.seed for run in runs[0]]
-    found = {"measure": measure, "metric": metric.key, "seeds": seeds, "chosen": best}
-    found |= {
-        key: first[0][key] for key in ("further_metrics", "higher_is_better", "evaluated_on") if key in first[0]
+    return facts | {
+        "watched": list(first.get("watched", ())),
+        "metric": metric.key,
+        "chosen": best[0],
+        "edges": {} if is_tie else edges(grid, points(grid)[best[0]]),
+        "is_tie": is_tie,
+        "tried": tried,
     }
-    found |= {"watched": list(first[0]["watched"])} if "watched" in first[0] else {}
-    is_tie = len(estimates) > 1 and not Estimate.of([each.mean for each in estimates.values()]).deviation
-    return found | {"edges": {} if is_tie else grid.edges(points[best]), "is_tie": is_tie, "tried": tried}

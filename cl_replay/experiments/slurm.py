@@ -1,6 +1,7 @@
 """Carrying out a sweep's runs on Slurm."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,25 +12,25 @@ from pathlib import Path
 from typing import Any
 
 from cl_replay.errors import UsageError, require
-from cl_replay.experiments.sweep import Run
-from cl_replay.experiments.workers import Worker
+from cl_replay.experiments.job import Run
+from cl_replay.experiments.runs import SLURM_JOB
 from cl_replay.files import write_text
 
-JOB_ID = "slurm-job"
 DEFAULTS = {"time": 24 * 60, "job_name": "cl-replay"}
+OF_THIS_JOB = "SLURM_(?!CONF)|SLURMD_|SRUN_|SUBMITIT_"
 
 
 class SlurmJob:
     def __call__(self, run: Run) -> None:
-        worker = Worker(dict(os.environ), forks=False)
+        process = run.start("spawn", {})  # In this process, submitit handles the signals.
         try:
-            code = worker.train(run)
+            process.join()
         finally:
-            worker.stop()
-        if code in (143, -signal.SIGTERM):
+            process.terminate()
+        if process.exitcode in (143, -signal.SIGTERM):
             time.sleep(600)  # Pre-empted. Ending now would count as a failure, which Slurm does not requeue.
-        if code:
-            raise RuntimeError(run.last_words(code))
+        if process.exitcode:
+            raise RuntimeError(run.failure(process.exitcode))
 
     def checkpoint(self, run: Run) -> Any:
         """Tells submitit to requeue at the time limit too. The run's own checkpoint holds its state."""
@@ -38,13 +39,13 @@ class SlurmJob:
         return DelayedSubmission(self, run)
 
 
-def submit(runs: list[Run], root: Path, settings: dict[str, Any], announce: Callable[[str], None]) -> None:
+def submit(runs: list[Run], root: Path, settings: dict[str, Any]) -> str:
+    """Submits the runs that are not in the queue as one array, and says how many they are."""
     queued = _queued()
-    due = [run for run in runs if _job_of(run.folder) not in queued]
-    jobs = _submitted(root, settings, SlurmJob(), due)
-    for run, job in zip(due, jobs, strict=True):
-        write_text(run.folder / JOB_ID, job)
-    announce(f"Submitted {len(due)} runs; {len(runs) - len(due)} were in the queue already.")
+    due = {run.folder: run for run in runs if _job_of(run.folder) not in queued}
+    if due:
+        _submit(root, settings, SlurmJob(), due)
+    return f"Submitted {len(due)} runs; {len(runs) - len(due)} were in the queue already."
 
 
 def submit_after(runs: list[Run], root: Path, settings: dict[str, Any], arguments: list[str]) -> None:
@@ -52,30 +53,29 @@ def submit_after(runs: list[Run], root: Path, settings: dict[str, Any], argument
     queued = _queued()
     if _job_of(root) in queued:
         subprocess.run(["scancel", _job_of(root)], check=False)
-    arrays = sorted({job.partition("_")[0] for run in runs if (job := _job_of(run.folder)) in queued})
-    after = {"dependency": ":".join(["afterany", *arrays])} if arrays else {}
-    [job] = _submitted(root, settings | after, _command, [arguments])
-    write_text(root / JOB_ID, job)
+    arrays = {job.partition("_")[0] for run in runs if (job := _job_of(run.folder)) in queued}
+    after = {"dependency": f"afterany:{':'.join(arrays)}"} if arrays else {}
+    _submit(root, settings | after, _command, {root: arguments})
 
 
 def _command(arguments: list[str]) -> None:
-    from submitit.helpers import clean_env
-
     if os.environ.get("SLURM_PROCID", "0") == "0":
-        kept = {name: value for name, value in os.environ.items() if name.startswith(("SLURM_CONF", "SBATCH_"))}
-        with clean_env():  # The jobs that it submits would inherit this one's variables.
-            subprocess.run([sys.executable, "-m", "cl_replay", *arguments], check=True, env=os.environ | kept)
+        # The jobs that it submits would inherit this one's variables.
+        kept = {name: value for name, value in os.environ.items() if not re.match(OF_THIS_JOB, name)}
+        subprocess.run([sys.executable, "-m", "cl_replay", *arguments], check=True, env=kept)
 
 
-def _submitted(root: Path, settings: dict[str, Any], job: Callable[[Any], None], inputs: list[Any]) -> list[str]:
+def _submit(root: Path, settings: dict[str, Any], job: Callable[[Any], None], inputs: dict[Path, Any]) -> None:
+    """Submits a job for each input, and writes its id into that input's folder."""
     try:
         import submitit
     except ImportError as error:
         raise UsageError("--slurm needs submitit: pip install '.[slurm]' in a clone of cl_replay") from error
     executor = submitit.SlurmExecutor(root / "slurm", max_num_timeout=100)
     try:
-        executor.update_parameters(**{**DEFAULTS, **settings})
-        return [each.job_id for each in executor.map_array(job, inputs)] if inputs else []
+        executor.update_parameters(**DEFAULTS | settings)
+        for folder, submitted in zip(inputs, executor.map_array(job, inputs.values()), strict=True):
+            write_text(folder / SLURM_JOB, submitted.job_id)
     except (ValueError, submitit.core.utils.FailedJobError) as error:
         raise UsageError(f"slurm: {error}") from error
 
@@ -89,4 +89,4 @@ def _queued() -> set[str]:
 
 
 def _job_of(folder: Path) -> str:
-    return (folder / JOB_ID).read_text() if (folder / JOB_ID).exists() else ""
+    return (folder / SLURM_JOB).read_text() if (folder / SLURM_JOB).exists() else ""

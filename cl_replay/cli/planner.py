@@ -1,0 +1,150 @@
+"""Turns a sweep into runs. Each variant is parsed as `fit` would parse it, so mistakes are refused at once."""
+
+import os
+import re
+from dataclasses import dataclass
+from itertools import combinations, product
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cl_replay.cli.arguments import configs_first
+from cl_replay.errors import UsageError, require
+from cl_replay.experiments.function import resolve_function, settings_of
+from cl_replay.experiments.grid import Settings, as_text
+from cl_replay.experiments.identity import Config, Folders, Resolved, ResolvedFit
+from cl_replay.experiments.job import Run
+from cl_replay.experiments.runs import TUNING
+from cl_replay.experiments.selection import Choice
+from cl_replay.experiments.sweep import MAX_RUNS, Sweep
+from cl_replay.metric_table import METRICS, metrics_for
+
+
+@dataclass
+class Planner:
+    sweep: Sweep
+    root: Path
+    """The sweep's folder."""
+
+    def tuning_runs(self) -> list[Run]:
+        return self._runs(self.sweep.candidates, {}, is_tuning=True)
+
+    def reported_runs(self, choices: list[Choice]) -> list[Run]:
+        """The runs that the table shows. A variant that is tuned has none until its point is chosen."""
+        chosen = {(x["condition"], x["variant"]): x["tried"][x["chosen"]]["settings"] for x in choices}
+        variants = {
+            name: own for name, own in self.sweep.variants.items() if choices or name not in self.sweep.grids
+        }
+        return self._runs(variants, chosen, is_tuning=False)
+
+    def _runs(self, variants: dict[str, Settings], chosen: dict[Any, Settings], is_tuning: bool) -> list[Run]:
+        """The runs of these variants in every condition. They come seed by seed, so that pairs finish early."""
+        seeds = self.sweep.tuning_seeds if is_tuning else self.sweep.seeds
+        cells = list(product(self.sweep.conditions, variants))
+        require(len(cells) * len(seeds) <= MAX_RUNS, f"a sweep has at most {MAX_RUNS:,} runs")
+        folders, runs = Folders(self.root / TUNING if is_tuning else self.root), []
+        for condition, variant in cells:
+            own = variants[variant] | chosen.get((condition, variant), {})
+            name = " / ".join(filter(None, [condition, variant]))
+            label = re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "run"
+            try:
+                found = self._resolve(name, self.sweep.conditions[condition], own, is_tuning)
+                for seed in seeds:
+                    folder = folders.find(found, seed, label)
+                    runs.append(Run(condition, variant, seed, found.config, folder, found.stamps))
+            except UsageError as error:
+                raise UsageError(f"variant {name}: {error}") from error
+        return sorted(runs, key=lambda run: run.seed)
+
+    def _resolve(self, name: str, condition: Settings, own: Settings, is_tuning: bool) -> Resolved:
+        """Later settings win, and the command line beats them all."""
+        file = self.sweep.file
+        if not file.function:
+            return self._resolve_fit(name, [{"config": file.base} | file.set, condition, own], is_tuning)
+        settings = file.set | condition | own | settings_of(self.sweep.flags)
+        validation = self.sweep.select.validation if is_tuning else None
+        return resolve_function(file.function, self.sweep.path.parent, settings, validation)
+
+    def _resolve_fit(self, name: str, layers: list[Settings], is_tuning: bool) -> Resolved:
+        from lightning.pytorch import seed_everything
+
+        from cl_replay.cli.parser import StreamCLI
+
+        flags = [flag for layer in layers for flag in self._flags(layer)]
+        cli = StreamCLI("fit", "", flags + configs_first(self.sweep.flags), in_order=True)
+        self._require_sweepable(cli.config)
+        data = cli.config["data"]
+        # Another seed of a RegressionStream draws other samples, and its errors are exact.
+        if is_tuning and data["class_path"] != "cl_replay.data.RegressionStream":
+            require(
+                "init_args.validation" in data, f"select needs a validation split, which {data.class_path} lacks"
+            )
+            data["init_args.validation"] = self.sweep.select.validation
+        config = yaml.safe_load(cli.config_text())
+        if is_tuning:
+            _require_measured(self.sweep.select.metric, config)
+        job_type = f"{self.sweep.path.stem} tuning" if is_tuning else self.sweep.path.stem
+        config["wandb_args"] = {"group": name, "job_type": job_type} | config["wandb_args"]
+
+        def build_stream(seed: int) -> Any:
+            seed_everything(seed, verbose=False)
+            return cli.build("data")
+
+        cli.build("model")  # Only to refuse bad settings before any run starts.
+        return ResolvedFit(config, build_stream)
+
+    def _flags(self, layer: Settings) -> list[str]:
+        """Configs come first, so that flags beat them."""
+        require("seed_everything" not in layer, "a sweep sets seed_everything itself")
+        configs, flags = layer.get("config") or [], []
+        for name in configs if isinstance(configs, list) else [configs]:
+            beside = self.sweep.path.parent / str(name)
+            flags.append(f"--config={beside if beside.is_file() else name}")
+        return flags + [f"--{key}={as_text(value)}" for key, value in layer.items() if key != "config"]
+
+    def _require_sweepable(self, config: Any) -> None:
+        for flag in ("ckpt_path", "run_dir", "trainer.fast_dev_run"):
+            require(not config[flag], f"{flag} is for a single run: use it with cl-replay fit")
+        require(
+            not (config["wandb"] and (config["wandb_args"].get("id") or os.environ.get("WANDB_RUN_ID"))),
+            "with one id, all runs would write into one W&B run: unset WANDB_RUN_ID and wandb_args.id",
+        )
+        require(
+            len(self.sweep.seeds) == 1 or None in map(config.get, ["model.init_args.seed", "data.init_args.seed"]),
+            "model.seed and data.seed are both set, so every seed would be the same run: unset one",
+        )
+        require(
+            not (self.sweep.grids and config.get("data.init_args.validation")),
+            "select tunes on its own split and reports on the test set: set select.validation, not data.validation",
+        )
+
+
+def require_distinct(runs: list[Run]) -> None:
+    """Refuses two variants or conditions that are the same, which shows that a setting has no effect."""
+    variants: dict[tuple[str, Path], str] = {}
+    folders: dict[str, list[Path]] = {}
+    for run in runs:
+        first = variants.setdefault((run.condition, run.folder), run.variant)
+        require(first == run.variant, f"the variants {first} and {run.variant} come to the same run: drop one")
+        folders.setdefault(run.condition, []).append(run.folder)
+    for first, second in combinations(folders, 2):
+        require(folders[first] != folders[second], f"the conditions {first} and {second} come to the same runs")
+
+
+def _require_measured(key: str | None, config: Config) -> None:
+    """Refuses a metric that the settings rule out. A benchmark chooses its own scenario."""
+    model, scenario = config["model"]["init_args"], config["data"]["init_args"].get("scenario")
+    require(model.get("evaluate") != "never", "select needs model.evaluate, which is never")
+    asked = dict.fromkeys(re.findall(r"\w+", str(model.get("metrics") or "")), True)
+    measured = [
+        metric.key
+        for metric in (*metrics_for("accuracy", asked), *METRICS["error"])
+        if (not scenario or metric.exists_in(scenario))
+        and (metric.also_takes != "during" or model.get("evaluate_every"))
+    ]
+    require(
+        key in (None, *measured),
+        f"select.metric: with this data.scenario, model.metrics and model.evaluate_every, runs do not measure "
+        f"{key}. Choose from {', '.join(measured)}",
+    )
