@@ -1,10 +1,12 @@
 """The source files that users' code may run, found without running any."""
 
 import ast
+import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import accumulate, product
 from pathlib import Path
 
 LIBRARIES = {
@@ -26,16 +28,19 @@ def with_imports(files: set[Path]) -> set[Path]:
 
 def files_named(name: str, importer: Path) -> Iterator[Path]:
     """What `import name` could run: the module and the packages above it. Leading dots make it relative."""
-    parts, dots = name.lstrip(".").split("."), len(name) - len(name.lstrip("."))
-    folders = list(importer.parents[max(dots - 1, 0) :][:1])
-    if not dots and parts[0] in LIBRARIES:
+    top, dots = name.partition(".")[0], len(name) - len(name.lstrip("."))
+    if top in LIBRARIES:
         return
+    paths = list(accumulate(filter(None, name.split(".")), posixpath.join))
+    folders = [importer.parent]
+    if dots:
+        folders, paths = list(importer.parents[dots - 1 : dots]), ["__init__", *paths]
     with suppress(ValueError):  # Raised for a module that has no spec.
-        if not dots and parts[0] and (spec := find_spec(parts[0])):
+        if top and (spec := find_spec(top)):
             folders += [Path(each).parent for each in spec.submodule_search_locations or [spec.origin or ""]]
-    for path in ["__init__"] * dots + ["/".join(parts[: count + 1]) for count in range(len(parts))]:
-        for folder in folders if path else ():
-            yield from (*folder.glob(f"{path}.py"), *folder.glob(f"{path}/__init__.py"))
+    for folder, path in product(folders, paths):
+        yield from folder.glob(f"{path}.py")
+        yield from folder.glob(f"{path}/__init__.py")
 
 
 def installed_package(file: Path) -> Path | None:

@@ -64,7 +64,7 @@ class Sweep:
         self.grids: dict[str, Grid] = {}
         for variant, written in file.variants.items():
             own = dict(written or {})
-            grid = self._grid(variant, own, own.pop("grid", {}))
+            grid = self._grid(variant, own, own.pop("grid", None) or {})
             at_points = {point_name(variant, point): own | point for point in points(grid)}
             if grid and file.select is not False:
                 self.variants[variant], self.grids[variant] = own, grid
