@@ -3,6 +3,7 @@ model:
   class_path: cl_replay.training.Regressor
   init_args:
     replay: Concurrent
+    ridge: 3000 # The best of 100 to 10,000 on held-out training images, with the seeds 1000 and 1001.
     buffer:
       class_path: PerClass
       init_args: {samples: 25}

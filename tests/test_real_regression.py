@@ -105,6 +105,12 @@ def test_only_the_outlier_flips_and_no_image_is_used_twice():
         fit(Regressor(Hybrid(TrueGap())), stream)
 
 
+@pytest.mark.real_data
+def test_the_mnist_preset_beats_a_constant():
+    cli("fit", "--config=linear-mnist", "--run_dir=run")
+    assert results("run")["generalization"] < 0.95 and not results("run")["notes"]
+
+
 def test_a_backbones_features_take_the_place_of_the_pixels(monkeypatch):
     monkeypatch.setattr(Pretrained, "build", lambda self, shape: torch.nn.AvgPool2d(2))
     pooled, pixels = (images(random_features=None, backbone=each).test[0].x for each in (Pretrained(), None))

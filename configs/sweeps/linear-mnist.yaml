@@ -1,5 +1,6 @@
 # When does each plan beat concurrent replay? Over the model's size, and whether task 1 has the opposite targets.
 base: linear-mnist
+set: {model.ridge: null} # The exact theory has no ridge, so only the last variant has one.
 seeds: 10
 select: true
 baseline: concurrent
