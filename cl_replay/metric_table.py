@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from more_itertools import nth
 
 from cl_replay.errors import require
 
@@ -33,21 +34,17 @@ def average_accuracy(matrix: "Tensor") -> "Tensor":
 
 def incremental_accuracy(matrix: "Tensor") -> "Tensor":
     """The mean of ACC after each task, the first included."""
-    return (matrix.tril().sum(1) / matrix.new_ones(len(matrix)).cumsum(0)).mean()
+    return incremental_pooled_accuracy(matrix, [1] * len(matrix))
 
 
 def pooled_accuracy(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
     """The accuracy over all test samples of the tasks so far."""
-    if not test_sizes:
-        return matrix.new_tensor(math.nan)
     sizes = matrix.new_tensor(test_sizes[: len(matrix)])
     return (matrix[-1, : len(matrix)] * sizes).sum() / sizes.sum()
 
 
 def incremental_pooled_accuracy(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
     """The mean of pooled accuracy after each task, the first included."""
-    if not test_sizes:
-        return matrix.new_tensor(math.nan)
     sizes = matrix.new_tensor(test_sizes[: len(matrix)])
     return ((matrix[:, : len(matrix)].tril() * sizes).sum(1) / sizes.cumsum(0)).mean()
 
@@ -75,16 +72,13 @@ def forgetting(matrix: "Tensor") -> "Tensor":
 
 def forward_transfer(matrix: "Tensor", untrained: "Tensor | Sequence[float]") -> "Tensor":
     """The mean of `R[t - 1][t] - untrained[t]` over `0 < t <= T`."""
-    if not len(untrained):
-        return matrix.new_tensor(math.nan)
     before = matrix.new_tensor([float(x) for x in untrained[1 : len(matrix)]])
     return (matrix.diagonal(1)[: len(matrix) - 1] - before).mean()
 
 
 def anytime_accuracy(matrix: "Tensor", during: Sequence[dict[str, Any]]) -> "Tensor":
     """The mean, over the evaluations inside tasks, of the mean accuracy on the tasks so far."""
-    means = [np.mean(each["row"]) for each in during if each["task"] < len(matrix)]
-    return matrix.new_tensor(np.mean(means) if means else math.nan)
+    return matrix.new_tensor([np.mean(each["row"]) for each in during if each["task"] < len(matrix)]).mean()
 
 
 def stability_gap(matrix: "Tensor", during: Sequence[dict[str, Any]]) -> "Tensor":
@@ -139,7 +133,10 @@ class Metric:
         return self.exists_in(scenario) and self.shown_in in (None, scenario)
 
     def of(self, matrix: "Tensor", facts: dict[str, Any]) -> "Tensor":
-        return self.formula(matrix, facts.get(self.also_takes) or {}) if self.also_takes else self.formula(matrix)
+        if not self.also_takes:
+            return self.formula(matrix)
+        fact = facts.get(self.also_takes)
+        return self.formula(matrix, fact) if fact else matrix.new_tensor(math.nan)
 
     @property
     def unit(self) -> int:
@@ -156,10 +153,14 @@ def _oriented(formula: Callable[..., "Tensor"], sign: int) -> Callable[..., "Ten
     return lambda matrix, *others: formula(sign * matrix, *([sign * x for x in each] for each in others))
 
 
-def _watched(name: str, is_change: bool, matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
-    values = [*watched.get(name, []), *[None] * (len(matrix) + 1)]
-    before, now = values[0] if is_change else 0.0, values[len(matrix)]
-    return matrix.new_tensor(math.nan if before is None or now is None else now - before)
+def _watched(name: str, matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
+    """A watched set's scores begin with the one before the first task."""
+    score = nth(watched.get(name, []), len(matrix))
+    return matrix.new_tensor(math.nan if score is None else score)
+
+
+def _watched_change(name: str, matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
+    return _watched(name, matrix, watched) - _watched(name, matrix[:0], watched)
 
 
 def own_metrics(measure: str, higher_is_better: bool) -> list[Metric]:
@@ -177,15 +178,11 @@ def own_metrics(measure: str, higher_is_better: bool) -> list[Metric]:
 
 def watched_metrics(name: str, score: Metric) -> list[Metric]:
     """For a set that is never trained on: its latest score, and that minus its score before the first task."""
-    own, key = partial(replace, score, also_takes="watched", title="", of_last_row=False), f"{score.key}_{name}"
+    key, label = f"{score.key}_{name}", f"{name} {score.label}"
+    own = partial(Metric, also_takes="watched", sign=score.sign, in_percent=score.in_percent)
     return [
-        own(key=key, label=f"{name} {score.label}", formula=partial(_watched, name, False)),
-        own(
-            key=f"{key}_change",
-            label=f"change of {name} {score.label}",
-            formula=partial(_watched, name, True),
-            headline=False,
-        ),
+        own(key, label, partial(_watched, name), headline=True),
+        own(f"{key}_change", f"change of {label}", partial(_watched_change, name)),
     ]
 
 
@@ -193,10 +190,8 @@ def _on_request(name: str, higher_is_better: bool = True) -> list[Metric]:
     """For a name in `model.metrics`: its final value, and its transfer."""
     label, matrix, sign = NAMED_METRICS.get(name, name), f"matrix_{name}", 1 if higher_is_better else -1
     own = partial(Metric, matrix=matrix, on_request=name, sign=sign, in_percent=name in NAMED_METRICS)
-    final, transfer = (
-        partial(own, of_last_row=True),
-        own(f"{name}_bwt", f"BWT of {label}", _oriented(backward_transfer, sign), sign=1),
-    )
+    final = partial(own, of_last_row=True)
+    transfer = own(f"{name}_bwt", f"BWT of {label}", _oriented(backward_transfer, sign), sign=1)
     if name == "top5":
         pooled = final("top5_pooled", f"pooled {label}", pooled_accuracy, also_takes="test_sizes")
         return [final(name, label, average_accuracy, headline=True), pooled, transfer]

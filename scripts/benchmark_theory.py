@@ -8,7 +8,7 @@ import numpy as np
 
 from cl_replay import Concurrent, Sequential
 from cl_replay.linear import EqualGaps, Problem, expected_errors, simulate
-from cl_replay.linear.curves import curve
+from cl_replay.linear.analysis import curve
 from cl_replay.replay import TaskBalanced
 
 GAPS = np.linspace(0, 2, 11).tolist()
@@ -54,7 +54,7 @@ def main() -> None:
     print(f"peak memory so far: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.0f} MB")
 
     ours, rows = timed(
-        lambda: [row for s in STRATEGIES for row in curve(s, buffer, Problem(), "gap", GAPS, trials)]
+        lambda: [row for s in STRATEGIES for row in curve(s, (buffer, Problem()), "gap", GAPS, trials)]
     )
     loop, means = timed(lambda: by_loop(GAPS, trials))
     print(f"Figure 2: simulator {ours:.1f} s, loop {loop:.1f} s, ratio {loop / ours:.1f}")

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import compare
 from cl_replay.metric_table import metric_named
-from cl_replay.reporting.panels import difference_panel
+from cl_replay.reporting.panels import differences
 from cl_replay.reporting.plots import draw_differences
 
 ROOT = Path(__file__).parent.parent
@@ -24,7 +24,7 @@ if __name__ == "__main__":
     figure = Figure(figsize=(11.5, 5.6), layout="constrained")
     for axes, (study, key, title) in zip(figure.subplots(2, 2).flat, PANELS, strict=True):
         [comparison] = compare(find_runs([ROOT / "results" / study])).comparisons
-        marks = draw_differences(axes, difference_panel(comparison, metric_named(key, comparison.metrics)))
+        marks = draw_differences(axes, differences(comparison, metric_named(key, comparison.metrics)))
         axes.set(title=title, xlabel=f"loss minus that of {comparison.baseline}; lower is better")
     figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=2, frameon=False)
     figure.savefig(ROOT / "docs" / "images" / "language.png", dpi=120)

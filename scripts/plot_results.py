@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Comparison, compare
 from cl_replay.metric_table import METRICS
-from cl_replay.reporting.panels import difference_panel, paired_variants
+from cl_replay.reporting.panels import differences
 from cl_replay.reporting.plots import draw_differences
 
 ROOT = Path(__file__).parent.parent
@@ -21,21 +21,21 @@ def comparisons(sweep: str) -> list[Comparison]:
     return compare(find_runs([ROOT / "results" / sweep])).comparisons
 
 
-def draw(axes: Axes, comparison: Comparison, title: str, published: float | None) -> None:
-    draw_differences(axes, difference_panel(comparison, METRICS["accuracy"][0]))
-    names = [variant.name for variant in paired_variants(comparison)]
+def draw(axes: Axes, comparison: Comparison, title: str, published: float | None) -> dict:
+    """Returns the marks for the legend."""
+    panel = differences(comparison, METRICS["accuracy"][0])
+    marks = draw_differences(axes, panel)
     if published is not None:
-        axes.plot(published, names.index("hybrid") - 0.2, "D", color="C1", ms=5, label="published, at full size")
+        row = list(panel.series).index("hybrid")
+        [marks["published, at full size"]] = axes.plot(published, row - 0.2, "D", color="C1", ms=5)
     axes.set(title=title, xlabel="ACC minus concurrent replay's, in points")
+    return marks
 
 
 def save(name: str, panels: list[tuple[Comparison, str, float | None]], same_rows: bool) -> None:
-    figure = Figure(figsize=(9, 3.2), layout="constrained")
+    figure, legend = Figure(figsize=(9, 3.2), layout="constrained"), {}
     for axes, panel in zip(figure.subplots(1, len(panels), sharex=True, sharey=same_rows), panels, strict=True):
-        draw(axes, *panel)
-    legend = {
-        text: mark for axes in figure.axes for mark, text in zip(*axes.get_legend_handles_labels(), strict=True)
-    }
+        legend |= draw(axes, *panel)
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(ROOT / "docs" / "images" / name, dpi=130)
 

@@ -3,8 +3,9 @@
 import argparse
 from pathlib import Path
 
+from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.runs import find_runs
-from cl_replay.experiments.statistics import Estimate, Variant, compare
+from cl_replay.experiments.statistics import Variant, compare
 from cl_replay.metric_table import METRICS
 from cl_replay.reporting.columns import spread
 
@@ -48,10 +49,10 @@ def main() -> None:
     print("\n| method and memory | seeds | head | nearest mean |\n|---|---|---|---|")
     for name, (head, nearest) in CIFAR.items():
         by_head, by_mean = (found[each].estimates["acc"] for each in (name, f"{name} (NearestMean)"))
-        print(f"| {name} | {by_head.count} | {cell(by_head, head)} | {cell(by_mean, nearest)} |")
+        print(f"| {name} | {len(by_head.values)} | {cell(by_head, head)} | {cell(by_mean, nearest)} |")
     ours = variants("online-cifar100-scr")["SCR 2000"].estimates["acc"]
     print("\n| method and memory | seeds | nearest mean |\n|---|---|---|")
-    print(f"| SCR 2000 | {ours.count} | {cell(ours, '32.8 ± 0.7')} |")
+    print(f"| SCR 2000 | {len(ours.values)} | {cell(ours, '32.8 ± 0.7')} |")
 
 
 if __name__ == "__main__":

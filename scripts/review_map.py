@@ -11,7 +11,7 @@ from cl_replay.experiments.statistics import Comparison, compare
 from cl_replay.linear import Clustered, Problem, expected_errors
 from cl_replay.metric_table import METRICS
 from cl_replay.replay import GivenDissimilar, PerClass
-from cl_replay.reporting.panels import difference_panel, paired_variants
+from cl_replay.reporting.panels import differences
 from cl_replay.reporting.plots import draw_differences
 
 ROOT = Path(__file__).parent.parent
@@ -64,26 +64,29 @@ def table() -> str:
     for comparison, theory in cells():
         base = theory["concurrent"]
         row = [comparison.condition, f"{comparison.variants[0].estimates[G.key].mean:.3f} (*{base:.3f}*)"]
-        for variant in paired_variants(comparison):
-            change = variant.differences[G.key]
-            predicted = f" (*{theory[variant.name] - base:+.3f}*)" if variant.name in theory else ""
-            row.append(f"{change.mean:+.3f} ± {change.high - change.mean:.3f}{predicted}")
+        changes = differences(comparison, G).series
+        for name, series in changes.items():
+            predicted = f" (*{theory[name] - base:+.3f}*)" if name in theory else ""
+            row.append(f"{series[None].mean:+.3f} ± {series[None].margin:.3f}{predicted}")
         rows.append(row)
-    header = ["", "concurrent, G", *(f"Δ {variant.name}" for variant in paired_variants(comparison))]
+    header = ["", "concurrent, G", *(f"Δ {name}" for name in changes)]
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---", *["---:"] * (len(header) - 1)], *rows])
 
 
-def draw_linear(part: SubFigure) -> None:
+def draw_linear(part: SubFigure) -> dict:
+    """Returns the marks for the legend."""
     part.suptitle(
         "Linear regression on MNIST: error minus concurrent replay's. Left of 0 is better.", weight="bold"
     )
     for axes, (comparison, theory) in zip(part.subplots(2, 3, sharey=True).flat, cells(), strict=True):
-        draw_differences(axes, difference_panel(comparison, G))
-        for row, variant in enumerate(paired_variants(comparison)):
-            if variant.name in theory:
-                change = theory[variant.name] - theory["concurrent"]
-                axes.plot(change, row - 0.25, "D", color="C1", ms=5, label="exact theory")
+        panel = differences(comparison, G)
+        marks = draw_differences(axes, panel)
+        for row, name in enumerate(panel.series):
+            if name in theory:
+                change = theory[name] - theory["concurrent"]
+                [marks["exact theory"]] = axes.plot(change, row - 0.25, "D", color="C1", ms=5)
         axes.set(title=comparison.condition, xlabel="")
+    return marks
 
 
 def draw_networks(part: SubFigure) -> None:
@@ -92,16 +95,15 @@ def draw_networks(part: SubFigure) -> None:
     )
     for axes, (sweep, title) in zip(part.subplots(1, 2), NETWORKS.items(), strict=True):
         [comparison] = compare(find_runs([ROOT / "results" / sweep])).comparisons
-        draw_differences(axes, difference_panel(comparison, ACC))
+        draw_differences(axes, differences(comparison, ACC))
         axes.set(title=title, xlabel="")
 
 
 def draw() -> None:
     figure = Figure(figsize=(10, 8), layout="constrained")
     linear, networks = figure.subfigures(2, 1, height_ratios=[5, 3], hspace=0.04)
-    draw_linear(linear)
+    legend = draw_linear(linear)
     draw_networks(networks)
-    legend = {text: mark for mark, text in zip(*linear.axes[0].get_legend_handles_labels(), strict=True)}
     figure.legend(legend.values(), legend.keys(), loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(ROOT / "docs" / "images" / "review-map.png", dpi=110)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
-from support import BASE, OTHER, cli, read_rows, refused, write_sweep
+from support import BASE, OTHER, ROOT, cli, read_rows, refused, write_sweep
 
 SCORES = {
     "base": BASE,
@@ -30,12 +30,12 @@ def test_a_score_against_a_setting_has_a_line_for_each_method(capsys):
     rows = [list(row.values()) for row in read_rows("size-numbers.csv")]
     assert [row[:2] for row in rows] == [
         ["base", ""],
+        ["ER of10 / ER of200", "10"],
+        ["ER of10 / ER of200", "200"],
         ["'=DER", "10"],
         ["'=DER", "200"],
-        ["ER of", "10"],
-        ["ER of", "200"],
     ]
-    for row, scores in zip(rows, (BASE, BASE, OTHER, OTHER, BASE), strict=True):
+    for row, scores in zip(rows, (BASE, OTHER, BASE, BASE, OTHER), strict=True):
         mean, deviation = 100 * np.mean(scores), 100 * np.std(scores, ddof=1)
         assert list(map(float, row[2:])) == pytest.approx([mean, mean - deviation, mean + deviation, 5])
     assert re.search(rb"/MediaBox \[ 0 0 234 ", Path("size.pdf").read_bytes())  # 3.25 inches
@@ -57,7 +57,7 @@ def test_each_figure_has_its_numbers_beside_it():
 def test_a_table_answers_first(capsys):
     write_sweep({"base": BASE, "other": OTHER})
     cli("report", "sweep", "--format=markdown")
-    assert "| variant | seeds | ACC | Δ ACC | BWT | seconds |\n" in capsys.readouterr().out
+    assert "| variant | seeds | ACC | Δ ACC | BWT | seconds |\n" in re.sub(" +", " ", capsys.readouterr().out)
 
 
 def test_the_view_shows_any_metric_and_what_parts_log(capsys):
@@ -101,7 +101,7 @@ def test_a_grid_of_sizes_gives_lines_and_a_level_for_a_buffer_that_nothing_reads
     assert "It keeps" not in capsys.readouterr().out
 
 
-def test_a_line_keeps_what_its_variants_names_share(capsys):
+def test_variants_that_differ_in_the_setting_alone_make_a_line_whatever_their_names(capsys):
     sweep_of_sizes(
         {
             "base": ("Finetune", 1),
@@ -110,7 +110,7 @@ def test_a_line_keeps_what_its_variants_names_share(capsys):
             "one (small)": ("Concurrent", 2),
         }
     )
-    assert plotted("--x=samples") == ["base", "LwF 2", "LwF 20", "one (small) 2"]
+    assert plotted("--x=samples") == ["base", "LwF-2 / LwF-20 2", "LwF-2 / LwF-20 20", "one (small) 2"]
     assert plotted("--x=lr", "--only", "LwF-2")[0] == "base 0.1"  # The review's rate does not vary.
     for flag, cause in {
         "--x=sampels": "did you mean 'samples'",
@@ -118,6 +118,20 @@ def test_a_line_keeps_what_its_variants_names_share(capsys):
         "--only=LwF-3": "is unknown",
     }.items():
         assert cause in refused(capsys, "report", "sweep", "--x=samples", "--output=x.pdf", flag)
+
+
+def test_a_setting_that_the_conditions_vary_gives_a_line_for_each_of_their_other_settings():
+    cli("report", ROOT / "results/linear-mnist", "--x=random_features", "--only=concurrent", "--output=x.pdf")
+    rows = [list(row.values()) for row in read_rows("x-numbers.csv")]
+    lines = [f"features, {tasks}, concurrent" for tasks in ("tasks agree", "task 1 flipped")]
+    assert [row[:2] for row in rows] == [[line, x] for line in lines for x in ("260", "500", "2000")]
+    assert [round(float(row[2]), 3) for row in rows[:3]] == [2.045, 0.742, 0.430]
+
+
+def test_a_further_readout_has_a_line_of_its_own():
+    cli("report", ROOT / "results/online-cifar100", "--x=memory", "--output=x.pdf")
+    lines = {row["variant"] for row in read_rows("x-numbers.csv")}
+    assert lines == {"ER", "ER (NearestMean)", "MIR", "MIR (NearestMean)"}
 
 
 def test_showing_fewer_variants_leaves_holms_correction_as_it_is():

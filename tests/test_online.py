@@ -225,7 +225,7 @@ def test_evaluation_inside_tasks_leaves_the_weights_alone_and_gives_its_metrics(
     logged = [row for row in csv.DictReader(Path("run/metrics.csv").read_text().splitlines()) if row["anytime/acc"]]
     assert found["acc_anytime"] == pytest.approx(np.mean([float(row["anytime/acc"]) for row in logged]))
     cli("report", "run", "--output=page.html", "--columns=all")
-    assert all(words in Path("page.html").read_text() for words in ("stability gap</th>", 'alt="Inside tasks"'))
+    assert all(words in Path("page.html").read_text() for words in ("stability gap</th>", 'alt="old tasks"'))
 
 
 def test_anytime_accuracy_and_the_stability_gap_by_hand():

@@ -38,7 +38,9 @@ B0 = ["cifar100-b0", "cifar100-b0-review", "cifar100-b0-joint"]
 
 
 def tables_of(text):
-    return re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE)
+    """Each table's rows of cells, without their padding and without the rule below the header."""
+    tables = re.findall(r"(?:^\|.*\n)+", text, re.MULTILINE)
+    return [[row.split() for row in table.splitlines() if row.strip("|-: ")] for table in tables]
 
 
 def script(monkeypatch, name, *arguments):
@@ -79,7 +81,7 @@ def test_the_kept_runs_are_those_of_the_shipped_sweep(sweep):
 )
 def test_the_differences_from_controls_are_the_reports(sweep, variant, baseline, capsys):
     cli("report", RESULTS / sweep, "--format=markdown", "--baseline", baseline, "--columns", "delta_acc")
-    [row] = [line for line in capsys.readouterr().out.splitlines() if line.startswith(f"| {variant} |")]
+    [row] = [line for line in capsys.readouterr().out.splitlines() if re.match(rf"\| {variant} +\|", line)]
     difference = row.split("|")[2].strip()
     assert "[" in difference and difference in PAGE
 
@@ -140,4 +142,4 @@ def test_a_kept_sweep_reports_the_same_and_overwrites_nothing(monkeypatch, capsy
 def test_the_language_tables_are_the_reports(study, columns, capsys):
     cli("report", RESULTS / f"language-{study}", "--format=markdown", "--table_only", "--columns", *columns.split())
     [table] = tables_of(capsys.readouterr().out)
-    assert table in PAGE
+    assert table in tables_of(PAGE)

@@ -115,7 +115,7 @@ def test_outside_the_theory_the_command_names_the_limit_and_still_simulates(caps
     assert "2T/(T-1) = 2.5" in refused(capsys, "theory", "--gap", 3)
     found = theory(capsys, "--dim", 30, "--trials", 20)
     assert found["generalization"] is None
-    assert found["simulation"]["generalization"] > 0
+    assert found["simulated_generalization"] > 0
 
 
 def rows(path):
@@ -142,7 +142,7 @@ def test_the_standard_figures():
     for figure in ("strategies", "buffers", "coefficients"):
         cli("theory", "--figure", figure, "--trials", 5)
     at_two = [row for name in ("strategies.csv", "buffers.csv") for row in rows(name) if row["gap"] == "2.0"]
-    expected = [1.240703, 1.213735, 1.130824, 1.240703, 1.428059, 1.218529, 1.328572]
+    expected = [1.240703, 1.213735, 1.130824, 1.240703, 1.218529, 1.428059, 1.328572]
     assert [round(float(row["generalization"]), 6) for row in at_two] == expected
     for panel, sign in zip("abcd", (1, 1, -1, -1), strict=True):
         values = [float(row["coefficient"]) for row in rows("coefficients.csv") if row["panel"] == panel]

@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shutil
+import subprocess
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -11,9 +12,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy import stats
 from statsmodels.stats.multitest import multipletests
-from support import BASE, OTHER, cli, refused, write_sweep
+from support import BASE, OTHER, cli, fit, refused, write_sweep
 
-from cl_replay.experiments.estimates import holm, seeds_needed
+from cl_replay import Concurrent, Sequential
+from cl_replay.data import RegressionStream
+from cl_replay.experiments.estimates import Estimate, holm, seeds_needed
+from cl_replay.replay import TaskBalanced
+from cl_replay.training import Regressor, RunFolder
 
 HOSTILE = "=1+1 <script>x</script> a|b $\\bad{_&%#}$"
 
@@ -21,7 +26,7 @@ HOSTILE = "=1+1 <script>x</script> a|b $\\bad{_&%#}$"
 def report(capsys, *flags, folder="sweep"):
     capsys.readouterr()
     cli("report", folder, *flags)
-    return capsys.readouterr().out
+    return re.sub(" +", " ", capsys.readouterr().out)  # Columns are padded to their widest cell.
 
 
 def figures(capsys, *flags):
@@ -81,6 +86,27 @@ def test_unequal_memories_get_a_note(capsys):
     assert re.findall(r"\w+: It keeps.*", report(capsys)) == ["other: It keeps 160 samples, and base 24."]
 
 
+def test_a_seed_with_other_data_or_code_is_left_out_and_mixed_devices_are_named(capsys):
+    def change(variant, seed, results):
+        results |= {"source_fingerprint": str(seed == 1), "content": {"model": str(seed == 2)}}
+        results |= {"versions": {"torch": "2", "numpy": str(seed)}, "device": "cuda" if seed else "cpu"}
+
+    write_sweep({"base": BASE}, change)
+    assert float(figures(capsys)["base", "acc"]["mean"]) == pytest.approx(np.mean([BASE[0], *BASE[3:]]))
+    assert all(
+        words in report(capsys) for words in ("1: Left out: its data", "2: Left out: its code", "device, numpy")
+    )
+
+
+def test_a_sweep_with_no_finished_run_gives_notes_and_no_plot(capsys):
+    write_sweep({"base": [None], "other": BASE[:1]}, lambda variant, seed, results: results.update(complete=False))
+    for form in ("terminal", "markdown", "latex", "html"):
+        assert "base, seed 0: Missing" in report(capsys, f"--format={form}", "--bold")
+    assert figures(capsys) == {}
+    for flag in ("--output=plots.pdf", "--figures=figures"):
+        assert "nothing to plot" in refused(capsys, "report", "sweep", flag)
+
+
 def test_an_unreadable_run_is_named(capsys):
     write_sweep({"base": BASE})
     Path("sweep/0-1/results.json").write_text('{"format": 1, "compl')
@@ -91,27 +117,34 @@ def test_an_unreadable_run_is_named(capsys):
 def test_names_stay_text(capsys):
     write_sweep({"base": BASE, HOSTILE: OTHER})
     assert (f"'{HOSTILE}", "acc") in figures(capsys)
-    latex = r"=1+1 \textless{}script\textgreater{}x\textless{}/script\textgreater{} a\textbar{}b "
-    assert latex + r"\$\textbackslash{}bad\{\_\&\%\#\}\$ &" in report(capsys, "--format=latex")
+    latex = r"=1+1 \ensuremath{<}script\ensuremath{>}x\ensuremath{<}/script\ensuremath{>} a\textbar{}b "
+    assert latex + r"\${\textbackslash}bad\{\_\&\%\#\}\$ &" in report(capsys, "--format=latex")
     assert r"\<script\>x\</script\> a\|b" in report(capsys, "--format=markdown")
 
     tags, texts, page = [], [], HTMLParser()
     page.handle_starttag, page.handle_data = lambda *tag: tags.append(tag), texts.append
-    cli("report", "sweep", "--output=page.html")
+    cli("report", "sweep", "--output=page.html", "--bold")
+    assert f"<b>{100 * np.mean(OTHER):.2f} ± " in Path("page.html").read_text()
     page.feed(Path("page.html").read_text())
     assert not {"script", "link"} & {name for name, _ in tags}
-    assert [value[:5] for _, attributes in tags for name, value in attributes if name in ("src", "href")] == [
-        "data:"
-    ] * 2
-    assert {HOSTILE, "[new] [0]", "Cosine: task 0 -0.250", f"{100 * np.mean(OTHER):.2f}"} <= set(texts)
+    links = [value for _, attributes in tags for name, value in attributes if name in ("src", "href")]
+    assert len(links) == 4 and all(link.startswith("data:") for link in links)
+    expected = {HOSTILE, "[new] [0]", "Cosine: task 0 -0.250", f"{100 * np.mean(OTHER):.2f}"}
+    assert expected <= {text.strip() for text in texts}
 
 
 def test_loose_linear_runs_are_grouped_by_their_settings(capsys):
-    for seed in (0, 1, 1):
-        for flags in (["--model.replay=Sequential"], [], ["--model.buffer.capacity=8"]):
-            cli("fit", "--config=linear", f"--seed_everything={seed}", *flags)
+    for seed in (0, 1):
+        for strategy, capacity in ((Sequential(), 24), (Concurrent(), 24), (Concurrent(), 8)):
+            model = Regressor(strategy, TaskBalanced(capacity), seed=seed)
+            fit(
+                model,
+                RegressionStream(2, seed=seed),
+                RunFolder(f"runs/{seed}-{type(strategy).__name__}-{capacity}"),
+            )
+    shutil.copytree("runs/1-Concurrent-8", "runs/again")
     out = report(capsys, "--baseline=Concurrent, buffer.capacity=24", folder="runs")
-    assert "Sequential, buffer.capacity=24      2" in out
+    assert "Sequential, buffer.capacity=24 2" in out
     assert "Δ G" in out
     assert "'Concurrent, buffer.capacity=8'" in refused(capsys, "report", "runs", "--baseline=nothing")
     assert "Concurrent, buffer.capacity=8, seed 1: Run more than once" in out
@@ -144,7 +177,8 @@ def test_holms_correction_matches_statsmodels(capsys):
 @given(st.lists(st.floats(0, 1), min_size=1, max_size=8))
 @settings(max_examples=10)
 def test_holm_on_any_values(values):
-    assert holm(values) == pytest.approx(multipletests(values, method="holm")[1])
+    holm(tests := [Estimate([], p=p) for p in values])
+    assert [test.adjusted_p for test in tests] == pytest.approx(multipletests(values, method="holm")[1])
 
 
 def power(effect, count):
@@ -182,9 +216,22 @@ def test_sweeps_of_one_name_stay_apart(capsys):
 
 
 def test_latex_holds_nothing_that_pdflatex_lacks(capsys):
-    write_sweep({"base": BASE, "λ≤2 Ω naïve 猫": OTHER})
+    write_sweep({"base": BASE, "λ≤2 Ω naïve 猫Ж": OTHER})
     latex = report(capsys, "--format=latex")
-    assert r"$\lambda$$\leq$2 $\Omega$ na\"{i}ve {[U+732B]} &" in latex and latex.isascii()
+    name = r"\ensuremath{\lambda}\ensuremath{\leq}2 \ensuremath{\Omega} na{\"\i}ve {[U+732B]}{[U+0416]} &"
+    assert name in latex and latex.isascii()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_pdflatex_sets_any_name(capsys):
+    letters = "".join(map(chr, [*range(0x20, 0x460), *range(0x2000, 0x2300)]))
+    names = [letters[start : start + 60] for start in range(0, len(letters), 60)]
+    write_sweep(dict.fromkeys(["base", "[a]", "*", HOSTILE, *names], BASE[:1]))
+    cli("report", "sweep", "--output=table.tex", "--bold", "--label=a")
+    preamble = r"\documentclass{article}\usepackage{booktabs,graphicx}"
+    Path("paper.tex").write_text(preamble + r"\begin{document}\input{table}\end{document}")
+    done = subprocess.run(["pdflatex", "-halt-on-error", "paper.tex"], capture_output=True, input=b"")
+    assert done.returncode == 0, done.stdout[-500:]
 
 
 def test_a_seed_that_diverged_is_said_to_have(capsys):
@@ -199,23 +246,16 @@ def test_runs_from_before_a_correction_are_named(capsys):
     def built_in(name, **arguments):
         return {"class_path": f"cl_replay.{name}", "init_args": arguments}
 
-    mir, update = built_in("MIR"), built_in("AGEM")
-    plain = {"optimizer": "SGD", "momentum": 0.0, "optimizer_args": {}}
     touched = {
-        "ace": {"objective": [built_in("Distillation"), built_in("ERACE")], "outputs": "all"},
-        "mir": {"retrieval": mir, "backbone": built_in("MLP", dropout=0.1), "learning": plain},
-        "momentum": {"retrieval": mir, "backbone": built_in("MLP"), "learning": plain | {"momentum": 0.9}},
+        "ace": {"objective": [built_in("Distillation"), built_in("ERACE")]},
+        "mir": {"retrieval": built_in("MIR")},
         "pretrained": {"backbone": built_in("Pretrained")},
-        "half": {"update": update},
+        "half": {"update": built_in("AGEM")},
     }
-    others = {
-        "base": {"update": update},
-        "no dropout": {"retrieval": mir, "backbone": built_in("MLP", dropout=0), "learning": plain},
-    }
-    others["seen"] = {"objective": built_in("ERACE"), "outputs": "seen"}
+    others = {"base": {"update": built_in("AGEM")}}
 
     def change(variant, seed, results):
-        model, precision = (touched | others)[variant], "bf16-mixed" if variant == "base" else "16-mixed"
+        model, precision = (touched | others)[variant], "16-mixed" if variant == "half" else "bf16-mixed"
         results["settings"] = {"model": built_in("Classifier", **model), "trainer": {"precision": precision}}
         results |= {"revision": 1} if seed else {}
 
@@ -245,19 +285,16 @@ def test_a_table_for_a_paper(capsys):
     latex = report(capsys, *flags, "--label=tab:main", "--format=latex")
     assert r"\caption{50\% of it}\label{tab:main}" in latex and latex.count(r"\begin{table*}") == 1
     assert r"\multicolumn{2}{c}{a\_1} & \multicolumn{2}{c}{b} \\ \cmidrule(lr){2-3} \cmidrule(lr){4-5}" in latex
-    rows = [
-        line.split(" & ")[1:] for line in latex.splitlines() if line.startswith(("other &", "third &", "apart &"))
-    ]
+    rows = [line.split(" & ")[1:] for line in latex.splitlines() if line.startswith((" other", " third", " apart"))]
     bold = [["boldmath" in cell for cell in row] for row in rows]
     assert bold == [[False, True, True, True], [True, False, False, False], [False] * 4]
     assert "| third | **63.66 ± 2.66** | 26.34 ± 2.66 | - | - |" in report(capsys, *flags, "--format=markdown")
-    assert "<b>63.66 ± 2.66</b>" in report(capsys, *flags, "--format=html")
     assert "*63.66 ± 2.66" in report(capsys, *flags)
     assert r"\label{t-2}" in report(capsys, "--label=t", "--format=latex")
 
     assert "Note:" in latex and "Note:" not in report(capsys, "--table_only", "--format=latex")
 
-    cli("report", "sweep", "--output=plots.pdf")
+    cli("report", "sweep", "--output=plots.pdf", "--only=base")
     assert len(re.findall(rb"/Type /Page\b", Path("plots.pdf").read_bytes())) == 4
 
 

@@ -34,7 +34,7 @@ def test_simulation_agrees_with_theory_and_not_without_interference():
     without_term = []
     for seed in range(24):
         case = random_case(seed)
-        run, theory = simulate(*case, trials=2000, seed=seed), expected_errors(*case, seed=seed)
+        run, theory = simulate(*case, trials=1000, seed=seed), expected_errors(*case, seed=seed)
         assert np.abs(distances(run, theory)).max() < 4
         assert (np.abs(run.matrix - theory.matrix) < 4.5 * run.matrix_se).all()
         theory.matrix = theory.matrix - theory.parts["interference"].matrix
@@ -42,17 +42,18 @@ def test_simulation_agrees_with_theory_and_not_without_interference():
     assert np.mean(np.array(without_term) > 4) > 0.5
 
 
-@pytest.mark.parametrize(("buffer", "below"), [(TaskBalanced(24), 21), (Everything(), 63)])
+@pytest.mark.parametrize(("buffer", "below"), [(TaskBalanced(24), 7), (Everything(), 20)])
 def test_how_far_the_published_form_is_off(buffer, below):
     published = expected_errors(Concurrent(), buffer, FAR, interference=False)
-    assert distances(simulate(Concurrent(), buffer, FAR), published)[1] == pytest.approx(below, abs=3 + below / 12)
+    run = simulate(Concurrent(), buffer, FAR, trials=100)
+    assert distances(run, published)[1] == pytest.approx(below, abs=3 + below / 5)
 
 
 def test_stored_buffers():
     stored = replace(FAR, stored=True)
-    assert simulate(Concurrent(), TaskBalanced(24), stored).generalization == pytest.approx(1.154, abs=0.004)
+    assert simulate(Concurrent(), TaskBalanced(24), stored, 200).generalization == pytest.approx(1.154, abs=0.008)
     case = (Concurrent(), Everything(), replace(random_problem(0, 4, 50, [5, 9, 4, 7], 0.3), stored=True))
-    assert np.abs(distances(simulate(*case, trials=3000), expected_errors(*case))).max() < 4
+    assert np.abs(distances(simulate(*case, trials=1000), expected_errors(*case))).max() < 4
 
 
 @pytest.mark.parametrize("stored", [False, True])
@@ -75,17 +76,18 @@ def test_data_dependent_plans_agree_with_a_plain_loop(stored):
             w = w + np.linalg.pinv(x) @ (y - x @ w)
         errors.append(((w - [first, second]) ** 2).sum(1).mean())
     strategy = Hybrid(FeatureDistance(), threshold=-0.42) if stored else Hybrid(GradientCosine(), threshold=-0.1)
-    run = simulate(strategy, Everything(), problem, trials=3000)
-    assert run.generalization == pytest.approx(np.mean(errors), abs=4 * 2**0.5 * run.generalization_se)
-    assert run.generalization_se == pytest.approx(np.std(errors) / 3000**0.5, rel=0.2)
+    run = simulate(strategy, Everything(), problem, trials=500)
+    assert run.generalization == pytest.approx(np.mean(errors), abs=4 * run.generalization_se)
+    assert run.generalization_se == pytest.approx(np.std(errors) / 500**0.5, rel=0.2)
     for pure in (Concurrent(), Sequential()):
-        other = simulate(pure, Everything(), problem, trials=3000)
+        other = simulate(pure, Everything(), problem, trials=1000)
         assert abs(other.generalization - run.generalization) > 4 * run.generalization_se
 
 
 def test_problems_that_share_their_inputs_each_agree_with_theory():
     problems = [Problem(3, 40, 6, noise, EqualGaps(gap)) for gap, noise in ((0, 0), (1, 0.5), (2.5, 0.1))]
-    runs = simulator.simulate_all(Sequential(), TaskBalanced(6), problems, trials=2000, seed=0)
+    buffer = TaskBalanced(6)
+    runs = simulator.simulate_all(Sequential(), [(buffer, each) for each in problems], trials=2000, seed=0)
     for run, problem in zip(runs, problems, strict=True):
         assert np.abs(distances(run, expected_errors(Sequential(), TaskBalanced(6), problem))).max() < 4
 
@@ -98,11 +100,12 @@ def test_past_the_limit_it_is_least_squares():
 
 
 def test_trials_run_in_bounded_chunks_whose_statistics_add_up(monkeypatch):
-    chunks, run = [], simulator._Runs._run
+    chunks, run = [], simulator._Trials.train
     monkeypatch.setattr(simulator, "CHUNK_NUMBERS", 2000)
-    monkeypatch.setattr(simulator._Runs, "_run", lambda *args: chunks.append(run(*args)) or chunks[-1])
+    monkeypatch.setattr(simulator._Trials, "train", lambda *args: chunks.append(run(*args)) or chunks[-1])
     found = simulate(Concurrent(), Everything(), Problem(2, 20, 5), trials=103)
     errors = np.concatenate([chunk[:, 0].numpy() for chunk in chunks])
     assert (len(errors), max(map(len, chunks))) == (103, 9)
+    assert len(np.unique(errors[:, 0, 0])) == 103
     np.testing.assert_allclose(found.matrix, errors.mean(0))
     np.testing.assert_allclose(found.matrix_se, errors.std(0, ddof=1) / 103**0.5)

@@ -2,8 +2,9 @@
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 import numpy as np
 from scipy.special import nctdtr, stdtr, stdtrit
@@ -16,42 +17,41 @@ ROUNDING = 1e-6
 
 @dataclass
 class Estimate:
-    """`deviation` and the 95% interval of the mean are NaN for fewer than two values."""
+    """The mean of some values. Whatever cannot be estimated from so few of them is NaN."""
 
-    count: int
-    mean: float
-    deviation: float
-    low: float
-    high: float
+    values: Sequence[float]
+    mean: float = math.nan
+    deviation: float = math.nan
+    margin: float = math.nan
+    """Half the width of the mean's 95% interval."""
+    p: float = math.nan
+    """The p-value of the two-sided t-test of a mean of 0. It needs a spread to test against."""
+    adjusted_p: float = math.nan
+    """The p-value after Holm's correction, which `holm` fills in."""
 
     @classmethod
     def of(cls, values: Sequence[float], scale: float = 0.0) -> "Estimate":
         """For differences, `scale` is the size of what was subtracted, whose rounding they inherit."""
         count = len(values)
-        mean = float(np.mean(values)) if count else math.nan
         if count < 2:
-            return cls(count, mean, math.nan, math.nan, math.nan)
-        deviation = float(np.std(values, ddof=1))
+            return cls(values, values[0] if values else math.nan)
+        mean, deviation = float(np.mean(values)), float(np.std(values, ddof=1))
         noise = ROUNDING * max(scale, abs(mean))
         mean, deviation = (0.0 if abs(x) < noise else x for x in (mean, deviation))
-        margin = float(stdtrit(count - 1, 0.975)) * deviation / math.sqrt(count)
-        return cls(count, mean, deviation, mean - margin, mean + margin)
+        error = deviation / math.sqrt(count)
+        p = 2 * stdtr(count - 1, -abs(mean) / error) if error else math.nan
+        return cls(values, mean, deviation, stdtrit(count - 1, 1 - LEVEL / 2) * error, p)
 
     @property
-    def p(self) -> float:
-        """The p-value of the two-sided t-test of a mean of 0. NaN without a spread to test against."""
-        if not self.deviation > 0:
-            return math.nan
-        return float(2 * stdtr(self.count - 1, -abs(self.mean) * math.sqrt(self.count) / self.deviation))
+    def interval(self) -> tuple[float, float]:
+        return self.mean - self.margin, self.mean + self.margin
 
 
-def holm(p_values: Sequence[float]) -> list[float]:
-    """From "A Simple Sequentially Rejective Multiple Test Procedure". A NaN is no test, and stays NaN."""
-    adjusted, largest = [math.nan] * len(p_values), 0.0
-    order = sorted((p, place) for place, p in enumerate(p_values) if not math.isnan(p))
-    for rank, (p, place) in enumerate(order):
-        largest = adjusted[place] = max(largest, min(1.0, (len(order) - rank) * p))
-    return adjusted
+def holm(tests: Iterable[Estimate]) -> None:
+    """Sets each `adjusted_p`, as in "A Simple Sequentially Rejective Multiple Test Procedure". NaN is no test."""
+    ranked, largest = sorted((test for test in tests if not math.isnan(test.p)), key=attrgetter("p")), 0.0
+    for rank, test in enumerate(ranked):
+        largest = test.adjusted_p = max(largest, min(1.0, (len(ranked) - rank) * test.p))
 
 
 def seeds_needed(difference: float, deviation: float) -> int | None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from more_itertools import all_equal
+
 from cl_replay.setting_table import ADDED_DEFAULTS
 
 Flat = dict[str, Any]
@@ -26,29 +28,31 @@ def flatten_parts(parts: dict[str, Any]) -> Flat:
     return {key: x for name, part in parts.items() for key, x in flatten(part, name).items()}
 
 
+def varying(flats: Sequence[Flat]) -> list[str]:
+    """The settings that have more than one value among the runs that have them."""
+    names = dict.fromkeys(name for flat in flats for name in flat)
+    return [name for name in names if not all_equal(repr(flat[name]) for flat in flats if name in flat)]
+
+
 def distinguishing(flats: Sequence[Flat]) -> list[Flat]:
     """Each run's settings that the others have too, with another value."""
-    values: dict[str, set[str]] = {}
-    for flat in flats:
-        for key, value in flat.items():
-            values.setdefault(key, set()).add(repr(value))
-    return [{key: value for key, value in flat.items() if len(values[key]) > 1} for flat in flats]
+    names = varying(flats)
+    return [{name: value for name, value in flat.items() if name in names} for flat in flats]
 
 
 def with_added_settings(flats: Sequence[Flat]) -> list[Flat]:
     """A run that lacks a setting which later runs of the same class have was made with it unset."""
-    # For each setting, the classes that are known to have it.
-    owners: dict[str, list[Any]] = {}
-    for flat in flats:
-        for key in flat:
-            owner = key.rpartition(".")[0]
-            if owner in flat and " " not in key and flat[owner] not in owners.get(key, []):
-                owners.setdefault(key, []).append(flat[owner])
-    filled = []
-    for flat in flats:
-        lacking = [key for key in owners if key not in flat and flat.get(key.rpartition(".")[0]) in owners[key]]
-        filled.append(flat | dict.fromkeys(lacking))
-    return filled
+    # A name with a space in it is a digest, which may be missing for other reasons.
+    known = dict.fromkeys((name, _owner(flat, name)) for flat in flats for name in flat if " " not in name)
+    return [
+        flat | {name: flat.get(name) for name, owner in known if owner and owner == _owner(flat, name)}
+        for flat in flats
+    ]
+
+
+def _owner(flat: Flat, name: str) -> str | None:
+    """The class that has this setting."""
+    return flat.get(name.rpartition(".")[0])
 
 
 def flatten_results(results: dict[str, Any]) -> Flat:

@@ -1,85 +1,89 @@
-"""Theory and simulation for one setting, as plain data."""
+"""Theory beside simulation, as rows for a table, a plot or a file."""
 
 import math
-from dataclasses import asdict, dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from cl_replay.errors import require
-from cl_replay.linear.curves import HEAVY_TAILS
 from cl_replay.linear.planning import NoFormula
 from cl_replay.linear.problem import Problem
-from cl_replay.linear.simulator import simulate
+from cl_replay.linear.simulator import Setting, simulate_all
 from cl_replay.linear.theory import expected_errors
-from cl_replay.linear.thresholds import METRICS, crossing_gap, memory_conditions
+from cl_replay.linear.thresholds import METRICS
 from cl_replay.linear.truths import EqualGaps
-from cl_replay.replay.buffers import Buffer
+from cl_replay.replay.buffers import Buffer, FixedCapacity
 from cl_replay.replay.plan import Strategy, format_plan
 
-PUBLISHED = "published form without the interference term (not exact)"
+EXACT, PUBLISHED = "exact theory", "no interference term (not exact)"
+Row = dict[str, Any]
 
 
-@dataclass
-class Analysis:
-    """One setting to analyse. With no `trials`, nothing is simulated."""
-
-    buffer: Buffer
-    problem: Problem
-    interference: bool
-    trials: int | None
-    seed: int
-
-    def report(self, strategy: Strategy, versus: Strategy | None) -> dict[str, Any]:
-        """The analysis as JSON values, in which undefined and infinite ones are None."""
-        report = self._one_strategy(strategy)
-        if versus:
-            report["versus"] = self._one_strategy(versus)
-            has_formula = "parts" in report and "parts" in report["versus"]
-            if has_formula and self.problem.tasks > 1 and isinstance(self.problem.truths, EqualGaps):
-                crossing = partial(crossing_gap, strategy, versus, self.buffer, self.problem)
-                report["crossing_gap"] = {m: crossing(m, self.interference, self.seed) for m in METRICS}
-        return _as_json(report)
-
-    def _one_strategy(self, strategy: Strategy) -> dict[str, Any]:
-        problem = self.problem
-        report: dict[str, Any] = {"strategy": type(strategy).__name__, **dict.fromkeys(METRICS), "notes": []}
-        report["form"] = "exact" if self.interference else PUBLISHED
-        report["replayed_samples"] = "stored" if problem.stored else "fresh"
-        try:
-            exact = expected_errors(strategy, self.buffer, problem, self.interference, self.seed)
-        except NoFormula as reason:
-            require(self.trials, f"{reason}. To simulate it, add --trials 1000")
-            report["notes"].append(f"no formula: {reason}")
-        else:
-            report |= {metric: getattr(exact, metric) for metric in METRICS}
-            report["parts"] = {name: {m: getattr(part, m) for m in METRICS} for name, part in exact.parts.items()}
-            report |= {"matrix": exact.matrix, "plans": [plan.stages for plan in exact.plans]}
-            report["memory_stages"] = [plan.memory_stages for plan in exact.plans]
-            report["last_plan"] = format_plan(exact.plans[-1].as_record())
-            if exact.depends_on_seed:
-                report["notes"].append(f"plans or memory are random: this is the draw of seed {self.seed}")
-        used = strategy.buffer_for(self.buffer)
-        if used is not self.buffer:
-            report["notes"].append(f"{report['strategy']} keeps {type(used).__name__}, whatever the memory")
-        capacity = getattr(used, "capacity", 0)
-        if capacity > problem.sizes[0] and problem.tasks > 1:
-            report["notes"].append(f"the memory holds fewer than {capacity} samples until that many have been seen")
-        if not self.interference and capacity and len(set(problem.sizes)) == 1:
-            report["memory_conditions"] = memory_conditions(problem.tasks, problem.dim, problem.sizes[0], capacity)
-        if self.trials:
-            run = simulate(strategy, self.buffer, problem, self.trials, self.seed)
-            report["simulation"] = asdict(run)
+def analyse(
+    strategy: Strategy, settings: Sequence[Setting], trials: int, interference: bool = True, seed: int = 0
+) -> list[Row]:
+    """A row for each setting. An undefined figure is None, and with 0 `trials` nothing is simulated."""
+    rows = [_theory(strategy, *setting, interference, seed) for setting in settings]
+    if trials:
+        for row, run in zip(rows, simulate_all(strategy, settings, trials, seed), strict=True):
+            row["trials"] = trials
+            for name in (*METRICS, *(f"{metric}_se" for metric in METRICS)):
+                row[f"simulated_{name}"] = _finite(getattr(run, name))
             if run.heavy_tailed:
-                report["notes"].append(HEAVY_TAILS)
-        return report
+                row["notes"].append("a stage has about dim samples, where simulated figures may not settle")
+    return rows
 
 
-def _as_json(value: Any) -> Any:
-    value = value.tolist() if isinstance(value, np.ndarray) else value
-    if isinstance(value, dict):
-        return {key: _as_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_as_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def curve(
+    strategy: Strategy,
+    setting: Setting,
+    axis: str,
+    values: Sequence[float],
+    trials: int,
+    interference: bool = True,
+    seed: int = 0,
+) -> list[Row]:
+    """A row for each value of the gap, the memory, the dimension or the noise."""
+    if axis in ("memory", "dim"):
+        require(all(value == int(value) for value in values), f"values of {axis} must be whole numbers")
+        values = list(map(int, values))
+    rows = analyse(strategy, [_vary(*setting, axis, value) for value in values], trials, interference, seed)
+    return [{axis: value} | row for value, row in zip(values, rows, strict=True)]
+
+
+def _theory(strategy: Strategy, buffer: Buffer, problem: Problem, interference: bool, seed: int) -> Row:
+    notes: list[str] = []
+    row: Row = {
+        "strategy": type(strategy).__name__,
+        "form": EXACT if interference else PUBLISHED,
+        **dict.fromkeys(METRICS),
+    }
+    row |= {"replayed_samples": "stored" if problem.stored else "fresh", "notes": notes}
+    if (used := strategy.buffer_for(buffer)) is not buffer:
+        notes.append(f"{row['strategy']} keeps {type(used).__name__}, whatever the memory")
+    try:
+        expected = expected_errors(strategy, buffer, problem, interference, seed)
+    except NoFormula as reason:
+        notes.append(f"there is no formula: {reason}")
+        return row
+    if expected.depends_on_seed:
+        notes.append(f"plans or memory are random: this is the draw of seed {seed}")
+    for metric in METRICS:
+        row[metric] = _finite(getattr(expected, metric))
+        row |= {f"{metric}_{name}": _finite(getattr(part, metric)) for name, part in expected.parts.items()}
+    return row | {"last_plan": format_plan(expected.plans[-1].as_record())}
+
+
+def _vary(buffer: Buffer, problem: Problem, axis: str, value: Any) -> Setting:
+    if axis == "memory":
+        require(isinstance(buffer, FixedCapacity), "a sweep over memory needs a buffer with a capacity")
+        _, *others = buffer.arguments().values()
+        return type(buffer)(value, *others), problem  # type: ignore[call-arg]
+    if axis == "gap":
+        require(isinstance(problem.truths, EqualGaps), "a sweep over the gap needs equal gaps: leave truths unset")
+        return buffer, replace(problem, truths=EqualGaps(value))
+    return buffer, replace(problem, **{axis: value})
+
+
+def _finite(value: float) -> float | None:
+    return value if math.isfinite(value) else None

@@ -1,6 +1,7 @@
-"""Training on linear tasks, and measuring the outcome. Leading axes are batches."""
+"""Training on linear tasks. Leading axes are batches."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -25,24 +26,11 @@ def ridge_fit(x: Tensor, residuals: Tensor, ridge: float) -> Tensor:
     return right.mT @ (gains[:, None] * (left.mT @ residuals))
 
 
-def forgetting(errors: Tensor) -> Tensor:
-    """F: the mean of `E[T][i] - E[i][i]` over `i < T`, where `E[t][i]` is task `i`'s error after task `t`."""
-    last = errors.shape[-2] - 1
-    return (errors[..., -1, :last] - errors.diagonal(dim1=-2, dim2=-1)[..., :last]).mean(-1)
-
-
-def generalization(errors: Tensor) -> Tensor:
-    """G: the mean of `E[T][i]` over `i <= T`."""
-    return errors[..., -1, : errors.shape[-2]].mean(-1)
-
-
+@dataclass
 class LinearProbe(Probe):
-    def __init__(
-        self, truth: GroundTruth | None, weights: Tensor, data: Callable[[int], tuple[Tensor, Tensor]]
-    ) -> None:
-        self.truth = truth
-        self.weights = weights
-        self.data = data
+    truth: GroundTruth | None
+    weights: Tensor
+    data: Callable[[int], tuple[Tensor, Tensor]]
 
     def gradient(self, task: int) -> Tensor:
         x, y = self.data(task)

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cl_replay.linear import solver
 from cl_replay.linear.planning import FractionalMemory, NoFormula, linear_learner, plan_ahead
 from cl_replay.linear.problem import Problem
+from cl_replay.metric_table import average_accuracy, final_backward_transfer
 from cl_replay.replay.buffers import Buffer, FixedCapacity
 from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.similarity import GroundTruth
@@ -25,11 +25,11 @@ class Errors:
     @property
     def forgetting(self) -> float:
         """F, which is NaN for a single task."""
-        return float(solver.forgetting(torch.from_numpy(self.matrix)))
+        return float(final_backward_transfer(torch.from_numpy(self.matrix)))
 
     @property
     def generalization(self) -> float:
-        return float(solver.generalization(torch.from_numpy(self.matrix)))
+        return float(average_accuracy(torch.from_numpy(self.matrix)))
 
 
 @dataclass
@@ -78,27 +78,21 @@ def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
     for number, plan in enumerate(plans):
         if plan.from_scratch:
             errors[0], errors[1:] = truth.norms, 0
-        for stage, sizes in _stages_with_sizes(plan):
-            counts, gaps = sizes[stage], truth.gaps[stage]
+        for stage in plan.all_stages:
+            counts, gaps = np.array([plan.sizes_in(stage)[task] for task in stage.tasks]), truth.gaps[stage.tasks]
             total = counts.sum()
             room = truth.dim - total - 1
             if room < 1e-9:
                 raise NoFormula(
-                    f"a stage of task {len(sizes) - 1} has N = {total:g} samples, "
+                    f"a stage of task {len(plan.sizes) - 1} has N = {total:g} samples, "
                     f"and the theory needs N < dim - 1 = {truth.dim - 1}"
                 )
             errors *= 1 - total / truth.dim
             errors[1] += counts @ gaps / truth.dim
-            if len(stage) > 1:
-                errors[2] += counts @ gaps[:, stage] @ counts / 2 / (truth.dim * room)
+            errors[2] += counts @ gaps[:, stage.tasks] @ counts / 2 / (truth.dim * room)
             errors[3] += total * truth.noise**2 / room
         after[:, number] = errors
     return after
-
-
-def _stages_with_sizes(plan: Plan) -> list[tuple[list[int], np.ndarray]]:
-    sizes, memory_sizes = np.array(plan.sizes, dtype=float), np.array(plan.memory_sizes, dtype=float)
-    return [(stage, sizes) for stage in plan.stages] + [(stage, memory_sizes) for stage in plan.memory_stages]
 
 
 def _fits_nothing_twice(plan: Plan) -> bool:

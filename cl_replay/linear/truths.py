@@ -82,8 +82,9 @@ class GivenTruths(Truths):
         except (OSError, ValueError, TypeError, EOFError) as error:
             raise UsageError(f"cannot read the true vectors: {error}") from error
         require(self.array.ndim == 2, f"true vectors need a row for each task, not shape {self.array.shape}")
-        require(np.isfinite(self.array).all(), "the true vectors hold NaN or infinity")
-        require((np.abs(self.array) <= MAX_MAGNITUDE).all(), f"the true vectors hold values over {MAX_MAGNITUDE:g}")
+        require(
+            (abs(self.array) <= MAX_MAGNITUDE).all(), f"the true vectors hold NaN, or values over {MAX_MAGNITUDE:g}"
+        )
 
     def vectors(self, tasks: int, dim: int) -> np.ndarray:
         require(

@@ -1,126 +1,124 @@
-"""The columns that a comparison can have."""
+"""The columns that a comparison can have, and which of them a table shows."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from cl_replay.experiments.estimates import MOST_SEEDS, Estimate, seeds_needed
-from cl_replay.experiments.statistics import Comparison, Variant
+from cl_replay.experiments.estimates import LEVEL, MOST_SEEDS, POWER, Estimate, seeds_needed
+from cl_replay.experiments.statistics import COSTS, Comparison, Variant
 from cl_replay.metric_table import Metric
 
-COST_COLUMNS = {
-    "samples": ("samples", "samples_trained", 1),
-    "seconds": ("seconds", "train_seconds", 1),
-    "memory": ("memory kB", "memory_bytes", 1000),
-    "state": ("state kB", "state_bytes", 1000),
-    "parameters": ("parameters", "parameters", 1),
-    "flops": ("GFLOPs", "train_flops", 1e9),
-}
+EMPTY = "-"
+
+
+class Best(str):
+    """A cell that is set in bold."""
 
 
 @dataclass
 class Column:
     title: str
-    cells: list[str]
-    """A cell for each variant."""
-    best: list[int] = field(default_factory=list)
+    cells: dict[str, str]
+    """By the variant's name."""
+    explanation: str = ""
+    """A sentence for the caption."""
+
+    @property
+    def figures(self) -> list[str]:
+        return [cell for cell in self.cells.values() if cell != EMPTY]
 
 
-def columns_of(comparison: Comparison, detect: float | None = None) -> dict[str, Column]:
+def columns_of(comparison: Comparison, bold: bool, detect: float | None) -> dict[str, Column]:
     """The columns, by the names that `--columns` takes. `detect` is in the table's unit."""
-    variants, first = comparison.variants, comparison.metrics[0].key
-    columns = {"seeds": Column("seeds", [str(len(v.runs)) for v in variants])}
-    for metric in comparison.metrics:
-        cells = [spread(v.estimates[metric.key], metric) for v in variants]
-        columns[metric.key] = Column(metric.label, cells, _best(comparison, metric))
-    for name, (title, key, unit) in COST_COLUMNS.items():
-        means = [v.estimates[key].mean for v in variants]
-        digits = int(name in ("seconds", "flops") and any(mean / unit < 10 for mean in means))
-        columns[name] = Column(title, ["-" if math.isnan(x) else f"{x / unit:,.{digits}f}" for x in means])
-    pairs = [str(v.differences[first].count) if v.differences else "-" for v in variants]
-    columns["pairs"] = Column("pairs", pairs)
+    variants, baseline, score = comparison.variants, comparison.baseline, comparison.metrics[0].key
+    columns = {
+        "seeds": Column("seeds", {v.name: str(len(v.runs)) for v in variants}),
+        "pairs": Column("pairs", {v.name: str(len(v.differences[score].values) or EMPTY) for v in variants}),
+    }
+    for name, (key, label, unit) in COSTS.items():
+        means = {v.name: unit * v.estimates[key].mean for v in variants}
+        digits = 1 if any(0 < mean < 10 for mean in means.values()) else 0
+        columns[name] = Column(
+            label, {row: EMPTY if math.isnan(x) else f"{x:,.{digits}f}" for row, x in means.items()}
+        )
     for metric in comparison.metrics:
         key, label = metric.key, metric.label
-        differences = [v.differences.get(key) for v in variants]
-        columns[f"delta_{key}"] = Column(f"Δ {label}", [_interval(each, metric) for each in differences])
-        columns[f"p_{key}"] = Column(f"Holm p, {label}", [_p(v.adjusted_p.get(key, math.nan)) for v in variants])
-        if detect is not None:
-            cells = [_needed(each, detect / metric.unit) for each in differences]
-            columns[f"needed_{key}"] = Column(f"seeds to detect {detect:g} in {label}", cells)
+        columns[key] = Column(label, {v.name: spread(v.estimates[key], metric) for v in variants})
+        if bold:
+            _mark_best(columns[key], variants, metric)
+        columns[f"delta_{key}"] = Column(
+            f"Δ {label}",
+            {v.name: _interval(v.differences[key], metric) for v in variants},
+            f"Δ is the difference from {baseline}, paired by seed, with its 95% interval.",
+        )
+        columns[f"p_{key}"] = Column(
+            f"Holm p, {label}",
+            {v.name: _p_value(v.differences[key].adjusted_p) for v in variants},
+            f"p is of the paired t-test against {baseline}, with Holm's correction over the variants.",
+        )
+        if detect:
+            columns[f"needed_{key}"] = Column(
+                f"seeds to detect {detect:g} in {label}",
+                {v.name: _needed(detect / metric.unit, v.differences[key].deviation) for v in variants},
+                f"Seeds to detect: how many a paired t-test at the {LEVEL:.0%} level needs to find a true "
+                f"difference of that size from {baseline} with a chance of {POWER:.0%}, if the spread is as here.",
+            )
     return columns
 
 
-def usual_columns(comparison: Comparison) -> list[str]:
-    """The answer first: the score and its difference, then the other headline metrics and the cost."""
-    variants, (score, *others) = comparison.variants, shown_metrics(comparison)
-    names, is_paired = ["seeds", score.key], any(v.differences for v in variants)
-    names += [f"delta_{score.key}"] * is_paired
-    if any(v.differences and v.differences[score.key].count != len(v.runs) for v in variants):
+def usual_columns(comparison: Comparison, columns: dict[str, Column], everything: bool) -> list[str]:
+    """The score and its difference come first, then other metrics and the costs. Empty columns are left out."""
+    score, *others = (metric for metric in comparison.metrics if _is_shown(metric, comparison))
+    names = ["seeds", score.key, f"delta_{score.key}"]
+    if any(pairs not in (EMPTY, columns["seeds"].cells[name]) for name, pairs in columns["pairs"].cells.items()):
         names.append("pairs")
-    if sum(not math.isnan(v.adjusted_p.get(score.key, math.nan)) for v in variants) > 1:
+    if len(columns[f"p_{score.key}"].figures) > 1:
         names.append(f"p_{score.key}")
-    known = {key for v in variants for key, estimate in v.estimates.items() if not math.isnan(estimate.mean)}
-    names += [metric.key for metric in others if metric.headline and metric.key in known]
-    names += [name for name in ("seconds", "memory") if COST_COLUMNS[name][1] in known]
-    return names + ["state"] * any(v.estimates["state_bytes"].mean > 0 for v in variants)
-
-
-def all_columns(comparison: Comparison) -> list[str]:
-    variants, metrics = comparison.variants, shown_metrics(comparison)
-    names = ["seeds", *(metric.key for metric in metrics), "samples", "seconds"]
-    if any(not math.isnan(v.estimates["memory_bytes"].mean) for v in variants):
-        names.append("memory")
-    if any(v.estimates["state_bytes"].mean > 0 for v in variants):
+    names += [metric.key for metric in others if metric.headline or everything]
+    if everything:
+        names += [*(f"delta_{metric.key}" for metric in others if metric.headline), "samples"]
+    names += ["seconds", "memory"]
+    if set(columns["state"].figures) != {"0"}:
         names.append("state")
-    if any(v.differences for v in variants):
-        names += ["pairs", *(f"delta_{metric.key}" for metric in metrics if metric.headline)]
-    if sum(not math.isnan(v.adjusted_p.get(metrics[0].key, math.nan)) for v in variants) > 1:
-        names.append(f"p_{metrics[0].key}")
-    return names
-
-
-def shown_metrics(comparison: Comparison) -> list[Metric]:
-    runs = [run for variant in comparison.variants for run in variant.runs.values()]
-    scenarios = {run.get("scenario") for run in runs} or {None}
-    shown = [metric for metric in comparison.metrics if any(map(metric.is_shown_in, scenarios))]
-    if all(len(set(run.get("test_sizes", []))) < 2 for run in runs):
-        # With test sets of one size, weighing by them gives ACC again.
-        shown = [metric for metric in shown if metric.also_takes != "test_sizes"]
-    return [m for m in shown if m.also_takes != "during" or any(run.get("during") for run in runs)]
+    return [name for name in names if columns[name].figures or name == score.key]
 
 
 def spread(estimate: Estimate, metric: Metric) -> str:
-    mean, deviation = metric.format(estimate.mean), metric.format(estimate.deviation)
-    return mean if math.isnan(estimate.deviation) else f"{mean} ± {deviation}"
+    mean = metric.format(estimate.mean)
+    return mean if math.isnan(estimate.deviation) else f"{mean} ± {metric.format(estimate.deviation)}"
 
 
-def _interval(estimate: Estimate | None, metric: Metric) -> str:
-    if estimate is None:
-        return "-"
-    mean, low, high = (metric.format(x, "+") for x in (estimate.mean, estimate.low, estimate.high))
-    return mean if math.isnan(estimate.low) else f"{mean} [{low}, {high}]"
+def _is_shown(metric: Metric, comparison: Comparison) -> bool:
+    # With test sets of one size, weighing by their sizes gives ACC again.
+    if metric.also_takes == "test_sizes" and all(
+        len(set(run.get("test_sizes", []))) < 2 for run in comparison.runs
+    ):
+        return False
+    return metric.shown_in in (None, *(run.get("scenario") for run in comparison.runs))
 
 
-def _p(value: float) -> str:
-    return "-" if math.isnan(value) else "<0.001" if value < 0.001 else f"{value:.3f}"
+def _interval(estimate: Estimate, metric: Metric) -> str:
+    mean, low, high = (metric.format(x, "+") for x in (estimate.mean, *estimate.interval))
+    return mean if math.isnan(estimate.margin) else f"{mean} [{low}, {high}]"
 
 
-def _needed(estimate: Estimate | None, difference: float) -> str:
-    if estimate is None or not estimate.deviation > 0:
-        return "-"
-    count = seeds_needed(difference, estimate.deviation)
+def _p_value(p: float) -> str:
+    if math.isnan(p):
+        return EMPTY
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
+def _needed(difference: float, deviation: float) -> str:
+    if not deviation > 0:
+        return EMPTY
+    count = seeds_needed(difference, deviation)
     return f"{count:,}" if count else f">{MOST_SEEDS:,}"
 
 
-def _best(comparison: Comparison, metric: Metric) -> list[int]:
-    """The rows that tie for the best mean as printed. A variant not comparable with the baseline is out."""
-
-    def competes(variant: Variant) -> bool:
-        is_comparable = bool(variant.differences) or comparison.baseline in ("", variant.name)
-        return is_comparable and not math.isnan(variant.estimates[metric.key].mean)
-
-    scores = {
-        row: metric.sign * float(metric.format(variant.estimates[metric.key].mean))
-        for row, variant in enumerate(comparison.variants)
-        if competes(variant)
+def _mark_best(column: Column, variants: list[Variant], metric: Metric) -> None:
+    """Marks the cells that tie for the best mean as printed, among the variants that can be compared."""
+    means = {
+        variant.name: metric.sign * float(metric.format(variant.estimates[metric.key].mean))
+        for variant in variants
+        if variant.is_comparable and column.cells[variant.name] != EMPTY
     }
-    return [row for row, score in scores.items() if score == max(scores.values())]
+    column.cells |= {name: Best(column.cells[name]) for name, mean in means.items() if mean == max(means.values())}

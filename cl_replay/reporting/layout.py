@@ -2,16 +2,20 @@
 
 import math
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
+from more_itertools import all_equal, map_reduce
 
 from cl_replay.errors import require, require_choice
-from cl_replay.experiments.estimates import LEVEL, POWER, ROUNDING, Estimate
-from cl_replay.experiments.statistics import Comparison, Report
+from cl_replay.experiments.estimates import ROUNDING, Estimate
+from cl_replay.experiments.statistics import Comparison, Report, Variant
 from cl_replay.metric_table import metric_named, metrics_of
-from cl_replay.reporting.columns import Column, all_columns, columns_of, spread, usual_columns
+from cl_replay.reporting.columns import EMPTY, Column, columns_of, spread, usual_columns
 
 MOST_CLASSES = 5
 
@@ -39,37 +43,28 @@ class Table:
     caption: str
     header: list[str]
     rows: list[list[str]]
-    """Each begins with `names` cells of users' text, and goes on with figures."""
+    """Each begins with `names` cells of users' text, and goes on with our own figures."""
     names: int = 1
-    bold: set[tuple[int, int]] = field(default_factory=set)
-    groups: list[tuple[str, int]] = field(default_factory=list)
-    """Titles above the columns of figures, each with how many it spans."""
-
-    @property
-    def flat_header(self) -> list[str]:
-        """For a format in which no cell spans others."""
-        above = [""] * self.names + [f"{title}: " for title, span in self.groups for _ in range(span)]
-        return [a + b for a, b in zip(above, self.header, strict=True)] if self.groups else self.header
+    groups: dict[str, list[str]] = field(default_factory=dict)
+    """If conditions stand side by side, the titles of each one's columns."""
 
 
-def result_tables(report: Report, style: Style = Style()) -> list[Table]:
-    if not style.side_by_side or len(report.comparisons) == 1:
-        tables = [_table([each], style, len(report.comparisons) > 1) for each in report.comparisons]
-        return tables + (class_tables(report) if style.classes else [])
-    is_alike = len({(each.measure, each.baseline) for each in report.comparisons}) == 1
-    require(is_alike, "--side_by_side needs conditions with one measure and one baseline")
-    return [_table(report.comparisons, style, False), *(class_tables(report) if style.classes else [])]
+def result_tables(report: Report, style: Style) -> list[Table]:
+    groups = [report.comparisons] if style.side_by_side else [[each] for each in report.comparisons]
+    tables = [_result_table(group, style) for group in groups]
+    if style.caption is not None:
+        for table, group in zip(tables, groups, strict=True):
+            table.caption = f"{group[0].condition}: {style.caption}" if len(groups) > 1 else style.caption
+    if style.classes:
+        tables += [table for table in map(_class_table, report.comparisons) if table.rows]
+    return tables
 
 
-def choice_tables(report: Report) -> list[Table]:
+def choice_tables(report: Report) -> Iterator[Table]:
     """What `select` tried, with a table for each condition."""
-    by_condition: dict[str, list[dict[str, Any]]] = {}
-    for choice in report.choices:
-        by_condition.setdefault(choice["condition"], []).append(choice)
-    tables = []
-    for condition, choices in by_condition.items():
-        seeds = ", ".join(map(str, choices[0]["seeds"]))
-        metric = metric_named(choices[0]["metric"], metrics_of(choices))
+    for condition, choices in map_reduce(report.choices, itemgetter("condition")).items():
+        first = choices[0]
+        metric = metric_named(first["metric"], metrics_of(choices))
         rows = [
             [
                 choice["variant"],
@@ -80,66 +75,81 @@ def choice_tables(report: Report) -> list[Table]:
             for choice in choices
             for number, point in enumerate(choice["tried"])
         ]
-        unit = _unit(choices[0], choices[0].get("evaluated_on", "validation"))
-        text = f"{condition + ': t' if condition else 'T'}he settings tried, as {unit} (tuning seeds: {seeds})."
-        header = ["variant", "settings", metric.label, "chosen"]
-        tables.append(Table(text, header, rows, names=2))
-    return tables
+        unit, seeds = _unit(first, first.get("evaluated_on", "validation")), ", ".join(map(str, first["seeds"]))
+        caption = _sentence(condition, f"the settings tried, as {unit} (tuning seeds: {seeds}).")
+        yield Table(caption, ["variant", "settings", metric.label, "chosen"], rows, names=2)
 
 
-def class_tables(report: Report) -> list[Table]:
-    """For each condition, the classes whose recall has fallen furthest from its best."""
-    tables = []
-    for comparison in report.comparisons:
-        rows, percent = [], comparison.metrics[0].format
-        for variant in comparison.variants:
-            recalls: dict[str, list[tuple[float, float]]] = {}
-            for each in (each for run in variant.runs.values() for each in run.get("per_class", [])):
-                if each["recall"] is not None:
-                    recalls.setdefault(each["name"], []).append((each["best_recall"], each["recall"]))
-            means: list[Any] = [(name, *np.mean(own, axis=0)) for name, own in recalls.items()]
-            for name, best, last in sorted(means, key=lambda mean: mean[2] - mean[1])[:MOST_CLASSES]:
-                figures = [percent(best), percent(last), percent(last - best, "+")]
-                rows += [[variant.name, name, *figures]] * bool(best - last > ROUNDING)
-        text = f"{comparison.condition + ': t' if comparison.condition else 'T'}he classes that lost most"
-        header = ["variant", "class", "best recall", "final recall", "change"]
-        tables += [Table(f"{text}, in percent, as means over seeds.", header, rows, names=2)] * bool(rows)
-    return tables
-
-
-def _table(comparisons: list[Comparison], style: Style, is_one_of_several: bool) -> Table:
-    variants = list(dict.fromkeys(variant.name for each in comparisons for variant in each.variants))
-    table, shown = Table("", ["variant"], [[name] for name in variants]), list[str]()
-    for comparison in comparisons:
-        columns, own = _chosen_columns(comparison, style), [variant.name for variant in comparison.variants]
-        for column in columns.values():
-            table.bold |= {(variants.index(own[row]), len(table.header)) for row in column.best if style.bold}
-            table.header.append(column.title)
-            by_name = dict(zip(own, column.cells, strict=True))
-            for row in table.rows:
-                row.append(by_name.get(row[0], "-"))
-        table.groups += [(comparison.condition, len(columns))] * (len(comparisons) > 1)
-        shown += columns
-    for place, name in enumerate(shown if style.columns and not is_one_of_several else (), 1):
-        if all(row[place] == "-" for row in table.rows) and shown.count(name) == 1:
-            table.caption += f" These runs have no figures for {name}."
-    table.caption = _caption(comparisons, shown, style) + table.caption
-    if style.caption is not None:
-        table.caption = f"{comparisons[0].condition}: {style.caption}" if is_one_of_several else style.caption
+def _result_table(comparisons: list[Comparison], style: Style) -> Table:
+    is_alike = all_equal((each.measure, each.baseline) for each in comparisons)
+    require(is_alike, "--side_by_side needs conditions with one measure and one baseline")
+    chosen = {each.condition: _chosen_columns(each, style) for each in comparisons}
+    columns = [column for own in chosen.values() for column in own]
+    names = dict.fromkeys(name for column in columns for name in column.cells)
+    rows = [[name, *(column.cells.get(name, EMPTY) for column in columns)] for name in names]
+    table = Table(_caption(comparisons, columns, style), ["variant", *(column.title for column in columns)], rows)
+    if len(chosen) > 1:
+        table.groups = {condition: [column.title for column in own] for condition, own in chosen.items()}
+        table.header[1:] = [f"{condition}: {title}" for condition, own in table.groups.items() for title in own]
     return table
 
 
-def _chosen_columns(comparison: Comparison, style: Style) -> dict[str, Column]:
-    columns, first = columns_of(comparison, style.detect), comparison.metrics[0].key
-    names = list(style.columns or ([first, f"delta_{first}"] if style.side_by_side else usual_columns(comparison)))
-    names = all_columns(comparison) if names == ["all"] else names
+def _chosen_columns(comparison: Comparison, style: Style) -> list[Column]:
+    columns, score = columns_of(comparison, style.bold, style.detect), comparison.metrics[0].key
+    names = style.columns or ([score, f"delta_{score}"] if style.side_by_side else [])
+    if names in ([], ["all"]):
+        names = usual_columns(comparison, columns, everything=bool(names))
+    if any(name.startswith("needed_") for name in names):
+        require(style.detect, "a column of the seeds needed needs --detect")
+    elif style.detect:
+        names = [*names, f"needed_{score}"]
     for name in names:
-        require(style.detect or not name.startswith("needed_"), f"the column {name} needs --detect")
-        require("," not in name, f"--columns takes names with spaces between them, not {name!r}")
         require_choice("--columns", name, columns)
-    if style.detect and not any(name.startswith("needed_") for name in names):
-        names.append(f"needed_{first}")
-    return {name: columns[name] for name in names}
+    return [columns[name] for name in names]
+
+
+def _class_table(comparison: Comparison) -> Table:
+    percent = comparison.metrics[0].format
+    rows = [
+        [variant.name, name, percent(best), percent(last), percent(last - best, "+")]
+        for variant in comparison.variants
+        for name, best, last in _classes_that_lost_most(variant)
+        if best - last > ROUNDING
+    ]
+    caption = _sentence(comparison.condition, "the classes that lost most, in percent, as means over seeds.")
+    return Table(caption, ["variant", "class", "best recall", "final recall", "change"], rows, names=2)
+
+
+def _classes_that_lost_most(variant: Variant) -> list[tuple[Any, ...]]:
+    """Each with its name, its best recall and its final recall."""
+    recalls = defaultdict(list)
+    for run in variant.runs.values():
+        for each in run.get("per_class", []):
+            if each["recall"] is not None:
+                recalls[each["name"]].append((each["best_recall"], each["recall"]))
+    means = [(name, *np.mean(own, axis=0)) for name, own in recalls.items()]
+    return sorted(means, key=lambda mean: mean[2] - mean[1])[:MOST_CLASSES]
+
+
+def _caption(comparisons: list[Comparison], columns: list[Column], style: Style) -> str:
+    runs = [run for each in comparisons for run in each.runs]
+    if not runs:
+        return _sentence(comparisons[0].condition, "no run has finished.")
+    unit = _unit(runs[0], " and ".join(sorted({run.get("evaluated_on", "") for run in runs})))
+    counts = sorted({len(variant.runs) for each in comparisons for variant in each.finished})
+    seeds = "1 seed" if counts == [1] else f"{' or '.join(map(str, counts))} seeds"
+    condition = comparisons[0].condition if len(comparisons) == 1 else ""
+    sentences = [_sentence(condition, f"{unit}, mean ± standard deviation over {seeds}.")]
+    if "higher_is_better" in runs[0]:
+        sentences.append(
+            "The score is the final mean over the tasks, and positive forgetting is a change for the worse."
+        )
+    elif runs[0]["measure"] == "error":
+        sentences.append("G is the final mean error over the tasks, and F its mean rise since each was learned.")
+    sentences += dict.fromkeys(column.explanation for column in columns if column.explanation and column.figures)
+    if style.bold:
+        sentences.append("The best mean is marked.")
+    return " ".join(sentences)
 
 
 def _unit(results: dict[str, Any], split: str) -> str:
@@ -149,28 +159,5 @@ def _unit(results: dict[str, Any], split: str) -> str:
     return f"{split} accuracy in percent".strip() if results["measure"] == "accuracy" else "errors"
 
 
-def _caption(comparisons: list[Comparison], shown: list[str], style: Style) -> str:
-    first, variants = comparisons[0], [variant for each in comparisons for variant in each.variants]
-    splits = " and ".join(sorted({run.get("evaluated_on", "") for v in variants for run in v.runs.values()}))
-    described = next((run for variant in variants for run in variant.runs.values()), {"measure": first.measure})
-    unit = _unit(described, splits)
-    text = f"{first.condition}: {unit}" if first.condition and len(comparisons) == 1 else unit[0].upper() + unit[1:]
-    counts = sorted({len(variant.runs) for variant in variants})
-    seeds = "seeds" if "seeds" in shown else f"{' or '.join(map(str, counts))} seed{'s' * (counts != [1])}"
-    sentences = [f"{text}, mean ± standard deviation over {seeds}."]
-    explanations = {
-        "delta_": f"Δ is the difference from {first.baseline}, paired by seed, with its 95% interval.",
-        "p_": f"p is of the paired t-test against {first.baseline}, with Holm's correction over the variants.",
-        "needed_": f"Seeds to detect: how many a paired t-test at the {LEVEL:.0%} level needs to find a true "
-        f"difference of that size from {first.baseline} with a chance of {POWER:.0%}, if the spread is as here.",
-    }
-    if "higher_is_better" in described:
-        sentences.append(
-            "The score is the final mean over the tasks, and positive forgetting is a change for the worse."
-        )
-    elif first.measure == "error":
-        sentences.append("G is the final mean error over the tasks, and F its mean rise since each was learned.")
-    for start, words in explanations.items():
-        if first.baseline and any(name.startswith(start) for name in shown):
-            sentences.append(words)
-    return " ".join([*sentences, *["The best mean is marked."] * style.bold])
+def _sentence(condition: str, words: str) -> str:
+    return f"{condition}: {words}" if condition else f"{words[0].upper()}{words[1:]}"

@@ -1,125 +1,102 @@
 """A report as text. Whatever users named stays plain text in every format."""
 
-import csv
-import io
 import math
 import re
 import unicodedata
-from dataclasses import astuple
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from pylatexenc.latexencode import unicode_to_latex
+from tabulate import tabulate
 
 from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.statistics import Report
-from cl_replay.files import printable
+from cl_replay.files import csv_text, printable
+from cl_replay.reporting.columns import Best
 from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
 
 COLUMN_LETTERS = 70
 """A wider table spans both columns of a page, since scaled into one it would be too small to read."""
-CAPITALS = ("Gamma", "Delta", "Theta", "Lambda", "Xi", "Pi", "Sigma", "Upsilon", "Phi", "Psi", "Omega")
-GREEK = [*map(str.lower, CAPITALS), "alpha", "beta", "epsilon", "zeta", "eta", "iota", "kappa", "mu", "nu", "rho"]
-GREEK += ["tau", "chi"]
-SIGNS = {"±": "pm", "\xd7": "times", "·": "cdot", "≤": "leq", "≥": "geq", "≠": "neq", "≈": "approx", "∞": "infty"}
-SIGNS |= {"→": "to", "←": "gets", "↑": "uparrow", "↓": "downarrow", "\xb5": "mu", "\u2113": "ell", "†": "dagger"}
-LATEX = {
-    **{character: f"\\{character}" for character in "&%$#_{}"},
-    **{character: f"{{{character}}}" for character in "[]*"},  # They would be arguments of a row's `\\`.
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    "\N{MINUS SIGN}": "$-$",
-    **{unicodedata.lookup(f"GREEK SMALL LETTER {x.replace('mbda', 'mda')}"): f"$\\{x}$" for x in GREEK},
-    **{unicodedata.lookup(f"GREEK CAPITAL LETTER {x.replace('mbda', 'mda')}"): f"$\\{x}$" for x in CAPITALS},
-    **{sign: f"$\\{name}$" for sign, name in SIGNS.items()},
-}
-PLAIN_LATEX = "ßæÆœŒøØłŁ¡¿£§©°²³\N{EN DASH}\N{EM DASH}“”\u2018\u2019…"  # pdflatex sets these with no package.
-ACCENTS = dict(
-    zip("\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327", "`'^~=u.\"rHvc", strict=True)
+CSV_HEADER = [
+    *("condition", "variant", "metric", "seeds", "mean", "deviation", "low", "high", "baseline", "pairs"),
+    *("difference_mean", "difference_deviation", "difference_low", "difference_high", "p", "p_holm"),
+]
+# pylatexenc has commands for many more characters, but pdflatex would need further packages to set them.
+PDFLATEX_CHARACTERS = re.compile(
+    "(?![«»ÐðÞþĐđĄąĘęĮįŲųŊŋŉ])[ -ž]"  # Latin, but for the letters that need another font encoding
+    "|[\u0391-\u03a9\u03b1-\u03c9]"  # Greek
+    "|[\u2013\u2014\u2018\u2019“”†…€\u2113←↑→↓\u2212∞≈≠≤≥]"  # dashes, quotation marks and signs
 )
 
 
+def render(
+    table: Table, form: str, text: Callable[[str], str], bold: str, figure: Callable[[str], str] = str
+) -> str:
+    """A table in one of tabulate's formats.
+
+    Args:
+        text: Escapes what users named.
+        bold: The template of a best cell.
+        figure: Writes one of our own figures.
+    """
+
+    def marked(cell: str) -> str:
+        return bold.format(figure(cell)) if isinstance(cell, Best) else figure(cell)
+
+    rows = [[*map(text, row[: table.names]), *map(marked, row[table.names :])] for row in table.rows]
+    header = list(map(text, table.header))
+    return tabulate(rows, header, form, disable_numparse=True, stralign="right", colalign=["left"] * table.names)
+
+
 def as_terminal(report: Report, style: Style = Style()) -> str:
-    blocks = []
-    for table in [*choice_tables(report), *result_tables(report, style)]:
-        rows = [[printable(cell) for cell in row] for row in (table.flat_header, *table.rows)]
-        for row, column in table.bold:
-            rows[row + 1][column] = f"*{rows[row + 1][column]}"
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        form = "  ".join(f"{{:{'<' if place < table.names else '>'}{width}}}" for place, width in enumerate(widths))
-        blocks.append("\n".join([printable(table.caption), *(form.format(*row).rstrip() for row in rows)]))
-    notes = "\n".join(f"Note: {printable(note)}" for note in report.notes)
-    return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
+    tables = [*choice_tables(report), *result_tables(report, style)]
+    blocks = [f"{printable(table.caption)}\n{render(table, 'plain', printable, '*{}')}\n" for table in tables]
+    return _with_notes(blocks, [f"Note: {printable(note)}\n" for note in report.notes])
 
 
-def as_markdown(report: Report, style: Style = Style()) -> str:
-    def text(words: str) -> str:
-        return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", printable(words))
-
-    blocks = []
-    for table in [*result_tables(report, style), *choice_tables(report)]:
-        rule = ["---"] * table.names + ["---:"] * (len(table.header) - table.names)
-        rows = [[*map(text, row[: table.names]), *row[table.names :]] for row in table.rows]
-        for row, column in table.bold:
-            rows[row][column] = f"**{rows[row][column]}**"
-        lines = (f"| {' | '.join(row)} |" for row in (map(text, table.flat_header), rule, *rows))
-        blocks += [text(table.caption), "\n".join(lines)]
-    notes = "\n".join(f"- {text(note)}" for note in report.notes)
-    return "\n\n".join(filter(None, [*blocks, notes])) + "\n"
+def as_markdown(report: Report, style: Style) -> str:
+    tables = [*result_tables(report, style), *choice_tables(report)]
+    blocks = [f"{_markdown(table.caption)}\n\n{render(table, 'pipe', _markdown, '**{}**')}\n" for table in tables]
+    return _with_notes(blocks, [f"- {_markdown(note)}\n" for note in report.notes])
 
 
-def as_latex(report: Report, style: Style = Style()) -> str:
-    lines, results = ["% Needs the packages booktabs and graphicx."], result_tables(report, style)
+def as_latex(report: Report, style: Style) -> str:
+    blocks, results = ["% Needs the packages booktabs and graphicx.\n"], result_tables(report, style)
     for number, table in enumerate(results, 1):
-        label = style.label if len(results) == 1 else style.label and f"{style.label}-{number}"
-        lines += _latex_table(table, label)
-    for table in choice_tables(report):
-        lines += _latex_table(table, None)
-    return "\n".join([*lines, *(f"\\par Note: {_latex(note)}" for note in report.notes)]) + "\n"
+        label = f"{style.label}-{number}" if len(results) > 1 else style.label
+        blocks.append(_latex_table(table, rf"\label{{{label}}}" if style.label else ""))
+    blocks += map(_latex_table, choice_tables(report))
+    return _with_notes(blocks, [f"\\par Note: {_latex(note)}\n" for note in report.notes])
 
 
-def _latex_table(table: Table, label: str | None) -> list[str]:
-    def figures(cell: str) -> str:
-        return "${}$".format(cell.replace("±", r"\pm").replace(" [", r"\ [")) if "." in cell else _latex(cell)
+def as_csv(report: Report) -> str:
+    """A row for each variant and metric, in fractions and at full precision."""
 
-    rows = [[*map(_latex, row[: table.names]), *map(figures, row[table.names :])] for row in table.rows]
-    for row, column in table.bold:
-        rows[row][column] = rf"{{\boldmath{rows[row][column]}}}"
-    titles, rules, end = [""] * table.names, "", table.names
-    for title, span in table.groups:
-        titles.append(rf"\multicolumn{{{span}}}{{c}}{{{_latex(title)}}}")
-        rules, end = rules + rf" \cmidrule(lr){{{end + 1}-{end + span}}}", end + span
-    alignment = "l" * table.names + "r" * (len(table.header) - table.names)
-    letters = sum(max(map(len, column)) + 3 for column in zip(table.header, *table.rows, strict=True))
-    kind = "table*" if letters > COLUMN_LETTERS else "table"
-    return [
-        rf"\begin{{{kind}}}",
-        r"\centering",
-        rf"\caption{{{_latex(table.caption)}}}" + (rf"\label{{{label}}}" if label else ""),
-        r"\smallskip",
-        rf"\resizebox{{\ifdim\width>\linewidth\linewidth\else\width\fi}}{{!}}{{\begin{{tabular}}{{{alignment}}}",
-        r"\toprule",
-        *[" & ".join(titles) + r" \\" + rules] * bool(table.groups),
-        " & ".join(map(_latex, table.header)) + r" \\ \midrule",
-        *(" & ".join(row) + r" \\" for row in rows),
-        r"\bottomrule",
-        r"\end{tabular}}",
-        rf"\end{{{kind}}}",
-    ]
+    def figures(estimate: Estimate) -> list[float]:
+        return [len(estimate.values), estimate.mean, estimate.deviation, *estimate.interval]
+
+    rows = []
+    for comparison in report.comparisons:
+        for variant in comparison.variants:
+            for key, estimate in variant.estimates.items():
+                if not math.isnan(estimate.mean):
+                    gain = variant.differences.get(key, Estimate([]))
+                    own = [comparison.condition, variant.name, key, *figures(estimate)]
+                    rows.append([*own, comparison.baseline, *figures(gain), gain.p, gain.adjusted_p])
+    return spreadsheet(CSV_HEADER, rows)
 
 
-def _latex(words: str) -> str:
-    return "".join(map(_latex_character, unicodedata.normalize("NFC", printable(words))))
+def spreadsheet(header: list[str], rows: list[list[Any]]) -> str:
+    """CSV in which NaN is an empty cell, and no text is a formula."""
 
+    def cell(value: Any) -> Any:
+        if isinstance(value, str):
+            return spreadsheet_text(value)
+        return None if value is None or math.isnan(value) else value
 
-def _latex_character(character: str) -> str:
-    """A character that pdflatex lacks is given by its code, so that the paper compiles and no two names merge."""
-    if character in LATEX or character in PLAIN_LATEX or character.isascii():
-        return LATEX.get(character, character)
-    letter, accent = (parts := unicodedata.normalize("NFD", character))[0], parts[1:]
-    if letter.isascii() and accent in ACCENTS:
-        return f"\\{ACCENTS[accent]}{{{letter}}}"
-    return f"{{[U+{ord(character):04X}]}}"
+    header = list(map(cell, header))
+    return csv_text([dict(zip(header, map(cell, row), strict=True)) for row in rows], header)
 
 
 def spreadsheet_text(words: str) -> str:
@@ -128,25 +105,47 @@ def spreadsheet_text(words: str) -> str:
     return f"'{printable(words)}" if is_formula else printable(words)
 
 
-def as_csv(report: Report) -> str:
-    """A row for each variant and metric, in fractions and at full precision."""
+def _with_notes(blocks: list[str], notes: list[str]) -> str:
+    return "\n".join([*blocks, "".join(notes)] if notes else blocks)
 
-    def figures(*values: float) -> list[object]:
-        return ["" if math.isnan(x) else x for x in values]
 
-    out = io.StringIO()
-    writer = csv.writer(out, lineterminator="\n")
-    own = ["seeds", "mean", "deviation", "low", "high"]
-    paired = ["baseline", "pairs", *(f"difference_{x}" for x in own[1:]), "p", "p_holm"]
-    writer.writerow(["condition", "variant", "metric", *own, *paired])
-    for comparison in report.comparisons:
-        baseline = spreadsheet_text(comparison.baseline)
-        for variant in comparison.variants:
-            for metric, estimate in variant.estimates.items():
-                if math.isnan(estimate.mean):
-                    continue
-                names = [spreadsheet_text(comparison.condition), spreadsheet_text(variant.name), metric]
-                difference = variant.differences.get(metric, Estimate.of([]))
-                tested = figures(*astuple(difference), difference.p, variant.adjusted_p.get(metric, math.nan))
-                writer.writerow([*names, *figures(*astuple(estimate)), baseline, *tested])
-    return out.getvalue()
+def _markdown(words: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", printable(words))
+
+
+def _latex_table(table: Table, label: str = "") -> str:
+    group_row = ""
+    if table.groups:
+        header, rules = table.header[:1], ""
+        for condition, titles in table.groups.items():
+            group_row += rf" & \multicolumn{{{len(titles)}}}{{c}}{{{_latex(condition)}}}"
+            rules += rf" \cmidrule(lr){{{len(header) + 1}-{len(header) + len(titles)}}}"
+            header += titles
+        table, group_row = replace(table, header=header), f"\n{group_row} \\\\{rules}"
+    # tabulate's booktabs format would escape our commands, so its plain one gets the rules of booktabs.
+    begin, head, body, end = render(table, "latex_raw", _latex, r"{{\boldmath{}}}", _latex_figure).split(r"\hline")
+    letters = sum(max(map(len, column)) + 3 for column in zip(table.header, *table.rows, strict=True))
+    kind = "table*" if letters > COLUMN_LETTERS else "table"
+    return (
+        f"\\begin{{{kind}}}\n\\centering\n\\caption{{{_latex(table.caption)}}}{label}\n\\smallskip\n"
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}"
+        f"{{{begin}\\toprule{group_row}{head}\\midrule{body}\\bottomrule{end}}}\n\\end{{{kind}}}\n"
+    )
+
+
+def _latex_figure(cell: str) -> str:
+    """Signs look right only in math mode."""
+    return "${}$".format(cell.replace("±", r"\pm").replace(" [", r"\ [")) if "." in cell else _latex(cell)
+
+
+def _latex(words: str) -> str:
+    return "".join(map(_latex_character, unicodedata.normalize("NFC", printable(words))))
+
+
+def _latex_character(character: str) -> str:
+    if character in "[*":  # At the start of a row, these would be arguments of the `\\` before it.
+        return f"{{{character}}}"
+    if character == "|":  # The default font has a dash in its place.
+        return r"\textbar{}"
+    # With its code in place of any other character, the paper compiles and no two names merge.
+    return unicode_to_latex(character) if PDFLATEX_CHARACTERS.match(character) else f"{{[U+{ord(character):04X}]}}"

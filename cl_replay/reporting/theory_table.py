@@ -1,28 +1,26 @@
 """An analysis of linear tasks as text."""
 
-from typing import Any
+import textwrap
 
+from tabulate import tabulate
+
+from cl_replay.linear.analysis import Row
+from cl_replay.linear.theory import PARTS
 from cl_replay.linear.thresholds import METRICS
 
 
-def format_theory(report: dict[str, Any]) -> str:
-    def line(name: str, values: dict[str, Any], suffix: str = "") -> str:
-        cells = (values[metric + suffix] for metric in METRICS)
-        return f"{name:<24}" + "".join(f"{'-' if x is None else f'{x + 0:.6f}':>18}" for x in cells)
-
-    lines = [f"{report['strategy']:<24}{'forgetting F':>18}{'generalization G':>18}"]
-    if "parts" in report:
-        lines.append(line("exact" if report["form"] == "exact" else "published form", report))
-        lines += [line(f"  {name.replace('_', ' ')}", part) for name, part in report["parts"].items()]
-    if run := report.get("simulation"):
-        lines += [line(f"simulated, {run['trials']} trials", run), line("  standard error", run, "_se")]
-    if "plans" in report and len(report["plans"]) <= 20:
-        lines.append(f"last plan: {report['last_plan']}")
-    for kind, holds in report.get("memory_conditions", {}).items():
-        lines.append(f"the condition for {kind.replace('_', ' ')} to help {'holds' if holds else 'does not hold'}")
-    lines += [f"Note: {note}" for note in [*report["notes"], *({report["form"]} - {"exact"})]]
-    if "versus" in report:
-        lines += ["", format_theory(report["versus"])]
-    if "crossing_gap" in report:
-        lines += ["", line("they cross at the gap", report["crossing_gap"])]
-    return "\n".join(lines)
+def format_theory(row: Row) -> str:
+    # Each line's label, and the keys of its figures with a place for the metric.
+    keys = {row["form"]: "{}"} | {f"  {part.replace('_', ' ')}": f"{{}}_{part}" for part in PARTS}
+    keys |= {f"simulated, {row.get('trials')} trials": "simulated_{}", "  standard error": "simulated_{}_se"}
+    keys["the two cross at the gap"] = "crossing_gap_{}"
+    figures = [
+        [label, *(row[key.format(m)] for m in METRICS)]
+        for label, key in keys.items()
+        if key.format(METRICS[0]) in row
+    ]
+    header = [row["strategy"], "forgetting F", "generalization G"]
+    lines = [tabulate(figures, header, "plain", floatfmt="z.6f", missingval="-", preserve_whitespace=True)]
+    if "last_plan" in row:
+        lines.append(textwrap.shorten(f"last plan: {row['last_plan']}", 200))
+    return "\n".join([*lines, *(f"Note: {note}" for note in row["notes"])])

@@ -1,28 +1,29 @@
 """A W&B workspace for the values that `WandbLog` sends."""
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
-from cl_replay.errors import UsageError
+from cl_replay.errors import UsageError, require
 from cl_replay.metric_table import NAMED_METRICS, own_metrics, stored_metrics
-from cl_replay.reporting.wandb_log import STEP
+from cl_replay.reporting.wandb_log import PROJECT, STEP
 
 LOGGED_BY_PARTS = r"^train/(?!(loss|epoch_loss|lr)$).+"
 
 
 def build_workspace(
     entity: str,
-    project: str,
-    tasks: int,
-    measure: str = "accuracy",
+    project: str | None = None,
+    tasks: int = 10,
     scenario: str = "task",
     readouts: Sequence[str] = (),
     anytime: bool = False,
-    further: Sequence[str] = (),
+    linear: bool = False,
+    metrics: Sequence[str] = (),
     logged: Sequence[str] = (),
-    is_own: bool = False,
+    measure: str = "accuracy",
 ) -> Any:
-    """`readouts` are those after the runs' first, which share its panels. `is_own` is for a Scorecard's measure."""
+    """Takes the flags of `cl-replay workspace`. The `readouts` share the panels of the runs' first readout."""
     try:
         import wandb_workspaces.reports.v2 as panels
         import wandb_workspaces.workspaces as workspaces
@@ -46,25 +47,30 @@ def build_workspace(
             for name, title in titles.items()
         ]
 
-    # A class's name begins with a capital. Which way a metric runs does not show in a panel.
-    asked = {name: True for name in further if name in NAMED_METRICS or name[:1].isupper()}
-    known = own_metrics(measure, True) if is_own else stored_metrics(measure, scenario, anytime, asked)
-    metrics = {m.key: m.title or m.label for m in known if m.stored and m.is_shown_in(scenario)}
-    metrics |= {name: name for name in further if name not in metrics}
+    if measure == "accuracy":
+        measure = "error" if linear else measure
+        # A class's name begins with a capital. Which way a metric runs does not show in a panel.
+        asked = {name: True for name in metrics if name in NAMED_METRICS or name[:1].isupper()}
+        known = stored_metrics(measure, scenario, anytime, asked)
+    else:
+        require(not linear, "--linear has its own measure: leave out --measure")
+        known = own_metrics(measure, True)
+    titles = {m.key: m.title or m.label for m in known if m.stored and m.is_shown_in(scenario)}
+    titles |= {name: name for name in metrics if name not in titles}
     sections = {
-        "After each task": lines("task", metrics),
-        "Final values": [panels.BarPlot(title=title, metrics=by_readout(name)) for name, title in metrics.items()],
+        "After each task": lines("task", titles),
+        "Final values": [panels.BarPlot(title=title, metrics=by_readout(name)) for name, title in titles.items()],
         "Each task": lines("task", {f"{measure}/task_{task}": f"Task {task}" for task in range(tasks)}),
         "Matrix and plans": [panels.WeavePanelSummaryTable(table_name=name) for name in ("matrix", "plans")],
         "Training": lines(STEP, {"train/epoch_loss": "Loss of an epoch", "train/loss": "Loss", "train/lr": "Rate"}),
     }
-    sections["Training"] += lines(STEP, {f"train/{name}": name for name in logged})
+    sections["Training"] += lines(STEP, {f"train/{name.removeprefix('train/')}": name for name in logged})
     sections["Training"].append(panels.LinePlot(title="All that parts log", x=STEP, metric_regex=LOGGED_BY_PARTS))
     if anytime:
         sections["Inside tasks"] = lines(STEP, {"anytime/acc": "Tasks so far", "anytime/acc_old": "Old tasks"})
     return workspaces.Workspace(
         entity=entity,
-        project=project,
+        project=project or os.environ.get("WANDB_PROJECT", PROJECT),
         name="Replay",
         sections=[workspaces.Section(name=name, panels=shown, is_open=True) for name, shown in sections.items()],
         runset_settings=workspaces.RunsetSettings(groupby=[workspaces.Metric("Group")]),
