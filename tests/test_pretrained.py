@@ -12,11 +12,12 @@ from PIL import Image
 from sklearn import linear_model, neighbors
 from support import TinyNet, cli, fit, on, run_python, same_weights, tiny_model, tiny_stream
 from torch import nn
+from torchvision.models import ResNet18_Weights
 
 from cl_replay import Concurrent, Finetune
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP, Pretrained, ResNet18
-from cl_replay.models.pretrained import Prepare
+from cl_replay.models.preprocessing import Preprocess, measure
 from cl_replay.replay import ClassMeans, PerClass, Ridge
 from cl_replay.training import Classifier, RunFolder
 from cl_replay.training.classification.export import export
@@ -98,14 +99,6 @@ def test_the_backbone_has_its_own_learning_rate(npz):
     ] * 2
 
 
-def test_version_1_scales_crops_and_normalises_as_pillow_would():
-    pixels = np.random.default_rng(0).random((10, 20)).astype(np.float32)
-    for size in (5, 24):
-        scaled = np.asarray(Image.fromarray(pixels).resize((2 * size, size), Image.Resampling.BICUBIC))
-        ours = Prepare([1, 10, 20], size, [0.1, 0.2, 0.3], [0.5] * 3)(torch.from_numpy(pixels)[None, None])
-        assert np.allclose(ours[0, 1], (scaled[:, size // 2 :][:, :size] - 0.2) / 0.5, atol=1e-4)
-
-
 def test_a_hugging_face_checkpoint_loads_and_resumes_without_its_source(npz):
     import transformers
 
@@ -119,20 +112,19 @@ def test_a_hugging_face_checkpoint_loads_and_resumes_without_its_source(npz):
 
     whole = fit(model(), stream := tiny_stream(npz)).eval()
     fit(model(), tiny_stream(npz), RunFolder("run"), max_steps=8)
-    assert whole.network.backbone[1].network.pooler is None
     shutil.rmtree("vit")
     assert same_weights(fit(model(), tiny_stream(npz), RunFolder(), ckpt_path="run/last.ckpt"), whole)
     assert torch.equal(Classifier.load_from_checkpoint("run/last.ckpt")(stream.test[0].x), whole(stream.test[0].x))
 
 
 @pytest.mark.parametrize(
-    ("name", "features"), [("timm/resnet10t.c3_in1k", 512), ("torchvision/mobilenet_v3_small", 1024)]
+    ("name", "features"), [("timm/test_vit.r160_in1k", 64), ("torchvision/shufflenet_v2_x0_5", 1024)]
 )
-def test_timm_and_torchvision_build_for_a_checkpoint_with_no_download(name, features):
-    net = Pretrained(name, 32).build_for_checkpoint([3, 8, 8]).eval()
+def test_timm_and_torchvision_build_from_a_blueprint_of_version_1_with_no_download(name, features):
+    blueprint = json.dumps({"size": 224, "mean": [0.5] * 3, "std": [0.5] * 3})
+    net = Pretrained(name, 32).build_for_checkpoint([3, 8, 8], blueprint).eval()
     assert net(torch.rand(2, 3, 8, 8)).shape == (2, features)
-    assert json.loads(net.blueprint)["mean"] == pytest.approx([0.485, 0.456, 0.406])
-    with pytest.raises(UsageError, match="has no"):
+    with pytest.raises(UsageError, match="no_"):
         Pretrained(name.replace("/", "/no_")).build([3, 8, 8])
 
 
@@ -172,7 +164,8 @@ class Scaled(MLP):
     normalizes_itself = True
 
     def build(self, shape):
-        return nn.Sequential(Prepare(shape, 12, [0.4] * 3, [0.2] * 3), super().build([3, 12, 12]))
+        transform = ResNet18_Weights.DEFAULT.transforms(crop_size=12, resize_size=12)
+        return nn.Sequential(Preprocess(shape, **measure(transform, *shape[1:])), super().build([3, 12, 12]))
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -19,7 +19,7 @@ WORDS = ["card", "lost", "rate", "euro", "top", "up", "my", "the"]
 TEXTS = ["My card", "", "the euro rate, my [PAD] lost card", "top up " * 20]
 
 
-def save_encoder(folder, pooling="mean_tokens", layers=("Transformer", "Pooling", "Normalize")):
+def save_encoder(folder, pooling="mean_tokens", layers=("Transformer", "Pooling", "Normalize"), **more):
     from transformers import BertConfig, BertModel, BertTokenizerFast
 
     Path(folder, "1_Pooling").mkdir(parents=True)
@@ -33,6 +33,7 @@ def save_encoder(folder, pooling="mean_tokens", layers=("Transformer", "Pooling"
         ],
         "1_Pooling/config": {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True},
         "sentence_bert_config": {"max_seq_length": 12},
+        **more,
     }
     for stem, content in files.items():
         Path(folder, f"{stem}.json").write_text(json.dumps(content))
@@ -74,6 +75,32 @@ def test_features_are_the_models_own_for_each_text_alone(pooling):
         fit(tiny_model(backbone=TextEncoder("encoder", 5)), stream)
 
 
+@pytest.mark.parametrize(
+    "stated",
+    [
+        {"processing_kwargs": {"text": {"max_length": 8, "truncation": True}}, "max_seq_length": 12},
+        {"processing_kwargs": {"common": {"max_length": 8}}},
+        {"tokenizer_args": {"model_max_length": 8}},
+    ],
+)
+def test_a_sentence_models_own_length_holds_wherever_it_is_stated(stated):
+    tokenizer = TextEncoder(save_encoder("encoder", sentence_bert_config=stated)).tokenizer()
+    assert tokenizer["truncation"]["max_length"] == 8
+
+
+def test_a_sentence_models_other_settings_are_not_ignored():
+    stated = {"processing_kwargs": {"text": {"add_special_tokens": False}}}
+    backbone = TextEncoder(
+        save_encoder("encoder", sentence_bert_config=stated, config_sentence_transformers={"truncate_dim": 5})
+    )
+    with pytest.raises(UsageError, match="add_special_tokens"):
+        backbone.tokenizer()
+    short, tokens = backbone.build([3]).eval(), torch.tensor([[2, 5, 3]])
+    whole = short.network(tokens).last_hidden_state.mean(1)
+    assert torch.allclose(short(tokens), (whole / whole.norm())[:, :5], atol=1e-6)
+    assert backbone.build_for_checkpoint([3], short.blueprint)(tokens).shape == (1, 5)
+
+
 @pytest.mark.real_weights
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "intfloat/e5-small-v2"])
 def test_features_are_those_of_sentence_transformers(name):
@@ -87,9 +114,10 @@ def test_features_are_those_of_sentence_transformers(name):
 @pytest.mark.parametrize(
     ("saved", "message"),
     [
-        ({"layers": ()}, "states no pooling"),
-        ({"pooling": "max_tokens"}, "states the pooling max_tokens"),
+        ({"layers": ()}, "no pooling"),
+        ({"pooling": "max_tokens"}, r"max_tokens.*backbone\.pooling"),
         ({"layers": ("Transformer", "Pooling", "Dense")}, "Dense"),
+        ({"config_sentence_transformers": {"default_prompt_name": "query"}}, "prompt"),
     ],
 )
 def test_a_pooling_is_never_guessed(saved, message):

@@ -1,9 +1,11 @@
 """Backbones are described before the data is known, and built for its shape."""
 
+import copy
 import math
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 from torchvision.models.resnet import BasicBlock
+from torchvision.ops import Conv2dNormActivation
 
 from cl_replay.errors import UsageError, require
 from cl_replay.limits import MAX_PARAMETERS
@@ -18,13 +21,15 @@ from cl_replay.settings import Configurable, import_object
 
 
 class MissingWeights(UsageError):
-    """A run that goes on from a checkpoint does not need them."""
+    """A backbone cannot be loaded. A run that goes on from a checkpoint does not need it to be."""
 
 
 class Backbone(Configurable, ABC):
     is_pretrained = False
     normalizes_itself = False
     """Whether it takes pixels from 0 to 1 in place of standardised samples."""
+    _is_for_checkpoint = False
+    _blueprint: str | None = None
 
     @abstractmethod
     def build(self, shape: Sequence[int]) -> nn.Module:
@@ -32,7 +37,9 @@ class Backbone(Configurable, ABC):
 
     def build_for_checkpoint(self, shape: Sequence[int], blueprint: str | None = None) -> nn.Module:
         """The same module, for weights that will be replaced. `blueprint` is that attribute of the saved one."""
-        return self.build(shape)
+        twin = copy.copy(self)
+        twin._is_for_checkpoint, twin._blueprint = True, blueprint
+        return twin.build(shape)  # A subclass adds its own layers there.
 
 
 class ResNet18(Backbone):
@@ -49,21 +56,15 @@ class ResNet18(Backbone):
         self.width = width
 
     def build(self, shape: Sequence[int]) -> nn.Module:
-        require(len(shape) == 3, f"ResNet18 needs images, not samples of shape {tuple(shape)}: use MLP")
         kernel, stride = {"3x3": (3, 1), "3x3-stride2": (3, 2), "7x7": (7, 2)}[self.stem]
-        layers: list[nn.Module] = [
-            nn.Conv2d(shape[0], self.width, kernel, stride, kernel // 2, bias=False),
-            nn.BatchNorm2d(self.width),
-            nn.ReLU(inplace=True),
-        ]
+        layers = [*Conv2dNormActivation(_channels(shape), self.width, kernel, stride)]
         if self.stem == "7x7":
             layers.append(nn.MaxPool2d(3, 2, 1))
-        layers += [BasicBlock(self.width, self.width), BasicBlock(self.width, self.width)]
-        for narrow in (self.width, 2 * self.width, 4 * self.width):
-            wide = 2 * narrow
-            shortcut = nn.Sequential(nn.Conv2d(narrow, wide, 1, 2, bias=False), nn.BatchNorm2d(wide))
+        layers += [BasicBlock(self.width, self.width) for _ in range(2)]
+        for narrow, wide in pairwise(self.width * factor for factor in (1, 2, 4, 8)):
+            shortcut = Conv2dNormActivation(narrow, wide, 1, 2, activation_layer=None)
             layers += [BasicBlock(narrow, wide, 2, shortcut), BasicBlock(wide, wide)]
-        network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        network = _pooled(layers)
         # On CPU, torch's strided 1x1 convolution corrupts memory in this faster layout when its channels do not
         # fill a vector register.
         return network.to(memory_format=torch.channels_last) if self.width >= 16 else network
@@ -73,16 +74,11 @@ class ResNet32(Backbone):
     """The CIFAR network of "Deep Residual Learning for Image Recognition", whose shortcuts have no parameters."""
 
     def build(self, shape: Sequence[int]) -> nn.Module:
-        require(len(shape) == 3, f"ResNet32 needs images, not samples of shape {tuple(shape)}: use MLP")
-        layers: list[nn.Module] = [
-            nn.Conv2d(shape[0], 16, 3, 1, 1, bias=False),
-            nn.BatchNorm2d(16),
-            nn.ReLU(inplace=True),
-        ]
-        for narrow, wide in ((16, 16), (16, 32), (32, 64)):
+        layers = [*Conv2dNormActivation(_channels(shape), 16)]
+        for narrow, wide in pairwise([16, 16, 32, 64]):
             layers.append(BasicBlock(narrow, wide, wide // narrow, _Widen() if wide > narrow else None))
             layers += [BasicBlock(wide, wide) for _ in range(4)]
-        network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
+        network = _pooled(layers)
         for layer in network.modules():
             if isinstance(layer, nn.Conv2d):
                 nn.init.kaiming_normal_(layer.weight, mode="fan_out")
@@ -112,18 +108,23 @@ class ResNet7(Backbone):
         self.widths, self.features = widths, features
 
     def build(self, shape: Sequence[int]) -> nn.Module:
-        is_image = len(shape) == 3 and min(shape[1:]) >= 8
-        require(is_image, f"ResNet7 needs images of 8 x 8 or more, not samples of shape {tuple(shape)}: use MLP")
-        layers = [nn.Conv2d(shape[0], self.widths[0], 4, 2, 1, bias=False), *_activation(self.widths[0])]
+        block = partial(Conv2dNormActivation, activation_layer=nn.SiLU, inplace=False)
+        layers = [*block(_channels(shape), self.widths[0], 4, 2)]
+        require(min(shape[1:]) >= 8, f"ResNet7 needs images of 8 x 8 or more, not of shape {tuple(shape)}: use MLP")
         for narrow, wide in pairwise(self.widths):
-            layers += [nn.Conv2d(narrow, wide, 3, 1, 1, bias=False), nn.MaxPool2d(2), *_activation(wide)]
-            layers.append(_Residual(nn.Conv2d(wide, wide, 3, 1, 1, bias=False), *_activation(wide)))
-        layers += [nn.Conv2d(self.widths[-1], self.features, 1, bias=False), *_activation(self.features)]
-        return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten()).to(memory_format=torch.channels_last)
+            convolution, *activation = block(narrow, wide)
+            layers += [convolution, nn.MaxPool2d(2), *activation, _Residual(*block(wide, wide))]
+        layers += block(self.widths[-1], self.features, 1)
+        return _pooled(layers).to(memory_format=torch.channels_last)
 
 
-def _activation(channels: int) -> list[nn.Module]:
-    return [nn.BatchNorm2d(channels), nn.SiLU()]
+def _channels(shape: Sequence[int]) -> int:
+    require(len(shape) == 3, f"a ResNet needs images, not samples of shape {tuple(shape)}: use MLP")
+    return shape[0]
+
+
+def _pooled(layers: list[nn.Module]) -> nn.Module:
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten())
 
 
 class _Residual(nn.Sequential):
@@ -147,7 +148,7 @@ class MLP(Backbone):
 
     def build(self, shape: Sequence[int]) -> nn.Module:
         layers: list[nn.Module] = [nn.Flatten()]
-        widths = list(zip([math.prod(shape), *self.hidden], self.hidden, strict=False))
+        widths = list(pairwise([math.prod(shape), *self.hidden]))
         size = sum(map(math.prod, widths))
         require(size <= MAX_PARAMETERS, f"backbone.hidden gives {size:,} weights; the limit is {MAX_PARAMETERS:,}")
         for before, after in widths:
@@ -181,21 +182,15 @@ class Imported(Backbone):
         self.is_pretrained = bool(weights or self.args.get("weights") or self.args.get("pretrained"))
 
     def build(self, shape: Sequence[int]) -> nn.Module:
-        if self.weights and not Path(self.weights).expanduser().is_file():
-            raise MissingWeights(f"backbone.weights: there is no file at {self.weights}")
-        return self._build(self.weights)
-
-    def build_for_checkpoint(self, shape: Sequence[int], blueprint: str | None = None) -> nn.Module:
-        return self._build(None) if type(self).build is Imported.build else self.build(shape)
-
-    def _build(self, weights: str | None) -> nn.Module:
         create = import_object("backbone.path", self.path)
         try:
             module = create(**self.args)
-            if weights:
-                module.load_state_dict(torch.load(Path(weights).expanduser(), "cpu", weights_only=True))
+            if self.weights and not self._is_for_checkpoint:
+                module.load_state_dict(torch.load(Path(self.weights).expanduser(), "cpu", weights_only=True))
             if self.drop:
                 module.set_submodule(self.drop, nn.Identity(), strict=True)
+        except FileNotFoundError as error:
+            raise MissingWeights(f"backbone.weights: there is no file at {error.filename}") from error
         except (pickle.UnpicklingError, EOFError) as error:
             raise UsageError(f"backbone.weights: {self.weights} does not hold a plain state dict") from error
         except (TypeError, AttributeError, RuntimeError) as error:

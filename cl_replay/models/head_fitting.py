@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
@@ -16,31 +17,26 @@ def fitted_outputs(head: nn.Linear, outputs: Tensor, features: Tensor, y: Tensor
 
     `hidden` marks the outputs that each sample may not use. The fit starts from zero, so no seed affects it.
     """
-    parameters = [head.weight, head.bias]
-    before = [parameter.detach().clone() for parameter in parameters]
-    features, y, hidden, outputs = features.cpu().double(), y.cpu(), hidden.cpu(), outputs.cpu()
-    fixed = [values.cpu().double() for values in before]
-    free = [torch.zeros_like(values[outputs], requires_grad=True) for values in fixed]
-    optimizer = torch.optim.LBFGS(free, max_iter=200, line_search_fn="strong_wolfe")
-
-    def merged() -> list[Tensor]:
-        return [values.index_copy(0, outputs, part) for values, part in zip(fixed, free, strict=True)]
+    before, fitted = deepcopy(head.state_dict()), deepcopy(head).cpu().double()
+    features, outputs = features.cpu().double(), outputs.cpu()
+    fixed_logits = fitted(features).detach()
+    weight, bias = (torch.zeros_like(each[outputs], requires_grad=True) for each in fitted.parameters())
+    optimizer = torch.optim.LBFGS([weight, bias], max_iter=200, line_search_fn="strong_wolfe")
 
     def loss() -> Tensor:
         optimizer.zero_grad()
-        logits = linear(features, *merged()).masked_fill(hidden, -torch.inf)
-        value = cross_entropy(logits, y) + PENALTY * free[0].square().sum()
+        logits = fixed_logits.index_copy(1, outputs, linear(features, weight, bias))
+        value = (
+            cross_entropy(logits.masked_fill(hidden.cpu(), -torch.inf), y.cpu()) + PENALTY * weight.square().sum()
+        )
         value.backward()
         return value
 
-    def assign(values: list[Tensor]) -> None:
-        for parameter, value in zip(parameters, values, strict=True):
-            parameter.data.copy_(value.detach())
-
     if len(outputs):
         optimizer.step(loss)
-        assign(merged())
+    fitted.weight.data[outputs], fitted.bias.data[outputs] = weight.data, bias.data
+    head.load_state_dict(fitted.state_dict())
     try:
         yield
     finally:
-        assign(before)
+        head.load_state_dict(before)

@@ -15,6 +15,8 @@ from cl_replay.replay.probe import evaluating
 class WholeModel(Network):
     """Its features are the input of the last linear layer to run. Without one, they have no columns."""
 
+    may_have_spare_outputs = False
+
     def __init__(self, model: nn.Module, *args: Any, **options: Any) -> None:
         super().__init__(model, *args, add_heads=False, **options)  # type: ignore[misc]
         calls: list[tuple[str, int]] = []
@@ -24,9 +26,8 @@ class WholeModel(Network):
                     hook = layer.register_forward_pre_hook(lambda _, x, name=name: calls.append((name, len(x[0]))))
                     hooks.enter_context(hook)
             self._run_backbone(self.example())
-        self._last_layer = calls[-1][0] if calls and calls[-1][1] == 2 else None
-        self.has_features = self._last_layer is not None
-        with evaluating(model), torch.no_grad():
+            self.has_features = bool(calls) and calls[-1][1] == 2  # It must have a row for each sample.
+            self._last_layer = calls[-1][0] if self.has_features else None
             self.num_features = self.features(self.example()).shape[1]
 
     def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -41,18 +42,13 @@ class WholeModel(Network):
 
     def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
         needed = max(map(max, outputs)) + 1
-        require(features == needed, f"the model has {features} outputs, but this stream needs {needed}")
-        return needed
+        fits = features >= needed if self.may_have_spare_outputs else features == needed
+        require(fits, f"the model has {features} outputs, but this stream needs {needed}")
+        return features
 
 
 class LabelledModel(WholeModel):
     """A model whose output `c` is the class `c`, as in Avalanche. It may have outputs that no task uses."""
 
+    may_have_spare_outputs = True
     opens_all = True  # Whoever uses the model gets all of its outputs, so all must be trained.
-
-    def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
-        needed = max(map(max, outputs)) + 1
-        require(
-            features >= needed, f"the model has {features} outputs, but the benchmark has the label {needed - 1}"
-        )
-        return features

@@ -1,6 +1,5 @@
-"""The libraries of pretrained networks. Each has a module with three functions.
+"""The libraries of pretrained networks. Each has a module with two functions.
 
 - `load(name, size, shape)` gives a `Loaded`.
-- `rebuild(name, size, settings)` gives the same network with random weights, and downloads nothing.
-- `version_1(name)` gives a blueprint of that version, for a checkpoint that stored none.
+- `rebuild(name, settings)` gives the same network with random weights, and downloads nothing.
 """

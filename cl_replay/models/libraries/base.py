@@ -1,54 +1,78 @@
-"""What the libraries' modules share."""
+"""What the backbones from libraries share."""
 
 import importlib
-from typing import Any, NamedTuple
+import json
+import textwrap
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
-from cl_replay.errors import UsageError
-from cl_replay.models.backbones import MissingWeights
-from cl_replay.models.preprocessing import Transform
+from cl_replay.errors import require
+from cl_replay.models.backbones import Backbone, MissingWeights
+
+Blueprint = dict[str, Any]
+"""All that is needed to build a network again without its files, as JSON."""
+Transform = Callable[[Image.Image], Tensor]
+"""A library's own way from an RGB image to its network's input."""
+Loaded = tuple[nn.Module, Transform, Blueprint]
+"""A network from that input to features, its transform, and the settings that `rebuild` takes."""
+WRONG_SIZE = "if it takes images of one size only, set model.backbone.size to null"
 
 
-class Loaded(NamedTuple):
-    network: nn.Module
-    """From a batch of the transform's results to features."""
-    transform: Transform
-    settings: dict[str, Any]
-    """What `rebuild` needs, as JSON."""
+class LibraryBackbone(Backbone):
+    """A library loads it by its name. Checkpoints hold its blueprint, so they open with no download."""
+
+    is_pretrained = True
+    name: str
+    blueprint_version: int
+
+    @abstractmethod
+    def load(self, shape: Sequence[int]) -> tuple[nn.Module, Blueprint]:
+        """The pretrained network and its blueprint, which lists the parameters that are `unused`."""
+
+    @abstractmethod
+    def rebuild(self, shape: Sequence[int], blueprint: Blueprint) -> nn.Module:
+        """The same network with random weights."""
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def build(self, shape: Sequence[int]) -> nn.Module:
+        with failing_as(f"cannot load the backbone {self.name}"):
+            if self._blueprint:
+                blueprint = json.loads(self._blueprint)
+                require(blueprint.get("version", 1) <= self.blueprint_version, "it is from a later cl_replay")
+                module = self.rebuild(shape, blueprint)
+            else:
+                module, blueprint = self.load(shape)
+                blueprint = {"version": self.blueprint_version} | blueprint
+        # DDP waits for a gradient for every parameter that asks for one, such as DINOv2's mask token.
+        for name in blueprint.get("unused", []):
+            module.get_parameter(name).requires_grad_(False)
+        module.blueprint = self._blueprint or json.dumps(blueprint)  # type: ignore[assignment]
+        return module.train()  # As any other new module is.
 
 
-class Unsupported(MissingWeights):
-    """A network that we cannot run as it was trained. A checkpoint that holds it still opens."""
-
-
-def import_library(module: str, extra: str) -> Any:
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """Turns any error into one line. Libraries have many classes for a failed download or a wrong size."""
     try:
+        yield
+    except Exception as error:
+        raise MissingWeights(f"{problem}: {textwrap.shorten(str(error) or repr(error), 400)}") from error
+
+
+def import_library(module: str, extra: str = "huggingface") -> Any:
+    with failing_as(f"it needs {module}, so run pip install '.[{extra}]' in a clone of cl_replay"):
         return importlib.import_module(module)
-    except ImportError as error:
-        raise UsageError(
-            f"this backbone needs {module}: pip install '.[{extra}]' in a clone of cl_replay"
-        ) from error
-
-
-def one_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:300] or type(error).__name__
-
-
-def run(name: str, network: nn.Module, x: Tensor) -> Tensor:
-    """The features of a trial batch. The network is left in evaluation mode."""
-    try:
-        return network.eval()(x)
-    except Exception as error:  # A network of fixed size may assert, raise or just fail.
-        raise Unsupported(
-            f"{name} cannot take images of {x.shape[2]} x {x.shape[3]} pixels ({one_line(error)}): "
-            "if its size is fixed, set model.backbone.size to null"
-        ) from error
 
 
 def unused_parameters(network: nn.Module, features: Tensor) -> list[str]:
-    """The names of those that `features` do not depend on."""
+    """The names of the parameters that `features` do not depend on."""
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     gradients = torch.autograd.grad(features.sum(), list(trained.values()), allow_unused=True)
     return [name for name, gradient in zip(trained, gradients, strict=True) if gradient is None]

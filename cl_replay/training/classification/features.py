@@ -2,17 +2,18 @@
 
 import copy
 import sys
+import time
 import uuid
-import zipfile
-from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from tqdm import tqdm
+from tqdm import trange
 
 from cl_replay.data import storage
 from cl_replay.data.image_files import ImageFiles, in_batches
@@ -26,45 +27,29 @@ from cl_replay.replay.probe import evaluating
 from cl_replay.seeding import seeded
 
 BATCH = 32
-SHARD = 2048
+SHARD = 1024
 """Samples in a file of the cache, so that little is lost to an interruption."""
-
-
-class _Samples:
-    """Samples by a hash of their content. Only their places are kept, since a permuted stream holds no rows."""
-
-    def __init__(self, parts: list[Tensor]) -> None:
-        self.keys = [
-            short_hash(x.tobytes(), 16)
-            for part in parts
-            for chunk in storage.chunks(storage.identities(part))
-            for x in chunk.cpu().numpy()
-        ]
-        self.places = dict(zip(self.keys, ((part, row) for part in parts for row in range(len(part))), strict=True))
-
-    def sample(self, key: bytes) -> Tensor:
-        part, row = self.places[key]
-        return part[row]
-
-    def batches(self, keys: list[bytes]) -> Iterator[Tensor]:
-        places: list[tuple[Any, int]] = [self.places[key] for key in keys]
-        if isinstance(first := places[0][0], ImageFiles):
-            return in_batches(ImageFiles([part.pictures[row] for part, row in places], first.decoder), BATCH)
-        shares = (places[start : start + BATCH] for start in range(0, len(places), BATCH))
-        return (torch.stack([part[row].cpu() for part, row in share]) for share in shares)
+Places = dict[str, tuple[Any, int]]
+"""For the hash of each sample, the samples that it is among and its row. A permuted stream holds no rows."""
 
 
 def with_features(stream: TaskStream, network: Network, identity: Any, trainer: Trainer) -> TaskStream:
-    """A copy of the stream, which other models may use too, with the features that `trainer` needs."""
-    if not is_repeatable(network, stream.train.x[:2]):
-        return stream
+    """A copy of the stream, which other models may use too, with the features that `trainer` needs.
+
+    With the backbone's `identity`, the cache is used.
+    """
+    with seeded(0, "repeatable"):
+        pair = stream.train.x[:2]
+        if not _gives(network, pair[:1], _compute(network, pair)[:1]):
+            return stream  # A sample's features depend on chance, or on the rest of its batch.
     stream, trains = copy.copy(stream), trainer.state.fn == "fit"
-    parts = [stream.train.x if trains else stream.train.x[:0], *(test.x for test in stream.test)]
-    shows_progress = trainer.is_global_zero and trainer.progress_bar_callback is not None
+    parts = [stream.train.x if trains else pair[:0], *(test.x for test in stream.test)]
+    folder = identity and _folder_of(network, pair, identity)
     # The first process fills the cache, and the others read it.
     for is_first in (True, False):
         if trainer.is_global_zero == is_first:
-            train, *stream.test_features = features_of(network, parts, identity, shows_progress)
+            shows_progress = is_first and trainer.progress_bar_callback is not None
+            train, *stream.test_features = _features_of(network, parts, folder, shows_progress)
         trainer.strategy.barrier()
     stream.train_features = train.to(stream.task_ids.device) if trains else None
     return stream
@@ -72,89 +57,71 @@ def with_features(stream: TaskStream, network: Network, identity: Any, trainer: 
 
 def check_features(stream: TaskStream, network: Network) -> None:
     require(
-        stream.train_features is None or gives(network, stream.train.x[-1:], stream.train_features[-1:]),
+        stream.train_features is None or _gives(network, stream.train.x[-1:], stream.train_features[-1:]),
         "the backbone has changed since its features were computed: turn model.freeze_backbone off",
     )
 
 
-@torch.no_grad()
-def features_of(network: Network, parts: list[Tensor], identity: Any, shows_progress: bool) -> list[Tensor]:
-    """A row for each sample of each of `parts`, on the CPU. With the backbone's `identity`, the cache is used."""
-    samples = _Samples(parts)
-    folder = None if identity is None else _folder_of(network, parts[0], identity)
-    known = _read(folder, network, samples) if folder else {}
-    missing = [key for key in samples.places if key not in known]
+def _features_of(network: Network, parts: list[Any], folder: Path | None, shows_progress: bool) -> list[Tensor]:
+    """A row for each sample of each of `parts`, on the CPU."""
+    chunks = (chunk for part in parts for chunk in storage.chunks(storage.identities(part)))
+    keys = [short_hash(x.tobytes(), 16).hex() for chunk in chunks for x in chunk.cpu().numpy()]
+    places = dict(zip(keys, ((part, row) for part in parts for row in range(len(part))), strict=True))
+    known = _read(folder, network, places) if folder else {}
+    missing = [key for key in places if key not in known]
     if network.takes_tokens:  # Texts of one length need no padding.
-        missing.sort(key=lambda key: int((samples.sample(key) != PADDING).sum()))
-    bar = tqdm(
-        desc="Features",
-        total=len(missing),
-        file=sys.stdout,
-        disable=not (shows_progress and missing),
-        mininterval=0.2 if sys.stdout.isatty() else 60,
-    )
-    with bar:
-        for start in range(0, len(missing), SHARD):
-            wanted, found = missing[start : start + SHARD], []
-            for x in samples.batches(wanted):
-                found.append(_compute(network, x))
-                bar.update(len(found[-1]))
-            shard = dict(zip(wanted, torch.cat(found), strict=True))
-            known |= shard
-            if folder:
-                _write(folder, shard)
-    every = torch.stack([known[key] for key in samples.keys]).to(network.mean.dtype)
+        missing.sort(key=lambda key: int((_samples(places, [key]) != PADDING).sum()))
+    is_quiet = not (shows_progress and missing)
+    for start in trange(0, len(missing), SHARD, desc="Features", file=sys.stdout, disable=is_quiet):
+        shard = missing[start : start + SHARD]
+        features = _compute(network, _samples(places, shard))
+        known.update(zip(shard, features, strict=True))
+        if folder:
+            with atomic_file(folder / f"{time.time_ns()}-{uuid.uuid4()}.npz") as file:
+                np.savez(file, keys=shard, features=features.numpy())
+    every = torch.stack([known[key] for key in keys]).to(network.mean.dtype)
     return list(every.split([len(part) for part in parts]))
 
 
-def gives(network: Network, x: Tensor, features: Tensor) -> bool:
+def _samples(places: Places, keys: list[str]) -> Any:
+    """Lazy images stay in their files."""
+    rows = [places[key] for key in keys]
+    if isinstance(first := rows[0][0], ImageFiles):
+        return ImageFiles([part.pictures[row] for part, row in rows], first.decoder)
+    return torch.stack([part[row].cpu() for part, row in rows])
+
+
+@torch.no_grad()
+def _compute(network: Network, x: Any) -> Tensor:
+    with evaluating(network):
+        features = torch.cat([network.features(batch.to(network.mean.device)) for batch in in_batches(x, BATCH)])
+    return features.to("cpu", torch.promote_types(features.dtype, torch.float32))  # NumPy has no bfloat16.
+
+
+def _gives(network: Network, x: Any, features: Tensor) -> bool:
     """Whether the network gives these features now, up to the rounding that a batch's size causes."""
     now = _compute(network, x)
     # A GPU may multiply in TF32, which has the precision of float16.
     rounding = max(torch.finfo(network.mean.dtype).eps, 1e-5 if network.mean.is_cpu else 1e-3)
-    return now.shape == features.shape and bool((now - features.cpu()).norm() <= 10 * rounding * now.norm())
-
-
-def is_repeatable(network: Network, x: Tensor) -> bool:
-    """Whether a sample's features depend neither on chance nor on the rest of its batch."""
-    with seeded(0, "repeatable"):
-        return gives(network, x[:1], _compute(network, x)[:1])
-
-
-@torch.no_grad()
-def _compute(network: Network, x: Tensor) -> Tensor:
-    with evaluating(network):
-        features = network.features(x.to(network.mean.device)).cpu()
-    return features.to(torch.promote_types(features.dtype, torch.float32))  # NumPy has no bfloat16.
+    return now.shape == features.shape and bool(now.dist(features.cpu()) <= 10 * rounding * now.norm())
 
 
 def _folder_of(network: Network, x: Tensor, identity: Any) -> Path:
-    backbone = network.backbone
-    code = [identity, repr(backbone), network.blueprint, torch.__version__]
-    weights = [network.mean, network.std, backbone.state_dict(), list(backbone.buffers())]
-    return storage.cache_folder() / f"features-{checksum([code, weights, x[:0], network.mean.device.type])[:16]}"
+    code = [identity, repr(network.backbone), network.blueprint, torch.__version__, network.mean.device.type]
+    weights = [network.mean, network.std, network.backbone.state_dict(), list(network.backbone.buffers())]
+    return storage.cache_folder() / f"features-{checksum([code, weights, x[:0]])[:16]}"
 
 
-def _read(folder: Path, network: Network, samples: _Samples) -> dict[bytes, Tensor]:
+def _read(folder: Path, network: Network, places: Places) -> dict[str, Tensor]:
     """No name can hold all that a backbone reads, so two samples of each file are computed again."""
-    known: dict[bytes, Tensor] = {}
-    # The oldest first, so that two runs which both computed a sample agree on it from then on.
-    for path in sorted(folder.glob("*.npz"), key=lambda path: (path.stat().st_mtime_ns, path.name)):
-        try:
-            with np.load(path) as shard:
-                rows = {key: row for row, key in enumerate(map(bytes, shard["keys"])) if key in samples.places}
-                if not rows:
-                    continue
-                found = dict(zip(rows, torch.from_numpy(shard["features"][list(rows.values())]), strict=True))
-        except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
-            continue  # What a damaged file held is computed again.
-        tried = list(found)[:: len(found) // 2 + 1]
-        if gives(network, next(samples.batches(tried)), torch.stack([found[key] for key in tried])):
-            known = found | known
+    known: dict[str, Tensor] = {}
+    # The oldest file comes last and wins, so two runs that both computed a sample agree on it from then on.
+    for path in sorted(folder.glob("*.npz"), reverse=True):
+        # What a damaged file held is computed again.
+        with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile), np.load(path) as shard:
+            rows = zip(shard["keys"], torch.from_numpy(shard["features"]), strict=True)
+            found = {key: row for key, row in rows if key in places}
+            tried = list(found)[:: len(found) // 2 + 1]
+            if tried and _gives(network, _samples(places, tried), torch.stack([found[key] for key in tried])):
+                known |= found
     return known
-
-
-def _write(folder: Path, shard: dict[bytes, Tensor]) -> None:
-    keys = np.frombuffer(b"".join(shard), np.uint8).reshape(len(shard), -1)
-    with atomic_file(folder / f"{uuid.uuid4().hex}.npz") as file:
-        np.savez(file, keys=keys, features=torch.stack(list(shard.values())).numpy())
