@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial, wraps
-from typing import Any, TypeVar, cast, get_args, get_type_hints
+from typing import Any, TypeVar, cast, get_type_hints
 
 from cl_replay.errors import UsageError
 
@@ -19,29 +19,25 @@ _hints = cache(partial(get_type_hints, include_extras=True))
 
 def checked(function: F) -> F:
     signature = inspect.signature(function)
-    named = {name for name, each in signature.parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD}
 
     @wraps(function)
     def with_checks(*args: Any, **kwargs: Any) -> Any:
-        for name, value in signature.bind(*args, **kwargs).arguments.items():
-            if name in named:
-                check_argument(function, name, value)
-        return function(*args, **kwargs, **_copied_defaults(signature, args, kwargs))
+        given = signature.bind(*args, **kwargs).arguments
+        for name, parameter in signature.parameters.items():
+            if name in given and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                check_argument(function, name, given[name])
+            elif hasattr(parameter.default, "arguments"):
+                # A change to the default strategy, buffer or part would reach every later run.
+                kwargs.setdefault(name, copy.deepcopy(parameter.default))
+        return function(*args, **kwargs)
 
     return cast(F, with_checks)
-
-
-def _copied_defaults(signature: inspect.Signature, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Copies of the default strategies, buffers and parts, since a change to one would reach every later run."""
-    left = [each for each in list(signature.parameters.values())[len(args) :] if each.name not in kwargs]
-    return {each.name: copy.deepcopy(each.default) for each in left if hasattr(each.default, "arguments")}
 
 
 def check_argument(owner: Any, name: str, value: Any) -> None:
     """`owner` is a function or a dataclass. A tuple or an array may stand for a list, and a path for text."""
     annotation = _hints(owner).get(name, Any)
-    is_unchecked = any(UNCHECKED in get_args(each) for each in (annotation, *get_args(annotation)))
-    if is_unchecked or _fits(value, annotation):
+    if UNCHECKED in str(annotation) or _fits(value, annotation):
         return
     plain = _plain(value)
     if not (_fits(plain, annotation) or (isinstance(plain, list) and _fits(tuple(plain), annotation))):

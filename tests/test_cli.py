@@ -2,15 +2,19 @@ import csv
 import signal
 import time
 import warnings
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
-from support import cli, printed_config, refused, results, start_python
+from support import TinyNet, cli, printed_config, refused, results, start_python
+from torch import nn
 
+from cl_replay.cli.parser import StreamCLI
 from cl_replay.presets import preset_names
 from cl_replay.training import StreamProgress
 
@@ -134,11 +138,15 @@ def test_a_sheet_has_a_row_more_for_a_corrupted_task(config):
     assert heights[1] / heights[0] == pytest.approx(4 / 3, abs=0.03)
 
 
+def parsed(*arguments):
+    return StreamCLI("fit", "", list(arguments)).config
+
+
 @pytest.mark.parametrize("preset", preset_names())
-def test_a_preset_changes_strategy_with_one_flag_in_any_position(preset, capsys):
-    before = printed_config(capsys, "--model.replay", "Sequential", "--config", preset)
-    assert before == printed_config(capsys, f"--config={preset}", "--model.replay=Sequential")
-    assert before["model"]["init_args"]["replay"]["class_path"] == "cl_replay.Sequential"
+def test_a_preset_changes_strategy_with_one_flag_in_any_position(preset):
+    before = parsed("--model.replay", "Sequential", "-c", preset)
+    assert before == parsed(f"--config={preset}", "--model.replay=Sequential")
+    assert before["model.init_args.replay.class_path"] == "cl_replay.Sequential"
 
 
 def test_the_best_preset_differs_from_the_cpu_one_in_strategy_and_objective_alone(capsys):
@@ -179,6 +187,14 @@ def test_defaults_are_the_demo_or_with_a_source_the_papers(capsys):
         (["--config", "cifar"], "neither a file nor a preset"),
         (["--ckpt_path", "nowhere.ckpt"], "nowhere.ckpt"),
         (["--format", 2], "later cl_replay"),
+        (["--model.learning.lr"], "model.learning.lr"),
+        (["--model.learning", 3], "model.learning"),
+        (["--model.replay", "MLP"], "model.replay"),
+        (["--model.buffer", "Reservoir"], "capacity"),
+        (["--model.retrieval.samples", 3], "model.retrieval"),
+        (["--seed_everything", "false"], "seed_everything"),
+        (["--resume"], "resume"),
+        (["--model.learning.epochs", 1, "stray"], "stray"),
     ],
 )
 def test_mistakes_are_refused_before_training(config, capsys, flags, named):
@@ -206,22 +222,89 @@ def test_null_unsets_a_nested_setting_and_text_stays_text(capsys, flags, expecte
     [
         ("trainer:", "trainer"),
         ("seed_everything:", "seed_everything"),
+        ("wandb_args:", "wandb_args"),
         ("model: {learning: }", "model.learning"),
         ("model: {review: {lr: }}", "model.review.lr"),
-        ("model: {replay: {class_path: Hybrid, init_args: }}", "init_args"),
+        ("model: {replay: {class_path: Hybrid, init_args: }}", "model.replay"),
         ("model: {readout: [{class_path: Head}], buffer: {init_args: {samples: }}}", "model.buffer.samples"),
         ("data: {corrupt_test: }", "data.corrupt_test"),
     ],
 )
 def test_an_empty_key_is_named(config, capsys, text, named):
     Path("empty.yaml").write_text(text)
-    assert f"{named} is empty" in refused(capsys, "fit", "--config", config, "--config=empty.yaml")
+    assert named in refused(capsys, "fit", "--config", config, "--config=empty.yaml")
 
 
-def test_another_class_keeps_the_earlier_ones_arguments_of_the_same_name(capsys):
-    flags = ["--model.backbone=MLP", "--model.backbone.dropout=0.3", "--model.backbone.hidden=[7]"]
-    backbone = printed_config(capsys, *flags, "--model.backbone=support.TinyNet")["model"]["init_args"]["backbone"]
-    assert backbone["init_args"] == {"dropout": 0.3, "batch_norm": True}
+class Plain(nn.Sequential):
+    def __init__(
+        self,
+        width: int = 8,
+        head: str = "",
+        stem: str = "",
+        pooling: Literal["Max", "max"] = "max",
+        norm: Callable[[int], nn.Module] | None = None,
+    ):
+        super().__init__(*([norm(width)] if norm else []))
+
+
+class Narrow(TinyNet):
+    def __init__(self, width: int = 8):
+        self.width = width
+
+
+@pytest.mark.parametrize(
+    ("earlier", "name", "width"),
+    [
+        (["--data.source=digits"], "Narrow", 8),
+        (["--data.source=digits"], "Plain", 8),
+        (["--config=demo"], "Narrow", 16),
+        (["--config=demo"], "Plain", 8),
+        (["--model.backbone.width=64"], "Narrow", 64),
+    ],
+)
+def test_another_class_keeps_only_given_arguments_of_a_related_class(earlier, name, width):
+    config = parsed(*earlier, f"--model.backbone=test_cli.{name}")
+    assert config["model.init_args.backbone.init_args.width"] == width
+
+
+@pytest.mark.parametrize(("flags", "width"), [([], 8), (["--model.backbone.width=32"], 32)])
+def test_a_saved_configs_defaults_do_not_pass_to_another_class(flags, width):
+    Path("saved.yaml").write_text(StreamCLI("fit", "", ["--data.source=digits", *flags]).config_text())
+    config = parsed("--config=saved.yaml", "--model.backbone=test_cli.Narrow")
+    assert config["model.init_args.backbone.init_args.width"] == width
+
+
+def test_a_users_texts_arrive_as_typed_and_our_names_in_any_case():
+    typed = {"head": "mlp", "stem": "Weights/Best.pt", "pooling": "Max"}
+    Path("own.yaml").write_text(f"model: {{backbone: {{class_path: test_cli.Plain, init_args: {typed}}}}}")
+    flags = [f"--model.backbone.{name}={value}" for name, value in typed.items()]
+    for given in (["--config=own.yaml"], ["--model.backbone=test_cli.Plain", *flags]):
+        assert typed.items() < parsed(*given)["model.init_args.backbone.init_args"].as_dict().items()
+    ours = parsed("--model.backbone=mlp", "--model.objective=[der++, ewc]", "--model.learning.mixing=SHARE")
+    model = ours["model.init_args"]
+    names = [each["class_path"].rpartition(".")[2] for each in (model["backbone"], *model["objective"])]
+    assert (names, model["learning.mixing"]) == (["MLP", "DERPlusPlus", "EWC"], "share")
+
+
+def test_a_class_that_is_called_later_keeps_its_first_argument_open():
+    flags = ["--model.backbone=test_cli.Plain", "--model.backbone.norm=torch.nn.BatchNorm1d"]
+    [norm] = StreamCLI("fit", "", [*flags, "--model.backbone.norm.eps=0.5"]).build("model").given_backbone
+    assert (norm.num_features, norm.eps) == (8, 0.5)
+
+
+def test_none_is_null_under_a_wandb_agent_alone(monkeypatch):
+    assert parsed("--data.standardize=None")["data.init_args.standardize"] == "none"
+    monkeypatch.setenv("WANDB_SWEEP_ID", "sweep")
+    assert parsed("--data.standardize=None")["data.init_args.standardize"] is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "shown"), [(["-h"], "--keep_samples"), (["--model.help", "Classifier"], "--model.freeze_backbone")]
+)
+def test_help(capsys, flags, shown):
+    with pytest.raises(SystemExit, match="0"):
+        cli("fit", "--config", "demo", *flags)
+    assert shown in capsys.readouterr().out
 
 
 def test_null_unsets_an_argument_of_a_class(capsys):
@@ -232,6 +315,11 @@ def test_null_unsets_an_argument_of_a_class(capsys):
 @pytest.mark.skipif(torch.cuda.is_available() or torch.backends.mps.is_available(), reason="needs no GPU")
 def test_naming_a_gpu_where_there_is_none_is_refused(config, capsys):
     assert "no GPU is in use" in refused(capsys, "fit", "--config", config, "--trainer.devices", "[2]")
+
+
+def test_a_misspelt_argument_is_not_blamed_on_its_class(capsys):
+    line = refused(capsys, "fit", "--model.backbone.wdth=3")
+    assert "wdth" in line and "ResNet18" not in line
 
 
 def test_a_misspelt_key_in_a_file_is_refused(config, capsys):

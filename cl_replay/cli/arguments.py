@@ -1,175 +1,147 @@
-"""Settling what people type into what LightningCLI parses."""
+"""Reads a command's flags and configs, and words the parser's errors."""
 
 import ast
 import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import get_loader, set_loader
 
-import cl_replay
-from cl_replay import linear, models, replay
-from cl_replay.data.transforms import SETTINGS as TRANSFORM_SETTINGS
+from cl_replay import Concurrent, Strategy
+from cl_replay.cli.merging import Arguments, Setting
 from cl_replay.errors import require
 from cl_replay.files import read_yaml
+from cl_replay.linear import Truths
 from cl_replay.presets import find_config
-from cl_replay.setting_table import CLASS, WORD, names
+from cl_replay.replay import Buffer
+from cl_replay.training import checkpoints
+from cl_replay.training.extension.start import extension_config
 
-CLASS_SETTINGS = (*names(CLASS), "class_path")
-IS_EMPTY = "is empty or null, which it cannot be: give it a value, or leave it out"
-NOISE = "Does not validate|Subtypes:|Errors:|Given value|Expected a <class 'NoneType'>|Expected a path"
-
-
-def _letters(name: str) -> str:
-    return re.sub(r"[-_ ]", "", name.lower().replace("+", "plus"))
-
-
-CLASSES = {_letters(name): name for package in (cl_replay, linear, models, replay) for name in package.__all__}
-
-# jsonargparse hands a nested flag's value on as str(value), so null comes back as the text None.
-PARSER_MODE = "cl_replay"
-set_loader(PARSER_MODE, lambda text: get_loader("yaml")(_with_nulls(text)), exceptions=(yaml.YAMLError,))
-
-
-def spell_flags(arguments: list[str]) -> list[str]:
-    """The same flags, with `hybrid` as `Hybrid`, `der++` as `DERPlusPlus` and so on."""
-    spelt = []
-    for before, argument in zip(["", *arguments], arguments, strict=False):
-        flag, equals, value = argument.partition("=")
-        if flag.startswith("--") and equals:
-            spelt.append(f"{flag}={_spell(flag, _from_python(flag, value))}")
-        else:
-            spelt.append(_spell(before, argument) if before.startswith("--") and "=" not in before else argument)
-    return spelt
+CONFIG_FORMAT = 1
+PARSER_MODE = "yaml"
+NOISE = "Does not validate|Subtypes:|Errors:|Given value|Problem with|Expected a <class 'NoneType'>|Expected a path"
 
 
 def configs_first(arguments: list[str]) -> list[str]:
     """The same arguments with every config in front, so that flags beat them."""
-    joined = _joined_configs(arguments)
-    return sorted(joined, key=lambda argument: not argument.startswith("--config="))
+    return sorted(joined(arguments), key=lambda word: not word.startswith("--config="))
 
 
-def settle(arguments: list[str], in_order: bool, trains: bool = True) -> list[str]:
-    """The arguments with their configs read and the default one filled in. Unless `in_order`, configs lead."""
-    settled, printing, has_config, inherited = [], [], False, []
-    for argument in spell_flags(_joined_configs(arguments) if in_order else configs_first(arguments)):
-        flag, _, value = argument.partition("=")
-        require(
-            flag.split(".")[0] not in ("--optimizer", "--lr_scheduler"),
-            f"{flag} would act on the whole stream: set model.learning.optimizer, lr or scheduler",
-        )
-        if flag == "--config":
-            has_config = True
-            settled.append(f"--config={_config_text(find_config(value))}")
-        elif flag == "--extend":
-            from cl_replay.training.extension.start import extension_config
-
-            has_config, inherited = True, [f"--config={extension_config(value)}"]
-        elif flag == "--print_config":
-            printing.append(argument)
+def joined(arguments: list[str]) -> list[str]:
+    """Each flag with its value as the one word `--name=value`."""
+    words: list[str] = []
+    for argument in arguments:
+        argument = re.sub("^-c(=|$)", r"--config\1", argument)
+        if words and re.fullmatch("--[^=]+", words[-1]) and not re.match("--|-h$", argument):
+            words[-1] += f"={argument}"
         else:
-            settled.append(argument)
-    defaults = [] if has_config else [f"--config={config}" for config in _default_config(settled)]
-    if defaults and not trains:
-        defaults += ["--trainer.accelerator=auto", "--trainer.devices=1"]  # The run may be from another machine.
-    resumes = any(argument.partition("=")[0] == "--ckpt_path" for argument in settled)
-    require(not (inherited and resumes), "to resume an extension, give its --ckpt_path without --extend")
-    return [*inherited, *defaults, *settled, *printing]
+            words.append(argument)
+    return words
 
 
-def _joined_configs(arguments: list[str]) -> list[str]:
-    """Each config as the one word `--config=NAME`, and likewise `--extend=RUN`."""
-    joined, remaining = [], iter(arguments)
-    for argument in remaining:
-        flag, equals, value = argument.partition("=")
-        if flag in ("-c", "--config"):
-            name = value if equals else next(remaining, None)
-            require(name, "--config needs a file or a preset's name")
-            argument = f"--config={name}"
-        elif flag == "--extend" and not equals:
-            argument = f"--extend={next(remaining, '')}"
-        joined.append(argument)
-    return joined
+def merge(words: list[str], owner: type, trains: bool) -> Arguments:
+    """What these joined flags and their configs give to the arguments of `owner`. A later one beats an earlier."""
+    settings = {"model": {"class_path": "Classifier"}, "data": {"class_path": "TaskStream"}, "trainer": {}}
+    root = Setting("", owner)
+    for config in _configs(list(map(_flag, words)), trains):
+        if "format" in config:
+            root.follows_saved, config = True, _in_todays_format(config)
+        settings = root.assign(settings, "", config)
+    return settings
 
 
-def _from_python(flag: str, value: str) -> str:
-    """`wandb agent` writes values as Python does, so null arrives as None."""
-    is_a_choice = flag.endswith(".standardize") and "WANDB_SWEEP_ID" not in os.environ
-    return value if is_a_choice else _with_nulls(value)
+def _in_todays_format(config: Arguments) -> Arguments:
+    """Every config that states its format passes through here, whether a file or a checkpoint held it."""
+    found = config["format"]
+    require(found in range(CONFIG_FORMAT + 1), f"this config has format {found}: is it from a later cl_replay?")
+    return config
 
 
-def _with_nulls(value: str) -> str:
-    """A Python literal that holds None, as JSON. Any other text stays as it is."""
-    if "None" not in value:
-        return value
-    try:
-        return json.dumps(ast.literal_eval(value))
-    except (ValueError, SyntaxError, TypeError):
-        return value
+def _flag(word: str) -> tuple[str, Any]:
+    """A flag with no value is a switch."""
+    name, equals, value = word.removeprefix("--").partition("=")
+    require(
+        not re.match("optimizer|lr_scheduler", name),
+        f"--{name} would act on the whole stream: set model.learning.optimizer, lr or scheduler",
+    )
+    with suppress(ValueError, SyntaxError):
+        if "WANDB_SWEEP_ID" in os.environ and "None" in value:  # `wandb agent` writes values as Python does.
+            return name, ast.literal_eval(value)
+    return name, value if equals else True
 
 
-def _spell(key: str, value: Any) -> Any:
-    require(value is not None or key not in ("class_path", "init_args"), f"{key} {IS_EMPTY}")
-    if isinstance(value, dict):
-        is_users_own = key.endswith("args") and key != "init_args"  # Free-form arguments stay as they are.
-        return value if is_users_own else {k: _spell(str(k), v) for k, v in value.items()}
-    setting = key.strip("-+").rpartition(".")[2]
-    if key.startswith("--data.") and setting in TRANSFORM_SETTINGS and value.lstrip().startswith("{"):
-        return f"[{value}]"  # The parser would read a lone transform by its own rules for classes.
-    if isinstance(value, list) and setting in CLASS_SETTINGS:
-        return [_spell(key, item) for item in value]
-    if not isinstance(value, str):
-        return value
-    if setting in CLASS_SETTINGS and re.fullmatch(r"\[[^{}]*\]|[\w.+ -]+(,[\w.+ -]+)+", value):
-        return f"[{', '.join(_spell(key, name.strip()) for name in value.strip('[]').split(','))}]"
-    if setting in names(WORD):
-        return value.lower()
-    return CLASSES.get(_letters(value), value) if setting in CLASS_SETTINGS else value
+def _configs(flags: list[tuple[str, Any]], trains: bool) -> Iterator[Arguments]:
+    """The config that the command starts from, and then one for each flag."""
+    given = {name.replace(".init_args", ""): value for name, value in flags}
+    if "extend" in given:
+        require("ckpt_path" not in given, "to resume an extension, give its --ckpt_path without --extend")
+        yield _saved(extension_config(str(given["extend"])))
+    elif "ckpt_path" in given and "config" not in given:
+        yield _saved(checkpoints.config_of(checkpoints.read_checkpoint(str(given["ckpt_path"]))))
+        if not trains:
+            yield {"trainer.accelerator": "auto", "trainer.devices": 1}  # The run may be from another machine.
+    elif not given.keys() & {"config", "data", "data.source", "data.benchmark"}:
+        yield _read_config("demo")
+    for name, value in flags:
+        yield _read_config(str(value)) if name == "config" else {name: value}
 
 
-def _config_text(path: Path) -> str:
-    config = read_yaml(path)
+def _saved(text: str) -> Arguments:
+    """A config that is made from the settings of a run from Python states no format."""
+    return {"format": CONFIG_FORMAT} | yaml.safe_load(text)
+
+
+def _read_config(name: str) -> Arguments:
+    config = read_yaml(path := find_config(name))
     require(isinstance(config, dict), f"{path} must hold `key: value` pairs")
-    for part in ("model", "data", "trainer"):
-        require(config.get(part, {}) is not None, f"{path}: {part} {IS_EMPTY}")
-    data = config.get("data")
-    data = data.get("init_args", data) if isinstance(data, dict) else None
-    if isinstance(data, dict) and isinstance(source := data.get("source"), str):
-        beside = path.parent / source
-        if Path(source).suffix and not Path(source).exists() and beside.exists():
-            data["source"] = str(beside)
-    for name in TRANSFORM_SETTINGS:
-        if isinstance(data, dict) and isinstance(data.get(name), dict):
-            data[name] = [data[name]]
-    return yaml.safe_dump(_spell("", config), sort_keys=False)
+    match config.get("data"):
+        case {"init_args": {"source": str(source)} as data} | ({"source": str(source)} as data):
+            beside = path.parent / source
+            if Path(source).suffix and not Path(source).exists() and beside.exists():
+                data["source"] = str(beside)
+    return config
 
 
-def _default_config(flags: list[str]) -> list[str]:
-    from cl_replay.training import checkpoints
+@dataclass
+class TheoryClasses:
+    """The settings of `cl-replay theory` that take a class."""
 
-    words = [word for flag in flags for word in (flag.split("=", 1) if flag.startswith("--") else [flag])]
-    if "--ckpt_path" in words[:-1]:
-        path = words[words.index("--ckpt_path") + 1]
-        return [checkpoints.config_of(checkpoints.read_checkpoint(path))]
-    given = {word.replace(".init_args", "") for word in words}
-    return [] if given & {"--data", "--data.source", "--data.benchmark"} else [_config_text(find_config("demo"))]
+    replay: Strategy = Concurrent()  # noqa: RUF009 (only its class is read)
+    versus: Strategy | None = None
+    buffer: Buffer | None = None
+    truths: Truths | None = None
+
+
+def spell_flags(arguments: list[str]) -> list[str]:
+    """The flags of `cl-replay theory`, with those for each class merged into one."""
+    classes: Arguments = {}
+    others = []
+    for word in joined(arguments):
+        if re.match(r"--(replay|versus|buffer|truths)\b(?!\.help)", word):
+            classes = Setting("", TheoryClasses).assign(classes, *_flag(word))
+        else:
+            others += word.split("=", 1)
+    return [*(f"--{name}={json.dumps(value)}" for name, value in classes.items()), *others]
 
 
 def plain_message(message: str) -> str:
     """The field and the cause, from jsonargparse's account of every type that it tried."""
-    field = ".".join(key for key in re.findall(r'Parser key "(.*?)"', message) if key != "config")
+    field = ".".join(re.findall(r'Parser key "(.*?)"', message))
     lines = (re.sub(r'Parser key ".*?":', "", line).strip(" -") for line in message.splitlines())
-    cause = " ".join(dict.fromkeys(line for line in lines if line and not re.match(NOISE, line)))
-    cause = re.sub(r"Expected a <class '(.*?)'>", r"expected \1", cause)
-    cause = cause.replace("Expected a typing.Literal", "choose from ")
-    if "mport path" in cause:  # A setting that takes one class or a list has complained of both.
-        cause = cause.replace(" expected list", "")
-    advice = r"\1 by this class; --print_config lists its settings"
-    cause = re.sub(r"(Option '[^']*' is not accepted)(?! by this class)", advice, cause)
-    unknown = r"'\1' is neither a built-in class nor a class path"
-    cause = re.sub(r"Expected a dot import path string: (.*)", unknown, cause)
+    complaints = dict.fromkeys(line for line in lines if line and not re.match(NOISE, line))
+    # A setting of several types also complains that the value is not of the others.
+    cause = " ".join([line for line in complaints if not re.search("dot import|class 'list'", line)] or complaints)
+    for theirs, ours in {
+        r"Expected a <class '(.*?)'>": r"expected \1",
+        r"Expected a typing.Literal": "choose from ",
+        r"(Option '[^']*' is not accepted)(?! by)": r"\1 by this class; --print_config lists its settings",
+        r"Expected a dot import path string: (\S*).*": r"'\1' is neither a built-in class nor a class path",
+    }.items():
+        cause = re.sub(theirs, ours, cause)
     nested = re.match(r"[a-z_.]+: ", cause)  # An inner parser has named its part of the field already.
     return f"{field}{'.' if nested else ': '}{cause}" if field else cause
