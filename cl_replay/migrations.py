@@ -86,7 +86,7 @@ def _our_class(described: Stored) -> str:
 
 
 def checkpoint(whole: Stored, path: Path, load: Callable[[Path], Stored]) -> Stored:
-    """In place, since Lightning goes on to load the weights from it. `load` reads a file that lies beside `path`."""
+    """In place, since Lightning then loads the weights from it. `load` reads a file that lies beside `path`."""
     saved = whole[KEY]
     if saved["format"] == 1:
         _from_format_1(saved)
@@ -148,6 +148,37 @@ def _from_format_3(saved: Stored) -> None:
 def _columns(by_task: list[tuple[Any, tuple[Any, Stored]]]) -> list[Stored]:
     """They were held for each task, or for each slot of an online buffer."""
     return [{"keys": task * TASK_STRIDE + positions, "values": values} for task, (positions, values) in by_task]
+
+
+# Sweeps.
+
+
+def sweep_runs(root: Path) -> dict[Path, Stored]:
+    """The folders and configs of an earlier release's runs in a sweep. Their keys had 10 digits, and today's 12."""
+    files = sorted(root.glob("*-seed*-??????????/config.yaml"))
+    return {file.parent: config(yaml.safe_load(file.read_bytes())) for file in files}
+
+
+def is_same_run(
+    results: dict[str, Any], content: dict[str, str], source: Any, content_id: str, fingerprint: Callable[[], str]
+) -> bool:
+    """Whether one of `sweep_runs` used no code of the user's, and recorded no other files or data than these.
+
+    Args:
+        results: The run's `results.json`, or nothing if that cannot be read.
+        content: Today's digests of the code and the files that the settings name.
+        source: Today's `data.source`.
+        content_id: Today's digest of the data, which is empty for a named source.
+        fingerprint: Lays out today's tasks, and returns their checksum. It is slow, so it is the last resort.
+    """
+    uses_own_code = any(digest.startswith("source-") for digest in content.values())
+    if not results or uses_own_code or not results.get("content", {}).items() <= content.items():
+        return False
+    if not content_id:
+        return results["settings"]["data"]["init_args"].get("source") == source
+    if results.get("source_fingerprint"):
+        return content_id in (results["source_fingerprint"], results["data_fingerprint"])
+    return fingerprint() == results["data_fingerprint"]
 
 
 # Other files.

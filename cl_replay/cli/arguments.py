@@ -12,18 +12,17 @@ from typing import Any
 
 import yaml
 
-from cl_replay import Concurrent, Strategy
+from cl_replay import Concurrent, Strategy, migrations
 from cl_replay.cli.merging import Arguments, Setting
 from cl_replay.errors import require
 from cl_replay.files import read_yaml
 from cl_replay.linear import Truths
 from cl_replay.presets import find_config
 from cl_replay.replay import Buffer
-from cl_replay.training import checkpoints
+from cl_replay.training.checkpoints import RunState
 from cl_replay.training.extension.start import extension_config
 
-CONFIG_FORMAT = 1
-PARSER_MODE = "yaml"
+CONFIG_FORMAT = 2
 NOISE = "Does not validate|Subtypes:|Errors:|Given value|Problem with|Expected a <class 'NoneType'>|Expected a path"
 
 
@@ -59,7 +58,7 @@ def _in_todays_format(config: Arguments) -> Arguments:
     """Every config that states its format passes through here, whether a file or a checkpoint held it."""
     found = config["format"]
     require(found in range(CONFIG_FORMAT + 1), f"this config has format {found}: is it from a later cl_replay?")
-    return config
+    return migrations.config(config)
 
 
 def _flag(word: str) -> tuple[str, Any]:
@@ -82,7 +81,7 @@ def _configs(flags: list[tuple[str, Any]], trains: bool) -> Iterator[Arguments]:
         require("ckpt_path" not in given, "to resume an extension, give its --ckpt_path without --extend")
         yield _saved(extension_config(str(given["extend"])))
     elif "ckpt_path" in given and "config" not in given:
-        yield _saved(checkpoints.config_of(checkpoints.read_checkpoint(str(given["ckpt_path"]))))
+        yield _saved(RunState.read(str(given["ckpt_path"])).config_text())
         if not trains:
             yield {"trainer.accelerator": "auto", "trainer.devices": 1}  # The run may be from another machine.
     elif not given.keys() & {"config", "data", "data.source", "data.benchmark"}:

@@ -19,7 +19,7 @@ from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
 from cl_replay.presets import preset_names
-from cl_replay.setting_table import UNSAVED, names
+from cl_replay.setting_table import UNSAVED
 from cl_replay.training.continual import ContinualModule
 
 _parsers: dict[str, LightningArgumentParser] = {}
@@ -162,7 +162,7 @@ class StreamCLI(LightningCLI):
 
     def config_text(self) -> str:
         config = self.config.clone()
-        for key in (*names(UNSAVED), *self.extra):
+        for key in (*UNSAVED, *self.extra):
             config.pop(key)
         config["wandb_args"].pop("id", None)  # A fork or a repeat of this run must not write into its W&B run.
         return self.parser.dump(config, skip_unset=False, skip_validation=True)

@@ -3,12 +3,14 @@
 import os
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from cl_replay import migrations
 from cl_replay.cli.arguments import configs_first
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.function import resolve_function, settings_of
@@ -26,6 +28,11 @@ class Planner:
     sweep: Sweep
     root: Path
     """The sweep's folder."""
+
+    @cached_property
+    def keeps_earlier_defaults(self) -> bool:
+        """A sweep that an earlier release began does, so that all seeds of a variant have the same settings."""
+        return any(map(migrations.sweep_runs, (self.root, self.root / TUNING)))
 
     def tuning_runs(self) -> list[Run]:
         return self._runs(self.sweep.candidates, {}, is_tuning=True)
@@ -82,6 +89,8 @@ class Planner:
             )
             data["init_args.validation"] = self.sweep.select.validation
         config = yaml.safe_load(cli.config_text())
+        if self.keeps_earlier_defaults:
+            config = migrations.settings(config, replaces_new_defaults=True)
         if is_tuning:
             _require_measured(self.sweep.select.metric, config)
         job_type = f"{self.sweep.path.stem} tuning" if is_tuning else self.sweep.path.stem

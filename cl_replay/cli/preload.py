@@ -8,7 +8,5 @@ import torch._dynamo  # noqa: F401
 
 import cl_replay.cli.fit  # noqa: F401
 from cl_replay.cli.parser import StreamCLI
-from cl_replay.data.benchmarks import import_avalanche
 
-import_avalanche()
 StreamCLI("fit", "", []).config_text()  # The parser's first use reads type stubs and docstrings, which it keeps.

@@ -43,6 +43,8 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
     require(not is_a_run, f"{root} holds a single run, which would join the table: give another --output")
     planner = Planner(spec, root)
     runs, tuning = planner.reported_runs([]), planner.tuning_runs()
+    if planner.keeps_earlier_defaults:
+        print(f"An earlier release began {root}, so its runs keep that release's defaults.", file=sys.stderr)
     require_distinct(runs)
     require_distinct(tuning)
     due = _due(tuning, "finished", "diverged")

@@ -8,7 +8,7 @@ from typing import Literal
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from cl_replay import linear
-from cl_replay.cli.arguments import PARSER_MODE, plain_message, spell_flags
+from cl_replay.cli.arguments import plain_message, spell_flags
 from cl_replay.errors import UsageError, require
 from cl_replay.linear.analysis import Row, analyse, curve
 from cl_replay.linear.simulator import Setting
@@ -52,7 +52,6 @@ def _parser() -> ArgumentParser:
         prog="cl-replay theory",
         description="Exact and simulated forgetting F and generalization error G in linear regression.",
         exit_on_error=False,
-        parser_mode=PARSER_MODE,
     )
     parser.add_class_arguments(linear.Problem, skip={"truths", "stored"}, as_group=False)
     add = parser.add_argument

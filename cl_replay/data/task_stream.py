@@ -443,10 +443,6 @@ class TaskStream(Stream):
             return x
         return self._augment.on_batch(x, rng) if self._augment else crop_and_flip(x, rng)
 
-    def rows(self, task: int, positions: Tensor) -> Tensor:
-        """In `train`, for positions in a task's training set."""
-        return self.starts[task] + positions
-
     def positions(self, task: int) -> Tensor:
         """The rising positions in a task's training set that `train` holds."""
         return torch.arange(self.sizes[task])

@@ -8,12 +8,10 @@ import yaml
 
 from cl_replay.content import UNKNOWN, content_of, files_of
 from cl_replay.errors import UsageError, require
-from cl_replay.experiments.earlier_keys import EARLIER_CONFIGS, is_same_run
-from cl_replay.files import read_yaml
 from cl_replay.hashing import sha256
 from cl_replay.results_file import RESULTS, results_in
-from cl_replay.setting_table import DECISIVE, names
-from cl_replay.migrations import without_added_defaults
+from cl_replay.setting_table import DECISIVE_FLAGS
+from cl_replay.migrations import is_same_run, sweep_runs, without_added_defaults
 from cl_replay.source_files import source_text
 
 Config = dict[str, Any]
@@ -55,10 +53,7 @@ class Folders:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._by_key = {path.name.rpartition("-")[2]: path for path in sorted(root.glob("*-seed*-*"))}
-        self._earlier = []
-        for file in sorted(root.glob(EARLIER_CONFIGS)):
-            config = read_yaml(file)
-            self._earlier.append((file.parent, (config["seed_everything"], _exact_settings(config))))
+        self._earlier = {x: (own["seed_everything"], _exact_settings(own)) for x, own in sweep_runs(root).items()}
         self._content_ids: dict[Any, str] = {}
 
     def find(self, variant: Resolved, seed: int, label: str) -> Path:
@@ -88,7 +83,7 @@ class Folders:
             stream.setup("fit")
             return stream.fingerprint
 
-        for folder, recorded in self._earlier:
+        for folder, recorded in self._earlier.items():
             if recorded == (seed, variant.settings) and is_same_run(
                 results_in(folder), variant.content, variant.source, content_id, fingerprint
             ):
@@ -98,7 +93,7 @@ class Folders:
 
 def decisive(config: Config) -> Config:
     """The settings of `fit` that decide a run's result, but for its seed."""
-    trainer = {flag: config["trainer"][flag] for flag in names(DECISIVE)}
+    trainer = {flag: config["trainer"][flag] for flag in DECISIVE_FLAGS}
     # How many devices there are counts, and which they are does not. A strategy counts if it has arguments.
     devices, strategy = str(trainer["devices"]), config["trainer"]["strategy"]
     trainer["devices"] = str(len(devices.strip("[],").split(","))) if {"[", ","} & set(devices) else devices

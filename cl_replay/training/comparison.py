@@ -8,7 +8,7 @@ from cl_replay import migrations
 from cl_replay.content import UNKNOWN
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.learner import Learner
-from cl_replay.setting_table import FORKS, PREDICTS, flags
+from cl_replay.setting_table import FORKS_MAY_CHANGE, NEEDED_TO_PREDICT
 from cl_replay.settings import describe, differences
 from cl_replay.training.checkpoints import RunState
 
@@ -36,14 +36,14 @@ def check_for_inference(saved: RunState, settings: dict[str, Any]) -> None:
     """`settings` may hold just the model or the data."""
     changed = _changed_settings(saved, settings)
     changed.pop(WEIGHTS_FILE, None)  # The checkpoint's weights replace them.
-    _refuse({name: pair for name, pair in changed.items() if name.startswith(("data", *flags(PREDICTS)))})
+    _refuse({name: pair for name, pair in changed.items() if name.startswith(NEEDED_TO_PREDICT)})
 
 
 def check_for_training(
     saved: RunState, settings: dict[str, Any], content: dict[str, str], accepts_new_code: bool
 ) -> list[str]:
     """Returns the changes that are allowed: those of a fork, and those of code if they are accepted."""
-    changed, may_change = _changed_settings(saved, settings), flags(FORKS) if saved.is_fork_point else ()
+    changed, may_change = _changed_settings(saved, settings), FORKS_MAY_CHANGE if saved.is_fork_point else ()
     if WEIGHTS_FILE in saved.content and WEIGHTS_FILE in content:
         changed.pop(WEIGHTS_FILE, None)  # Its digest vouches for it, so the file may move.
     _refuse({name: pair for name, pair in changed.items() if not name.startswith(may_change)})

@@ -24,7 +24,7 @@ from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
-from cl_replay.setting_table import RECORDED, names
+from cl_replay.setting_table import RECORDED_FLAGS
 from cl_replay.settings import Configurable, describe, rebuild
 from cl_replay.training import comparison, lightning_internals, trainer_setup
 from cl_replay.training.checkpoints import RunState
@@ -260,7 +260,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
             is_same = stream.fingerprint == self.stream.fingerprint
             require(is_same, "this model has begun on other data: build a new one")
         self.stream = stream
-        flags = {flag: getattr(trainer, flag) for flag in names(RECORDED)}
+        flags = {flag: getattr(trainer, flag) for flag in RECORDED_FLAGS}
         flags["gradient_clip_algorithm"] = getattr(flags["gradient_clip_algorithm"], "value", None)
         self.settings = describe({"model": self, "data": stream, "trainer": flags})
         if not (self.content and self.learner.plans):

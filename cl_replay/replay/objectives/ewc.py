@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from cl_replay.errors import require
 from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.objectives.base import QuadraticPenalty
-from cl_replay.replay.probe import backward_in_evaluation
+from cl_replay.replay.objectives.sample_gradients import sample_gradients
 
 
 class EWC(QuadraticPenalty):
@@ -47,16 +47,15 @@ class EWC(QuadraticPenalty):
             view.state[f"anchor {name}"], view.state[f"importance {name}"] = anchor, earlier + new
 
     def fisher_diagonal(self, view: View, parameters: Tensors) -> Tensors:
-        """Averages each sample's squared gradient. Only a backward pass for each suits every network."""
-        network, sums = view.network, [torch.zeros_like(each) for each in parameters.values()]
+        """The mean of each sample's own squared gradient."""
+        sums = {name: torch.zeros_like(each) for name, each in parameters.items()}
         for batch in view.batches():
             chances, labels = view.outputs(batch).logits.softmax(1), batch.y
             if self.fisher == "sampled":
                 labels = torch.multinomial(chances.float().cpu(), 1, generator=view.generator)[:, 0].to(labels)
-            with backward_in_evaluation(network):
-                for x, task, label, own in zip(batch.x, batch.task, labels, chances.tolist(), strict=True):
-                    loss = cross_entropy(network.mask(network(x[None])[1], task)[0], label)
-                    gradients = torch.autograd.grad(loss, list(parameters.values()), materialize_grads=True)
-                    share = own[label] if self.fisher == "weighted" else 1
-                    torch._foreach_addcmul_(sums, gradients, gradients, share / view.size)
-        return dict(zip(parameters, sums, strict=True))
+            shares = chances.gather(1, labels[:, None])[:, 0]
+            shares = (shares if self.fisher == "weighted" else torch.ones_like(shares)) / view.size
+            for rows, gradients in sample_gradients(view.network, parameters, batch.replace(y=labels)):
+                for name, gradient in gradients.items():
+                    sums[name] += torch.tensordot(shares[rows], gradient.square(), 1)
+        return sums

@@ -26,7 +26,7 @@ from cl_replay.errors import UsageError, require
 from cl_replay.files import printable
 from cl_replay.limits import MAX_TASKS
 from cl_replay.replay.buffers import Everything, Memory
-from cl_replay.setting_table import INHERITED, names
+from cl_replay.setting_table import INHERITED_DATA
 from cl_replay.settings import describe, import_object
 from cl_replay.training.checkpoints import RunState
 from cl_replay.training.extension import stored_memory
@@ -49,7 +49,7 @@ def read_finished(run: str | os.PathLike) -> tuple[Path, RunState]:
 
 
 def inherited_settings(parent: RunState) -> dict[str, Any]:
-    return {name: value for name, value in parent.arguments("data").items() if name in names(INHERITED)}
+    return {name: value for name, value in parent.arguments("data").items() if name in INHERITED_DATA}
 
 
 class ExtendedStream(TaskStream):
