@@ -20,10 +20,10 @@ test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-slow: install
-	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal --ignore tests/test_lowest_versions.py
+	$(BIN)/pytest -m slow --numprocesses 2 --dist worksteal --ignore tests/project/test_lowest_versions.py
 
 test-lowest: install
-	$(BIN)/pytest -m slow tests/test_lowest_versions.py
+	$(BIN)/pytest -m slow tests/project/test_lowest_versions.py
 
 gpu-report: install
 	$(BIN)/python scripts/gpu_report.py
@@ -32,7 +32,7 @@ gpu-study: install
 	$(BIN)/python scripts/gpu_study.py $(FLAGS)
 
 test-slurm: install
-	scripts/local_slurm.sh $(BIN)/pytest -m slow tests/test_slurm.py
+	scripts/local_slurm.sh $(BIN)/pytest -m slow tests/experiments/test_slurm.py
 
 test-real-data: install
 	$(BIN)/pytest -m real_data --capture=no

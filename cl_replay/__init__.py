@@ -20,9 +20,9 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from cl_replay.replay.loop import ReplayLoop
+    from cl_replay.replay.loop.replay_loop import ReplayLoop
+    from cl_replay.replay.loop.scorecard import Scorecard
     from cl_replay.replay.plan import Context, Plan, Strategy
-    from cl_replay.replay.scorecard import Scorecard
     from cl_replay.replay.strategies import (
         BalancedReview,
         Concurrent,
@@ -39,5 +39,5 @@ def __getattr__(name: str) -> Any:
     # On first use, so that `cl-replay --help` does not wait for torch.
     if name not in __all__:
         raise AttributeError(f"module 'cl_replay' has no attribute {name!r}")
-    module = {"ReplayLoop": "loop", "Scorecard": "scorecard"}.get(name, "strategies")
+    module = {"ReplayLoop": "loop.replay_loop", "Scorecard": "loop.scorecard"}.get(name, "strategies")
     return getattr(import_module(f"cl_replay.replay.{module}"), name)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from cl_replay.metric_table import (
+from cl_replay.results.metric_table import (
     average_accuracy,
     backward_transfer,
     final_backward_transfer,

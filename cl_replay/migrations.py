@@ -17,6 +17,7 @@ INCOMPARABLE = " #unknown"
 """Takes the place of the digest of a transform object, which was made from its bytecode."""
 _OBJECT_DIGEST = re.compile(r' #[0-9a-f]{10}(?=")')
 
+MOVED = {"ExtendedStream": "cl_replay.extension.stream.ExtendedStream"}
 EARLIER_DEFAULTS: dict[str, dict[str, tuple[Any, Any]]] = {
     "Classifier": {"reestimate_batch_norm": (False, None)},
     "AGEM": {"projects": ("gradient", "step")},
@@ -37,7 +38,7 @@ ADDED_DEFAULTS: dict[str, Any] = {
 
 
 def settings(stored: Any, replaces_new_defaults: bool = False) -> Any:
-    """An earlier release's settings or config, with the defaults that it had spelt out.
+    """An earlier release's settings or config, with today's class paths and the defaults that it had spelt out.
 
     With `replaces_new_defaults`, they are today's settings for a sweep that an earlier release began.
     """
@@ -46,6 +47,8 @@ def settings(stored: Any, replaces_new_defaults: bool = False) -> Any:
     if not isinstance(stored, dict):
         return stored
     stored = {key: settings(item, replaces_new_defaults) for key, item in stored.items()}
+    if _our_class(stored) in MOVED:
+        stored["class_path"] = MOVED[_our_class(stored)]
     for name, (earlier, today) in EARLIER_DEFAULTS.get(_our_class(stored), {}).items():
         arguments = stored.setdefault("init_args", {})
         if name not in arguments or (replaces_new_defaults and arguments[name] == today):

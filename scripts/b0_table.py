@@ -5,8 +5,8 @@ from pathlib import Path
 
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Variant, compare
-from cl_replay.metric_table import METRICS
 from cl_replay.reporting.columns import spread
+from cl_replay.results.metric_table import METRICS
 
 ACC = METRICS["accuracy"][0]
 

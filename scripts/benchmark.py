@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from benchmark_contestants import Work, avalanche, bare, ours
 
+from cl_replay.common.devices import device_name
 from cl_replay.data.sources import load_source
-from cl_replay.devices import device_name
 
 CONTESTANTS = (ours, avalanche, bare)
 # Avalanche would need minutes for a round of the whole stream, so it gets this share of it.

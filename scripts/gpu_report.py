@@ -12,7 +12,7 @@ from xml.etree import ElementTree
 
 import torch
 
-from cl_replay.devices import device_name
+from cl_replay.common.devices import device_name
 
 ROOT = Path(__file__).parent.parent
 TEST_SECONDS, BENCHMARK_SECONDS = 200, 250
@@ -33,7 +33,9 @@ def run(seconds: int, *arguments: str) -> tuple[bool, str]:
 def test_rows(selection: list[str]) -> tuple[bool, list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "tests.xml")
-        passed, out = run(TEST_SECONDS, "-m", "pytest", "-q", "tests/test_gpu.py", *selection, f"--junitxml={file}")
+        passed, out = run(
+            TEST_SECONDS, "-m", "pytest", "-q", "tests/training/test_gpu.py", *selection, f"--junitxml={file}"
+        )
         if not file.exists():
             return False, [f"| tests | {out.strip().splitlines()[-1]} |"]
         cases = [case for case in ElementTree.parse(file).iter("testcase") if case.find("skipped") is None]

@@ -5,9 +5,9 @@ import json
 import shutil
 from pathlib import Path
 
+from cl_replay.common.files import write_json
 from cl_replay.experiments.runs import MANIFEST, SELECTION
-from cl_replay.files import write_json
-from cl_replay.results_file import RESULTS, results_in
+from cl_replay.results.file import RESULTS, results_in
 
 
 def keep(sweep: Path, copy: Path) -> str:

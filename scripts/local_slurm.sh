@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command beside a one-node Slurm cluster, then stops the cluster:
-#     scripts/local_slurm.sh .venv/bin/pytest -m slow tests/test_slurm.py
+#     scripts/local_slurm.sh .venv/bin/pytest -m slow tests/experiments/test_slurm.py
 # Needs root, and Debian's slurmctld, slurmd, slurm-client, munge and iproute2.
 # A job in the partition "urgent" pre-empts those in "main".
 set -euo pipefail

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import compare
-from cl_replay.metric_table import metric_named
 from cl_replay.reporting.panels import differences
 from cl_replay.reporting.plots import draw_differences
+from cl_replay.results.metric_table import metric_named
 
 ROOT = Path(__file__).parent.parent
 PANELS = [

@@ -8,9 +8,9 @@ from matplotlib.figure import Figure
 
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Comparison, compare
-from cl_replay.metric_table import METRICS
 from cl_replay.reporting.panels import differences
 from cl_replay.reporting.plots import draw_differences
+from cl_replay.results.metric_table import METRICS
 
 ROOT = Path(__file__).parent.parent
 # Hybrid minus concurrent ACC in the papers, at full size.

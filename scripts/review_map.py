@@ -9,10 +9,10 @@ from cl_replay import Concurrent, Hybrid, Sequential
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Comparison, compare
 from cl_replay.linear import Clustered, Problem, expected_errors
-from cl_replay.metric_table import METRICS
 from cl_replay.replay import GivenDissimilar, PerClass
 from cl_replay.reporting.panels import differences
 from cl_replay.reporting.plots import draw_differences
+from cl_replay.results.metric_table import METRICS
 
 ROOT = Path(__file__).parent.parent
 G, ACC = METRICS["error"][0], METRICS["accuracy"][0]

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 
+from cl_replay.common.files import write_json
+from cl_replay.common.seeding import seeded
 from cl_replay.data import TaskStream
-from cl_replay.files import write_json
 from cl_replay.models import ResNet18
 from cl_replay.replay import FeatureDistance, GradientCosine, PerClass, Recipe, TextureDistance
-from cl_replay.seeding import seeded
 from cl_replay.training import Classifier
 
 MEASURES = {

@@ -19,7 +19,9 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
     if not request.node.get_closest_marker("real_data"):
         monkeypatch.setenv("CL_REPLAY_DATA", str(tmp_path / ".data"))
-    monkeypatch.setattr("cl_replay.training.pacing.WORK_PER_WRITE", 0)  # So that a kill in any epoch resumes there.
+    monkeypatch.setattr(
+        "cl_replay.training.trainer.pacing.WORK_PER_WRITE", 0
+    )  # So that a kill in any epoch resumes there.
     # statsmodels and each Hugging Face Trainer ask for a full collection, which takes seconds late in the suite.
     monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No test cuts the power.

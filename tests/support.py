@@ -31,6 +31,7 @@ from cl_replay.replay import PerClass, Recipe, ReviewRecipe
 from cl_replay.training import Classifier
 
 ROOT = Path(__file__).parent.parent
+TEST_FOLDERS = sorted({file.parent for file in (ROOT / "tests").rglob("*.py")})
 LEARNING = Recipe(epochs=2, batch_size=16, decay_at=(1,))
 REVIEW = ReviewRecipe(epochs=2, batch_size=4, lr=0.01, decay_at=(1,))
 ALWAYS_REVIEW = Hybrid(threshold=1.0, max_reviews=1)
@@ -110,7 +111,7 @@ def results(folder):
 
 
 def start_python(*arguments, env=None, **options):
-    env = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), **(env or {})}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, TEST_FOLDERS)), **(env or {})}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=env, **options)
 

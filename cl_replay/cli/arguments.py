@@ -13,14 +13,14 @@ from typing import Any
 import yaml
 
 from cl_replay import Concurrent, Strategy, migrations
+from cl_replay.checkpoints.run_state import RunState
 from cl_replay.cli.merging import Arguments, Setting
+from cl_replay.common.files import read_yaml
+from cl_replay.common.presets import find_config
 from cl_replay.errors import require
-from cl_replay.files import read_yaml
+from cl_replay.extension.stream import inherited_settings, read_finished
 from cl_replay.linear import Truths
-from cl_replay.presets import find_config
 from cl_replay.replay import Buffer
-from cl_replay.training.checkpoints import RunState
-from cl_replay.training.extension.start import extension_config
 
 CONFIG_FORMAT = 2
 NOISE = "Does not validate|Subtypes:|Errors:|Given value|Problem with|Expected a <class 'NoneType'>|Expected a path"
@@ -79,7 +79,7 @@ def _configs(flags: list[tuple[str, Any]], trains: bool) -> Iterator[Arguments]:
     given = {name.replace(".init_args", ""): value for name, value in flags}
     if "extend" in given:
         require("ckpt_path" not in given, "to resume an extension, give its --ckpt_path without --extend")
-        yield _saved(extension_config(str(given["extend"])))
+        yield _extension_config(str(given["extend"]))
     elif "ckpt_path" in given and "config" not in given:
         yield _saved(RunState.read(str(given["ckpt_path"])).config_text())
         if not trains:
@@ -88,6 +88,14 @@ def _configs(flags: list[tuple[str, Any]], trains: bool) -> Iterator[Arguments]:
         yield _read_config("demo")
     for name, value in flags:
         yield _read_config(str(value)) if name == "config" else {name: value}
+
+
+def _extension_config(run: str) -> Arguments:
+    folder, parent = read_finished(run)
+    config = _saved(parent.config_text(with_data=False))
+    config["trainer"] |= {"max_steps": -1, "max_time": None}
+    arguments = {"run": str(folder), **inherited_settings(parent)}
+    return config | {"data": {"class_path": "cl_replay.training.ExtendedStream", "init_args": arguments}}
 
 
 def _saved(text: str) -> Arguments:

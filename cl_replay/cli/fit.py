@@ -16,10 +16,10 @@ from cl_replay.cli.trainers import as_list, build_trainer
 from cl_replay.errors import require
 from cl_replay.reporting.wandb_log import WandbLog
 from cl_replay.training import Classifier, RunFolder, StreamProgress
-from cl_replay.training.csv_log import CsvLog
+from cl_replay.training.callbacks.csv_log import CsvLog
+from cl_replay.training.callbacks.run_folder import LAST
 from cl_replay.training.results import format_results
-from cl_replay.training.run_folder import LAST
-from cl_replay.training.trainer_setup import check_trainer
+from cl_replay.training.trainer.setup import check_trainer
 
 LONG_EVALUATION = 60
 """In seconds."""

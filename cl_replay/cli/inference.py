@@ -9,21 +9,20 @@ from typing import Any
 
 import torch
 
-from cl_replay import training
+from cl_replay.checkpoints.comparison import check_for_inference
+from cl_replay.checkpoints.run_state import RunState
+from cl_replay.checkpoints.stored_memory import count_trained
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.cli.trainers import inference_trainer
+from cl_replay.common.devices import device_name
+from cl_replay.common.files import csv_text, printable, write_text
 from cl_replay.data import TaskStream
 from cl_replay.data.increment import require_matchable
+from cl_replay.data.inputs import Inputs, read_inputs
 from cl_replay.data.readers.reading import listed
-from cl_replay.devices import device_name
 from cl_replay.errors import require
-from cl_replay.files import csv_text, printable, write_text
-from cl_replay.reporting.tables import spreadsheet_text
-from cl_replay.settings import describe
-from cl_replay.training import Classifier
-from cl_replay.training.checkpoints import RunState
-from cl_replay.training.classification.inputs import Inputs, read_inputs
-from cl_replay.training.classification.prediction import (
+from cl_replay.inference.export import export as write_export
+from cl_replay.inference.prediction import (
     class_names,
     own_test_set,
     predict_samples,
@@ -32,9 +31,10 @@ from cl_replay.training.classification.prediction import (
     scores_of,
     settle_task,
 )
-from cl_replay.training.classification.verdict import CLASS_COLUMNS, Verdict, check_max_loss
-from cl_replay.training.comparison import check_for_inference
-from cl_replay.training.extension.stored_memory import count_trained
+from cl_replay.inference.verdict import CLASS_COLUMNS, Verdict, check_max_loss
+from cl_replay.reporting.tables import spreadsheet_text
+from cl_replay.settings.description import describe
+from cl_replay.training import Classifier
 from cl_replay.training.results import format_metrics
 
 FAILED = 3
@@ -207,7 +207,7 @@ def export(arguments: list[str]) -> None:
         task={"type": int | None, "help": "Whose classes to score, if there is a head per task."},
         output={"type": str, "default": "model.pt2", "help": "A file that ends in .pt2 or .onnx."},
     )
-    found = training.export(_restored(cli, "export")[0], cli.config["output"], cli.config["task"])
+    found = write_export(_restored(cli, "export")[0], cli.config["output"], cli.config["task"])
     print(
         f"Saved {' and '.join(map(str, found['files']))}. It takes {found['dtype']} samples of shape (N, "
         f"{', '.join(map(str, found['shape']))}), and scores {len(found['classes'])} classes."

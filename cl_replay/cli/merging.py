@@ -16,9 +16,9 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning.pytorch import Trainer
 from lightning_utilities.core.inheritance import get_all_subclasses
 
+from cl_replay.common.files import read_yaml_value
 from cl_replay.errors import UsageError, require
-from cl_replay.files import read_yaml_value
-from cl_replay.settings import describe, import_object
+from cl_replay.settings.description import describe, import_object
 
 Arguments = dict[str, Any]
 UNTYPED = (Any, object, inspect.Parameter.empty)

@@ -14,12 +14,12 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from cl_replay.cli.arguments import CONFIG_FORMAT, configs_first, joined, merge, plain_message
 from cl_replay.cli.merging import with_defaults
+from cl_replay.common.presets import preset_names
 from cl_replay.data import transforms
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
-from cl_replay.presets import preset_names
-from cl_replay.setting_table import UNSAVED
+from cl_replay.settings.groups import UNSAVED
 from cl_replay.training.continual import ContinualModule
 
 _parsers: dict[str, LightningArgumentParser] = {}

@@ -20,7 +20,7 @@ from cl_replay.experiments.job import Run
 from cl_replay.experiments.runs import TUNING
 from cl_replay.experiments.selection import Choice
 from cl_replay.experiments.sweep import MAX_RUNS, Sweep
-from cl_replay.metric_table import METRICS, metrics_for
+from cl_replay.results.metric_table import METRICS, metrics_for
 
 
 @dataclass

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from cl_replay.common.files import atomic_file
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import find_runs
 from cl_replay.experiments.statistics import Report, compare, only
-from cl_replay.files import atomic_file
 from cl_replay.reporting import tables
 from cl_replay.reporting.layout import Style
 

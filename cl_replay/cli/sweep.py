@@ -7,6 +7,8 @@ from pathlib import Path
 
 from cl_replay.cli.planner import Planner, require_distinct
 from cl_replay.cli.report import report
+from cl_replay.common.files import write_json
+from cl_replay.common.presets import preset_names
 from cl_replay.errors import require
 from cl_replay.experiments import slurm
 from cl_replay.experiments.identity import decisive, require_unchanged
@@ -24,12 +26,10 @@ from cl_replay.experiments.selection import choose
 from cl_replay.experiments.statistics import compare
 from cl_replay.experiments.sweep import SWEEPS, Sweep
 from cl_replay.experiments.workers import run_locally
-from cl_replay.files import write_json
-from cl_replay.presets import preset_names
 from cl_replay.reporting.layout import Style
 from cl_replay.reporting.tables import as_terminal
-from cl_replay.results_file import RESULTS
-from cl_replay.settings import describe
+from cl_replay.results.file import RESULTS
+from cl_replay.settings.description import describe
 
 announce = partial(print, flush=True)
 

@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from cl_replay.common.devices import send
+from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
-from cl_replay.devices import send
 from cl_replay.errors import require
-from cl_replay.limits import check_samples
 
 
 def crop_and_flip(x: Tensor, rng: torch.Generator) -> Tensor:

@@ -13,9 +13,9 @@ from torch import Generator, Tensor
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
+from cl_replay.common.devices import send
 from cl_replay.data.augment import pick_pixels
 from cl_replay.data.transform_settings import is_torchvisions
-from cl_replay.devices import send
 
 Boxes = tuple[Tensor, Tensor, Tensor, Tensor]
 """For each image: the top, left, height and width."""

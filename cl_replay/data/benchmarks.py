@@ -10,7 +10,7 @@ from typing import Any
 
 from cl_replay.data import storage
 from cl_replay.errors import UsageError
-from cl_replay.settings import import_object
+from cl_replay.settings.description import import_object
 
 
 def import_avalanche() -> Any:

@@ -9,11 +9,11 @@ import torch
 from lightning.pytorch.utilities.seed import isolate_rng
 from PIL import Image
 
+from cl_replay.common.hashing import crc
+from cl_replay.common.seeding import derive_seed
 from cl_replay.data import storage
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import UsageError, require, require_choice
-from cl_replay.hashing import crc
-from cl_replay.seeding import derive_seed
 
 # Listed here so that checking a name does not load OpenCV and Numba.
 IMAGECORRUPTIONS = (

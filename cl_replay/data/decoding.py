@@ -16,11 +16,11 @@ from lightning.pytorch.utilities import suggested_max_num_workers
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from cl_replay.common.hashing import sha256
 from cl_replay.data import storage
 from cl_replay.data.readers.pictures import as_pixels, opened
 from cl_replay.data.transforms import Transforms, own_generators
 from cl_replay.errors import UsageError, require
-from cl_replay.hashing import sha256
 
 MOST_WORKERS = 8
 

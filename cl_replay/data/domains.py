@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import InterpolationMode, rotate
 
+from cl_replay.common.limits import check_samples
+from cl_replay.common.seeding import generator
 from cl_replay.data import storage
 from cl_replay.data.permuted_rows import PermutedRows
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import require
-from cl_replay.limits import check_samples
-from cl_replay.seeding import generator
 
 
 def permuted(task: Task, count: int, seed: int) -> list[Task]:

@@ -11,13 +11,13 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
+from cl_replay.common.limits import MAX_TASKS
 from cl_replay.data import storage
 from cl_replay.data.readers.arrays import as_array
 from cl_replay.data.readers.reading import Raw, listed
 from cl_replay.data.summary import Summary
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import UsageError, require
-from cl_replay.limits import MAX_TASKS
 
 
 @dataclass

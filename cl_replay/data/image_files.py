@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.common.hashing import checksum
 from cl_replay.data.decoding import Decoder, Picture, Request
 from cl_replay.data.transforms import TRIED_IMAGES, Transforms, draw_seeds
 from cl_replay.data.virtual_rows import VirtualRows
-from cl_replay.hashing import checksum
 
 
 class ImageFiles(VirtualRows):

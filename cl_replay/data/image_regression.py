@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cl_replay.content import content_of
+from cl_replay.common.limits import MAX_TASKS
+from cl_replay.common.seeding import generator
 from cl_replay.data.regression_file import StoredTasks
 from cl_replay.data.setting_types import SourceSetting
 from cl_replay.data.sources import Source, known_name, load_source
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_tasks
-from cl_replay.limits import MAX_TASKS
 from cl_replay.models.pretrained import Pretrained
-from cl_replay.seeding import generator
+from cl_replay.settings.content import content_of
 
 MAX_VALUES = 2**29
 

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cl_replay.common.seeding import generator
 from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.linear import EqualGaps, Problem, Truths
 from cl_replay.replay.similarity import GroundTruth
-from cl_replay.seeding import generator
 
 
 class RegressionTasks(Stream):

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from torch.utils.data import Dataset
 
-from cl_replay.type_checks import UNCHECKED
+from cl_replay.settings.type_checks import UNCHECKED
 
 if TYPE_CHECKING:
     PathSetting = str | os.PathLike

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.common.limits import MAX_CLASSES
 from cl_replay.data import storage
 from cl_replay.data.readers.arrays import as_labels, as_names, as_samples
 from cl_replay.data.readers.axes import axes_like
@@ -24,7 +25,6 @@ from cl_replay.data.readers.reading import USE_A_DATASET, Raw, Reading, Split, l
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, require
-from cl_replay.limits import MAX_CLASSES
 
 TORCHVISION = {"cifar100": "CIFAR100", "cifar10": "CIFAR10", "mnist": "MNIST", "fashion-mnist": "FashionMNIST"}
 NAMES = ("digits", *TORCHVISION)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from cl_replay.common.limits import MAX_TASKS
+from cl_replay.common.seeding import generator
 from cl_replay.data.sources import Label, Source
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import require
-from cl_replay.limits import MAX_TASKS
-from cl_replay.seeding import generator
 
 DEFAULT_TASKS = 10
 

@@ -18,8 +18,8 @@ import psutil
 import torch
 from torch import Tensor
 
+from cl_replay.common.limits import check_samples
 from cl_replay.errors import require
-from cl_replay.limits import check_samples
 
 CHUNK_VALUES = 2**22
 _in_memory: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()

@@ -8,12 +8,12 @@ from typing import Any
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
-from cl_replay.content import content_of
+from cl_replay.common.hashing import crc
+from cl_replay.common.seeding import resolve_seed
 from cl_replay.data import storage
 from cl_replay.errors import require
-from cl_replay.hashing import crc
-from cl_replay.seeding import resolve_seed
-from cl_replay.settings import Configurable
+from cl_replay.settings.content import content_of
+from cl_replay.settings.description import Configurable
 
 
 class Stream(Configurable, LightningDataModule, ABC):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from cl_replay.common.files import printable
 from cl_replay.data.readers.reading import Raw, listed
 from cl_replay.data.scales import Scale
-from cl_replay.files import printable
 
 AXIS_NAMES = {1: "features", 2: "channels x steps", 3: "channels x height x width"}
 

@@ -12,7 +12,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from cl_replay.content import digest
+from cl_replay.common.devices import CPU, for_float64, free_bytes, send
+from cl_replay.common.seeding import derive_seed, generator, seeded
 from cl_replay.data import benchmarks, domains, storage, transforms
 from cl_replay.data.augment import crop_and_flip, pad
 from cl_replay.data.corruptions import Corruption, corrupt
@@ -30,10 +31,9 @@ from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.data.tables.settings import Encoding, Period, TableSettings
 from cl_replay.data.tasks import Samples, Task, blurred, hold_out, untested
 from cl_replay.data.transforms import TRIED_IMAGES, Transforms
-from cl_replay.devices import CPU, for_float64, free_bytes, send
 from cl_replay.errors import require, require_choice, require_tasks
-from cl_replay.seeding import derive_seed, generator, seeded
-from cl_replay.settings import describe, object_name
+from cl_replay.settings.content import digest
+from cl_replay.settings.description import describe, object_name
 
 DOMAINS = {"permuted": domains.permuted, "rotated": domains.rotated}
 

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from cl_replay.common.seeding import generator
 from cl_replay.data import storage
 from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.permuted_rows import PermutedRows
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.sources import Label
 from cl_replay.errors import require
-from cl_replay.seeding import generator
 
 
 class Samples(NamedTuple):

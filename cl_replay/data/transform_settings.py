@@ -10,10 +10,10 @@ from torch import nn
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from cl_replay.content import values_of
+from cl_replay.common.hashing import checksum
 from cl_replay.errors import UsageError, require, require_choice
-from cl_replay.hashing import checksum
-from cl_replay.settings import import_object
+from cl_replay.settings.content import values_of
+from cl_replay.settings.description import import_object
 
 CHAINS = (v1.Compose, v2.Compose, nn.Sequential)
 ENUMS = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}

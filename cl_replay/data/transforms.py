@@ -12,10 +12,10 @@ from lightning.pytorch.utilities.seed import isolate_rng
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
+from cl_replay.common.devices import send
 from cl_replay.data.batched_transforms import apply_batched, can_batch
 from cl_replay.data.scales import Scale
 from cl_replay.data.transform_settings import is_torchvisions, read_transforms, within
-from cl_replay.devices import send
 from cl_replay.errors import UsageError, require
 
 SETTINGS = ("augment", "test_transform")

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from cl_replay.common.devices import CPU
 from cl_replay.data import storage
-from cl_replay.devices import CPU
 
 
 class VirtualRows(ABC):

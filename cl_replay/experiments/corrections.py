@@ -1,7 +1,7 @@
 """The built-in parts whose numbers a release has corrected, so that older runs of them may have to be repeated."""
 
 from cl_replay.experiments.naming import flatten_parts
-from cl_replay.results_file import Results
+from cl_replay.results.file import Results
 
 # The `revision` in results.json that brought a correction, a setting, and the value of it that was affected.
 CORRECTIONS = [

@@ -5,13 +5,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from cl_replay.common.files import read_yaml_value
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.grid import Settings
 from cl_replay.experiments.identity import Config, Resolved
 from cl_replay.experiments.runs import JOB_FILES
-from cl_replay.files import read_yaml_value
-from cl_replay.results_file import RESULTS, read_results
-from cl_replay.settings import import_object
+from cl_replay.results.file import RESULTS, read_results
+from cl_replay.settings.description import import_object
 
 
 def resolve_function(name: str, home: Path, settings: Settings, validation: float | None) -> Resolved:

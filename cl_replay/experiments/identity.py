@@ -6,13 +6,13 @@ from typing import Any
 
 import yaml
 
-from cl_replay.content import UNKNOWN, content_of, files_of
+from cl_replay.common.hashing import sha256
 from cl_replay.errors import UsageError, require
-from cl_replay.hashing import sha256
-from cl_replay.results_file import RESULTS, results_in
-from cl_replay.setting_table import DECISIVE_FLAGS
 from cl_replay.migrations import is_same_run, sweep_runs, without_added_defaults
-from cl_replay.source_files import source_text
+from cl_replay.results.file import RESULTS, results_in
+from cl_replay.settings.content import UNKNOWN, content_of, files_of
+from cl_replay.settings.groups import DECISIVE_FLAGS
+from cl_replay.settings.source_files import source_text
 
 Config = dict[str, Any]
 Stamps = dict[Path, str]

@@ -16,11 +16,11 @@ from typing import Any
 import yaml
 from filelock import FileLock
 
+from cl_replay.common.files import write_text
 from cl_replay.errors import DivergedError
 from cl_replay.experiments.function import call_function
 from cl_replay.experiments.identity import Config, Stamps, require_unchanged
 from cl_replay.experiments.runs import DIVERGED, LOG, state_of
-from cl_replay.files import write_text
 
 
 @dataclass

@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cl_replay.common.files import read_json
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.naming import distinguishing, flatten_results, with_added_settings
-from cl_replay.files import read_json
-from cl_replay.results_file import RESULTS, read_results, results_in
+from cl_replay.results.file import RESULTS, read_results, results_in
 
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1

@@ -9,8 +9,8 @@ from cl_replay.experiments.grid import Grid, edges, label, point_name, points
 from cl_replay.experiments.job import Run
 from cl_replay.experiments.statistics import value
 from cl_replay.experiments.sweep import Select, Sweep
-from cl_replay.metric_table import metric_named, metrics_of
-from cl_replay.results_file import results_in
+from cl_replay.results.file import results_in
+from cl_replay.results.metric_table import metric_named, metrics_of
 
 Choice = dict[str, Any]
 """What was tried and chosen for one variant in one condition, as `selection.json` holds it."""

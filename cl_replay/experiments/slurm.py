@@ -11,10 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from cl_replay.common.files import write_text
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.job import Run
 from cl_replay.experiments.runs import SLURM_JOB
-from cl_replay.files import write_text
 
 DEFAULTS = {"time": 24 * 60, "job_name": "cl-replay"}
 OF_THIS_JOB = "SLURM_(?!CONF)|SLURMD_|SRUN_|SUBMITIT_"

@@ -15,8 +15,8 @@ from cl_replay.experiments.corrections import corrected_since
 from cl_replay.experiments.estimates import Estimate, holm
 from cl_replay.experiments.naming import flatten, flatten_parts, varying
 from cl_replay.experiments.runs import Found, Record, has_diverged
-from cl_replay.metric_table import Metric, metrics_of
-from cl_replay.results_file import Results
+from cl_replay.results.file import Results
+from cl_replay.results.metric_table import Metric, metrics_of
 
 
 class Quantity(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from cl_replay.common.files import read_yaml
+from cl_replay.common.presets import FOLDER, find_config
 from cl_replay.errors import require, require_choice
 from cl_replay.experiments.grid import Grid, Settings, names_in, point_name, points, require_apart
-from cl_replay.files import read_yaml
-from cl_replay.presets import FOLDER, find_config
-from cl_replay.type_checks import check_argument
+from cl_replay.settings.type_checks import check_argument
 
 SWEEPS = FOLDER / "sweeps"
 MAX_RUNS = 100_000

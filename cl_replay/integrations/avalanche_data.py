@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset
 
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.input_checks import NOT_INDEXED, as_class, finding_classes, require_samples
 from cl_replay.replay.learner import Learner
-from cl_replay.replay.online_pass import online_steps
+from cl_replay.replay.loop.input_checks import NOT_INDEXED, as_class, finding_classes, require_samples
+from cl_replay.replay.loop.online_pass import online_steps
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.retrieval import Retrieval
 

@@ -13,19 +13,19 @@ from avalanche.training.templates.base_sgd import PeriodicEval
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 
+from cl_replay.common.seeding import generator
 from cl_replay.errors import require
 from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskData, origin_of
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
-from cl_replay.replay.input_checks import run_seed, warn_if_not_classes
 from cl_replay.replay.learner import Learner, TaskHooks
-from cl_replay.replay.online_pass import check_retrieval
+from cl_replay.replay.loop.input_checks import run_seed, warn_if_not_classes
+from cl_replay.replay.loop.online_pass import check_retrieval
 from cl_replay.replay.plan import Strategy
-from cl_replay.replay.probe import LastLayerProbe, sized_batches
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
 from cl_replay.replay.retrieval import Retrieval, Uniform
-from cl_replay.seeding import generator
-from cl_replay.type_checks import checked
+from cl_replay.replay.similarity.probe import LastLayerProbe, sized_batches
+from cl_replay.settings.type_checks import checked
 
 # These count or report the epochs of the experience itself.
 RESTING_IN_EXTRA_STAGES = (

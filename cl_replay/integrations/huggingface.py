@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import Subset
 
-from cl_replay.devices import device_name
+from cl_replay.common.devices import device_name
+from cl_replay.common.files import write_json
+from cl_replay.common.hashing import checksum
+from cl_replay.common.seeding import seeded
 from cl_replay.errors import UsageError, require
-from cl_replay.files import write_json
-from cl_replay.hashing import checksum
-from cl_replay.replay.input_checks import require_samples
-from cl_replay.replay.loop import ReplayLoop
-from cl_replay.replay.loop_stage import Stage
-from cl_replay.replay.probe import LastLayerProbe, sized_batches
-from cl_replay.replay.saved_run import SavedRun, data_digest
-from cl_replay.replay.scorecard import Scorecard
-from cl_replay.seeding import seeded
+from cl_replay.replay.loop.input_checks import require_samples
+from cl_replay.replay.loop.replay_loop import ReplayLoop
+from cl_replay.replay.loop.saved_run import SavedRun, data_digest
+from cl_replay.replay.loop.scorecard import Scorecard
+from cl_replay.replay.loop.stage import Stage
+from cl_replay.replay.similarity.probe import LastLayerProbe, sized_batches
 
 RECIPE = (
     *(

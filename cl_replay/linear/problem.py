@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
+from cl_replay.common.limits import MAX_MAGNITUDE, MAX_SAMPLES, MAX_TASKS
 from cl_replay.errors import require
-from cl_replay.limits import MAX_MAGNITUDE, MAX_SAMPLES, MAX_TASKS
 from cl_replay.linear.truths import EqualGaps, Truths
 from cl_replay.replay.similarity import GroundTruth
 

@@ -10,16 +10,16 @@ import torch
 from more_itertools import all_equal
 from torch import Tensor, vmap
 
+from cl_replay.common.seeding import derive_seed
 from cl_replay.errors import require
 from cl_replay.linear.planning import NO_NETWORK, NoFormula, linear_learner, no_labels, plan_ahead
 from cl_replay.linear.problem import Problem
 from cl_replay.linear.solver import LinearProbe, closest_fit
-from cl_replay.metric_table import METRICS
 from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import derive_seed
+from cl_replay.results.metric_table import METRICS
 
 CHUNK_NUMBERS = 2**22
 """About how many numbers the trials in flight may hold: 32 MiB."""

@@ -8,10 +8,10 @@ import torch
 
 from cl_replay.linear.planning import FractionalMemory, NoFormula, linear_learner, plan_ahead
 from cl_replay.linear.problem import Problem
-from cl_replay.metric_table import average_accuracy, final_backward_transfer
 from cl_replay.replay.buffers import Buffer, FixedCapacity
 from cl_replay.replay.plan import Plan, Strategy
 from cl_replay.replay.similarity import GroundTruth
+from cl_replay.results.metric_table import average_accuracy, final_backward_transfer
 
 PARTS = ("norm", "task_gap", "interference", "noise")
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from cl_replay.common.limits import MAX_MAGNITUDE
 from cl_replay.errors import UsageError, require, require_tasks
-from cl_replay.limits import MAX_MAGNITUDE
-from cl_replay.settings import Configurable
+from cl_replay.settings.description import Configurable
 
 
 class Truths(Configurable, ABC):

@@ -15,9 +15,9 @@ from torch import nn
 from torchvision.models.resnet import BasicBlock
 from torchvision.ops import Conv2dNormActivation
 
+from cl_replay.common.limits import MAX_PARAMETERS
 from cl_replay.errors import UsageError, require
-from cl_replay.limits import MAX_PARAMETERS
-from cl_replay.settings import Configurable, import_object
+from cl_replay.settings.description import Configurable, import_object
 
 
 class MissingWeights(UsageError):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
 from cl_replay.errors import require
-from cl_replay.settings import Configurable
+from cl_replay.settings.description import Configurable
 
 
 class OutputLayer(Configurable, ABC):

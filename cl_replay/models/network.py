@@ -11,7 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cl_replay.errors import UsageError, require
 from cl_replay.models.heads import Linear, OutputLayer
-from cl_replay.replay.probe import evaluating
+from cl_replay.replay.similarity.probe import evaluating
 
 
 class Network(nn.Module):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from cl_replay.errors import require
 from cl_replay.models.network import Network
-from cl_replay.replay.probe import evaluating
+from cl_replay.replay.similarity.probe import evaluating
 
 
 class WholeModel(Network):

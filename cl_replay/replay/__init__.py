@@ -1,6 +1,5 @@
 """What to replay and how, free of any training framework."""
 
-from cl_replay.replay.access import Batch, Outputs, Step, View
 from cl_replay.replay.buffers import (
     Buffer,
     ClassBalanced,
@@ -16,7 +15,6 @@ from cl_replay.replay.buffers import (
     Slots,
     TaskBalanced,
 )
-from cl_replay.replay.muon import ConvMuon
 from cl_replay.replay.objectives import (
     CLSER,
     ERACE,
@@ -40,8 +38,10 @@ from cl_replay.replay.objectives import (
 )
 from cl_replay.replay.orders import LeastSimilarFirst, NewestFirst, OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.part import Combination, Part
+from cl_replay.replay.parts.access import Batch, Outputs, Step, View
 from cl_replay.replay.readouts import ClassMeans, Head, NearestMean, Readout, Ridge
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
+from cl_replay.replay.recipe.muon import ConvMuon
 from cl_replay.replay.retrieval import MIR, Retrieval, Uniform
 from cl_replay.replay.similarity import (
     FeatureDistance,

@@ -12,8 +12,8 @@ from cl_replay.errors import require
 from cl_replay.replay.buffers import Buffer, Memory
 from cl_replay.replay.plan import Context, Plan, PlannedStage, Strategy, make_plan, without_empty
 from cl_replay.replay.similarity import Probe
-from cl_replay.settings import describe
-from cl_replay.type_checks import checked
+from cl_replay.settings.description import describe
+from cl_replay.settings.type_checks import checked
 
 
 @dataclass

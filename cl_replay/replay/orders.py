@@ -6,7 +6,7 @@ import torch
 
 from cl_replay.replay.plan import Context
 from cl_replay.replay.similarity import Similarity
-from cl_replay.settings import Configurable
+from cl_replay.settings.description import Configurable
 
 
 class ReviewOrder(Configurable, ABC):

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Batch, Step, Tensors, View
 from cl_replay.replay.initial_weights import grown
+from cl_replay.replay.parts.access import Batch, Step, Tensors, View
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe
-from cl_replay.settings import Configurable
+from cl_replay.settings.description import Configurable
 
 
 @dataclass

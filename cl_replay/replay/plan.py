@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from cl_replay.common.seeding import generator
 from cl_replay.errors import DivergedError, UsageError, require
 from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.similarity import GradientCosine, GroundTruth, Probe, Similarity, TextureDistance
-from cl_replay.seeding import generator
-from cl_replay.settings import Configurable, describe, distinct_names
+from cl_replay.settings.description import Configurable, describe, distinct_names
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from cl_replay.experiments.estimates import LEVEL, MOST_SEEDS, POWER, Estimate, seeds_needed
 from cl_replay.experiments.statistics import COSTS, Comparison, Variant
-from cl_replay.metric_table import Metric
+from cl_replay.results.metric_table import Metric
 
 EMPTY = "-"
 

@@ -14,8 +14,8 @@ from more_itertools import all_equal, map_reduce
 from cl_replay.errors import require, require_choice
 from cl_replay.experiments.estimates import ROUNDING, Estimate
 from cl_replay.experiments.statistics import Comparison, Report, Variant
-from cl_replay.metric_table import metric_named, metrics_of
 from cl_replay.reporting.columns import EMPTY, Column, columns_of, spread, usual_columns
+from cl_replay.results.metric_table import metric_named, metrics_of
 
 MOST_CLASSES = 5
 

@@ -10,7 +10,7 @@ import torch
 
 from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.statistics import COSTS, Comparison, Quantity, Variant
-from cl_replay.metric_table import Metric
+from cl_replay.results.metric_table import Metric
 
 Series = dict[Any, Estimate]
 """An estimate at each x. The x of a level, which holds everywhere, is None."""

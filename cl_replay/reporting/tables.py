@@ -10,9 +10,9 @@ from typing import Any
 from pylatexenc.latexencode import unicode_to_latex
 from tabulate import tabulate
 
+from cl_replay.common.files import csv_text, printable
 from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.statistics import Report
-from cl_replay.files import csv_text, printable
 from cl_replay.reporting.columns import Best
 from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
 

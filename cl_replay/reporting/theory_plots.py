@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from more_itertools import map_reduce
 
-from cl_replay.files import atomic_file, csv_text, write_text
+from cl_replay.common.files import atomic_file, csv_text, write_text
 from cl_replay.linear.analysis import EXACT, Row, curve
 from cl_replay.linear.problem import Problem
 from cl_replay.linear.thresholds import METRICS, gap_coefficient

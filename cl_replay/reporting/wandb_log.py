@@ -15,10 +15,10 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.loggers import Logger
 
-from cl_replay.files import write_json, write_text
+from cl_replay.common.files import write_json, write_text
 from cl_replay.replay.plan import format_plan
+from cl_replay.training.callbacks.run_folder import RunFolder
 from cl_replay.training.results import collect_results
-from cl_replay.training.run_folder import RunFolder
 
 PROJECT = "cl-replay"
 STEP = "trainer/global_step"

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from cl_replay.errors import UsageError, require
-from cl_replay.metric_table import NAMED_METRICS, own_metrics, stored_metrics
 from cl_replay.reporting.wandb_log import PROJECT, STEP
+from cl_replay.results.metric_table import NAMED_METRICS, own_metrics, stored_metrics
 
 LOGGED_BY_PARTS = r"^train/(?!(loss|epoch_loss|lr)$).+"
 

@@ -10,23 +10,25 @@ from typing import Annotated, Any, Literal
 import torch
 from torch import Tensor, nn
 
+from cl_replay.checkpoints import comparison
+from cl_replay.checkpoints.run_state import RunState
+from cl_replay.common.devices import avoid_channels_last
+from cl_replay.common.seeding import seeded
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.devices import avoid_channels_last
 from cl_replay.errors import UsageError, require, require_choice, require_tasks
-from cl_replay.metric_table import MATRIX
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
 from cl_replay.models.heads import Linear, OutputLayer
 from cl_replay.models.initialization import initialize
 from cl_replay.models.network import Network
 from cl_replay.models.text import TextEncoder
-from cl_replay.replay.access import Batch, Outputs
 from cl_replay.replay.buffers import Buffer, PerClass
-from cl_replay.replay.columns import joined
 from cl_replay.replay.initial_weights import inherit
 from cl_replay.replay.objectives import CrossEntropy, Objective
 from cl_replay.replay.part import Combination, Part, defines
+from cl_replay.replay.parts.access import Batch, Outputs
+from cl_replay.replay.parts.columns import joined
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.readouts import Head, Readout
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
@@ -34,10 +36,9 @@ from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.replay.updates import Update
-from cl_replay.seeding import seeded
-from cl_replay.settings import describe
-from cl_replay.training import comparison, lightning_internals
-from cl_replay.training.checkpoints import RunState
+from cl_replay.results.metric_table import MATRIX
+from cl_replay.settings.description import describe
+from cl_replay.settings.type_checks import UNCHECKED
 from cl_replay.training.classification import batch_norm, features, per_class
 from cl_replay.training.classification.dropped_writes import StrayWeights
 from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, scores
@@ -53,7 +54,7 @@ from cl_replay.training.continual import ContinualModule, Evaluate
 from cl_replay.training.flops import StepFlops, counting_flops
 from cl_replay.training.optimization import IdleHeads
 from cl_replay.training.run_metrics import Rows
-from cl_replay.type_checks import UNCHECKED
+from cl_replay.training.trainer import lightning_internals
 
 NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to FeatureDistance"
 

@@ -13,27 +13,29 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from cl_replay.content import UNKNOWN, content_of
+from cl_replay.checkpoints import comparison
+from cl_replay.checkpoints.history import Cursor, History, TrainingClock
+from cl_replay.checkpoints.run_state import RunState
+from cl_replay.common.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
 from cl_replay.data.stream import Stream
 from cl_replay.errors import DivergedError, UsageError, require
-from cl_replay.metric_table import MATRIX, stored_metrics
 from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import Learner, TaskHooks
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
-from cl_replay.setting_table import RECORDED_FLAGS
-from cl_replay.settings import Configurable, describe, rebuild
-from cl_replay.training import comparison, lightning_internals, trainer_setup
-from cl_replay.training.checkpoints import RunState
+from cl_replay.results.metric_table import MATRIX, stored_metrics
+from cl_replay.settings.content import UNKNOWN, content_of
+from cl_replay.settings.description import Configurable, describe, rebuild
+from cl_replay.settings.groups import RECORDED_FLAGS
 from cl_replay.training.epoch import Epoch, Loader
 from cl_replay.training.flops import counting_flops
-from cl_replay.training.history import Cursor, History, TrainingClock
-from cl_replay.training.monitors import Monitors
 from cl_replay.training.optimization import StageOptimizer
 from cl_replay.training.run_metrics import Rows, RunMetrics
+from cl_replay.training.trainer import lightning_internals
+from cl_replay.training.trainer.monitors import Monitors
+from cl_replay.training.trainer.setup import adapt_trainer, check_trainer, silence_stray_warnings
 
 Evaluate = Literal["task", "stage", "epoch", "end", "never"]
 
@@ -247,7 +249,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def trainer(self, trainer: Trainer | None) -> None:
         # As early as this, because `fit` then replaces an unset `max_epochs` by 1000, and reads the data.
         if trainer is not None and trainer.state.fn:
-            trainer_setup.check_trainer(trainer)
+            check_trainer(trainer)
             fitting = trainer.fit_loop
             fitting.max_epochs = -1
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
@@ -268,10 +270,10 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.learner.expect(len(stream.sizes))
         # Scores and features may differ between devices by rounding, and plans and memories must not.
         self.learner.agree = lambda decision: self.trainer.strategy.broadcast(decision)
-        trainer_setup.silence_stray_warnings()
+        silence_stray_warnings()
         if stage == "fit":
-            trainer_setup.check_trainer(trainer)  # Again, with the callbacks of `configure_callbacks`.
-            trainer_setup.adapt_trainer(trainer)
+            check_trainer(trainer)  # Again, with the callbacks of `configure_callbacks`.
+            adapt_trainer(trainer)
             self._monitors = Monitors(trainer.callbacks, self.evaluate, self.evaluated_split)
 
     def configure_model(self) -> None:
@@ -501,6 +503,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
     # Checkpoints.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        lightning_internals.close_epoch(checkpoint)
         self.run_state().write_into(checkpoint)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
-from cl_replay.training.history import History
+from cl_replay.checkpoints.history import History
 
 # The CPU's attention kernels take the same arguments as those that have a formula.
 FORMULAS = {str(operator): formula for operator, formula in flop_registry.items()}

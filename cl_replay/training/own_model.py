@@ -9,6 +9,7 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
+from cl_replay.checkpoints.run_state import RunState
 from cl_replay.data.label_outputs import with_labels_as_outputs
 from cl_replay.data.layout import Layout
 from cl_replay.data.task_stream import TaskStream
@@ -16,11 +17,10 @@ from cl_replay.errors import require
 from cl_replay.models.heads import Linear
 from cl_replay.models.network import Network
 from cl_replay.models.whole_model import LabelledModel, WholeModel
-from cl_replay.replay.access import Batch
 from cl_replay.replay.objectives import Objective, OwnLoss
-from cl_replay.replay.probe import LastLayerProbe
+from cl_replay.replay.parts.access import Batch
 from cl_replay.replay.similarity import Probe
-from cl_replay.training.checkpoints import RunState
+from cl_replay.replay.similarity.probe import LastLayerProbe
 from cl_replay.training.classifier import Classifier
 
 IGNORED = ("training_step", "configure_optimizers")

@@ -15,18 +15,19 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSampler
 
-from cl_replay.content import content_of
-from cl_replay.devices import device_name
+from cl_replay.common.devices import device_name
 from cl_replay.errors import DivergedError, UsageError, require, require_choice
-from cl_replay.replay.input_checks import require_samples
-from cl_replay.replay.loop import ReplayLoop
-from cl_replay.replay.loop_stage import Stage
-from cl_replay.replay.probe import evaluating
-from cl_replay.replay.saved_run import SavedRun, data_digest
-from cl_replay.replay.scorecard import Scorecard
-from cl_replay.settings import describe
-from cl_replay.training import lightning_internals, trainer_setup
+from cl_replay.replay.loop.input_checks import require_samples
+from cl_replay.replay.loop.replay_loop import ReplayLoop
+from cl_replay.replay.loop.saved_run import SavedRun, data_digest
+from cl_replay.replay.loop.scorecard import Scorecard
+from cl_replay.replay.loop.stage import Stage
+from cl_replay.replay.similarity.probe import evaluating
+from cl_replay.settings.content import content_of
+from cl_replay.settings.description import describe
 from cl_replay.training.carried_state import RefuseCarriedState
+from cl_replay.training.trainer import lightning_internals
+from cl_replay.training.trainer.setup import silence_stray_warnings
 
 IsRight = Callable[[Any, Any], Any]
 DECISIVE_FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
@@ -111,7 +112,7 @@ def fit_tasks(
     card.content |= code
     card.facts |= {"train_seconds": resumed.get("train_seconds", 0.0)}
     card.notes += resumed.get("notes", [])
-    trainer_setup.silence_stray_warnings()
+    silence_stray_warnings()
 
     def loader(data: Any, **options: Any) -> DataLoader:
         given = {name: value for name, value in loader_options.items() if name not in ("drop_last", "shuffle")}

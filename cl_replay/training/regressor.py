@@ -8,17 +8,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from cl_replay.checkpoints.run_state import RunState
 from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.errors import require
 from cl_replay.linear import solver as linear
 from cl_replay.linear.planning import NO_NETWORK
-from cl_replay.metric_table import MATRIX
 from cl_replay.replay.buffers import Buffer, TaskBalanced
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
-from cl_replay.training.checkpoints import RunState
+from cl_replay.results.metric_table import MATRIX
 from cl_replay.training.continual import ContinualModule, Evaluate
 from cl_replay.training.run_metrics import Rows
 

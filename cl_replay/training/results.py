@@ -2,9 +2,9 @@
 
 from tabulate import tabulate
 
-from cl_replay.devices import device_name
-from cl_replay.metric_table import MATRIX, Metric
-from cl_replay.results_file import Results, as_results
+from cl_replay.common.devices import device_name
+from cl_replay.results.file import Results, as_results
+from cl_replay.results.metric_table import MATRIX, Metric
 from cl_replay.training.classification import per_class
 from cl_replay.training.continual import ContinualModule
 

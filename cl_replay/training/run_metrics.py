@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from cl_replay.metric_table import MATRIX, Metric
-from cl_replay.training.history import History, Row
+from cl_replay.checkpoints.history import History, Row
+from cl_replay.results.metric_table import MATRIX, Metric
 
 Matrices = dict[str, list[Row]]
 Rows = dict[str, list[float]]

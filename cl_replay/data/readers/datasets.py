@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
+from cl_replay.common.seeding import seeded
 from cl_replay.data import storage
 from cl_replay.data.readers.arrays import SEVERAL_LABELS, as_array
 from cl_replay.data.readers.dataset_names import are_numbered_alike, class_names
@@ -15,8 +16,7 @@ from cl_replay.data.readers.numpy_files import PARTS
 from cl_replay.data.readers.pictures import as_pixels, is_grey
 from cl_replay.data.readers.reading import ROLES, Raw, Reading, Split, choose_splits, listed
 from cl_replay.errors import UsageError, require
-from cl_replay.seeding import seeded
-from cl_replay.settings import import_object
+from cl_replay.settings.description import import_object
 
 LEAST_ROOM = 2**30
 """The bytes that an iterable data set may always fill."""

@@ -13,6 +13,9 @@ import numpy as np
 import PIL
 from filelock import FileLock
 
+from cl_replay.common.files import atomic_file, write_text
+from cl_replay.common.hashing import checksum, sha256
+from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
 from cl_replay.data.decoding import Decoder, Picture, worker_count
 from cl_replay.data.image_files import ImageFiles
@@ -22,9 +25,6 @@ from cl_replay.data.readers.pictures import as_pixels, is_grey, opened, upright_
 from cl_replay.data.readers.reading import Raw, Reading, Split, choose_splits, listed
 from cl_replay.data.transforms import own_generators
 from cl_replay.errors import UsageError, require
-from cl_replay.files import atomic_file, write_text
-from cl_replay.hashing import checksum, sha256
-from cl_replay.limits import check_samples
 
 LONGEST_SIDE = 224
 ENOUGH_LEVELS = 64

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.lib import format as npy
 
+from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
 from cl_replay.data.readers.arrays import as_names
 from cl_replay.data.readers.reading import ROLES, USE_A_DATASET, Raw, Split, listed, role_of
 from cl_replay.errors import UsageError, require
-from cl_replay.limits import check_samples
 
 PARTS = {
     "x": ("x", "images", "image", "imgs", "data", "features", "inputs", "samples"),

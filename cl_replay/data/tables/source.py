@@ -11,6 +11,8 @@ import polars as pl
 import torch
 from torch import Tensor
 
+from cl_replay.common.hashing import sha256
+from cl_replay.common.limits import MAX_TASKS
 from cl_replay.data import storage
 from cl_replay.data.readers.axes import TOKENS
 from cl_replay.data.readers.domain_folders import images_by_domain
@@ -24,8 +26,6 @@ from cl_replay.data.tables.settings import BY_FOLDER, Encoding, TableSettings, s
 from cl_replay.data.tables.table import Table, plain_words
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import require
-from cl_replay.hashing import sha256
-from cl_replay.limits import MAX_TASKS
 
 
 @dataclass

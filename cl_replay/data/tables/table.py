@@ -9,10 +9,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from cl_replay.common.limits import MAX_CLASSES, MAX_COLUMNS, MAX_TABLE_BYTES
 from cl_replay.data.readers.reading import listed
 from cl_replay.data.tables.settings import SEPARATORS, TableSettings
 from cl_replay.errors import UsageError, require
-from cl_replay.limits import MAX_CLASSES, MAX_COLUMNS, MAX_TABLE_BYTES
 
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"]
 LARGEST = 1e30

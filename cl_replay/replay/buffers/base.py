@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.access import Step
 from cl_replay.replay.buffers.slots import Slots
+from cl_replay.replay.parts.access import Step
 from cl_replay.replay.similarity import Probe
-from cl_replay.settings import Configurable
+from cl_replay.settings.description import Configurable
 
 
 @dataclass

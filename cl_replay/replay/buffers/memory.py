@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.common.seeding import generator
 from cl_replay.errors import require
-from cl_replay.replay.access import Step
 from cl_replay.replay.buffers.base import Buffer, Offer
 from cl_replay.replay.buffers.slots import Slots
+from cl_replay.replay.parts.access import Step
 from cl_replay.replay.similarity import Probe
-from cl_replay.seeding import generator
 
 MANY_TASKS = 20
 """Past this the positions are saved as one tensor, since saving each would slow every checkpoint."""

@@ -1,6 +1,5 @@
 """What the loss of a batch is."""
 
-from cl_replay.replay.access import Outputs
 from cl_replay.replay.objectives.balanced_softmax import BalancedSoftmax
 from cl_replay.replay.objectives.base import CrossEntropy, Objective, Penalty
 from cl_replay.replay.objectives.bic import BiC
@@ -18,6 +17,7 @@ from cl_replay.replay.objectives.own_loss import OwnLoss
 from cl_replay.replay.objectives.si import SI
 from cl_replay.replay.objectives.supervised_contrastive import SupervisedContrastive
 from cl_replay.replay.objectives.wa import WA
+from cl_replay.replay.parts.access import Outputs
 
 __all__ = [
     "CLSER",

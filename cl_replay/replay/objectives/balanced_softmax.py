@@ -4,9 +4,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy, pad
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs, Tensors, View
 from cl_replay.replay.objectives.base import Objective, labels_of, require_new_classes
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Outputs, Tensors, View
 
 
 class BalancedSoftmax(Objective):

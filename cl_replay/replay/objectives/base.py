@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs, View
 from cl_replay.replay.part import Combination, Part
+from cl_replay.replay.parts.access import Outputs, View
 
 
 class Objective(Part):

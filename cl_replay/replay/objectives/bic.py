@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from cl_replay.errors import require
-from cl_replay.replay.access import View
-from cl_replay.replay.calibration import ScaleAndShift
 from cl_replay.replay.objectives.base import labels_of
 from cl_replay.replay.objectives.blended_distillation import BlendedDistillation
+from cl_replay.replay.objectives.calibration import ScaleAndShift
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import View
 
 
 class BiC(BlendedDistillation):

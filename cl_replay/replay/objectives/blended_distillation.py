@@ -3,9 +3,9 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from cl_replay.replay.access import Outputs
 from cl_replay.replay.objectives.base import Objective, require_new_classes, require_positive
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Outputs
 
 
 class BlendedDistillation(Objective):

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Batch, Outputs, Step, Tensors
 from cl_replay.replay.objectives.base import Penalty, mean_where, require_weight
+from cl_replay.replay.parts.access import Batch, Outputs, Step, Tensors
 from cl_replay.replay.updates.base import Update, move_towards
 
 

@@ -5,8 +5,8 @@ from operator import attrgetter
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from cl_replay.replay.access import Outputs, Tensors, View
 from cl_replay.replay.objectives.base import Penalty, require_positive, require_weight
+from cl_replay.replay.parts.access import Outputs, Tensors, View
 
 
 class Distillation(Penalty):

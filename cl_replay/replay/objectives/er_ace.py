@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs, Tensors, View
 from cl_replay.replay.objectives.base import Objective, labels_of, mean_where, require_new_classes
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Outputs, Tensors, View
 
 
 class ERACE(Objective):

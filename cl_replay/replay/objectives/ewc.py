@@ -4,12 +4,11 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.objectives.base import QuadraticPenalty
 from cl_replay.replay.objectives.sample_gradients import sample_gradients
+from cl_replay.replay.parts.access import Tensors, View
 
 
 class EWC(QuadraticPenalty):

@@ -4,9 +4,9 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs
 from cl_replay.replay.objectives.base import Penalty, require_weight
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Outputs
 
 
 class FeatureDistillation(Penalty):

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from cl_replay.replay.access import Outputs, Tensors, View
 from cl_replay.replay.objectives.distillation import Distillation
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Outputs, Tensors, View
 
 
 class LiveDistillation(Distillation):

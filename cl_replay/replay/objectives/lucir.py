@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs, Step, Tensors, View
 from cl_replay.replay.objectives.base import Objective, mean_where, require_new_classes, require_weight
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Outputs, Step, Tensors, View
 from cl_replay.replay.readouts.nearest_mean import mean_directions
 from cl_replay.replay.updates.base import Update
 

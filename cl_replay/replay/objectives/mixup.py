@@ -5,10 +5,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from cl_replay.devices import send
+from cl_replay.common.devices import send
 from cl_replay.errors import require
-from cl_replay.replay.access import Batch, Outputs, Step
 from cl_replay.replay.objectives.base import Objective, require_positive
+from cl_replay.replay.parts.access import Batch, Outputs, Step
 
 
 class Mixup(Objective):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs
 from cl_replay.replay.objectives.base import Objective
+from cl_replay.replay.parts.access import Outputs
 
 
 class OwnLoss(Objective):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from cl_replay.replay.access import Batch, Tensors
-from cl_replay.replay.probe import backward_in_evaluation, run_with
+from cl_replay.replay.parts.access import Batch, Tensors
+from cl_replay.replay.similarity.probe import backward_in_evaluation, run_with
 
 MOST_VALUES = 2**22
 """In the gradients that are held at once."""

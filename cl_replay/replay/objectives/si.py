@@ -1,7 +1,7 @@
 """From "Continual Learning Through Synaptic Intelligence"."""
 
-from cl_replay.replay.access import Step, Tensors, View
 from cl_replay.replay.objectives.base import QuadraticPenalty, require_positive
+from cl_replay.replay.parts.access import Step, Tensors, View
 from cl_replay.replay.updates.base import Update
 
 

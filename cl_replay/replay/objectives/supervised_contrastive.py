@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Outputs
 from cl_replay.replay.objectives.base import Objective, require_positive
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Outputs
 from cl_replay.replay.readouts import Head
 
 

@@ -1,9 +1,9 @@
 """Weight aligning, from "Maintaining Discrimination and Fairness in Class Incremental Learning"."""
 
 from cl_replay.errors import require
-from cl_replay.replay.access import View
 from cl_replay.replay.objectives.blended_distillation import BlendedDistillation
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import View
 
 
 class WA(BlendedDistillation):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.access import Tensors
+from cl_replay.replay.parts.access import Tensors
 
 BALANCED = "balanced xx"
 ROOT_BYTES = 2**28

@@ -4,8 +4,8 @@ from abc import abstractmethod
 
 from torch import Tensor
 
-from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.part import Part
+from cl_replay.replay.parts.access import Tensors, View
 
 
 class Readout(Part):

@@ -3,7 +3,7 @@
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.parts.access import Tensors, View
 from cl_replay.replay.readouts.nearest_mean import cosines
 from cl_replay.replay.readouts.sums import FromSums, add, new_samples
 

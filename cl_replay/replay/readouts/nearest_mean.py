@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.parts.access import Tensors, View
 from cl_replay.replay.readouts.base import Readout
 
 

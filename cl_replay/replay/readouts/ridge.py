@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Tensors, View
+from cl_replay.replay.parts.access import Tensors, View
 from cl_replay.replay.readouts.balanced_sums import Balancer, balanced
 from cl_replay.replay.readouts.sums import FromSums, add, new_counts, new_samples
 

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from cl_replay.devices import for_float64
+from cl_replay.common.devices import for_float64
 from cl_replay.errors import require
-from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Tensors, View
 from cl_replay.replay.readouts.base import Readout
 
 

@@ -4,8 +4,8 @@ from abc import abstractmethod
 from typing import Literal
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Batch, Step
 from cl_replay.replay.part import Combination, Part
+from cl_replay.replay.parts.access import Batch, Step
 
 MOST_STEPS = 1000
 

@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Batch, Outputs, Step
-from cl_replay.replay.probe import without_dropout
+from cl_replay.replay.parts.access import Batch, Outputs, Step
 from cl_replay.replay.retrieval.base import Retrieval
+from cl_replay.replay.similarity.probe import without_dropout
 
 
 class MIR(Retrieval):

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Step
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Step
 from cl_replay.replay.updates.base import Update
 
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from cl_replay.replay.access import Step, Tensors
 from cl_replay.replay.part import Part
+from cl_replay.replay.parts.access import Step, Tensors
 
 
 class Update(Part):

@@ -3,8 +3,8 @@
 import torch
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Step, Tensors
 from cl_replay.replay.part import Combination
+from cl_replay.replay.parts.access import Step, Tensors
 from cl_replay.replay.updates.base import Update, move_towards
 
 TOTAL = "total weight"

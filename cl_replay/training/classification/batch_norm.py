@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor, nn
 
+from cl_replay.common.seeding import generator
 from cl_replay.models.network import Network
 from cl_replay.replay.plan import PlannedStage
 from cl_replay.replay.recipe import Recipe
-from cl_replay.seeding import generator
 from cl_replay.training.classification.samples import NO_TASK, SampleStore
 
 STEPS_TO_SETTLE = 100

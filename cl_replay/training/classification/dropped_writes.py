@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cl_replay.errors import require
-from cl_replay.replay.access import Tensors
+from cl_replay.replay.parts.access import Tensors
 
 
 class StrayWeights:

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from cl_replay.common.devices import placed, send
 from cl_replay.data.image_files import in_batches
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.devices import placed, send
 from cl_replay.errors import DivergedError, require
-from cl_replay.metric_table import MATRIX, TASK_IL_MATRIX, TOP5_MATRIX
 from cl_replay.models.network import Network
-from cl_replay.replay.access import Tensors
 from cl_replay.replay.part import defines
+from cl_replay.replay.parts.access import Tensors
+from cl_replay.results.metric_table import MATRIX, TASK_IL_MATRIX, TOP5_MATRIX
 from cl_replay.training.classification.further_metrics import FurtherMetric, places
 from cl_replay.training.classification.method import Method
 

@@ -15,16 +15,16 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from tqdm import trange
 
+from cl_replay.common.files import atomic_file
+from cl_replay.common.hashing import checksum, short_hash
+from cl_replay.common.seeding import seeded
 from cl_replay.data import storage
 from cl_replay.data.image_files import ImageFiles, in_batches
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
-from cl_replay.files import atomic_file
-from cl_replay.hashing import checksum, short_hash
 from cl_replay.models.network import Network
 from cl_replay.models.text import PADDING
-from cl_replay.replay.probe import evaluating
-from cl_replay.seeding import seeded
+from cl_replay.replay.similarity.probe import evaluating
 
 BATCH = 32
 SHARD = 1024

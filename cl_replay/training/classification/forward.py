@@ -9,8 +9,8 @@ from lightning.pytorch.strategies import Strategy
 from torch import Tensor
 
 from cl_replay.models.network import Network
-from cl_replay.replay.access import Batch, Outputs, Tensors
-from cl_replay.replay.probe import evaluating, run_with
+from cl_replay.replay.parts.access import Batch, Outputs, Tensors
+from cl_replay.replay.similarity.probe import evaluating, run_with
 from cl_replay.training.classification.method import Method
 
 

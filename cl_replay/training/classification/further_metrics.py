@@ -11,8 +11,8 @@ from torch import Tensor
 from torchmetrics import Metric, classification
 
 from cl_replay.errors import UsageError, require, require_choice
-from cl_replay.metric_table import NAMED_METRICS
-from cl_replay.settings import import_object
+from cl_replay.results.metric_table import NAMED_METRICS
+from cl_replay.settings.description import import_object
 
 
 class MacroAverage(Metric):

@@ -9,22 +9,22 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from cl_replay.devices import placed
+from cl_replay.common.devices import placed
+from cl_replay.common.seeding import seeded
 from cl_replay.errors import require, require_choice
 from cl_replay.models.network import Network
-from cl_replay.replay.access import Tensors, View
 from cl_replay.replay.buffers import Buffer, Memory
-from cl_replay.replay.columns import Columns, sample_keys
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
 from cl_replay.replay.part import Combination, Part, defines
-from cl_replay.replay.probe import evaluating
+from cl_replay.replay.parts.access import Tensors, View
+from cl_replay.replay.parts.columns import Columns, sample_keys
+from cl_replay.replay.parts.teacher import Teacher
 from cl_replay.replay.readouts import Readout
 from cl_replay.replay.retrieval import Retrieval
-from cl_replay.replay.teacher import Teacher
+from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.replay.updates import Update
-from cl_replay.seeding import seeded
-from cl_replay.settings import describe, distinct_names
+from cl_replay.settings.description import describe, distinct_names
 
 RETRIEVAL, BUFFER = "retrieval", "buffer"
 UPDATE_HOOKS = (

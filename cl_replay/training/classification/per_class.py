@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from cl_replay.checkpoints.history import History
+from cl_replay.common.files import printable
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
-from cl_replay.files import printable
-from cl_replay.replay.access import Tensors
-from cl_replay.training.history import History
+from cl_replay.replay.parts.access import Tensors
 
 
 def record(history: History, layout: Layout, answers: list[Tensors | None]) -> None:

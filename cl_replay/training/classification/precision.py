@@ -7,7 +7,7 @@ import torch
 
 from cl_replay.errors import require
 from cl_replay.models.network import Network
-from cl_replay.replay.probe import evaluating
+from cl_replay.replay.similarity.probe import evaluating
 
 
 def check_bfloat16(network: Network, precision: str, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 from cl_replay.errors import require
 from cl_replay.models.head_fitting import fitted_outputs
 from cl_replay.models.network import Network
-from cl_replay.replay.probe import NetworkProbe, evaluating
+from cl_replay.replay.similarity.probe import NetworkProbe, evaluating
 
 
 class ClassifierProbe(NetworkProbe):

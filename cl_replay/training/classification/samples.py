@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cl_replay.common.devices import send
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.devices import send
 from cl_replay.errors import require
-from cl_replay.replay.access import Batch, Outputs, Tensors
-from cl_replay.replay.columns import TASK_STRIDE, sample_keys
 from cl_replay.replay.learner import Learner
+from cl_replay.replay.parts.access import Batch, Outputs, Tensors
+from cl_replay.replay.parts.columns import TASK_STRIDE, sample_keys
 from cl_replay.replay.plan import PlannedStage
 from cl_replay.replay.recipe import Recipe
 from cl_replay.training.classification.method import Method

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.access import Batch, Log, Outputs, Step, View
-from cl_replay.replay.probe import evaluating
+from cl_replay.replay.parts.access import Batch, Log, Outputs, Step, View
+from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.training.classification.dropped_writes import LentColumns
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.method import BUFFER, RETRIEVAL

@@ -6,13 +6,13 @@ from functools import partial
 
 import torch
 
+from cl_replay.common.seeding import generator, seeded
 from cl_replay.errors import require, require_choice
 from cl_replay.models.network import Network
-from cl_replay.replay.access import Batch, Log, View
-from cl_replay.replay.columns import Columns, sample_keys
 from cl_replay.replay.part import defines
-from cl_replay.replay.probe import evaluating
-from cl_replay.seeding import generator, seeded
+from cl_replay.replay.parts.access import Batch, Log, View
+from cl_replay.replay.parts.columns import Columns, sample_keys
+from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.training.classification.dropped_writes import LentColumns
 from cl_replay.training.classification.evaluation import evaluation_weights
 from cl_replay.training.classification.forward import Forward

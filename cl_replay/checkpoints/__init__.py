@@ -1,0 +1,1 @@
+"""What a run stores, and whether another run may go on from it."""

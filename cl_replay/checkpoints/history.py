@@ -1,0 +1,106 @@
+"""Where a run stands, and what it has found so far."""
+
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from cl_replay.results.metric_table import MATRIX
+from cl_replay.settings.description import REVISION
+
+Row = list[float | None]
+
+
+@dataclass
+class Cursor:
+    """The next epoch to train."""
+
+    task: int = 0
+    stage: int = 0
+    epoch: int = 0
+
+    @property
+    def seed_position(self) -> tuple[int, int, int]:
+        """What an epoch's draws are seeded by. A change here changes every result."""
+        return self.task, self.stage, self.epoch
+
+
+@dataclass
+class History:
+    """Plain data, which goes into checkpoints and `results.json`."""
+
+    revision: int = REVISION
+    matrix: list[Row] = field(default_factory=list)
+    untrained: list[float] = field(default_factory=list)
+    plans: list[dict[str, Any]] = field(default_factory=list)
+    after_stage: list[dict[str, Any]] = field(default_factory=list)
+    during: list[dict[str, Any]] = field(default_factory=list)
+    """With `evaluate_every`: a `row` of accuracies for each `step`, and its `task`."""
+    forks: list[dict[str, Any]] = field(default_factory=list)
+    before_forks: list[dict[str, Any]] = field(default_factory=list)
+    """For each fork, the parent's `model` settings and `content`."""
+    samples_trained: int = 0
+    train_seconds: float = 0.0
+    train_flops: int | None = None
+    """None where they are not counted, or cannot be counted rightly."""
+    state_bytes: int = 0
+    """The most that the method has held at a task's end, besides the memory."""
+    test_sizes: list[int] = field(default_factory=list)
+    never_predicted: list[str] = field(default_factory=list)
+    """The rare classes that the latest evaluation never predicted."""
+    per_class: list[dict[str, Any]] = field(default_factory=list)
+    best_recalls: list[list[float]] = field(default_factory=list)
+    """For each task and each of its classes, the best so far on that task's test samples."""
+    other_matrices: dict[str, list[Row]] = field(default_factory=dict)
+    """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
+
+    @staticmethod
+    def padded(row: Row | list[float], count: int) -> Row:
+        """With None for NaN, and for the tasks that were not measured."""
+        return [*(None if x is None or math.isnan(x) else x for x in row), *[None] * (count - len(row))]
+
+    def add_flops(self, flops: int | None) -> None:
+        self.train_flops = None if self.train_flops is None or flops is None else self.train_flops + flops
+
+    def add_rows(self, measured: dict[str, list[float]], tasks: int) -> None:
+        """A task's row of each matrix, by the matrix's name. With none, the task was not evaluated."""
+        for name, row in measured.items():
+            if name != MATRIX:
+                rows = self.other_matrices.setdefault(name, [])
+                rows += [self.padded([], tasks) for _ in range(len(rows), len(self.matrix))]
+                rows.append(self.padded(row, tasks))
+        self.matrix.append(self.padded(measured.get(MATRIX, []), tasks))
+
+    def grow(self, test_sizes: list[int]) -> None:
+        """To the tasks of an extension, which have test sets of these sizes."""
+        stages = [each["row"] for each in self.after_stage]
+        for row in itertools.chain(self.matrix, stages, *self.other_matrices.values()):
+            row += [None] * (len(test_sizes) - len(row))
+        self.test_sizes = [now or before or 0 for now, before in itertools.zip_longest(test_sizes, self.test_sizes)]
+        self.untrained = []  # The untrained network never saw the new tasks.
+        # Without every test set nothing more is measured inside tasks, and the old measurements would mislead.
+        during = self.during if all(test_sizes) else []
+        self.during = [each | {"step": each["step"] - during[-1]["step"]} for each in during]  # Steps count anew.
+
+
+class TrainingClock:
+    """Adds wall time to `history.train_seconds`."""
+
+    def __init__(self, history: History) -> None:
+        self.history, self.paused_seconds = history, 0.0
+        self.since = time.perf_counter()
+
+    def tick(self) -> None:
+        now = time.perf_counter()
+        self.history.train_seconds += now - self.since
+        self.since = now
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.tick()
+        yield
+        self.paused_seconds += time.perf_counter() - self.since
+        self.since = time.perf_counter()

@@ -1,0 +1,148 @@
+"""The layout of a checkpoint, and how one is written and read. No other code knows that layout."""
+
+import io
+import json
+import zipfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import yaml
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from torch import Tensor
+
+from cl_replay import migrations
+from cl_replay.checkpoints.history import Cursor, History
+from cl_replay.common.files import atomic_file
+from cl_replay.data.layout import Layout
+from cl_replay.errors import UsageError, require
+
+FORMAT = 4
+KEY, CONFIG, FORK_POINT = "cl_replay", "cl_replay_config", "cl_replay_fork_point"
+
+
+@dataclass
+class RunState:
+    """All that a run needs to go on. Each owner of a part of it gives and takes that part as plain data."""
+
+    settings: dict[str, Any]
+    content: dict[str, str]
+    """Digests of the code and files that the settings name."""
+    fingerprint: str | None
+    """Of the data. None if it cannot be compared."""
+    cursor: Cursor
+    mid_epoch: bool
+    history: History
+    buffer: dict[str, Any] | None
+    """The settings of the buffer that filled `memory`, which a strategy may have chosen."""
+    memory: dict[str, Any]
+    initial_weights: dict[str, Tensor]
+    optimizer: dict[str, Any] | None
+    layout: Layout | None = None
+    """A classifier's, as are `network` and `method`."""
+    network: dict[str, Any] = field(default_factory=dict)
+    method: dict[str, Any] = field(default_factory=dict)
+    # These three are read from elsewhere in the checkpoint, where Lightning and `label` have put them.
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    config: str | None = None
+    is_fork_point: bool = False
+
+    def write_into(self, checkpoint: dict[str, Any]) -> None:
+        """Adds to what Lightning has saved."""
+        saved = {name: x for name, x in vars(self).items() if name not in ("weights", "config", "is_fork_point")}
+        checkpoint[KEY] = saved | {
+            "format": FORMAT,
+            "cursor": asdict(self.cursor),
+            # As text, since torch.save is slow on many small values.
+            "history": json.dumps(vars(self.history)),
+            "layout": json.dumps(self.layout and vars(self.layout)),
+        }
+        checkpoint.get("callbacks", {}).pop("Timer", None)  # max_time counts anew on a resume.
+        if "optimizer_states" in checkpoint:
+            checkpoint["optimizer_states"] = []  # Lightning would load them before the stage has its optimizer.
+        else:
+            checkpoint[KEY]["optimizer"] = None
+
+    @classmethod
+    def read(cls, path: str | Path) -> Self:
+        return cls.of(read_checkpoint(path), path)
+
+    @classmethod
+    def of(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
+        """From the checkpoint that was loaded from `path`."""
+        require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
+        version = checkpoint[KEY]["format"]
+        require(version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}")
+        saved = dict(migrations.checkpoint(checkpoint, Path(path).expanduser(), load_file)[KEY])
+        del saved["format"]
+        layout = json.loads(saved["layout"])
+        saved["layout"] = layout and Layout(**layout)
+        saved["cursor"], saved["history"] = Cursor(**saved["cursor"]), History(**json.loads(saved["history"]))
+        config, is_fork_point = checkpoint.get(CONFIG), bool(checkpoint.get(FORK_POINT))
+        return cls(**saved, weights=checkpoint["state_dict"], config=config, is_fork_point=is_fork_point)
+
+    def arguments(self, part: str) -> dict[str, Any]:
+        """Of the `model` or the `data`, as plain data."""
+        return self.settings[part]["init_args"]
+
+    def config_text(self, with_data: bool = True) -> str:
+        """The config that `cl-replay fit` stored, or one made from the settings of a run from Python."""
+        if self.config:
+            return self.config
+        config = {part: settings for part, settings in self.settings.items() if with_data or part != "data"}
+        require(
+            "'object':" not in str(config),
+            "this run was given objects in Python, so its checkpoint holds no config: add --config, or use Python",
+        )
+        model = self.arguments("model")
+        recipes = {
+            kind: model[kind]["init_args"] for kind in ("learning", "review", "first_task") if model.get(kind)
+        }
+        config["model"] = config["model"] | {"init_args": model | recipes}
+        return yaml.safe_dump({**config, "seed_everything": model["seed"] % 2**32}, sort_keys=False)
+
+
+def label(checkpoint: dict[str, Any], config: str | None, is_fork_point: bool) -> None:
+    """Adds what only a run's folder knows."""
+    checkpoint[CONFIG], checkpoint[FORK_POINT] = config, is_fork_point
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    """Lightning's own writes in the temporary folder, from which a move may not be atomic."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        save_file(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: Any, map_location: Any = None, weights_only: Any = None) -> dict[str, Any]:
+        checkpoint = read_checkpoint(path)
+        RunState.of(checkpoint, path)  # Lightning would fail on a foreign file before it shows it to the module.
+        return checkpoint
+
+
+def read_checkpoint(path: str | Path) -> dict[str, Any]:
+    path = Path(path).expanduser()
+    hint = f": name {path / 'last.ckpt'}" if (path / "last.ckpt").is_file() else ""
+    require(path.is_file(), f"there is no checkpoint file at {path}{hint}")
+    return load_file(path)
+
+
+def save_file(content: dict[str, Any], path: Path) -> None:
+    # Through memory, because torch.save turns a full disk into an error that does not say so.
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    with atomic_file(path) as file:
+        file.write(buffer.getbuffer())
+
+
+def load_file(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            damaged = archive.testzip()  # torch.load does not check the checksums.
+    except zipfile.BadZipFile as error:
+        raise UsageError(f"{path} is truncated, or is not a checkpoint") from error
+    require(damaged is None, f"{path} is damaged: its checksums do not match")
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:
+        raise UsageError(f"{path} is not a cl_replay checkpoint: it does not load as plain data") from error

@@ -1,0 +1,1 @@
+"""Small tools that every layer uses: devices, files, hashes, limits, presets and seeds."""

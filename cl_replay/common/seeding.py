@@ -1,0 +1,49 @@
+"""Every random draw has its own seed, so no draw depends on what ran before it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from cl_replay.common.hashing import short_hash
+
+
+def derive_seed(seed: int, purpose: str, *position: int) -> int:
+    return int.from_bytes(short_hash(repr((seed, purpose, position)).encode()), "little") >> 1
+
+
+def generator(seed: int, purpose: str, *position: int) -> torch.Generator:
+    return torch.Generator().manual_seed(derive_seed(seed, purpose, *position))
+
+
+def resolve_seed(seed: int | None) -> int:
+    """The given seed, or else the one last passed to `seed_everything` or `torch.manual_seed`."""
+    return torch.initial_seed() if seed is None else seed
+
+
+@contextmanager
+def seeded(seed: int, purpose: str, *position: int) -> Iterator[None]:
+    """Seed torch's global CPU generator for code that takes no generator, and put it back afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, purpose, *position))
+        yield
+
+
+class GlobalGenerators:
+    """Those of the CPU and of one device, which dropout draws from, as they were when this was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._backend = None if device.type == "cpu" else torch.get_device_module(device)
+        self._cpu_state = torch.get_rng_state()
+        self._device_state = self._backend.get_rng_state(device) if self._backend else None
+
+    def seed(self, seed: int) -> None:
+        torch.default_generator.manual_seed(seed)
+        if self._backend:
+            self._backend.manual_seed(seed)
+
+    def restore(self) -> None:
+        torch.set_rng_state(self._cpu_state)
+        if self._backend:
+            self._backend.set_rng_state(self._device_state, self.device)

@@ -1,0 +1,1 @@
+"""Using a trained classifier: predictions, verdicts and exported files."""

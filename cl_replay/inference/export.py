@@ -1,0 +1,119 @@
+"""A trained classifier as one file that runs without this package: raw samples in, scores out."""
+
+import copy
+import importlib.util
+import io
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from cl_replay.common.files import atomic_file
+from cl_replay.errors import UsageError, require
+from cl_replay.inference.prediction import class_names, settle_task
+from cl_replay.training.classification import evaluation
+from cl_replay.training.classifier import Classifier
+
+CLASSES = "classes"
+"""The key of the class names, as JSON: among an exported program's extra files, or in an ONNX model's metadata."""
+TEST_TRANSFORM = "test_transform"
+"""Likewise the key of what makes a sample of a picture, for a run that had such transforms."""
+ENCODING = "encoding"
+"""And that of what makes a sample of a table's row."""
+
+
+class Standalone(nn.Module):
+    """The padding, the network with the weights that are evaluated, the first readout, and one task's outputs."""
+
+    outputs: Tensor
+
+    def __init__(self, model: Classifier, task: int) -> None:
+        super().__init__()
+        name = model.readout_names[0]
+        with evaluation.evaluation_weights(model.network, model.method):
+            self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
+        self.network.to(memory_format=torch.contiguous_format)  # torch.export.save warns of any other layout.
+        self.readout, self.shape = model.method.readouts[name], model.layout.shape
+        self.fitted = nn.Module()
+        for key, value in model.method.fitted.get(name, {}).items():
+            self.fitted.register_buffer(key.replace(".", " "), value.cpu())
+        self.keys = list(model.method.fitted.get(name, {}))
+        self.register_buffer("outputs", (~self.network.hidden[task]).nonzero().flatten())
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.ndim == 4 and list(x.shape[1:]) != self.shape:
+            down, across = self.shape[1] - x.shape[2], self.shape[2] - x.shape[3]
+            x = nn.functional.pad(x.float(), [across // 2, across - across // 2, down // 2, down - down // 2])
+        fitted = {key: getattr(self.fitted, key.replace(".", " ")) for key in self.keys}
+        features, logits = self.network(x)
+        return self.readout.scores(features, logits, fitted).index_select(1, self.outputs)
+
+
+def export(model: Classifier, path: str | Path, task: int | None = None) -> dict[str, Any]:
+    """Write a `.pt2` or an `.onnx` file, for the CPU.
+
+    Returns a sample's `shape`, `dtype`, `test_transform` and `encoding`, the `classes`, and the `files` written.
+    """
+    path, layout = Path(path).expanduser(), model.layout
+    require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
+    task = settle_task(model, task)
+    dtype, shape = getattr(torch, layout.dtype.removeprefix("torch.")), layout.unpadded_shape or layout.shape
+    example = torch.zeros(2, *layout.shape, dtype=dtype, device=model.network.mean.device)
+    model(example, task)  # Refuses a readout that is not fitted.
+    names = class_names(model, task)
+    try:
+        program = torch.export.export(
+            Standalone(model, task),
+            (torch.zeros(2, *shape, dtype=dtype),),
+            dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}],
+        )
+    except Exception as error:
+        raise UsageError(f"torch cannot export this model: {str(error)[:300]}") from error
+    _forget_source_lines(program)
+    facts = {CLASSES: names, TEST_TRANSFORM: layout.test_transform, ENCODING: layout.encoding}
+    save = _save_onnx if path.suffix == ".onnx" else _save_program
+    files = save(program, {key: json.dumps(value) for key, value in facts.items() if value}, path)
+    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), **facts, "files": files}
+
+
+def _forget_source_lines(program: torch.export.ExportedProgram) -> None:
+    """Both formats would store each operation's stack trace, with the paths of this machine."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            for node in module.graph.nodes:
+                node.meta.pop("stack_trace", None)
+
+
+def _save_program(program: torch.export.ExportedProgram, texts: dict[str, str], path: Path) -> list[Path]:
+    content = io.BytesIO()
+    torch.export.save(program, content, extra_files=texts)
+    with atomic_file(path) as file:
+        file.write(content.getbuffer())
+    return [path]
+
+
+def _save_onnx(program: torch.export.ExportedProgram, texts: dict[str, str], path: Path) -> list[Path]:
+    require(
+        importlib.util.find_spec("onnxscript"),
+        "ONNX needs onnxscript: pip install '.[onnx]' in a clone of cl_replay",
+    )
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    try:
+        converted = torch.onnx.export(program, input_names=["samples"], output_names=["scores"], verbose=False)
+    except torch.onnx.OnnxExporterError as error:
+        raise UsageError(
+            f"torch cannot convert this model to ONNX: {str(error.__cause__ or error)[:300]}"
+        ) from error
+    assert converted is not None
+    ClearMetadataAndDocStringPass()(converted.model)  # The conversion traces again.
+    converted.model.metadata_props.update(texts)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    # An ONNX file cannot hold 2 GB, so torch puts large weights in a second file, which the first one names.
+    with tempfile.TemporaryDirectory(prefix=f".{path.name}.", dir=path.parent) as folder:
+        converted.save(Path(folder, path.name))
+        data_first = sorted(Path(folder).iterdir(), reverse=True)
+        return sorted(file.replace(path.with_name(file.name)) for file in data_first)

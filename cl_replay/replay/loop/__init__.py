@@ -1,0 +1,1 @@
+"""Replay inside a user's own training loop."""

@@ -1,0 +1,74 @@
+"""A stage as a user's own loop gets it."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from cl_replay.errors import require
+from cl_replay.replay.loop.share import Draws
+
+STALE_DRAWS = "with memory_share, every epoch replays the same samples unless you call stage.set_epoch(epoch) first"
+
+
+@dataclass
+class Stage(Dataset):
+    """A stage's data: the new task's samples, then the replayed ones. Shuffle it, or use `batches`."""
+
+    parts: dict[int, Any]
+    is_review: bool
+    with_task: bool = False
+    transform: Callable[[Any], Any] | None = None
+    collate: Callable[[list[Any]], Any] | None = None
+    generator: torch.Generator = field(default_factory=torch.Generator)
+    online_pass: Callable[[int], Iterator[list[tuple[int, Any]]]] | None = None
+    """With an online buffer: for a batch size, the tasks and samples of each step."""
+    draws: Draws | None = None
+    """With `memory_share`: which rows of `parts` make an epoch."""
+    like: Any = None
+    """The new task's data set, whose kind a stage of kept samples should take."""
+    _passes: int = field(default=0, init=False)
+    _reads: int = field(default=0, init=False)
+
+    @property
+    def tasks(self) -> list[int]:
+        return list(self.parts)
+
+    def set_epoch(self, epoch: int) -> None:
+        """With `memory_share`, takes that epoch's draws from the memory. They count from 0 in each stage."""
+        self._reads = 0
+        if self.draws:
+            self.draws.set_epoch(epoch)
+
+    def batches(self, batch_size: int) -> Iterator[Any]:
+        """One shuffled epoch. With an online buffer, a batch is `batch_size` new samples, then replayed ones."""
+        require(batch_size > 0, f"batch_size must be above 0, not {batch_size}")
+        if self.online_pass is None:
+            self.set_epoch(self._passes)
+            self._passes += 1
+            yield from DataLoader(self, batch_size, shuffle=True, collate_fn=self.collate, generator=self.generator)
+            return
+        for step in self.online_pass(batch_size):
+            yield (self.collate or torch.utils.data.default_collate)([self._item(*pair) for pair in step])
+
+    def __len__(self) -> int:
+        return self.draws.new + self.draws.count if self.draws else sum(map(len, self.parts.values()))
+
+    def __getitem__(self, index: int) -> Any:
+        require(self.online_pass is None, "an online buffer changes at every step: loop over stage.batches(size)")
+        index = range(len(self))[index]
+        if self.draws:
+            index, self._reads = self.draws.row(index), self._reads + 1
+            if self._reads == 2 * len(self) > 2:
+                warnings.warn(STALE_DRAWS, stacklevel=2)
+        for task, samples in self.parts.items():
+            if index < len(samples):
+                return self._item(task, samples[index])
+            index -= len(samples)
+
+    def _item(self, task: int, sample: Any) -> Any:
+        sample = self.transform(sample) if self.transform else sample
+        return (sample, task) if self.with_task else sample

@@ -1,0 +1,1 @@
+"""What a method's parts are given, and what is recorded for them."""

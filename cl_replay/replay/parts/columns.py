@@ -1,0 +1,91 @@
+"""Values that a method records for each sample."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cl_replay.common.devices import send
+from cl_replay.errors import require
+from cl_replay.replay.parts.access import Batch, Tensors
+
+TASK_STRIDE = 2**32
+"""A sample's key is its task times this, plus its position in that task's training set."""
+_LAST_KEY = torch.tensor([torch.iinfo(torch.long).max])
+
+
+def sample_keys(positions: dict[int, Tensor]) -> Tensor:
+    """For these positions of each task. A sample keeps its key when its run is extended."""
+    return torch.cat([_LAST_KEY[:0], *(task * TASK_STRIDE + own for task, own in positions.items())])
+
+
+class Columns:
+    """A table with a row for each of `keys`, which rise. Its last row is blank, and stands for any other sample."""
+
+    def __init__(self, saved: Iterable[dict[str, Any]] = ()) -> None:
+        self.keys, self.values = _LAST_KEY, Tensors()
+        for part in saved:
+            self.add(**part)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(rows[:-1].nbytes for rows in self.values.values())
+
+    def lookup(self, keys: Tensor, device: torch.device) -> Tensors:
+        self.values = {name: rows.to(device) for name, rows in self.values.items()}
+        return self._rows(self._places(keys))
+
+    def add(self, keys: Tensor, values: Tensors) -> None:
+        if values:
+            self.values = _stacked(self.values, len(self.keys), values, len(keys))
+            self.keys, order = torch.cat([self.keys, keys]).sort()
+            self.values = self._rows(order)
+
+    def keep(self, keys: Tensor) -> None:
+        """Drops the rows of all other samples."""
+        if self.values:
+            stays = torch.isin(self.keys, torch.cat([keys, _LAST_KEY])).nonzero().flatten()
+            self.keys, self.values = self.keys[stays], self._rows(stays)
+
+    def write(self, name: str, keys: Tensor, values: Tensor) -> None:
+        """Samples that have no row are skipped."""
+        require(name in self.values, f"write: no on_store has recorded a column {name!r} yet")
+        column, places = self.values[name], self._places(keys)
+        shape = (len(keys), *column.shape[1:])
+        require(values.shape == shape, f"write: {name!r} needs values of shape {shape}, not {tuple(values.shape)}")
+        column[places[places >= 0]] = values.detach()[places >= 0].to(column)
+
+    def saved(self) -> list[dict[str, Any]]:
+        return [{"keys": self.keys[:-1], "values": {name: rows[:-1] for name, rows in self.values.items()}}]
+
+    def _places(self, keys: Tensor) -> Tensor:
+        places = torch.searchsorted(self.keys, keys)
+        return places.where(self.keys[places] == keys, -1)
+
+    def _rows(self, places: Tensor) -> Tensors:
+        return {name: rows[send(places, rows.device)] for name, rows in self.values.items()}
+
+
+def joined(first: Batch, second: Batch) -> Batch:
+    x, y, task, replayed = (torch.cat(pair) for pair in zip(first[:4], second[:4], strict=True))
+    columns = _stacked(first.columns, len(first.y), second.columns, len(second.y))
+    ids = None if first.ids is None or second.ids is None else torch.cat([first.ids, second.ids])
+    whole = Batch(x, y, task, replayed, columns, ids=ids)
+    if first.features is None or second.features is None:
+        return whole
+    return whole.with_features(torch.cat([first.features, second.features]))
+
+
+def _stacked(top: Tensors, top_rows: int, bottom: Tensors, bottom_rows: int) -> Tensors:
+    """One table below another. Where one lacks a column, it gets `-inf`, or 0 among whole numbers."""
+    table = {}
+    for name, like in {**top, **bottom}.items():
+        blank = -torch.inf if like.is_floating_point() else 0
+        upper, lower = (
+            half[name] if name in half else like.new_full((rows, *like.shape[1:]), blank)
+            for half, rows in ((top, top_rows), (bottom, bottom_rows))
+        )
+        require(upper.shape[1:] == lower.shape[1:], f"the rows of the column {name!r} have changed their shape")
+        table[name] = torch.cat([upper, lower.to(upper.device)])
+    return table

@@ -1,0 +1,167 @@
+"""How a kind of stage is optimised."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, MultiStepLR, OneCycleLR, ReduceLROnPlateau
+
+from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.replay.recipe import mixing
+from cl_replay.replay.recipe.muon import ConvMuon
+from cl_replay.settings.description import import_object
+from cl_replay.settings.type_checks import check_argument
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The settings of a stage. The defaults are the paper's for learning stages.
+
+    Args:
+        epochs: Passes over the stage's data.
+        batch_size: Samples in a batch, new and replayed together, over all devices.
+        optimizer: A name in `torch.optim`, `ConvMuon`, or a class path.
+        lr: The learning rate at the start of each stage, or the peak of `OneCycleLR`.
+        momentum: For the optimizers that take it, such as SGD.
+        weight_decay: For the optimizers that take it.
+        optimizer_args: Any other arguments of the optimizer.
+        keep_optimizer_state: Carry momentum and the like on from the last stage of this kind.
+        decay_at: Multiply the rate by `decay` after each of these numbers of epochs.
+        decay: The factor for `decay_at`.
+        scheduler: In place of `decay_at`, a name in `torch.optim.lr_scheduler` or a class path.
+        scheduler_args: Its arguments. `T_max` and `total_steps` default to the stage's length.
+        scheduler_interval: Step `scheduler` after each epoch, or after each optimizer step.
+        mixing: How new data and memory share an epoch.
+        memory_share: The part of each batch that is memory, with `mixing="share"`.
+        batch_norm: Whether BatchNorm's statistics keep updating, or stay frozen and are used as they are.
+        backbone_lr: A learning rate of its own for the backbone. `lr` is then that of the heads.
+    """
+
+    epochs: int = 30
+    batch_size: int = 128
+    optimizer: str = "SGD"
+    lr: float = 0.05
+    momentum: float = 0.9
+    weight_decay: float = 1e-4
+    optimizer_args: dict[str, Any] = field(default_factory=dict)
+    keep_optimizer_state: bool = False
+    decay_at: tuple[int, ...] = (20,)
+    decay: float = 0.1
+    scheduler: str | None = None
+    scheduler_args: dict[str, Any] = field(default_factory=dict)
+    scheduler_interval: Literal["epoch", "step"] = "epoch"
+    mixing: Literal["union", "repeat", "share"] = "union"
+    memory_share: float = 0.5
+    batch_norm: Literal["update", "frozen"] = "update"
+    backbone_lr: float | None = None
+
+    def __post_init__(self) -> None:
+        for each in fields(Recipe):
+            check_argument(Recipe, each.name, getattr(self, each.name))
+        for name in ("epochs", "batch_size", "decay"):
+            require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
+        require(all(epoch > 0 for epoch in self.decay_at), f"decay_at counts from 1: {self.decay_at}")
+        require(self.backbone_lr is None or self.backbone_lr >= 0, "backbone_lr must be 0 or more")
+        require(0 < self.memory_share < 1, f"memory_share must lie between 0 and 1, not {self.memory_share}")
+        require(self.mixing != "share" or self.batch_size > 1, "mixing 'share' needs a batch_size above 1")
+        if self.scheduler is None:
+            unused = self.scheduler_args or self.scheduler_interval == "step"
+            require(not unused, "scheduler_args and scheduler_interval need a scheduler")
+
+    def check(self, name: str) -> None:
+        """Build everything once, so that a mistake shows before training and not at the first review."""
+        try:
+            self.build_scheduler(self.build_optimizer([nn.Parameter(torch.zeros(1, 1))]), steps_per_epoch=10)
+        except (TypeError, ValueError, KeyError) as error:
+            raise UsageError(f"{name}: {error}") from error
+
+    def notes(self, name: str) -> list[str]:
+        """About settings that were changed from their defaults in vain, since the scheduler overrides them."""
+        if self.scheduler is None:
+            return []
+        notes, default, given = [], type(self)(), self.scheduler_args
+        rates = [given[key] for key in ("max_lr", "base_lr") if key in given]
+        if rates and self.backbone_lr is None and self.lr not in (default.lr, *rates):
+            notes.append(f"{name}.lr has no effect, because scheduler_args sets the rate.")
+        can_cycle = "cycle_momentum" in inspect.signature(_scheduler_class(self.scheduler)).parameters
+        if can_cycle and given.get("cycle_momentum", True) and self.momentum != default.momentum:
+            notes.append(f"{name}.momentum has no effect until scheduler_args sets cycle_momentum to false.")
+        return notes
+
+    def batches(self, new: int, memory: int, rng: torch.Generator) -> list[Tensor]:
+        """One epoch, as row numbers: the new samples come first, then the replayed ones."""
+        if self.mixing == "union" or not new or not memory:
+            return mixing.union(new, memory, self.batch_size, rng)
+        if self.mixing == "repeat":
+            return mixing.repeat(new, memory, self.batch_size, rng)
+        return mixing.share(new, memory, self.batch_size, rng, self.memory_share)
+
+    def build_optimizer(self, parameters: Iterable[Any], fuse: bool = False) -> Optimizer:
+        cls = _find("optimizer", self.optimizer, {**vars(torch.optim), "ConvMuon": ConvMuon}, Optimizer)
+        accepted = inspect.signature(cls).parameters
+        offered: dict[str, Any] = {"momentum": self.momentum, "weight_decay": self.weight_decay}
+        if fuse and cls in _FUSABLE and not self.optimizer_args.keys() & {"foreach", "dampening"}:
+            offered["fused"] = True
+        arguments = {name: value for name, value in offered.items() if name in accepted}
+        optimizer = cls(parameters, **{"lr": self.lr, **arguments, **self.optimizer_args})
+        if cls is torch.optim.SGD and "fused" in arguments and optimizer.defaults["momentum"]:
+            # Fused SGD crashes on a parameter whose first gradient comes late. Zeros give the same steps.
+            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
+                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+        return optimizer
+
+    def build_scheduler(self, optimizer: Optimizer, steps_per_epoch: int) -> LRScheduler:
+        if self.scheduler is None:
+            return MultiStepLR(optimizer, self.decay_at, self.decay)
+        cls = _scheduler_class(self.scheduler)
+        accepted = inspect.signature(cls).parameters
+        length = self.epochs * (steps_per_epoch if self.scheduler_interval == "step" else 1)
+        lengths = {name: length for name in ("T_max", "total_steps") if name in accepted}
+        peak = {"max_lr": self.lr} if cls is OneCycleLR else {}
+        arguments = {**lengths, **peak, **self.scheduler_args}
+        # Schedules that set the rate outright would give the backbone that of the heads.
+        for name in {"max_lr", "base_lr"} & arguments.keys() if len(optimizer.param_groups) > 1 else ():
+            if not isinstance(arguments[name], list):
+                arguments[name] = [arguments[name] * group["lr"] / self.lr for group in optimizer.param_groups]
+        return cls(optimizer, **arguments)
+
+
+@dataclass(frozen=True)
+class ReviewRecipe(Recipe):
+    """A recipe whose defaults are the paper's for review stages."""
+
+    batch_size: int = 64
+    lr: float = 0.001
+    weight_decay: float = 1e-3
+    decay_at: tuple[int, ...] = (12, 24)
+    batch_norm: Literal["update", "frozen"] = "frozen"
+
+
+def step_schedule(scheduler: LRScheduler, loss: Any) -> None:
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.step(float(loss))
+    else:
+        scheduler.step()
+
+
+_FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+
+
+def _scheduler_class(name: str) -> Any:
+    return _find("scheduler", name, vars(torch.optim.lr_scheduler), LRScheduler)
+
+
+def _find(setting: str, name: str, members: dict[str, Any], base: type) -> Any:
+    if "." in name:
+        return import_object(setting, name)
+    known = {
+        key.lower(): value
+        for key, value in members.items()
+        if isinstance(value, type) and issubclass(value, base) and value is not base
+    }
+    require_choice(setting, name.lower(), known)
+    return known[name.lower()]

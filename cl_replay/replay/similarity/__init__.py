@@ -1,0 +1,23 @@
+"""How alike two tasks are, and the probes that measure a network for that."""
+
+from cl_replay.replay.similarity.measures import (
+    FeatureDistance,
+    GivenDissimilar,
+    GradientCosine,
+    GroundTruth,
+    Probe,
+    Similarity,
+    TextureDistance,
+    TrueGap,
+)
+
+__all__ = [
+    "FeatureDistance",
+    "GivenDissimilar",
+    "GradientCosine",
+    "GroundTruth",
+    "Probe",
+    "Similarity",
+    "TextureDistance",
+    "TrueGap",
+]

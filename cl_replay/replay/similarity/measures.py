@@ -1,0 +1,161 @@
+"""How alike a new task and the old ones are. A higher score always means more alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cl_replay.errors import UsageError, require_tasks
+from cl_replay.settings.description import Configurable
+
+
+class GroundTruth(NamedTuple):
+    """What an oracle knows of linear tasks, future ones included."""
+
+    norms: np.ndarray
+    gaps: np.ndarray
+    dim: int
+    noise: float
+
+    @classmethod
+    def of(cls, vectors: np.ndarray, dim: int, noise: float) -> "GroundTruth":
+        """The squared norms of the true vectors, and the squared distances between them."""
+        gaps = np.stack([np.square(vectors - vector).sum(1) for vector in vectors])
+        return cls(np.square(vectors).sum(1), gaps, dim, noise)
+
+
+class Probe:
+    """What an engine can measure at the current weights: on the new task's data, or an old task's memory."""
+
+    remedy = "choose another similarity"
+
+    def __init__(self, remedy: str = remedy) -> None:
+        self.remedy = remedy
+
+    def gradient(self, task: int) -> Tensor:
+        """The gradient of the summed loss over the shared parameters, as one vector."""
+        raise UsageError(f"there are no gradients to compare: {self.remedy}")
+
+    def features(self, task: int) -> Tensor:
+        """The shared features, one row a sample."""
+        raise UsageError(f"there are no features to compare: {self.remedy}")
+
+    def losses(self, task: int) -> Tensor:
+        """Each sample's loss."""
+        raise UsageError(f"there are no losses to compare: {self.remedy}")
+
+    def textures(self, task: int) -> Tensor:
+        """For each sample and each filter of the first convolution, the standard deviation of its response."""
+        raise UsageError(f"there are no textures to compare: {self.remedy}")
+
+    def has_textures(self, task: int) -> bool:
+        return False
+
+    def fitted_head(self) -> AbstractContextManager[None]:
+        """A context in which the new task's head is fitted to the present features."""
+        raise UsageError("fit_new_head needs a Classifier, whose heads we know: turn it off")
+
+    def ground_truth(self) -> GroundTruth:
+        raise UsageError("this strategy or similarity needs true vectors, which only linear tasks have")
+
+
+class Similarity(Configurable, ABC):
+    default_threshold = 0.0
+    """Below this score a task is dissimilar, unless the strategy sets its own threshold."""
+    needs_gradient = False
+    """Whether it calls `Probe.gradient`. A frozen backbone then refuses it before training."""
+
+    @abstractmethod
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        """One score for each task in `old`."""
+
+    def check(self, num_tasks: int) -> None:
+        """Refuse, before training, settings that do not fit the stream."""
+
+
+class GradientCosine(Similarity):
+    """The cosine between the loss gradients of the new data and of an old task's memory.
+
+    Args:
+        fit_new_head: Measure with a linear probe in place of the new task's random head. Training starts from
+            the random head either way.
+    """
+
+    needs_gradient = True
+
+    def __init__(self, fit_new_head: bool = False) -> None:
+        self.fit_new_head = fit_new_head
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        with probe.fitted_head() if self.fit_new_head else nullcontext():
+            gradient = probe.gradient(new).double()
+            # The default epsilon would shrink the cosine of a well-fitted memory's tiny gradient toward 0.
+            return [
+                float(torch.cosine_similarity(gradient, probe.gradient(task).double(), dim=0, eps=1e-100))
+                for task in old
+            ]
+
+
+class TextureDistance(Similarity):
+    """Compares how strongly two tasks' images excite the filters of the first convolution.
+
+    The score is minus the squared Fréchet distance between the tasks' `Probe.textures`, in units of their mean
+    variance, averaged over the filters. It sees blur, noise and contrast, and is blind to labels.
+    """
+
+    default_threshold = -0.3
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        gaps = _frechet_terms(probe.textures, new, old)
+        return [-float((distance / variance.clamp_min(1e-100)).mean()) for distance, variance in gaps]
+
+
+class FeatureDistance(Similarity):
+    """Minus the Fréchet distance between Gaussians with diagonal covariance fitted to two tasks' features.
+
+    It needs no head. The squared distance is divided by the tasks' mean total variance, so it has no unit.
+    """
+
+    default_threshold = -0.5
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        gaps = _frechet_terms(probe.features, new, old)
+        return [-float(distance.sum() / variance.sum().clamp_min(1e-100)) for distance, variance in gaps]
+
+
+class TrueGap(Similarity):
+    """Minus the squared distance between two linear tasks' true vectors."""
+
+    default_threshold = -0.5
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        # Rounded, so that gaps which are equal by construction tie, and a gap at the threshold is not below it.
+        return (-probe.ground_truth().gaps[new, list(old)].round(12)).tolist()
+
+
+class GivenDissimilar(Similarity):
+    """Scores the listed tasks -1 and all others 1.
+
+    Args:
+        tasks: The old tasks that count as dissimilar to any new one.
+    """
+
+    def __init__(self, tasks: Sequence[int]) -> None:
+        self.tasks = tuple(tasks)
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        return [-1.0 if task in self.tasks else 1.0 for task in old]
+
+    def check(self, num_tasks: int) -> None:
+        require_tasks("similarity.tasks", self.tasks, num_tasks)
+
+
+def _frechet_terms(rows: Callable[[int], Tensor], new: int, old: Sequence[int]) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each old task, by column: the squared distance between two fitted Gaussians, and their mean variance."""
+    (new_std, new_mean), *others = (torch.std_mean(rows(t).double(), dim=0, correction=0) for t in (new, *old))
+    for std, mean in others:
+        yield (mean - new_mean).square() + (std - new_std).square(), (std.square() + new_std.square()) / 2

@@ -1,0 +1,1 @@
+"""The format of `results.json`, and the table of metrics."""

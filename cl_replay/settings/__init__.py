@@ -1,0 +1,1 @@
+"""Settings as plain data, their checks, and digests of the code and files that they name."""

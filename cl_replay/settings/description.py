@@ -1,0 +1,179 @@
+"""Objects as plain data, so that a checkpoint can hold its settings and a resume can compare them."""
+
+import dataclasses
+import inspect
+import math
+import os
+import pkgutil
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from typing import Any, Self
+
+from cl_replay.common.hashing import crc
+from cl_replay.errors import UsageError, require
+from cl_replay.settings.type_checks import checked
+
+REVISION = 2
+"""Raised whenever a correction changes a built-in part's numbers, so that reports can name older runs."""
+
+
+class Configurable:
+    """Remembers its constructor's arguments, which are the settings that a run records."""
+
+    _given: tuple[tuple[Any, ...], dict[str, Any]]
+    _built: Mapping[str, Any] = {}
+    """The attributes that are named after arguments, as the constructor left them."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "__init__" in vars(cls):
+            # Types are checked for our classes alone: a user's annotations may be loose.
+            is_ours = cls.__module__.startswith("cl_replay.")
+            cls.__init__ = _remembering(checked(cls.__init__) if is_ours else cls.__init__)  # type: ignore[method-assign]
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        instance = super().__new__(cls)
+        vars(instance)["_given"] = (args, kwargs)
+        return instance
+
+    def __init__(self) -> None:
+        super().__init__()
+
+    def arguments(self) -> dict[str, Any]:
+        """Refuses an argument that was assigned later, since the constructor has neither checked nor used it."""
+        for name, built in self._built.items():
+            now = getattr(self, name)
+            require(
+                now is built or describe(now) == describe(built),
+                f"{name} was assigned after this {type(self).__name__} was built: pass it to the constructor",
+            )
+        args, kwargs = self._given
+        bound = inspect.signature(self.__init__).bind(*args, **kwargs)  # type: ignore[misc]
+        bound.apply_defaults()
+        named: dict[str, Any] = {}
+        for name, value in bound.arguments.items():
+            kind = bound.signature.parameters[name].kind
+            if kind is inspect.Parameter.VAR_KEYWORD:
+                named.update(value)
+            elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
+                named[name] = value
+        return named
+
+
+def _remembering(constructor: Callable[..., None]) -> Callable[..., None]:
+    parameters = inspect.signature(constructor).parameters
+
+    @wraps(constructor)
+    def construct(self: Configurable, *args: Any, **kwargs: Any) -> None:
+        constructor(self, *args, **kwargs)
+        self._built = {name: x for name, x in vars(self).items() if name in parameters or name in self._built}
+
+    return construct
+
+
+def describe(value: Any) -> Any:
+    """`value` in strings, numbers, lists and dicts. Other objects are reduced to their class's name."""
+    if isinstance(value, Configurable):
+        return {"class_path": _path(type(value)), "init_args": describe(value.arguments())}
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+        return {"class_path": _path(type(value)), "init_args": describe(fields)}
+    if isinstance(value, Mapping):
+        return {str(key): describe(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [describe(item) for item in value]
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if _is_metric_class(value):
+        return _path(value)
+    if hasattr(value, "tolist"):
+        return describe(value.tolist())
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}  # JSON has no infinity
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if hasattr(value, "named_modules"):
+        # Enough to tell two networks or losses of one class apart.
+        plain = {
+            k: v
+            for k, v in vars(value).items()
+            if isinstance(v, int | float | str) and k[0] != "_" and k != "training"
+        }
+        layers = re.sub(r" at 0x\w+", "", repr(value))
+        return {"object": f"{_path(type(value))} #{crc([f'{layers}{plain}'.encode()]):08x}"}
+    return object_name(value)
+
+
+def object_name(value: Any) -> dict[str, str]:
+    return {"object": _path(value if inspect.isroutine(value) else type(value))}
+
+
+def rebuild(described: Any, field: str) -> Any:
+    """The inverse of `describe`."""
+    if isinstance(described, list):
+        return [rebuild(item, field) for item in described]
+    if not isinstance(described, dict):
+        return described
+    if described.keys() == {"float"}:
+        return float(described["float"])
+    if described.keys() == {"object"}:
+        raise UsageError(f"{field} was a {described['object']} object, which is not stored: pass {field}=...")
+    if described.keys() == {"class_path", "init_args"}:
+        cls = import_object(field, described["class_path"])
+        if _is_metric_class(cls):
+            return described  # It is built once the number of classes is known.
+        ours = isinstance(cls, type) and (issubclass(cls, Configurable) or dataclasses.is_dataclass(cls))
+        require(ours, f"{field}: {described['class_path']} is not a class of settings")
+        return cls(**rebuild(described["init_args"], field))
+    return {key: rebuild(item, field) for key, item in described.items()}
+
+
+def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any]]:
+    """Where two descriptions differ, by the dotted names of their flags."""
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return {} if old == new else {field: (old, new)}
+    paths = old.get("class_path"), new.get("class_path")
+    # The two recipes differ only in their defaults, and a config cannot tell them apart.
+    if paths[0] != paths[1] and not all(str(path).startswith("cl_replay.replay.recipe.") for path in paths):
+        return {field: paths}
+    found = {}
+    for key in (key for key in {**old, **new} if key != "class_path"):
+        name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
+        found.update(differences(old.get(key), new.get(key), name))
+    return found
+
+
+def distinct_names(objects: Sequence[Configurable]) -> list[str]:
+    """The names of their classes. Those of one class get the arguments in which they differ, or else a number."""
+    names = []
+    for own in objects:
+        namesakes = [describe(each.arguments()) for each in objects if type(each).__name__ == type(own).__name__]
+        arguments = describe(own.arguments()).items()
+        differing = [f"{key}={x!r}" for key, x in arguments if any(other.get(key) != x for other in namesakes)]
+        names.append(f"{type(own).__name__}({', '.join(differing)})" if differing else type(own).__name__)
+    repeats = [names[:number].count(name) for number, name in enumerate(names)]
+    return [f"{name} #{repeat + 1}" if repeat else name for name, repeat in zip(names, repeats, strict=True)]
+
+
+def import_object(field: str, path: str) -> Any:
+    try:
+        found = pkgutil.resolve_name(path)
+        if inspect.ismodule(found) and "." in path:
+            # A package's function may hide a module of the same name, as `torchvision.models.alexnet` does.
+            return pkgutil.resolve_name(":".join(path.rsplit(".", 1)))
+        return found
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise UsageError(f"{field}: cannot import {path!r} ({error})") from error
+
+
+def _is_metric_class(value: Any) -> bool:
+    return isinstance(value, type) and hasattr(value, "higher_is_better")
+
+
+def _path(named: Any) -> str:
+    module = named.__module__
+    if module.startswith("cl_replay.replay."):
+        # By its choice, such as `cl_replay.replay.buffers`, so that a stored name survives a move between files.
+        module = ".".join(module.split(".")[:3])
+    return f"{module}.{named.__qualname__}"

@@ -1,0 +1,85 @@
+"""What a run shows while it trains."""
+
+import sys
+from typing import Any
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from cl_replay.common.devices import device_name
+from cl_replay.replay.plan import format_plan, format_scores
+
+
+class StreamProgress(ProgressBar):
+    """Prints the device, each task's plan, and a bar for each stage."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: tqdm | None = None
+        self._announced: int | None = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if self._enabled:
+            others = f", the first of {trainer.world_size} processes" if trainer.world_size > 1 else ""
+            print(f"Device: {device_name(trainer.strategy.root_device)}{others}", flush=True)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if not self._enabled:
+            return
+        cursor, epochs, batches = pl_module.cursor, pl_module.stage_epochs, int(trainer.num_training_batches)
+        if cursor.epoch == 0:
+            self._close()
+        if self._announced != cursor.task:
+            self._announced = cursor.task
+            print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
+        stage = f"  task {cursor.task}, stage {cursor.stage + 1}"
+        title = (
+            f"{stage}/{len(pl_module.plan.all_stages)} ({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
+        )
+        if self._bar is None:
+            self._bar = tqdm(
+                desc=title,
+                total=epochs * batches,
+                initial=cursor.epoch * batches,
+                file=sys.stdout,
+                dynamic_ncols=True,
+                # A log file gets few lines, and none for a bar that has only just begun.
+                mininterval=0.2 if sys.stdout.isatty() else 60,
+                delay=0 if sys.stdout.isatty() else 1e-6,
+                bar_format="{l_bar}{bar}| {elapsed}<{remaining}{postfix}",
+            )
+        self._bar.set_description(title, refresh=False)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *args: Any) -> None:
+        if self._bar is None:
+            return
+        if trainer.is_last_batch:
+            self._bar.set_postfix_str(f"batch loss {outputs['loss'].item():.3g}", refresh=False)
+        self._bar.update()
+        if self._bar.n == self._bar.total:
+            self._close()
+
+    def on_train_end(self, *args: Any) -> None:
+        self._close()
+
+    def on_exception(self, *args: Any) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.delay = 0
+            self._bar.close()
+            self._bar = None
+
+
+def describe_plan(plan: dict[str, Any]) -> str:
+    reason = f"  ({plan['reason']})" if plan["task"] and plan["reason"] else ""
+    return "\n  ".join([f"Task {plan['task']}: {format_plan(plan)}{reason}", *format_scores(plan)])

@@ -1,1 +1,0 @@
-"""Going on from a finished run with new data."""

@@ -1,0 +1,1 @@
+"""Fitting a stock Lightning Trainer to a stream of tasks."""

@@ -1,0 +1,53 @@
+"""Callbacks that choose by a metric, such as `EarlyStopping` and `ModelCheckpoint(monitor=...)`."""
+
+import copy
+
+from lightning.pytorch import Callback
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+
+from cl_replay.errors import require
+from cl_replay.training.trainer.lightning_internals import act_after_validation
+
+NOT_OF_THE_TEST_SET = ("train/", "task", "epoch", "step")
+
+
+class Monitors:
+    """A metric cannot be compared between tasks, since it covers more of them each time. So these start afresh.
+
+    Args:
+        evaluate: The model's setting of that name.
+        split: `test` or `val`: what the run is evaluated on.
+    """
+
+    def __init__(self, callbacks: list[Callback], evaluate: str, split: str) -> None:
+        self._fresh_states = []
+        for callback in callbacks:
+            if not (metric := getattr(callback, "monitor", None)) or not isinstance(metric, str):
+                continue
+            name = type(callback).__name__
+            require(
+                split != "test" or metric.startswith(("test/", *NOT_OF_THE_TEST_SET)),
+                f"{name} would choose by {metric} on the test set: set data.validation. "
+                "If you do want that, monitor a name such as test/acc",
+            )
+            require(evaluate != "never", f"{name} acts after each evaluation: unset model.evaluate")
+            if isinstance(callback, EarlyStopping):
+                require(evaluate == "epoch", f"{name} needs a value after each epoch: set model.evaluate to epoch")
+            if isinstance(callback, EarlyStopping | ModelCheckpoint):
+                act_after_validation(callback)
+                state = copy.deepcopy(callback.state_dict())
+                state.pop("last_model_path", None)
+                self._fresh_states.append((callback, state))
+
+    @property
+    def has_stopped_early(self) -> bool:
+        return any(
+            isinstance(callback, EarlyStopping) and callback.stopping_reason != EarlyStoppingReason.NOT_STOPPED
+            for callback, _ in self._fresh_states
+        )
+
+    def reset(self, kind: type[Callback]) -> None:
+        for callback, state in self._fresh_states:
+            if isinstance(callback, kind):
+                callback.load_state_dict(copy.deepcopy(state))

@@ -1,0 +1,67 @@
+"""Stopping for Ctrl-C and SIGTERM at a good moment."""
+
+import signal
+import threading
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from cl_replay.training.trainer.pacing import Pace
+
+
+class HeldSignals:
+    """Holds Ctrl-C and SIGTERM back until the epoch ends, where it is short and earlier ones are not yet saved.
+
+    No run can be saved from inside an epoch. A second signal is passed on at once.
+    """
+
+    def __init__(self, pace: Pace) -> None:
+        self.pace, self.held = pace, 0
+        self._handlers: dict[int, Any] = {}
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
+            if callable(signal.getsignal(number)):
+                self._handlers[number] = signal.signal(number, self._receive)
+
+    def pass_on(self) -> None:
+        if number := self.held:
+            self.held = 0
+            self._handlers[number](number, None)
+
+    def close(self) -> None:
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._receive:
+                signal.signal(number, handler)
+
+    def _receive(self, number: int, frame: Any) -> None:
+        if self.pace.has_unsaved_work and self.pace.are_epochs_short and not self.held:
+            self.held = number
+        else:
+            self._handlers[number](number, frame)
+
+
+class StopTogether(Callback):
+    """Under DDP, all processes stop before the same step, whichever of them got SIGTERM.
+
+    Lightning's own handler broadcasts from wherever the signal finds a process, which hangs the others.
+    """
+
+    is_asked = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self.is_asked = False
+        signal.signal(signal.SIGTERM, self._receive)  # Lightning puts the earlier handler back at the end.
+
+    def on_train_batch_start(self, trainer: Trainer, *args: Any) -> None:
+        asked = torch.full((1,), int(self.is_asked), device=trainer.strategy.root_device)
+        torch.distributed.all_reduce(asked)
+        if asked.item():
+            # Lightning kills the first process when another has ended with an error code.
+            getattr(trainer.strategy.launcher, "procs", []).clear()
+            torch.distributed.all_reduce(asked)
+            raise SIGTERMException
+
+    def _receive(self, *args: Any) -> None:
+        self.is_asked = True
