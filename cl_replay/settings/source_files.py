@@ -5,6 +5,7 @@ import posixpath
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from itertools import accumulate, product
 from pathlib import Path
@@ -22,7 +23,7 @@ def with_imports(files: set[Path]) -> set[Path]:
     while waiting:
         if (file := waiting.pop().resolve()) not in found and file.suffix == ".py" and not installed_package(file):
             found.add(file)
-            waiting += [each for name in _imported_by(_tree(file)) for each in files_named(name, file)]
+            waiting += [each for name in _read(file)[1] for each in files_named(name, file)]
     return found
 
 
@@ -49,14 +50,21 @@ def installed_package(file: Path) -> Path | None:
 
 def source_text(file: Path) -> str:
     """A file's code without its comments and layout."""
-    return ast.unparse(_tree(file))
+    return _read(file)[0]
 
 
-def _tree(file: Path) -> ast.AST:
+def _read(file: Path) -> tuple[str, list[str]]:
     try:
-        return ast.parse(file.read_bytes())
+        return _parsed(file.read_bytes())
     except (OSError, SyntaxError, ValueError):
-        return ast.Pass()  # Python could not run it either.
+        return "", []  # Python could not run it either.
+
+
+@cache
+def _parsed(source: bytes) -> tuple[str, list[str]]:
+    """The code without comments and layout, and the names that it imports."""
+    tree = ast.parse(source)
+    return ast.unparse(tree), list(_imported_by(tree))
 
 
 def _imported_by(tree: ast.AST) -> Iterator[str]:

@@ -51,7 +51,7 @@ from cl_replay.training.classification.samples import Positions, SampleStore, St
 from cl_replay.training.classification.steps import Steps
 from cl_replay.training.classification.views import Views
 from cl_replay.training.continual import ContinualModule, Evaluate
-from cl_replay.training.flops import StepFlops, counting_flops
+from cl_replay.training.flops import StepFlops, can_be_counted, counting_flops
 from cl_replay.training.optimization import IdleHeads
 from cl_replay.training.run_metrics import Rows
 from cl_replay.training.trainer import lightning_internals
@@ -617,8 +617,8 @@ class Classifier(ContinualModule):
     def on_fit_start(self) -> None:
         super().on_fit_start()
         self.history.test_sizes = self.history.test_sizes or [len(test.y) for test in self.stream.test]
-        if self.network.takes_tokens:
-            self.history.train_flops = None  # A text's cost depends on its length.
+        if not (self.finished or can_be_counted(self.network)):
+            self.history.train_flops = None
         self._flops = StepFlops()
         self._after_fit.callback(self._flops.end)
         # DDP does not average the gradient of a parameter that is frozen now, and that a part unfreezes later.

@@ -1,18 +1,20 @@
 """Counting training's arithmetic by PyTorch's formulas. A count is right, or it is None."""
 
 import re
-from collections.abc import Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import conv_flop_count, flop_registry
 
 from cl_replay.checkpoints.history import History
+from cl_replay.models.network import Network
+from cl_replay.replay.similarity.probe import evaluating
 
-# The CPU's attention kernels take the same arguments as those that have a formula.
-FORMULAS = {str(operator): formula for operator, formula in flop_registry.items()}
 MULTIPLIES = re.compile(r"attention|rnn|lstm|gru|transformer|convolution|[._](tri)?linear|matmul|addbmm|_mm$")
 """A kernel with such a name and no formula does arithmetic that we cannot count."""
 
@@ -28,16 +30,27 @@ class FlopCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
-        name = str(getattr(operator, "overloadpacket", "a branch or a loop")).replace("_for_cpu", "")
-        if name == "aten.convolution_backward":
-            # Each gradient costs what the forward pass did. PyTorch's formula forgets the groups.
-            gradient, x, weight, *_, is_transposed, _, _, wanted = args
-            self.total += sum(wanted[:2]) * conv_flop_count(x.shape, weight.shape, gradient.shape, is_transposed)
-        elif name in FORMULAS:
-            self.total += FORMULAS[name](*args, **kwargs or {}, out_val=result)
-        elif MULTIPLIES.search(name) or not name.startswith(("aten.", "prim", "profiler.", "c10d.")):
+        if (formula := _formula_for(operator)) is None:
             self.is_complete = False
+        else:
+            self.total += formula(*args, **kwargs or {}, out_val=result)
         return result
+
+
+@cache
+def _formula_for(operator: Any) -> Callable[..., int] | None:
+    # The CPU's attention kernels take the same arguments as those that have a formula.
+    name = str(getattr(operator, "overloadpacket", "a branch or a loop")).replace("_for_cpu", "")
+    formulas = {str(each): formula for each, formula in flop_registry.items()}
+    formulas["aten.convolution_backward"] = _convolution_backward
+    is_cheap = name.startswith(("aten.", "prim", "profiler.", "c10d.")) and not MULTIPLIES.search(name)
+    return formulas.get(name, (lambda *args, **kwargs: 0) if is_cheap else None)
+
+
+def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *others: Any, out_val: Any) -> int:
+    """Each gradient costs what the forward pass did. PyTorch's formula forgets the groups."""
+    *_, is_transposed, _, _, wanted = others
+    return sum(wanted[:2]) * conv_flop_count(x.shape, weight.shape, gradient.shape, is_transposed)  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -49,6 +62,14 @@ def counting_flops(history: History, times: int = 1) -> Iterator[None]:
     with _counter() as counter:
         yield
     history.add_flops(times * counter.total if counter.is_complete else None)
+
+
+def can_be_counted(network: Network) -> bool:
+    """Tries the counter before training, which it must never stop. A text's cost depends on its length."""
+    with suppress(Exception), torch.random.fork_rng([]), evaluating(network), _counter() as counter:
+        network(network.example())
+        return counter.is_complete and not network.takes_tokens
+    return False
 
 
 class StepFlops:

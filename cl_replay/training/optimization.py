@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from cl_replay.errors import require
 from cl_replay.replay.initial_weights import grown
-from cl_replay.replay.recipe.settings import Recipe, step_schedule
+from cl_replay.replay.recipe import Recipe, step_schedule
 
 Parameters = dict[str, nn.Parameter]
 

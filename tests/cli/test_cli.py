@@ -288,7 +288,7 @@ def test_a_users_texts_arrive_as_typed_and_our_names_in_any_case():
 
 def test_a_class_that_is_called_later_keeps_its_first_argument_open():
     flags = ["--model.backbone=test_cli.Plain", "--model.backbone.norm=torch.nn.BatchNorm1d"]
-    [norm] = StreamCLI("fit", "", [*flags, "--model.backbone.norm.eps=0.5"]).build("model").given_backbone
+    [norm] = StreamCLI("fit", "", [*flags, "--model.backbone.norm.eps=0.5"]).build("model").backbone
     assert (norm.num_features, norm.eps) == (8, 0.5)
 
 

@@ -93,7 +93,7 @@ def test_only_training_batches_are_augmented_and_all_is_normalised_and_corrupted
             net.register_forward_pre_hook(lambda layer, x: seen.append((layer.training, x[0].clone())))
             return net
 
-    model = tiny_model(Concurrent(), backbone=Watched(), learning={"epochs": 4})
+    model = tiny_model(Concurrent(), backbone=Watched(), learning={"epochs": 4}, reestimate_batch_norm=False)
     fit(model, stream, on("on_train_batch_start", lambda module, batch, _: batches.append(batch)))
     raw = np.load(npz)["x_train"].astype(float)
     mean, std = (torch.tensor(f(raw, axis=(0, 1, 2))).float().view(3, 1, 1) for f in (np.mean, np.std))

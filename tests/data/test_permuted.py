@@ -99,6 +99,7 @@ def test_no_step_of_a_run_holds_a_copy_for_each_task(monkeypatch):
     monkeypatch.setattr(storage, "CHUNK_VALUES", 2**14)
     x, y = np.random.default_rng(0).integers(256, size=(2, 40, 32, 32), dtype=np.uint8), np.arange(40) % 2
     np.savez("data.npz", x_train=x[0], y_train=y, x_test=x[1], y_test=y)
+    monkeypatch.setattr("cl_replay.training.classification.features.SHARD", 16)
     monkeypatch.setattr("cl_replay.data.scales.MOST_VALUES", 2**14)
     model = tiny_model(Concurrent(), {"epochs": 1}, backbone=MLP([4]), buffer=Reservoir(2), freeze_backbone=True)
     with PeakOfBytes() as images:

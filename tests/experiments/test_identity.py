@@ -88,7 +88,9 @@ def test_a_sweep_follows_the_content_of_its_data_and_code(study, write_mine, cap
 
 @pytest.mark.parametrize("unrecorded", [(), ("content", "source_fingerprint")])
 def test_an_earlier_releases_run_counts_if_it_used_no_own_code_and_the_same_data(study, capsys, unrecorded):
-    Path(study).write_text(Path(study).read_text().replace("set: {", "set: {model.backbone: MLP, "))
+    Path(study).write_text(
+        Path(study).read_text().replace("set: {", "set: {model.backbone: MLP, model.reestimate_batch_norm: false, ")
+    )
     cli("sweep", study, "--seeds=0")
     for folder in list(Path("runs/study").glob("*-seed0-*")):
         kept = {name: x for name, x in results(folder).items() if name not in unrecorded}
@@ -230,13 +232,15 @@ def test_weights_count_in_a_folder_and_in_a_file_with_no_suffix():
     assert len(found) == 4 and not set(found[:2]) & set(found[2:])
 
 
-def test_a_released_checkpoint_goes_on_with_a_warning_for_code_and_still_compares_files(config, write_mine, capsys):
+def test_a_checkpoint_with_no_digest_of_code_goes_on_with_a_warning_and_still_compares_files(
+    config, write_mine, capsys
+):
     torch.save(nn.Flatten().state_dict(), "weights.pt")
     backbone = "{class_path: Imported, init_args: {path: torch.nn.Flatten, weights: weights.pt}}"
     flags = ["--model.replay=mine.Mine", f"--model.backbone={backbone}", "--trainer.max_steps=6"]
     cli("fit", "--config", config, *flags, "--run_dir=run")
     checkpoint = torch.load("run/last.ckpt")
-    checkpoint["cl_replay"]["content"]["model.replay"] = "0123456789"
+    del checkpoint["cl_replay"]["content"]["model.replay"]
     torch.save(checkpoint, "run/last.ckpt")
     resume, weights = (
         ["fit", "--ckpt_path=run/last.ckpt", "--trainer.max_steps=-1"],

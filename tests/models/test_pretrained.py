@@ -75,7 +75,7 @@ def test_a_frozen_backbone_sees_each_sample_once_over_all_runs(npz, monkeypatch)
         monkeypatch.setattr(Counted, "rows", [])
         model = tiny_model(Concurrent(), backbone=Counted(), freeze_backbone=True, seed=seed)
         fit(model, tiny_stream(npz, seed=seed, **stream))
-        return model, sum(Counted.rows) - 2  # Two for finding the number of features.
+        return model, sum(Counted.rows) - 4  # Two to find the number of features, and two to try the FLOP counter.
 
     checks = 3 + 3  # That features repeat, and that they hold after each task. A cached file costs two more.
     (first, count), (second, again), (_, other_seed) = run(), run(), run(seed=1)
@@ -85,7 +85,7 @@ def test_a_frozen_backbone_sees_each_sample_once_over_all_runs(npz, monkeypatch)
     shard.write_bytes(shard.read_bytes()[:900])
     assert run()[1] == 120 + 42 + checks
 
-    monkeypatch.setattr(Classifier, "_compute_features", lambda *_, **__: None)
+    monkeypatch.setattr("cl_replay.training.classification.features.with_features", lambda stream, *_: stream)
     torch.testing.assert_close(run()[0].state_dict(), first.state_dict())
 
 

@@ -132,7 +132,7 @@ def test_a_text_model_extends_predicts_and_exports_from_its_checkpoint_alone(pre
     flags += ["--model.readout.random_features=200"] if preset == "text" else ["--model.learning.lr=0.3"]
     cli(*shlex.split(code_blocks("tables.md", "sh")[-1].replace("config text", f"config {preset}"))[1:], *flags)
     assert results("runs/tickets")["memory"] == [0 if preset == "text" else 20]
-    assert "needs a column of texts" in refused(capsys, "fit", f"--config={preset}", *flags)
+    assert "data.text" in refused(capsys, "fit", f"--config={preset}", *flags)
     shutil.rmtree("encoder")
     cli("fit", "--extend=runs/tickets", f"--data.source={tickets('more.csv', (0, 2))}", "--run_dir=more")
     assert None not in results("more")["matrix"][-1]

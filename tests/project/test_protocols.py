@@ -67,7 +67,9 @@ def test_a_few_steps_of_a_pycil_preset_equal_a_plain_loop(name):
     flags += [
         f"--model.{kind}.{flag}" for kind in ("first_task", "learning") for flag in ("epochs=2", "decay_at=[1]")
     ]
-    model, stream = preset(f"pycil-{name}", *flags, "--model.buffer.capacity=6")
+    model, stream = preset(
+        f"pycil-{name}", *flags, "--model.buffer.capacity=6", "--model.reestimate_batch_norm=false"
+    )
     start, batches = [], []
     fit(
         model,

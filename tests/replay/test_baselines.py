@@ -43,7 +43,7 @@ def test_der_agrees_with_avalanche():
         avalanche.training.DER, x, (x[:4], Y[:4], torch.zeros(4), stored), alpha=0.3, beta=0.7
     )
     table = torch.cat([stored, torch.full((5, 6), -torch.inf)])
-    loss = DERPlusPlus(0.3, 0.7).loss(Outputs(model(x), Y, REPLAYED, 1, 6, table))
+    loss = DERPlusPlus(0.3, 0.7).loss(Outputs(model(x), Y, REPLAYED, 1, 6, columns={"stored": table}))
     torch.testing.assert_close([loss, *torch.autograd.grad(loss, model.weight)], theirs)
 
 
@@ -58,7 +58,7 @@ def test_objectives_in_a_review():
     logits, everything = torch.randn(9, 6), torch.ones(9, dtype=torch.bool)
     stored = logits + 2
     stored[:, 5] = -torch.inf
-    review, entropy = Outputs(logits, Y, everything, 1, 6, stored), cross_entropy(logits, Y)
+    review, entropy = Outputs(logits, Y, everything, 1, 6, columns={"stored": stored}), cross_entropy(logits, Y)
     torch.testing.assert_close(ERACE().loss(review), entropy)
     torch.testing.assert_close(DERPlusPlus(0.1, 0.5).loss(review), 0.1 * 4 + 0.5 * entropy)
 

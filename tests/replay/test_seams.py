@@ -23,9 +23,10 @@ from torch.nn.functional import cosine_similarity
 
 from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Joint, replay
 from cl_replay.errors import UsageError
+from cl_replay.inference.export import export
 from cl_replay.models import MLP, Cosine
 from cl_replay.replay import Penalty, Update
-from cl_replay.training import Classifier, RunFolder, export, extend
+from cl_replay.training import Classifier, RunFolder, extend
 
 
 class Projected(Penalty):

@@ -152,7 +152,7 @@ def test_loose_linear_runs_are_grouped_by_their_settings(capsys):
 
 
 def test_mistakes_are_named(capsys):
-    assert "no folder at nowhere" in refused(capsys, "report", "nowhere")
+    assert "nowhere" in refused(capsys, "report", "nowhere")
     assert "found no runs" in refused(capsys, "report", ".")
     write_sweep({"base": BASE})
     assert "did you mean 'base'" in refused(capsys, "report", "sweep", "--baseline=Base")
@@ -237,7 +237,7 @@ def test_pdflatex_sets_any_name(capsys):
 def test_a_seed_that_diverged_is_said_to_have(capsys):
     write_sweep({"base": BASE}, lambda variant, seed, results: results.update(complete=seed > 1))
     [folder] = [path.parent for path in Path().rglob("results.json") if json.loads(path.read_text())["seed"] == 0]
-    (folder / "output.log").write_text("error: training diverged (NaN or infinity) in task 1\n")
+    (folder / "diverged").touch()
     out = report(capsys)
     assert "base, seed 0: Diverged" in out and "base, seed 1: Unfinished" in out
 

@@ -72,9 +72,9 @@ def counter(monkeypatch):
 
 
 @pytest.mark.parametrize("network", ["online", "mlp", pytest.param("resnet", marks=pytest.mark.slow)])
-def test_a_step_makes_at_most_half_as_many_more_calls_than_the_bare_loops(counter, network):
+def test_a_step_makes_few_more_calls_than_the_bare_loops(counter, network):
     ours, bare = (counter["calls_of_work"](counter[each], network, ".") for each in ("ours", "bare"))
-    assert bare <= ours <= 1.5 * bare
+    assert bare <= ours <= bare + {"online": 40}.get(network, 15)
 
 
 @pytest.mark.slow

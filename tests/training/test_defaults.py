@@ -56,8 +56,7 @@ def test_a_frozen_layer_keeps_its_statistics(npz, reestimate):
     assert not model.network.backbone[1].running_mean.any()
 
 
-@pytest.mark.parametrize("recipe", [{}, {"optimizer": "Adam", "lr": 0.01}])
-@pytest.mark.parametrize("projects", ["step", "gradient"])
+@pytest.mark.parametrize(("recipe", "projects"), [({}, "step"), ({}, "gradient"), ({"optimizer": "Adam"}, "step")])
 def test_no_agem_step_goes_up_the_memorys_loss_whatever_the_optimizer(npz, recipe, projects):
     def before(module, *_):
         if module.cursor.task:

@@ -67,12 +67,18 @@ def test_hparams_hold_the_settings_and_reach_a_logger(npz):
 
 def test_asking_for_loaders_changes_nothing(npz):
     def ask(module, *_):
-        list(module.train_dataloader()), list(module.val_dataloader()), copy.deepcopy(module)
+        list(module.train_dataloader()), list(module.val_dataloader())
 
     asking = [on(hook, ask) for hook in ("on_train_start", "on_train_epoch_end", "on_validation_end")]
     fit(tiny_model(), tiny_stream(npz), RunFolder("asked"), *asking)
     fit(tiny_model(), tiny_stream(npz), RunFolder("plain"))
     assert outcome("asked") == outcome("plain")
+
+
+def test_a_module_can_be_copied_while_it_trains(npz):
+    copies = []
+    model = fit(tiny_model(), tiny_stream(npz), on("on_validation_end", lambda x: copies.append(copy.deepcopy(x))))
+    assert same_weights(copies[-1], model) and not same_weights(copies[0], model)
 
 
 def test_an_optimizer_that_the_results_would_not_record_is_refused():

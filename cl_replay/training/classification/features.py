@@ -34,7 +34,7 @@ Places = dict[str, tuple[Any, int]]
 
 
 def with_features(stream: TaskStream, network: Network, identity: Any, trainer: Trainer) -> TaskStream:
-    """A copy of the stream, which other models may use too, with the features that `trainer` needs.
+    """A copy of the stream, which other models may use too, with the features of all its samples.
 
     With the backbone's `identity`, the cache is used.
     """
@@ -42,8 +42,8 @@ def with_features(stream: TaskStream, network: Network, identity: Any, trainer: 
         pair = stream.train.x[:2]
         if not _gives(network, pair[:1], _compute(network, pair)[:1]):
             return stream  # A sample's features depend on chance, or on the rest of its batch.
-    stream, trains = copy.copy(stream), trainer.state.fn == "fit"
-    parts = [stream.train.x if trains else pair[:0], *(test.x for test in stream.test)]
+    stream = copy.copy(stream)
+    parts = [stream.train.x, *(test.x for test in stream.test)]
     folder = identity and _folder_of(network, pair, identity)
     # The first process fills the cache, and the others read it.
     for is_first in (True, False):
@@ -51,7 +51,7 @@ def with_features(stream: TaskStream, network: Network, identity: Any, trainer: 
             shows_progress = is_first and trainer.progress_bar_callback is not None
             train, *stream.test_features = _features_of(network, parts, folder, shows_progress)
         trainer.strategy.barrier()
-    stream.train_features = train.to(stream.task_ids.device) if trains else None
+    stream.train_features = train.to(stream.task_ids.device)
     return stream
 
 
