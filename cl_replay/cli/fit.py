@@ -4,11 +4,13 @@ import os
 import re
 import shlex
 import sys
+from contextlib import nullcontext
 from typing import Any
 
 import yaml
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.profilers import PassThroughProfiler
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from cl_replay.cli.parser import StreamCLI
@@ -23,6 +25,13 @@ from cl_replay.training.trainer.setup import check_trainer
 
 LONG_EVALUATION = 60
 """In seconds."""
+
+
+class NoProfiler(PassThroughProfiler):
+    """Lightning's default builds a generator for each of some thirty hooks in a step."""
+
+    def profile(self, action_name: str) -> Any:
+        return nullcontext()
 
 
 def fit(arguments: list[str]) -> None:
@@ -82,6 +91,7 @@ def _trainer(options: dict[str, Any], folder: RunFolder, wandb: WandbLog | None,
         loggers.append(wandb)
         callbacks.append(wandb)
     chosen: dict[str, Any] = {"callbacks": callbacks, "logger": loggers or False}
+    chosen["profiler"] = options["profiler"] or NoProfiler()
     if options["benchmark"] is None and not options["deterministic"]:
         chosen["benchmark"] = True  # cuDNN's autotuner; a stream has few batch shapes.
     return build_trainer({**options, **chosen, "enable_checkpointing": True}, needs_float64)

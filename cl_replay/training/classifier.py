@@ -181,25 +181,24 @@ class Classifier(ContinualModule):
     # A training step.
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        steps, retrieval = self.steps, self.method.retrieval
-        if self._retrieved_for != batch_idx:  # LBFGS evaluates a batch several times, and must get the same rows.
-            for step in steps.of_part.values():
-                step.batch, step.lr = batch, self.stage_optimizer.lr
-                step.memory_size, step.replayable = steps.memory.size, len(steps.memory.replayable)
-            self._retrieved_for = batch_idx
-            self._replayed = steps.retrieve() if self._replays_by_retrieval else None
-
-        passes = [batch]
-        if retrieval and self._replayed is not None:
-            whole = joined(batch, self._replayed)
-            passes = [whole] if retrieval.loss == "mean" else [batch, self._replayed]
-            for step in steps.of_part.values():
-                step.batch = whole
+        steps, retrieval, passes = self.steps, self._retrieval, [batch]
+        for step in steps.of_part.values():
+            step.batch, step.lr = batch, self.stage_optimizer.lr
+            step.memory_size, step.replayable = steps.memory.size, len(steps.memory.replayable)
+        if retrieval:
+            if (
+                batch_idx not in steps.replayed
+            ):  # LBFGS evaluates a batch several times, and must get the same rows.
+                steps.replayed = {batch_idx: steps.retrieve(retrieval)}
+            if (replayed := steps.replayed[batch_idx]) is not None:
+                whole = joined(batch, replayed)
+                passes = [whole] if retrieval.loss == "mean" else [batch, replayed]
+                for step in steps.of_part.values():
+                    step.batch = whole
         for rows in passes:
             if rows.columns:
                 steps.lent.watch(rows.columns)
-
-        loss, self._outputs = self._loss(passes[0], steps.forward)
+        loss, steps.outputs = self._loss(passes[0], steps.forward)
         for rows in passes[1:]:
             loss = loss + self._loss(rows, steps.forward)[0]
         if batch_idx == 0:
@@ -251,8 +250,7 @@ class Classifier(ContinualModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
         if self._offers_rows and (batch_idx + 1) % self._steps_per_batch == 0:
-            positions = self.epoch.batches[batch_idx]
-            self.steps.offer(batch, positions, self._new_labels[positions], self._outputs)
+            self.steps.offer(batch, self.epoch.batches[batch_idx])
         if self._flops.counting:
             self._flops.end()
         if self.steps.lent.columns:
@@ -329,14 +327,13 @@ class Classifier(ContinualModule):
             loss=self._loss,
             stepped=partial(self.stage_optimizer.stepped, parameters, clip=clip),
             log=self.log_later,
+            precision=trainer.precision,
         )
         self.method.fitted = {}
         self._idle_heads = IdleHeads(self.network.heads, self.method.idle_outputs(self.network, self.stage.tasks))
-        self._replays_by_retrieval = self._retrieves and self.replay.replays
+        self._retrieval = self.method.retrieval if self._retrieves and self.replay.replays else None
         # An online buffer is offered each sample once, in the task's first epoch.
         self._offers_rows = memory.slots is not None and not memory.slots.offered
-        self._new_labels = self.stream.labels(task).cpu()
-        self._retrieved_for = -1
         if not self.cursor.epoch:
             self._flops.by_kind.clear()
 

@@ -95,7 +95,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         # These belong to a fit, and cannot be copied.
-        of_the_fit = dict.fromkeys(["_stream_left", "_monitors", "_generators", "_flops", "steps", "_outputs"])
+        of_the_fit = dict.fromkeys(["_stream_left", "_monitors", "_generators", "_flops", "steps"])
         return super().__getstate__() | of_the_fit | {"_after_fit": ExitStack(), "_after_validation": ExitStack()}
 
     # What a subclass supplies, besides Lightning's steps and `val_dataloader`.

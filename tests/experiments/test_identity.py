@@ -232,9 +232,7 @@ def test_weights_count_in_a_folder_and_in_a_file_with_no_suffix():
     assert len(found) == 4 and not set(found[:2]) & set(found[2:])
 
 
-def test_a_checkpoint_with_no_digest_of_code_goes_on_with_a_warning_and_still_compares_files(
-    config, write_mine, capsys
-):
+def test_a_checkpoint_with_no_digest_of_code_goes_on_and_still_compares_files(config, write_mine, capsys):
     torch.save(nn.Flatten().state_dict(), "weights.pt")
     backbone = "{class_path: Imported, init_args: {path: torch.nn.Flatten, weights: weights.pt}}"
     flags = ["--model.replay=mine.Mine", f"--model.backbone={backbone}", "--trainer.max_steps=6"]

@@ -71,15 +71,12 @@ class Memory:
         )
         return slots.fill(places, len(self.kept), np.asarray(positions), classes)
 
-    def drop(self, removed: list[Tensor]) -> Tensor:
-        """These positions of each task. Returns which of an online buffer's slots stay."""
+    def drop(self, removed: list[Tensor]) -> None:
+        """Forgets these positions of each task."""
         self.kept = [own[~torch.isin(own, gone)] for own, gone in zip(self.kept, removed, strict=True)]
-        stays = np.ones(len(self.slots or ()), bool)
         if (slots := self.slots) is not None:
             for task, gone in enumerate(removed):
-                stays &= (slots.tasks != task) | ~np.isin(slots.positions, gone.numpy())
-            slots.held = slots.held[:, stays]
-        return torch.from_numpy(np.flatnonzero(stays))
+                slots.held = slots.held[:, (slots.tasks != task) | ~np.isin(slots.positions, gone.numpy())]
 
     def follow_slots(self) -> None:
         """Bring `kept` up to date with what an online buffer has dropped of the finished tasks."""

@@ -68,8 +68,8 @@ class Columns:
 
 
 def joined(first: Batch, second: Batch) -> Batch:
-    x, y, task, replayed = (torch.cat(pair) for pair in zip(first[:4], second[:4], strict=True))
-    columns = _stacked(first.columns, len(first.y), second.columns, len(second.y))
+    x, y, task, replayed = map(torch.cat, zip(first[:4], second[:4], strict=True))
+    columns = _stacked(first.columns, first.y.shape[0], second.columns, second.y.shape[0])
     ids = None if first.ids is None or second.ids is None else torch.cat([first.ids, second.ids])
     whole = Batch(x, y, task, replayed, columns, ids=ids)
     if first.features is None or second.features is None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -79,18 +79,18 @@ class SampleStore:
 
     def batches(self, batches: list[Tensor], new_task: int, rng: torch.Generator | None = None) -> Iterator[Batch]:
         """For each tensor of rows. With `rng`, the samples get the stream's augmentation."""
-        if not batches:
-            return
-        # All but the samples is gathered once, which keeps a step short.
-        stream, sizes = self.stream, [len(batch) for batch in batches]
-        ids = send(torch.cat(batches), stream.task_ids.device)
-        labels, tasks = (send(column[ids], self.device) for column in (stream.train.y, stream.task_ids))
-        parts = [column.split(sizes) for column in (ids, labels, tasks, tasks != new_task)]
-        for rows, x, ids, y, task, replayed in zip(batches, stream.views(parts[0], rng), *parts, strict=True):
-            batch = Batch(x, y, task, replayed, self._columns(rows, new_task), ids=ids)
-            if (features := stream.train_features) is not None:
-                batch = batch.with_features(send(features[send(ids, features.device)], self.device))
-            yield batch
+        return map(partial(self.batch, new_task), batches, self.stream.views(batches, rng))
+
+    def batch(self, new_task: int, rows: Tensor, x: Tensor) -> Batch:
+        stream, device = self.stream, self.device
+        ids = rows if stream.task_ids.is_cpu else send(rows, stream.task_ids.device)
+        y, task = stream.train.y.index_select(0, ids), stream.task_ids.index_select(0, ids)
+        if y.device != device:
+            y, task = send(y, device), send(task, device)
+        batch = Batch(x, y, task, task != new_task, self._columns(rows, new_task), ids=ids)
+        if (features := stream.train_features) is not None:
+            return batch.with_features(send(features[send(ids, features.device)], device))
+        return batch
 
     def in_order(
         self, positions: Positions, size: int | None = None, new_task: int | None = None
@@ -123,7 +123,7 @@ class StepMemory:
     def __init__(self, samples: SampleStore, stage_tasks: list[int], is_filling: bool) -> None:
         self.samples, self.slots = samples, samples.learner.memory.slots if is_filling else None
         self._is_in_stage = np.isin(np.arange(samples.task + 1), stage_tasks)
-        self._largest_draw = 0
+        self._all_keys, self._largest_draw = samples.keys.numpy(), 0
         self.refresh()
 
     def refresh(self) -> None:
@@ -140,17 +140,19 @@ class StepMemory:
         return min(self.size, most), min(len(self.replayable), most)
 
     def draw(self, count: int, rng: torch.Generator) -> Batch:
-        return self.take(self._some(count, self.size, rng), rng)
+        return self._batch(self._some(count, self.size, rng), rng)
 
     def draw_replayable(self, count: int, rng: torch.Generator) -> Batch:
-        return self.take(self.replayable[self._some(count, len(self.replayable), rng)], rng)
+        return self._batch(self.replayable[self._some(count, len(self.replayable), rng)], rng)
 
     def take(self, numbers: Any, rng: torch.Generator) -> Batch:
         chosen = np.asarray(numbers.cpu() if isinstance(numbers, Tensor) else numbers, np.int64).ravel()
         require(((chosen >= 0) & (chosen < self.size)).all(), f"the memory's samples run from 0 to {self.size - 1}")
-        rows = torch.from_numpy(self.samples.keys.numpy().searchsorted(self.keys[chosen]))
-        [batch] = self.samples.batches([rows], NO_TASK, rng)
-        return batch
+        return self._batch(chosen, rng)
+
+    def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
+        rows = torch.from_numpy(self._all_keys.searchsorted(self.keys[chosen]))
+        return self.samples.batch(NO_TASK, rows, self.samples.stream.view(rows, rng))
 
     def _some(self, count: int, size: int, rng: torch.Generator) -> np.ndarray:
         require(count > 0 and size, f"cannot draw {count} of the {size} samples in memory")

@@ -1,7 +1,7 @@
 """What a method's parts may do in a step: draw from the memory, run the network, and take gradients."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.parts.access import Batch, Log, Outputs, Step, View
+from cl_replay.replay.parts.columns import sample_keys
+from cl_replay.replay.retrieval import Retrieval
 from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.training.classification.dropped_writes import LentColumns
 from cl_replay.training.classification.forward import Forward
@@ -33,33 +35,43 @@ class Steps:
     loss: Callable[[Batch, Callable[[Batch], Outputs]], tuple[Tensor, Outputs]]
     stepped: Callable[[list[Tensor]], list[Tensor]]
     log: Log
+    precision: str
     lent: LentColumns = field(default_factory=LentColumns)
+    replayed: dict[int, Batch | None] = field(default_factory=dict)
+    """What was retrieved for the latest batch, by that batch's number."""
+    outputs: Outputs = field(init=False)
+    """Those of the latest step's first pass."""
 
     def __post_init__(self) -> None:
         self.samples, self.network = self.memory.samples, self.forward.network
         self.method, self._default_dtype = self.samples.method, torch.get_default_dtype()
+        self._new_labels = self.samples.stream.labels(self.samples.task).cpu().numpy()
         self.of_part = {key: self._step_for(key) for key in self.method.keys_in_steps}
 
-    def retrieve(self) -> Batch | None:
-        """The rows that the retrieval replays beside the step's new ones, if there are any."""
-        retrieval = self.method.retrieval
-        if retrieval is None or not len(self.memory.replayable):
+    def retrieve(self, retrieval: Retrieval) -> Batch | None:
+        """The rows that are replayed beside the step's new ones, if there are any."""
+        if not len(self.memory.replayable):
             return None
-        with self._trying(retrieval.needs_network), self._outside_precision():
+        with ExitStack() as contexts:
+            if self.precision != "32-true":
+                contexts.enter_context(self._outside_precision())
+            if retrieval.needs_network:
+                contexts.enter_context(self._trying())
             picked = retrieval.pick(self.of_part[RETRIEVAL])
         require(isinstance(picked, Batch), f"{type(retrieval).__name__}.pick must return a Batch")
-        self.epoch.extra_samples += len(picked.y)
-        return picked if len(picked.y) else None
+        self.epoch.extra_samples += picked.y.shape[0]
+        return picked if picked.y.shape[0] else None
 
-    def offer(self, batch: Batch, positions: Tensor, labels: Tensor, outputs: Outputs) -> None:
-        """Offers the new rows to an online buffer. `outputs` are those of their step."""
+    def offer(self, batch: Batch, positions: Tensor) -> None:
+        """Offers a step's new rows to an online buffer."""
         step, columns = self.of_part.get(BUFFER), self.method.stored_columns
-        with self._trying(step is not None):
+        labels = self._new_labels[positions.numpy()]
+        with self._trying() if step else nullcontext():
             taken = self.samples.learner.memory.observe(positions, labels, step and replace(step, batch=batch))
         if taken:
             self.memory.refresh()
-            if recorded := self.method.record("on_store", len(positions), partial(self._view, batch, outputs)):
-                columns.add(self.samples.keys[self.samples.rows({self.samples.task: positions})], recorded)
+            if recorded := self.method.record("on_store", len(labels), partial(self._view, batch)):
+                columns.add(sample_keys({self.samples.task: positions}), recorded)
             columns.keep(torch.from_numpy(self.memory.keys))
 
     def _step_for(self, key: str) -> Step:
@@ -86,10 +98,10 @@ class Steps:
         )
 
     @contextmanager
-    def _trying(self, runs_network: bool) -> Iterator[None]:
+    def _trying(self) -> Iterator[None]:
         """What a retrieval or a buffer tries out is not trained on, so it moves neither the count nor BatchNorm."""
         count = self.epoch.extra_samples
-        statistics = [(buffer, buffer.clone()) for buffer in self.forward.statistics.values() if runs_network]
+        statistics = [(buffer, buffer.clone()) for buffer in self.forward.statistics.values()]
         yield
         self.epoch.extra_samples = count
         for buffer, before in statistics:
@@ -135,12 +147,12 @@ class Steps:
         return list(map(self.forward.mean_over_processes, gradient))
 
     @contextmanager
-    def _view(self, batch: Batch, outputs: Outputs, key: str) -> Iterator[View]:
+    def _view(self, batch: Batch, key: str) -> Iterator[View]:
         """Of the step's new rows, with the answers of its own forward pass."""
 
         def answer(given: Batch) -> Outputs:
             if given is batch and not self.method.batch_changers and not torch.is_grad_enabled():
-                return outputs.take(slice(len(batch.y)))
+                return self.outputs.take(slice(len(batch.y)))
             with evaluating(self.network):
                 return self.forward(given)
 
