@@ -90,6 +90,7 @@ class Classifier(ContinualModule):
     compiles = False
     """Whether training steps run the network through `torch.compile`. Evaluation and probes never do."""
     stream: TaskStream
+    backbone: Backbone | nn.Module
     layout: Layout
     network: Network
 
@@ -186,9 +187,7 @@ class Classifier(ContinualModule):
             step.batch, step.lr = batch, self.stage_optimizer.lr
             step.memory_size, step.replayable = steps.memory.size, len(steps.memory.replayable)
         if retrieval:
-            if (
-                batch_idx not in steps.replayed
-            ):  # LBFGS evaluates a batch several times, and must get the same rows.
+            if batch_idx not in steps.replayed:  # LBFGS runs a batch several times, and must get the same rows.
                 steps.replayed = {batch_idx: steps.retrieve(retrieval)}
             if (replayed := steps.replayed[batch_idx]) is not None:
                 whole = joined(batch, replayed)

@@ -245,7 +245,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     # Lightning's hooks for training, in the order of their calls.
 
-    @LightningModule.trainer.setter  # type: ignore[attr-defined, misc]
+    @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
         # As early as this, because `fit` then replaces an unset `max_epochs` by 1000, and reads the data.
         if trainer is not None and trainer.state.fn:

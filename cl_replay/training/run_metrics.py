@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -42,7 +43,7 @@ class RunMetrics:
         """A metric that is undefined is None."""
         tensors = {name: torch.tensor(np.array(rows or [[None]], dtype=float)) for name, rows in matrices.items()}
         # The untrained network and the inside of tasks are measured for the first readout alone.
-        facts = vars(self.history) | ({"untrained": [], "during": []} if prefix else {})
+        facts: dict[str, Any] = vars(self.history) | ({"untrained": [], "during": []} if prefix else {})
         values = {metric.key: float(metric.of(tensors[metric.matrix], facts)) for metric in self.stored}
         return {key: None if math.isnan(value) else value for key, value in values.items()}
 

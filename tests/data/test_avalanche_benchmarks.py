@@ -119,13 +119,8 @@ def test_avalanches_evaluator_gives_our_matrix(name, own):
             models = [copy.deepcopy(model if own else AsLabels(module, task)) for task in range(module.cursor.task)]
             theirs.append([their_accuracy(each, benchmark, task) for task, each in enumerate(models)])
 
-    class Watched(OwnModel if own else Classifier):
-        def on_train_epoch_end(self):
-            super().on_train_epoch_end()
-            measure(self)
-
-    module = Watched(model, learning=LEARNING) if own else Watched(backbone=MLP([16]), learning=LEARNING)
-    fit(module, TaskStream(benchmark=benchmark))
+    module = OwnModel(model, learning=LEARNING) if own else Classifier(backbone=MLP([16]), learning=LEARNING)
+    fit(module, TaskStream(benchmark=benchmark), on("on_validation_end", measure))
     ours = [x for task, row in enumerate(module.history.matrix) for x in row[: task + 1]]
     assert ours == pytest.approx([x for row in theirs for x in row])
     assert len(theirs) == len(benchmark.train_stream) and any(0 < x < 1 for x in ours)

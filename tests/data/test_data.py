@@ -99,7 +99,7 @@ def test_only_training_batches_are_augmented_and_all_is_normalised_and_corrupted
     mean, std = (torch.tensor(f(raw, axis=(0, 1, 2))).float().view(3, 1, 1) for f in (np.mean, np.std))
     trained = torch.cat([x for training, x in seen if training])
     torch.testing.assert_close(trained, (torch.cat([batch.x for batch in batches]) - mean) / std)
-    tested = torch.cat([x for training, x in seen if not training][1:])
+    tested = torch.cat([x for training, x in seen if not training][2:])
     expected = torch.cat([stream.test[task].x for task in (0, 0, 1, 0, 1, 2)])
     torch.testing.assert_close(tested, (expected - mean) / std)
 

@@ -284,7 +284,9 @@ class Steepest(replay.OnlineBuffer):
 
 def test_an_online_buffer_chooses_by_the_network_without_moving_it_and_resumes(npz):
     def run(*callbacks, strategy=Concurrent(), buffer=Steepest(6), **flags):
-        return fit(tiny_model(strategy, buffer=buffer), tiny_stream(npz), *callbacks, **flags)
+        return fit(
+            tiny_model(strategy, buffer=buffer, reestimate_batch_norm=False), tiny_stream(npz), *callbacks, **flags
+        )
 
     run(RunFolder("run"), max_steps=10)
     whole, resumed = run(), run(ckpt_path="run/last.ckpt")

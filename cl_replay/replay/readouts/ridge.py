@@ -1,7 +1,7 @@
 """Ridge regression from sums, as in "RanPAC: Random Projections and Pre-trained Models for Continual Learning"."""
 
 import math
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -53,7 +53,7 @@ class Ridge(FromSums):
         return {}
 
     def fit(self, view: View) -> Tensors:
-        weigh = {"auto": _with_equal_classes, "balanced": balanced, None: dict}[self.class_weight]
+        weigh: Any = {"auto": _with_equal_classes, "balanced": balanced, None: dict}[self.class_weight]
         sums, count = weigh(view.state), view.state["y"].sum()
         mean, shares = sums["x"] / count, sums["y"] / count
         spectrum, axes = torch.linalg.eigh(sums["xx"] - count * mean.outer(mean))

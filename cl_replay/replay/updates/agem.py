@@ -41,8 +41,8 @@ class AGEM(Update):
         if step.state:
             before, reference = zip(*step.state.values(), strict=True)
             step.state.clear()
-            descent = torch._foreach_sub(before, step.parameters)
-            torch._foreach_add_(step.parameters, _conflicting_part(descent, reference))
+            descent = torch._foreach_sub(before, [*step.parameters])
+            torch._foreach_add_([*step.parameters], _conflicting_part(descent, reference))
 
     def check_with(self, others: Combination) -> None:
         others.require_learning_in_turn(self)
@@ -52,7 +52,7 @@ class AGEM(Update):
         return [note] if others.strategy.replays else []
 
 
-def _conflicting_part(descent: Sequence[Tensor], reference: Sequence[Tensor]) -> Sequence[Tensor]:
+def _conflicting_part(descent: Sequence[Tensor], reference: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The part of `descent` along `reference`, if it points against it."""
     scale = _dot(descent, reference).clamp_max(0) / _dot(reference, reference).clamp_min(1e-30)
     return torch._foreach_mul(list(reference), scale)

@@ -56,7 +56,9 @@ class Method:
         self.objectives = {f"objective {number}": each for number, each in enumerate(objectives)}
         if all(isinstance(each, Penalty) for each in objectives):
             self.objectives = {"objective": CrossEntropy(), **self.objectives}
-        self.updates = {key: each for key, each in self.objectives.items() if isinstance(each, Update)}
+        self.updates: dict[str, Update] = {
+            key: each for key, each in self.objectives.items() if isinstance(each, Update)
+        }
         self.updates |= {f"update {number}": each for number, each in enumerate(updates)}
         self.readouts = dict(zip(distinct_names(readouts), readouts, strict=True))
         self.retrieval: Retrieval | None = others.retrieval
@@ -235,7 +237,7 @@ class Method:
         return {name: rows for name, rows in columns if rows.shape[1:] == (outputs,) and rows.is_floating_point()}
 
     def state_dict(self) -> dict[str, Any]:
-        teacher = self.teacher and self.teacher.network
+        teacher = self.teacher.network if self.teacher else None
         return {
             "states": dict(self.states),
             "fitted": self.fitted,

@@ -15,7 +15,7 @@ from cl_replay.training.trainer.signals import StopTogether
 EPOCHS = "would count over the whole stream: set model.learning.epochs and model.review.epochs"
 PARTIAL = "would drop samples that the results count on: use trainer.fast_dev_run for a quick check"
 EVALUATION = "has no effect, since the model decides when to validate: set model.evaluate"
-FIXED_FLAGS = {
+FIXED_FLAGS: dict[str, tuple[list[float | None], str]] = {
     "max_epochs": ([None, -1], EPOCHS),
     "min_epochs": ([None, 0], EPOCHS),
     "min_steps": ([None, 0], EPOCHS),
