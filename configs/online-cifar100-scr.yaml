@@ -14,6 +14,7 @@ model:
   readout: NearestMean
   learning: {epochs: 1, batch_size: 10, lr: 0.1, momentum: 0, weight_decay: 0, decay_at: []}
   review: {epochs: 1, batch_size: 100, lr: 0.01, momentum: 0, weight_decay: 0, decay_at: [], batch_norm: update}
+  reestimate_batch_norm: false  # As published.
 data:
   source: cifar100
   num_tasks: 10

@@ -7,6 +7,7 @@ set:
   model.replay: Concurrent
   model.learning.epochs: 9
   model.learning.decay_at: [6]
+  model.reestimate_batch_norm: false
 variants:
   concurrent: {model.readout: [Head, NearestMean]}
   balanced review: {model.replay: BalancedReview, model.review.epochs: 3, model.review.lr: 0.003}
@@ -14,7 +15,7 @@ variants:
     model.buffer: {class_path: Herding, init_args: {per_class: 30}}
     model.objective: LiveDistillation
     model.readout: NearestMean
-  A-GEM: {model.replay: Finetune, model.update: AGEM, model.update.samples: 128}
+  A-GEM: {model.replay: Finetune, model.update: AGEM, model.update.samples: 128, model.update.projects: gradient}
   A-GEM, no momentum:
     {model.replay: Finetune, model.update: AGEM, model.update.samples: 128, model.learning.momentum: 0}
   GDumb: {model.replay: GDumb}

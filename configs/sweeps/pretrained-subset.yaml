@@ -8,6 +8,7 @@ variants:
   fine-tuned, 64 pixels:
     model.backbone.size: 64
     model.freeze_backbone: false
+    model.reestimate_batch_norm: false
     model.replay: Concurrent
     model.buffer.samples: 20
     model.readout: [Head, NearestMean]
