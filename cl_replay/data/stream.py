@@ -33,6 +33,9 @@ class Stream(Configurable, LightningDataModule, ABC):
         super().__init__()
         self.seed = resolve_seed(seed)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"trainer": None}  # As a LightningModule does, since a running trainer cannot be copied.
+
     def state_dict(self) -> dict[str, Any]:
         """What `fingerprint` leaves out. Lightning keeps it in checkpoints, and older ones lack it."""
         return {}

@@ -198,7 +198,7 @@ def test_flops_are_those_of_pytorchs_counter_around_the_whole_run(npz, settings)
 
     counter = FlopCounterMode(display=False)
     around = (
-        on("on_fit_start", lambda _: counter.__enter__()),
+        on("on_train_start", lambda _: counter.__enter__()),
         on("on_fit_end", lambda _: counter.__exit__(*[None] * 3)),
     )
     assert run(*around) == counter.get_total_flops()

@@ -55,6 +55,7 @@ def test_a_checkpoint_is_written_once_forty_times_its_cost_is_at_risk(npz, write
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stop_signal_saves_the_epochs_since_the_last_checkpoint(npz, writes, number):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has a background job ignore it.
     before = signal.getsignal(number)
     stop = on("on_train_batch_start", lambda module, *_: module.global_step == 2 and signal.raise_signal(number))
     with pytest.raises(SystemExit):
