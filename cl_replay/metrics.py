@@ -90,7 +90,7 @@ class ForwardTransfer(AccuracyMatrix):
 
     def __init__(self, untrained: Sequence[float], **kwargs: Any) -> None:
         super().__init__(len(untrained), **kwargs)
-        self.untrained = torch.tensor(untrained, dtype=torch.float64)
+        self.untrained = list(untrained)
 
     def compute(self) -> Tensor:
         return forward_transfer(super().compute(), self.untrained)

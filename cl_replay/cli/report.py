@@ -143,7 +143,11 @@ def _save(path: Path, content: bytes) -> None:
 
 
 def workspace(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="cl-replay workspace", description="Save the ACC and BWT view in W&B.")
+    parser = argparse.ArgumentParser(
+        prog="cl-replay workspace",
+        description="Save the ACC and BWT view in W&B.",
+        argument_default=argparse.SUPPRESS,
+    )
     add = parser.add_argument
     add("--entity", default="", help="your W&B user or team")
     add("--project", help="by default WANDB_PROJECT, or cl-replay")
@@ -156,8 +160,8 @@ def workspace(arguments: list[str]) -> None:
     add("--logged", nargs="+", help="a panel for each of these names that a part logs")
     add("--measure", help="for a Scorecard's own measure, such as loss")
     add("--dry_run", "--dry-run", action="store_true", help="list the panels, and save nothing")
-    options = {name: value for name, value in vars(parser.parse_args(arguments)).items() if value is not None}
-    is_dry_run = options.pop("dry_run")
+    options = vars(parser.parse_args(arguments))
+    is_dry_run = options.pop("dry_run", False)
     require(options["entity"] or is_dry_run, "saving a workspace needs --entity, your W&B user or team")
     from cl_replay.reporting.wandb_log import has_login
     from cl_replay.reporting.workspace import build_workspace

@@ -42,14 +42,15 @@ def crc(pieces: Iterable[Any]) -> int:
 
 
 def _as_bytes(value: Any) -> Iterator[Any]:
-    if isinstance(value, Tensor):
-        yield f"{value.dtype}{list(value.shape)}".encode()
-        if value.numel():
-            yield value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
-    elif isinstance(value, dict | list | tuple):
-        yield b"["
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _as_bytes(item)
-        yield b"]"
-    else:
-        yield f"{json.dumps(value)},".encode()
+    match value:
+        case Tensor():
+            yield f"{value.dtype}{list(value.shape)}".encode()
+            if value.numel():
+                yield value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data
+        case dict() | list() | tuple():
+            yield b"["
+            for item in value.items() if isinstance(value, dict) else value:
+                yield from _as_bytes(item)
+            yield b"]"
+        case _:
+            yield f"{json.dumps(value)},".encode()

@@ -1,72 +1,62 @@
 """An Avalanche host's experiences as tasks, and batches of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from more_itertools import split_into
 from torch import Tensor
-from torch.utils.data import ConcatDataset
 
 from cl_replay.errors import UsageError, require
 from cl_replay.replay.learner import Learner
-from cl_replay.replay.loop.input_checks import NOT_INDEXED, as_class, finding_classes, require_samples
-from cl_replay.replay.loop.online_pass import online_steps
+from cl_replay.replay.loop.base import online_steps
+from cl_replay.replay.loop.input_checks import NOT_INDEXED, as_classes, require_samples
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.retrieval import Retrieval
 
 
-@dataclass
 class TaskData:
     """One experience, or the pieces into which an online stream has cut one."""
 
-    size: int
-    origin: Any = None
-    pieces: list[Any] = field(default_factory=list)
-    is_complete: bool = False
-    _adapted: dict[str, list[Any]] = field(default_factory=dict)
-
-    @classmethod
-    def starting_with(cls, experience: Any) -> "TaskData":
+    def __init__(self, experience: Any, needs_labels: bool) -> None:
         require_samples(experience.dataset, "an experience")
         try:
             with torch.random.fork_rng(devices=[]):  # A transform may draw.
                 experience.dataset.eval()[0]
         except NotImplementedError as error:  # Avalanche's wrapper hides an IterableDataset's type.
             raise UsageError(NOT_INDEXED) from error
-        origin = origin_of(experience)
-        return cls(len((experience if origin is None else origin).dataset), origin)
+        self.origin, self.needs_labels = origin_of(experience), needs_labels
+        self.size = len((experience if self.origin is None else self.origin).dataset)
+        self.pieces: dict[str, list[Any]] = {"train": [], "eval": []}
+        """With each of Avalanche's two groups of transforms."""
+        self.classes: list[tuple[int, Any]] = []
+        """Each sample's task label and target. They are all the same if the buffer needs no labels."""
+        self.add(experience)
 
     def add(self, experience: Any) -> None:
-        self.pieces.append(experience.dataset)
-        if self.origin is None:
-            self.is_complete = True
-            return
+        data = experience.dataset
+        self.pieces["train"].append(data.train())
+        self.pieces["eval"].append(data.eval())
+        self.collate = data.collate_fn
+        if self.needs_labels:
+            self.classes += as_classes(_heads_and_targets(data), "give the data set `targets`")
+        else:
+            self.classes += [(0, 0)] * len(data)
         # Avalanche does not mark the last piece where the size of a piece divides that of the experience.
-        piece = experience.logging()
-        self.is_complete = piece.is_last_subexp or len(self.pieces) == piece.sub_stream_length
-
-    def __len__(self) -> int:
-        return sum(map(len, self.pieces))
-
-    def samples(self, transforms: str) -> ConcatDataset:
-        # Each piece is adapted once, since an online stream asks again for every piece.
-        adapted = self._adapted.setdefault(transforms, [])
-        adapted += [getattr(piece, transforms)() for piece in self.pieces[len(adapted) :]]
-        return ConcatDataset(adapted)
-
-    def classes(self, first_piece: int = 0) -> list[tuple[int, int]]:
-        """Each sample's task label and target."""
-        pairs = (pair for piece in self.pieces[first_piece:] for pair in _heads_and_targets(piece))
-        with finding_classes("give the data set `targets`"):
-            return [(int(head), as_class(target)) for head, target in pairs]
+        self.is_complete = (
+            self.origin is None
+            or (piece := experience.logging()).is_last_subexp
+            or len(self.pieces["train"]) == piece.sub_stream_length
+        )
 
 
-def _heads_and_targets(piece: Any) -> list[tuple[Any, Any]]:
-    if hasattr(piece, "targets"):
-        return list(zip(getattr(piece, "targets_task_labels", [0] * len(piece)), piece.targets, strict=True))
-    samples = map(piece.eval().__getitem__, range(len(piece)))
-    return [(sample[-1] if len(sample) > 2 else 0, sample[1]) for sample in samples]
+def _heads_and_targets(data: Any) -> Iterator[tuple[int, Any]]:
+    if hasattr(data, "targets"):
+        yield from zip(map(int, getattr(data, "targets_task_labels", [0] * len(data))), data.targets, strict=True)
+        return
+    for sample in map(data.eval().__getitem__, range(len(data))):
+        yield int(sample[-1]) if len(sample) > 2 else 0, sample[1]
 
 
 def origin_of(experience: Any) -> Any:
@@ -80,32 +70,27 @@ def origin_of(experience: Any) -> Any:
 
 @dataclass
 class Batches:
-    """A new shuffle for each pass. `shuffle` and `drop_last` are the options of Avalanche's `train`."""
+    """A new shuffle for each pass. It follows `shuffle` and `drop_last` in the `options` given to `train`."""
 
     recipe: Recipe
     new: int
     memory: int
     rng: torch.Generator
-    shuffle: bool = True
-    drop_last: bool = False
+    options: dict[str, Any]
+
+    def __post_init__(self) -> None:
+        self.sizes = list(map(len, self.recipe.batches(self.new, self.memory, torch.Generator())))
+        if self.options.get("drop_last") and (full := sum(self.sizes) // self.recipe.batch_size):
+            self.sizes = [self.recipe.batch_size] * full
 
     def __len__(self) -> int:
-        return len(self.sizes())
-
-    def sizes(self) -> list[int]:
-        return [len(batch) for batch in self._draw(torch.Generator())]
+        return len(self.sizes)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return (batch.tolist() for batch in self._draw(self.rng))
-
-    def _draw(self, rng: torch.Generator) -> list[Tensor]:
-        batches = self.recipe.batches(self.new, self.memory, rng)
-        rows, size = torch.cat(batches), self.recipe.batch_size
-        if not self.shuffle:
+        rows = torch.cat(self.recipe.batches(self.new, self.memory, self.rng))
+        if not self.options.get("shuffle", True):
             rows[rows < self.new] = torch.arange(self.new)
-        if self.drop_last and len(rows) >= size:
-            return list(rows[: len(rows) // size * size].split(size))
-        return list(rows.split([len(batch) for batch in batches]))
+        return split_into(rows.tolist(), self.sizes)
 
 
 @dataclass
@@ -127,13 +112,12 @@ class OnlineBatches:
         return len(self.batches) * self.retrieval.steps
 
     def __iter__(self) -> Iterator[list[int]]:
-        memory = self.learner.memory
-        assert memory.slots is not None
+        memory: Any = self.learner.memory
         offered = set(memory.slots.offered)
         for rows in self.batches:
             positions = self.new[rows]
             for chosen in online_steps(self.learner, self.stage, self.retrieval, positions):
                 kept = [self.starts[task] + position for task, position in chosen]
-                yield [*(self.starts[-1] + positions).tolist(), *kept]
+                yield (self.starts[-1] + positions).tolist() + kept
             if fresh := [row for row in rows if int(self.new[row]) not in offered]:
                 memory.observe(self.new[fresh], self.labels[fresh])

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -18,13 +19,12 @@ from cl_replay.errors import require
 from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskData, origin_of
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
-from cl_replay.replay.learner import Learner, TaskHooks
-from cl_replay.replay.loop.input_checks import run_seed, warn_if_not_classes
-from cl_replay.replay.loop.online_pass import check_retrieval
+from cl_replay.replay.learner import TaskHooks
+from cl_replay.replay.loop.base import ClassNumbers, ReplayBase, probe_of
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
 from cl_replay.replay.retrieval import Retrieval, Uniform
-from cl_replay.replay.similarity.probe import LastLayerProbe, sized_batches
+from cl_replay.replay.similarity import Probe
 from cl_replay.settings.type_checks import checked
 
 # These count or report the epochs of the experience itself.
@@ -36,7 +36,7 @@ RESTING_IN_EXTRA_STAGES = (
 )
 
 
-class StrategyPlugin(SupervisedPlugin):
+class StrategyPlugin(ReplayBase, SupervisedPlugin):
     """Avalanche trains the plan's first learning stage as its experience; the plugin trains any others.
 
     Args:
@@ -60,22 +60,17 @@ class StrategyPlugin(SupervisedPlugin):
         seed: int | None = None,
         retrieval: Retrieval | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__(strategy, buffer, seed, retrieval)
         review.check("review")
         require(review.backbone_lr is None, "backbone_lr needs a Classifier, whose backbone we know")
-        self.learner = Learner(strategy, buffer, run_seed(seed))
-        self.memory, self.plans = self.learner.memory, self.learner.plans
-        check_retrieval(retrieval, self.learner)
         require(mixing == "share" or memory_share == 0.5, 'memory_share has no effect without mixing="share"')
         require(
             mixing == "union" or not self.memory.buffer.is_online, "an online buffer takes retrieval=, not mixing="
         )
-        self.review, self.retrieval = review, retrieval
-        self._class_numbers: dict[tuple[int, int], int] = {}
+        self.review = review
         self._mixing = Recipe(mixing=mixing, memory_share=memory_share)
         self._tasks: list[TaskData] = []
         self._review_state: dict[str, Any] = {}
-        self._initial_weights: dict[str, torch.Tensor] = {}
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
         require("ffcv_args" not in kwargs, "StrategyPlugin makes its own loaders: leave out ffcv_args")
@@ -87,13 +82,14 @@ class StrategyPlugin(SupervisedPlugin):
         host.plugins = sorted(host.plugins, key=lambda other: other is not self)
 
     def before_training_exp(self, host: Any, **kwargs: Any) -> None:
-        unfinished = self._tasks[len(self.memory.kept) :]
-        origin = origin_of(host.experience)
-        if unfinished and unfinished[0].origin is not None and unfinished[0].origin is not origin:
-            self._finish_task(host, kwargs)  # Its last piece was not marked as such.
-        if unfinished and origin is not None and unfinished[0].origin is origin:
+        # The experience whose pieces are arriving, if a task is unfinished.
+        origin = self._tasks[-1].origin if len(self._tasks) > len(self.memory.kept) else None
+        if origin is None:
+            self._start_task(host, kwargs)
+        elif origin is origin_of(host.experience):
             self._tasks[-1].add(host.experience)
         else:
+            self._finish_task(host, kwargs)  # Its last piece was not marked as such.
             self._start_task(host, kwargs)
         host.dataloader = self._loader(host, self._main_stage, kwargs)
 
@@ -106,8 +102,7 @@ class StrategyPlugin(SupervisedPlugin):
                     other.do_final = other.eval_every > -1
 
     def _start_task(self, host: Any, options: dict[str, Any]) -> None:
-        self._tasks[len(self.memory.kept) :] = [task := TaskData.starting_with(host.experience)]
-        task.add(host.experience)
+        self._tasks[len(self.memory.kept) :] = [TaskData(host.experience, self.memory.buffer.needs_labels)]
         self._shuffles: dict[int, torch.Generator] = {}
         for number, stage in self.learner.stages(self._hooks(host)):
             if not stage.is_review:
@@ -137,79 +132,65 @@ class StrategyPlugin(SupervisedPlugin):
         self._review_state = {}
 
     def _store(self, host: Any) -> None:
-        numbers = {} if self.memory.slots is None else self._class_numbers
-        labels = self._labels(len(self.plans) - 1, numbers)
-        self.learner.store(labels, self._probe(host), lambda old: self._labels(old, numbers))
-        warn_if_not_classes(self.memory, labels)
+        numbers = self._numbering()
 
-    def _labels(self, task: int, numbers: dict[tuple[int, int], int]) -> torch.Tensor:
-        rows = self.learner.positions(task, len(self._tasks[task])).tolist()
-        return self._numbered(self._tasks[task], 0, numbers)[rows]
+        def labels(task: int) -> torch.Tensor:
+            classes = self._tasks[task].classes
+            return _numbered(classes, numbers)[self.learner.positions(task, len(classes))]
 
-    def _numbered(self, task: TaskData, first_piece: int, numbers: dict[tuple[int, int], int]) -> torch.Tensor:
-        """Classes by their `numbers`, which grow. A target is another class under another task label."""
-        if not self.memory.buffer.needs_labels:
-            return torch.zeros(sum(map(len, task.pieces[first_piece:])), dtype=torch.long)
-        classes = task.classes(first_piece)
-        for each in sorted(set(classes)):
-            numbers.setdefault(each, len(numbers))
-        return torch.tensor([numbers[each] for each in classes], dtype=torch.long)
+        self._store_task(labels(len(self.plans) - 1), self._probe(host), labels)
 
     def _data(self, task: int, transforms: str) -> Any:
-        dataset = self._tasks[task].samples(transforms)
+        dataset: Any = ConcatDataset(self._tasks[task].pieces[transforms])
         return Subset(dataset, self.memory.kept[task].tolist()) if task < len(self.memory.kept) else dataset
 
     def _loader(self, host: Any, number: int, options: dict[str, Any]) -> DataLoader:
-        task, stage = len(self.plans) - 1, self.plans[-1].all_stages[number]
+        task, stage = self._tasks[-1], self.plans[-1].all_stages[number]
         recipe = self.review if stage.is_review else replace(self._mixing, batch_size=host.train_mb_size)
-        rng = self._shuffles.setdefault(number, generator(self.memory.seed, "shuffle", task, number))
-        order = {name: options[name] for name in ("shuffle", "drop_last") if name in options}
-        has_new = self.learner.count_rows(stage)[0] > 0
+        rng = self._shuffles.setdefault(number, generator(self.memory.seed, "shuffle", len(self.plans) - 1, number))
+        has_new = self.learner.count_rows(stage)[0]
         sampler: Any
         if has_new and self.memory.slots is not None:
-            parts, current = [each.samples("train") for each in self._tasks], self._tasks[task]
-            first_piece = len(current.pieces) - 1 if number == self._main_stage else 0
-            labels = self._numbered(current, first_piece, self._class_numbers)
+            parts: list[Any] = [ConcatDataset(each.pieces["train"]) for each in self._tasks]
+            size = len(task.classes)
+            first = size - len(host.experience.dataset) if number == self._main_stage else 0
             sampler = OnlineBatches(
                 self.learner,
                 stage.tasks,
                 self.retrieval or Uniform(recipe.batch_size),
                 [0, *itertools.accumulate(map(len, parts[:-1]))],
-                torch.arange(len(current) - len(labels), len(current)),
-                labels,
-                Batches(recipe, len(labels), 0, rng, **order),
+                torch.arange(first, size),
+                _numbered(task.classes[first:], self._class_numbers),
+                Batches(recipe, size - first, 0, rng, options),
             )
         else:
             parts = [self._data(source, "train") for source in stage.tasks]
             if has_new and number == self._main_stage:
                 parts[0] = host.adapted_dataset  # One piece of an online stream, or what a host has added to.
             new = len(parts[0]) if has_new else 0
-            sampler = Batches(recipe, new, sum(map(len, parts)) - new, rng, **order)
+            sampler = Batches(recipe, new, sum(map(len, parts)) - new, rng, options)
         workers = options.get("num_workers", 0)
         return DataLoader(
             ConcatDataset(parts),
             batch_sampler=sampler,
-            collate_fn=self._tasks[task].pieces[-1].collate_fn,
+            collate_fn=task.collate,
             num_workers=workers,
             persistent_workers=bool(workers and options.get("persistent_workers")),
             pin_memory=bool(options.get("pin_memory")),
         )
 
     def _train_extra(self, host: Any, number: int, options: dict[str, Any]) -> None:
-        own = host.optimizer, host.dataloader, host.plugins, host._stop_training
-        host._stop_training = False  # Early stopping ends the experience's epochs, not the plan.
-        host.dataloader = self._loader(host, number, options)
-        host.plugins = [plugin for plugin in host.plugins if not isinstance(plugin, RESTING_IN_EXTRA_STAGES)]
-        host.model.train()
-        try:
-            if not self.plans[-1].all_stages[number].is_review:
+        with _restoring(host, "optimizer", "dataloader", "plugins", "_stop_training"):
+            host._stop_training = False  # Early stopping ends the experience's epochs, not the plan.
+            host.dataloader = self._loader(host, number, options)
+            host.plugins = [plugin for plugin in host.plugins if not isinstance(plugin, RESTING_IN_EXTRA_STAGES)]
+            host.model.train()
+            if self.plans[-1].all_stages[number].is_review:
+                self._review(host, options)
+            else:
                 for _ in range(host.train_epochs):
                     host.training_epoch(**options)
-            else:
-                self._review(host, options)
-        finally:
-            host.optimizer, host.dataloader, host.plugins, host._stop_training = own
-            host.model.train()
+        host.model.train()
 
     def _review(self, host: Any, options: dict[str, Any]) -> None:
         recipe, loader = self.review, host.dataloader
@@ -223,7 +204,7 @@ class StrategyPlugin(SupervisedPlugin):
         for _ in range(recipe.epochs):
             losses = []
             # A batch at a time, and no epoch hooks, which would step the user's own scheduler.
-            for batch, size in zip(loader, loader.batch_sampler.sizes(), strict=True):
+            for batch, size in zip(loader, loader.batch_sampler.sizes, strict=True):
                 norms.train(recipe.batch_norm == "update" and size > 1)
                 host.dataloader = [batch]
                 host.training_epoch(**options)
@@ -235,20 +216,33 @@ class StrategyPlugin(SupervisedPlugin):
         if recipe.keep_optimizer_state:
             self._review_state = {name: (x.shape, host.optimizer.state[x]) for name, x in trained.items()}
 
-    def _probe(self, host: Any) -> LastLayerProbe:
-        def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
-            return sized_batches(self._data(task, "eval"), size, self._tasks[task].pieces[-1].collate_fn)
+    def _probe(self, host: Any) -> Probe:
+        sets = [self._data(task, "eval") for task in range(len(self._tasks))]
+        return probe_of(host.model, partial(_loss, host), sets, self._tasks[-1].collate, host.train_mb_size)
 
-        def loss(batch: Any) -> torch.Tensor:
-            """A batch's loss, as the host's own step computes it."""
-            own = host.mbatch, host.mb_output
-            try:
-                host.mbatch = batch
-                host._unpack_minibatch()
-                host.mb_output = host.forward()
-                return host.criterion()
-            finally:
-                host.mbatch, host.mb_output = own
 
-        tasks = [task for task, size in enumerate(self.memory.sizes) if size] + [len(self.memory.kept)]
-        return LastLayerProbe(host.model, batches, loss, tasks, host.train_mb_size)
+def _loss(host: Any, batch: Any) -> torch.Tensor:
+    """A batch's loss, as the host's own step computes it."""
+    with _restoring(host, "mbatch", "mb_output"):
+        host.mbatch = batch
+        host._unpack_minibatch()
+        host.mb_output = host.forward()
+        return host.criterion()
+
+
+@contextmanager
+def _restoring(host: Any, *names: str) -> Iterator[None]:
+    """Gives these attributes their values back afterwards."""
+    before = {name: getattr(host, name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(host, name, value)
+
+
+def _numbered(classes: list[tuple[int, Any]], numbers: ClassNumbers) -> torch.Tensor:
+    """Classes by their `numbers`, which grow. A target is another class under another task label."""
+    for each in sorted(set(classes)):
+        numbers.setdefault(each, len(numbers))
+    return torch.tensor([numbers[each] for each in classes], dtype=torch.long)

@@ -15,9 +15,9 @@ def grown(value: Tensor, shape: Sequence[int], fill: float = 0) -> Tensor:
 @torch.no_grad()
 def inherit(model: nn.Module, weights: dict[str, Tensor]) -> None:
     """Entries that `weights` lack, as in a grown head, stay as they are."""
-    own = model.state_dict()
-    for name in own.keys() & weights.keys():
-        own[name][tuple(map(slice, weights[name].shape))] = weights[name].to(own[name].device)
+    present = model.state_dict()
+    for name in present.keys() & weights.keys():
+        present[name][tuple(map(slice, weights[name].shape))] = weights[name].to(present[name].device)
 
 
 def restart(model: nn.Module, initial: dict[str, Tensor]) -> None:

@@ -70,12 +70,11 @@ class Plan:
 
     def as_record(self) -> dict[str, Any]:
         """Plain data, as results and checkpoints hold it."""
-        scores = {name: {str(task): x for task, x in by_task.items()} for name, by_task in self.scores.items()}
         record = {
             "task": len(self.sizes) - 1,
             "stages": self.stages,
             "reason": self.reason,
-            "scores": scores,
+            "scores": _with_keys(str, self.scores),
             "sizes": self.sizes,
         }
         if self.memory_stages:
@@ -86,9 +85,13 @@ class Plan:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
-        scores = {name: {int(task): x for task, x in by_task.items()} for name, by_task in record["scores"].items()}
         fields = {key: value for key, value in record.items() if key not in ("task", "scores")}
-        return cls(**fields, scores=scores)
+        return cls(**fields, scores=_with_keys(int, record["scores"]))
+
+
+def _with_keys(kind: type, scores: dict[str, dict[Any, float]]) -> dict[str, dict[Any, float]]:
+    """JSON has only text for keys."""
+    return {name: {kind(task): score for task, score in by_task.items()} for name, by_task in scores.items()}
 
 
 class Context:
@@ -140,11 +143,11 @@ class Context:
         """How alike each task in `old` is to the new one. Scores are recorded with the plan."""
         if not self.old:
             return {}
-        name = type(similarity).__name__
-        scores = [float(score) for score in similarity.scores(self._probe, self.task, self.old)]
+        scores = list(map(float, similarity.scores(self._probe, self.task, self.old)))
         if not all(map(math.isfinite, scores)):
             raise DivergedError(
-                f"{name} gave the scores {scores} at task {self.task}: training may have diverged",
+                f"{type(similarity).__name__} gave the scores {scores} at task {self.task}: "
+                "training may have diverged"
             )
         by_task = dict(zip(self.old, scores, strict=True))
         if not any(old == by_task and describe(other) == describe(similarity) for other, old in self._measured):
@@ -192,22 +195,20 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
     plan = strategy.plan(context)
     who = f"{type(strategy).__name__}.plan at task {context.task}"
     try:
-        stages = [[operator.index(task) for task in stage] for stage in plan.stages]
-        memory_stages = [[operator.index(task) for task in stage] for stage in plan.memory_stages]
+        every = [list(map(operator.index, stage)) for stage in [*plan.stages, *plan.memory_stages]]
     except (AttributeError, TypeError) as error:
         raise UsageError(f"{who} must return a Plan of lists of task numbers, not {plan!r}") from error
-    every = [*stages, *memory_stages]
     for stage in every:
-        if len(set(stage)) != len(stage) or not all(0 <= task <= context.task for task in stage):
-            raise UsageError(f"{who}: stage {stage} may name only tasks 0 to {context.task}, each once")
+        is_valid = len(stage) == len({task for task in stage if 0 <= task <= context.task})
+        require(is_valid, f"{who}: stage {stage} may name only tasks 0 to {context.task}, each once")
     waits = not every and context.task + 1 < (context.num_tasks or 0)
     require(waits or any(context.task in stage for stage in every), f"{who}: no stage trains the new task")
     return Plan(
-        without_empty(stages, context.sizes),
+        without_empty(every[: len(plan.stages)], context.sizes),
         plan.reason,
         context.recorded_scores(),
         list(context.sizes),
-        without_empty(memory_stages, context.sizes),
+        without_empty(every[len(plan.stages) :], context.sizes),
         from_scratch=strategy.from_scratch,
     )
 
@@ -215,12 +216,6 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
 def without_empty(stages: list[list[int]], sizes: Sequence[int]) -> list[list[int]]:
     stages = [[task for task in stage if sizes[task]] for stage in stages]
     return [stage for stage in stages if stage]
-
-
-def format_stages(stages: Sequence[Sequence[int]], new: int, name: str = "new") -> str:
-    """Stages as text, such as `[new + 0 + 2] [1]`."""
-    names = [[name if task == new else str(task) for task in stage] for stage in stages]
-    return " ".join(f"[{' + '.join(stage)}]" for stage in names) or "no training"
 
 
 def format_scores(record: dict[str, Any]) -> list[str]:
@@ -233,9 +228,9 @@ def format_scores(record: dict[str, Any]) -> list[str]:
 
 def format_plan(record: dict[str, Any]) -> str:
     """A plan's record as text, such as `[new + 0] [kept of new + 0]`."""
-    parts = ["restart"] if record.get("from_scratch") else []
-    if record["stages"] or not record.get("memory_stages"):
-        parts.append(format_stages(record["stages"], record["task"]))
-    if record.get("memory_stages"):
-        parts.append(format_stages(record["memory_stages"], record["task"], "kept of new"))
-    return " ".join(parts)
+    words = ["restart"] if record.get("from_scratch") else []
+    for key, new in (("stages", "new"), ("memory_stages", "kept of new")):
+        for stage in record.get(key, []):
+            names = [new if task == record["task"] else str(task) for task in stage]
+            words.append(f"[{' + '.join(names)}]")
+    return " ".join(words) or "no training"

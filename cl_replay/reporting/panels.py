@@ -1,17 +1,21 @@
 """What each plot of a report shows, as numbers. `plots` draws them, and the same go into a CSV file."""
 
 import math
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from more_itertools import flatten, map_reduce
 
 from cl_replay.experiments.estimates import Estimate
-from cl_replay.experiments.statistics import COSTS, Comparison, Quantity, Variant
+from cl_replay.experiments.statistics import COSTS, Comparison, Quantity
+from cl_replay.results.file import Results
 from cl_replay.results.metric_table import Metric
 
+Points = list[tuple[int, Any]]
 Series = dict[Any, Estimate]
 """An estimate at each x. The x of a level, which holds everywhere, is None."""
 
@@ -67,30 +71,28 @@ def differences(comparison: Comparison, metric: Metric) -> Panel:
 
 
 def _after_tasks(comparison: Comparison, metric: Metric) -> Panel:
-    def curve(variant: Variant) -> Series:
-        values = defaultdict(list)
-        for run in variant.runs.values():
-            matrix = torch.from_numpy(np.array(run.get(metric.matrix, []), dtype=float))
-            for task in range(len(matrix)):
-                values[task].append(float(metric.of(matrix[: task + 1], run)))
-        return {task: Estimate.of(own) for task, own in values.items()}
+    def points(run: Results) -> Points:
+        matrix = torch.from_numpy(np.array(run.get(metric.matrix, []), dtype=float))
+        return [(task, float(metric.of(matrix[: task + 1], run))) for task in range(len(matrix))]
 
-    return Panel(
-        f"{metric.key}-after-tasks", "after task", axis_of(metric), {v.name: curve(v) for v in comparison.finished}
-    )
+    return Panel(f"{metric.key}-after-tasks", "after task", axis_of(metric), _curves(comparison, points))
 
 
 def _inside_tasks(comparison: Comparison, tasks: str, end: int | None) -> Panel:
-    def curve(variant: Variant) -> Series:
-        values = defaultdict(list)
-        for run in variant.runs.values():
-            for each in run.get("during", []):
-                if row := each["row"][:end]:
-                    values[each["step"]].append(np.mean(row))
-        return {step: Estimate.of(values[step]) for step in sorted(values)}
+    def points(run: Results) -> Points:
+        return [(each["step"], np.mean(row)) for each in run.get("during", []) if (row := each["row"][:end])]
 
     y = Quantity("during", f"mean accuracy on the {tasks} (%)", 100)
-    return Panel(tasks, "optimizer step", y, {v.name: curve(v) for v in comparison.finished})
+    return Panel(tasks, "optimizer step", y, _curves(comparison, points))
+
+
+def _curves(comparison: Comparison, points: Callable[[Results], Points]) -> dict[str, Series]:
+    """For each variant, the estimate over its runs at each x."""
+    curves = {}
+    for variant in comparison.finished:
+        values = map_reduce(flatten(map(points, variant.runs.values())), itemgetter(0), itemgetter(1))
+        curves[variant.name] = {x: Estimate.of(values[x]) for x in sorted(values)}
+    return curves
 
 
 def _against_cost(comparison: Comparison, cost: Quantity) -> Panel:

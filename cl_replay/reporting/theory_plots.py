@@ -17,6 +17,8 @@ from cl_replay.replay.strategies import Concurrent, Finetune, Sequential
 
 AXIS_LABELS = {"gap": "task gap", "memory": "memory", "dim": "dimension", "noise": "noise deviation"}
 GAPS = [number / 5 for number in range(11)]
+RESERVOIR = TaskBalanced(24), Problem()
+"""The setting of the standard figures."""
 
 
 def describe_setting(buffer: Buffer, problem: Problem, axis: str | None = None) -> str:
@@ -34,9 +36,11 @@ def save_curves(curves: dict[str, list[Row]], axis: str, title: str, path: Path)
     figure = Figure(figsize=(10, 4.2), layout="constrained")
     for axes, metric, symbol in zip(figure.subplots(1, 2), METRICS, "FG", strict=True):
         for number, (name, rows) in enumerate(curves.items()):
-            for form, own in map_reduce(rows, itemgetter("form")).items():
+            for form, points in map_reduce(rows, itemgetter("form")).items():
                 keys = axis, metric, f"simulated_{metric}", f"simulated_{metric}_se"
-                xs, theory, means, errors = np.array([[row.get(key) for row in own] for key in keys], dtype=float)
+                xs, theory, means, errors = np.array(
+                    [[row.get(key) for row in points] for key in keys], dtype=float
+                )
                 if np.isfinite(theory).any():
                     axes.plot(
                         xs, theory, "-" if form == EXACT else "--", color=f"C{number}", label=f"{name}, {form}"
@@ -49,27 +53,27 @@ def save_curves(curves: dict[str, list[Row]], axis: str, title: str, path: Path)
         axes.grid(alpha=0.3)
     figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, fontsize=8, frameon=False)
     rows = [
-        {"curve": name} | row | {"notes": "; ".join(row["notes"])} for name, own in curves.items() for row in own
+        {"curve": name} | row | {"notes": "; ".join(row["notes"])}
+        for name, points in curves.items()
+        for row in points
     ]
     _save(figure, title, rows, path)
 
 
 def strategies(path: Path, trials: int, seed: int) -> None:
-    setting = TaskBalanced(24), Problem()
     curves = {
-        type(each).__name__: curve(each, setting, "gap", GAPS, trials, seed=seed)
+        type(each).__name__: curve(each, RESERVOIR, "gap", GAPS, trials, seed=seed)
         for each in (Concurrent(), Sequential())
     }
-    save_curves(curves, "gap", describe_setting(*setting, "gap"), path)
+    save_curves(curves, "gap", describe_setting(*RESERVOIR, "gap"), path)
 
 
 def buffers(path: Path, trials: int, seed: int) -> None:
-    reservoir, everything = (TaskBalanced(24), Problem()), (Everything(), Problem())
-    curves = {"no replay": curve(Finetune(), reservoir, "gap", GAPS, trials, seed=seed)}
-    for name, setting in {"reservoir": reservoir, "full rehearsal": everything}.items():
+    curves = {"no replay": curve(Finetune(), RESERVOIR, "gap", GAPS, trials, seed=seed)}
+    for name, setting in {"reservoir": RESERVOIR, "full rehearsal": (Everything(), Problem())}.items():
         curves[name] = curve(Concurrent(), setting, "gap", GAPS, trials, seed=seed)
         curves[name] += curve(Concurrent(), setting, "gap", GAPS, trials=0, interference=False)
-    save_curves(curves, "gap", f"{describe_setting(*reservoir, 'gap')}; the memory is the reservoir's", path)
+    save_curves(curves, "gap", f"{describe_setting(*RESERVOIR, 'gap')}; the memory is the reservoir's", path)
 
 
 def coefficients(path: Path, trials: int, seed: int) -> None:

@@ -83,13 +83,15 @@ class WandbLog(Logger, Checkpoint):
         with self._guarded():
             self.run = self._connect()
             # Our own axes, because W&B's step starts again when an offline run resumes.
-            self.run.define_metric(STEP)
-            for group in ("train", "anytime", module.evaluated_split):
-                self.run.define_metric(f"{group}/*", step_metric=STEP)
-            self.run.define_metric("task")
             further = [f"{prefix}*" for prefix in module.run_metrics.prefixes[1:]]
-            for name in (*module.metrics(), f"{module.measure}/*", *further):
-                self.run.define_metric(name, step_metric="task")
+            axes = {
+                STEP: ["train/*", "anytime/*", f"{module.evaluated_split}/*"],
+                "task": [*module.metrics(), f"{module.measure}/*", *further],
+            }
+            for axis, names in axes.items():
+                self.run.define_metric(axis)
+                for name in names:
+                    self.run.define_metric(name, step_metric=axis)
         # After a kill these may never have been sent, and a fork has not sent them at all.
         for task in range(len(module.history.matrix)):
             self.log_metrics(module.run_metrics.after_task(task))
@@ -101,10 +103,12 @@ class WandbLog(Logger, Checkpoint):
         columns: list[str | int] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
         further = {f"{name}/": results["readouts"][name] for name in module.readout_names[1:]}
         summary, tables = {name: results[name] for name in SUMMARY}, {}
-        for prefix, own in {"": results, **further}.items():
-            summary |= {prefix + key: own[key] for key in module.metrics()}
+        for prefix, fields in {"": results, **further}.items():
+            summary |= {prefix + key: fields[key] for key in module.metrics()}
             for name in ("matrix", *(f"matrix_{asked}" for asked in module.asked_metrics)):
-                tables[prefix + name] = wandb.Table(columns, [[task, *row] for task, row in enumerate(own[name])])
+                tables[prefix + name] = wandb.Table(
+                    columns, [[task, *row] for task, row in enumerate(fields[name])]
+                )
         if classes := results["per_class"]:
             tables["per_class"] = wandb.Table(list(classes[0]), [list(each.values()) for each in classes])
         plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
@@ -159,16 +163,17 @@ class WandbLog(Logger, Checkpoint):
         """The W&B run's id and place, stored at a folder's first start, so that any resume finds the same run."""
         import wandb
 
-        own, id_file, place_file = wandb.setup().settings, *map(self.folder.file, ("wandb-id", "wandb-run.json"))
+        environment = wandb.setup().settings
+        id_file, place_file = map(self.folder.file, ("wandb-id", "wandb-run.json"))
         # An agent has made the run already, and W&B then ignores all that is given here.
-        given = {} if own.sweep_id else self.options
+        given = {} if environment.sweep_id else self.options
         if not id_file.exists():
-            write_text(id_file, str(given.get("id") or own.run_id or uuid.uuid4().hex[:12]))
+            write_text(id_file, str(given.get("id") or environment.run_id or uuid.uuid4().hex[:12]))
         if not place_file.exists():
             place = {
-                "entity": given.get("entity") or own.entity,
-                "project": given.get("project") or own.project or PROJECT,
-                "name": str(self.options.get("name") or own.run_name or id_file.parent.name),
+                "entity": given.get("entity") or environment.entity,
+                "project": given.get("project") or environment.project or PROJECT,
+                "name": str(self.options.get("name") or environment.run_name or id_file.parent.name),
             }
             write_json(place_file, {"format": 1, **place})
         place = json.loads(place_file.read_bytes())

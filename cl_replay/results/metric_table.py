@@ -8,10 +8,11 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import starmap
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from more_itertools import nth
+from more_itertools import flatten, nth
 
 from cl_replay.errors import require
 
@@ -39,14 +40,17 @@ def incremental_accuracy(matrix: "Tensor") -> "Tensor":
 
 def pooled_accuracy(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
     """The accuracy over all test samples of the tasks so far."""
-    sizes = matrix.new_tensor(test_sizes[: len(matrix)])
-    return (matrix[-1, : len(matrix)] * sizes).sum() / sizes.sum()
+    return _pooled_after_each_task(matrix, test_sizes)[-1]
 
 
 def incremental_pooled_accuracy(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
     """The mean of pooled accuracy after each task, the first included."""
+    return _pooled_after_each_task(matrix, test_sizes).mean()
+
+
+def _pooled_after_each_task(matrix: "Tensor", test_sizes: Sequence[int]) -> "Tensor":
     sizes = matrix.new_tensor(test_sizes[: len(matrix)])
-    return ((matrix[:, : len(matrix)].tril() * sizes).sum(1) / sizes.cumsum(0)).mean()
+    return (matrix[:, : len(matrix)].tril() * sizes).sum(1) / sizes.cumsum(0)
 
 
 def backward_transfer(matrix: "Tensor") -> "Tensor":
@@ -62,18 +66,13 @@ def final_backward_transfer(matrix: "Tensor") -> "Tensor":
 
 def forgetting(matrix: "Tensor") -> "Tensor":
     """The mean over `t < T` of `max(R[k][t] for t <= k < T) - R[T][t]`."""
-    old = len(matrix) - 1
-    if not old:
-        return matrix.new_tensor(math.nan)
-    not_yet_learned = matrix.new_ones(old, old).triu(1).bool()
-    best = matrix[:old, :old].masked_fill(not_yet_learned, -math.inf).amax(0)
-    return (best - matrix[-1, :old]).mean()
+    drops = [matrix[task:-1, task].max() - matrix[-1, task] for task in range(len(matrix) - 1)]
+    return matrix.new_tensor(drops).mean()
 
 
-def forward_transfer(matrix: "Tensor", untrained: "Tensor | Sequence[float]") -> "Tensor":
+def forward_transfer(matrix: "Tensor", untrained: Sequence[float]) -> "Tensor":
     """The mean of `R[t - 1][t] - untrained[t]` over `0 < t <= T`."""
-    before = matrix.new_tensor([float(x) for x in untrained[1 : len(matrix)]])
-    return (matrix.diagonal(1)[: len(matrix) - 1] - before).mean()
+    return (matrix[:-1].diagonal(1) - matrix.new_tensor(untrained[1 : len(matrix)])).mean()
 
 
 def anytime_accuracy(matrix: "Tensor", during: Sequence[dict[str, Any]]) -> "Tensor":
@@ -153,45 +152,41 @@ def _oriented(formula: Callable[..., "Tensor"], sign: int) -> Callable[..., "Ten
     return lambda matrix, *others: formula(sign * matrix, *([sign * x for x in each] for each in others))
 
 
-def _watched(name: str, matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
-    """A watched set's scores begin with the one before the first task."""
-    score = nth(watched.get(name, []), len(matrix))
-    return matrix.new_tensor(math.nan if score is None else score)
-
-
-def _watched_change(name: str, matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
-    return _watched(name, matrix, watched) - _watched(name, matrix[:0], watched)
-
-
 def own_metrics(measure: str, higher_is_better: bool) -> list[Metric]:
     """Of a `Scorecard` whose measure is not accuracy."""
-    sign, own = 1 if higher_is_better else -1, partial(Metric, in_percent=False)
+    sign, metric = 1 if higher_is_better else -1, partial(Metric, in_percent=False)
     return [
-        own(measure, measure, average_accuracy, headline=True, sign=sign),
-        own("forgetting", "forgetting", _oriented(forgetting, sign), headline=True, sign=-1),
-        own("bwt", "BWT", _oriented(backward_transfer, sign)),
-        own("bwt_final", "final BWT", _oriented(final_backward_transfer, sign)),
-        own("fwt", "FWT", _oriented(forward_transfer, sign), also_takes="untrained"),
+        metric(measure, measure, average_accuracy, headline=True, sign=sign),
+        metric("forgetting", "forgetting", _oriented(forgetting, sign), headline=True, sign=-1),
+        metric("bwt", "BWT", _oriented(backward_transfer, sign)),
+        metric("bwt_final", "final BWT", _oriented(final_backward_transfer, sign)),
+        metric("fwt", "FWT", _oriented(forward_transfer, sign), also_takes="untrained"),
         replace(JUST_LEARNED, sign=sign, in_percent=False),
     ]
 
 
 def watched_metrics(name: str, score: Metric) -> list[Metric]:
     """For a set that is never trained on: its latest score, and that minus its score before the first task."""
+
+    def now(matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
+        # The scores begin with the one before the first task.
+        value = nth(watched.get(name, []), len(matrix))
+        return matrix.new_tensor(math.nan if value is None else value)
+
+    def change(matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
+        return now(matrix, watched) - now(matrix[:0], watched)
+
     key, label = f"{score.key}_{name}", f"{name} {score.label}"
-    own = partial(Metric, also_takes="watched", sign=score.sign, in_percent=score.in_percent)
-    return [
-        own(key, label, partial(_watched, name), headline=True),
-        own(f"{key}_change", f"change of {label}", partial(_watched_change, name)),
-    ]
+    metric = partial(Metric, also_takes="watched", sign=score.sign, in_percent=score.in_percent)
+    return [metric(key, label, now, headline=True), metric(f"{key}_change", f"change of {label}", change)]
 
 
-def _on_request(name: str, higher_is_better: bool = True) -> list[Metric]:
+def _on_request(name: str, higher_is_better: bool) -> list[Metric]:
     """For a name in `model.metrics`: its final value, and its transfer."""
     label, matrix, sign = NAMED_METRICS.get(name, name), f"matrix_{name}", 1 if higher_is_better else -1
-    own = partial(Metric, matrix=matrix, on_request=name, sign=sign, in_percent=name in NAMED_METRICS)
-    final = partial(own, of_last_row=True)
-    transfer = own(f"{name}_bwt", f"BWT of {label}", _oriented(backward_transfer, sign), sign=1)
+    metric = partial(Metric, matrix=matrix, on_request=name, sign=sign, in_percent=name in NAMED_METRICS)
+    final = partial(metric, of_last_row=True)
+    transfer = metric(f"{name}_bwt", f"BWT of {label}", _oriented(backward_transfer, sign), sign=1)
     if name == "top5":
         pooled = final("top5_pooled", f"pooled {label}", pooled_accuracy, also_takes="test_sizes")
         return [final(name, label, average_accuracy, headline=True), pooled, transfer]
@@ -224,7 +219,6 @@ METRICS = {
         Metric("acc_anytime", "anytime ACC", anytime_accuracy, also_takes="during"),
         Metric("stability_gap", "stability gap", stability_gap, also_takes="during", sign=-1),
         JUST_LEARNED,
-        *(metric for name in NAMED_METRICS for metric in _on_request(name)),
     ),
     "error": (
         Metric(
@@ -247,21 +241,19 @@ METRICS = {
 
 def metrics_for(measure: str, asked: Mapping[str, bool]) -> list[Metric]:
     """The run's score comes first. `asked` says of each name in `model.metrics` whether higher is better."""
-    usual = [metric for metric in METRICS[measure] if not metric.on_request]
-    return usual + [metric for name, is_higher in asked.items() for metric in _on_request(name, is_higher)]
+    return [*METRICS[measure], *flatten(starmap(_on_request, asked.items()))]
 
 
 def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
     """All that any of these results can have. They are of one measure."""
     asked = {name: is_higher for run in runs for name, is_higher in run.get("further_metrics", {}).items()}
     first: dict[str, Any] = runs[0] if runs else {"measure": "accuracy"}
-    if "higher_is_better" in first:
-        metrics = own_metrics(first["measure"], first["higher_is_better"])
-    else:
-        require(
-            first["measure"] in METRICS, f"results of the measure {first['measure']!r} must say higher_is_better"
-        )
-        metrics = metrics_for(first["measure"], asked)
+    match first:
+        case {"measure": measure, "higher_is_better": is_higher}:
+            metrics = own_metrics(measure, is_higher)
+        case {"measure": measure}:
+            require(measure in METRICS, f"results of the measure {measure!r} must say higher_is_better")
+            metrics = metrics_for(measure, asked)
     watched = dict.fromkeys(name for run in runs for name in run.get("watched", ()))
     return metrics + [metric for name in watched for metric in watched_metrics(name, metrics[0])]
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from importlib.metadata import packages_distributions, version
 from pathlib import Path, PurePath
+from types import MethodType
 from typing import Any
 
 from cl_replay.common.hashing import checksum, sha256
@@ -46,26 +47,30 @@ def digest(value: Any) -> str:
 
 
 def _named(value: Any, field: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, Configurable):
-        yield from _named(type(value), field)
-        yield from _named(value.arguments(), field)
-    elif isinstance(value, type):
-        yield from [(field, value)] if _is_outside(value) else []
-    elif dataclasses.is_dataclass(value):
-        yield from _named(type(value), field)
-        yield from _named(vars(value), field)
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _named(item, field if key == "init_args" else f"{field}.{key}")
-    elif isinstance(value, str | PurePath):
-        with suppress(OSError, RuntimeError, UsageError):  # Whatever builds it will say so.
-            text, path = str(value), Path(value).expanduser()
-            if ("." in text and path.is_file()) or (text and field.endswith(WEIGHTS) and path.exists()):
-                yield field, path
-            elif (field.endswith(IMPORT_PATHS) or ".metrics." in field) and {".", ":"} & set(text):
-                yield from [(field, code)] if _is_outside(code := import_object(field, text)) else []
-    elif not (isinstance(value, _PLAIN) or hasattr(value, "tolist")):
-        yield field, value
+    """The settings that need a digest: each one's dotted name, and its object or its path."""
+    match value:
+        case type():
+            if _is_outside(value):
+                yield field, value
+        case Configurable():
+            yield from _named(type(value), field)
+            yield from _named(value.arguments(), field)
+        case _ if dataclasses.is_dataclass(value):
+            yield from _named(type(value), field)
+            yield from _named(vars(value), field)
+        case Mapping() | list() | tuple():
+            for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+                yield from _named(item, field if key == "init_args" else f"{field}.{key}")
+        case str() | PurePath():
+            with suppress(OSError, RuntimeError, UsageError):  # Whatever builds it will say so.
+                text, path = str(value), Path(value).expanduser()
+                is_import = (field.endswith(IMPORT_PATHS) or ".metrics." in field) and {".", ":"} & set(text)
+                if ("." in text and path.is_file()) or (text and field.endswith(WEIGHTS) and path.exists()):
+                    yield field, path
+                elif is_import and _is_outside(code := import_object(field, text)):
+                    yield field, code
+        case _ if not (isinstance(value, _PLAIN) or hasattr(value, "tolist")):
+            yield field, value
 
 
 def _is_outside(code: Any) -> bool:
@@ -93,8 +98,11 @@ class _Parts:
         self.files = with_imports(self.files)
 
     def _add(self, value: Any) -> None:
-        if isinstance(value, _PLAIN) or id(value) in self._seen:
-            self.values.append(f"object {self._seen[id(value)][0]}" if id(value) in self._seen else repr(value))
+        if isinstance(value, _PLAIN):
+            self.values.append(repr(value))
+            return
+        if id(value) in self._seen:
+            self.values.append(f"object {self._seen[id(value)][0]}")
             return
         if not isinstance(value, tuple):  # Whether equal tuples are one object is up to Python.
             self._seen[id(value)] = len(self._seen), value
@@ -103,14 +111,17 @@ class _Parts:
         self.values.append("end")
 
     def _inside(self, value: Any) -> Any:
-        if isinstance(value, Mapping | list | tuple):
-            return value.items() if isinstance(value, Mapping) else value
-        if isinstance(value, set | frozenset):
-            return sorted(map(digest, value))
-        if isinstance(value, partial):
-            return value.func, value.args, value.keywords
-        if inspect.ismethod(value):
-            return value.__func__, value.__self__
+        match value:
+            case Mapping():
+                return value.items()
+            case list() | tuple():
+                return value
+            case set() | frozenset():
+                return sorted(map(digest, value))
+            case partial():
+                return value.func, value.args, value.keywords
+            case MethodType():
+                return value.__func__, value.__self__
         if isinstance(value, type) or inspect.isroutine(value):
             for code in filter(_is_outside, getattr(value, "__mro__", [value])):
                 self._add_source(code)
@@ -119,9 +130,13 @@ class _Parts:
             return [repr(value.tolist())]
         if hasattr(value, "named_modules"):
             # Weights and statistics change in training. A loss has neither, and its tensors are settings.
-            own = {name: x for name, x in vars(value).items() if name != "training" and "hook" not in name}
+            held = {name: x for name, x in vars(value).items() if name != "training" and "hook" not in name}
             is_loss = next(value.parameters(), None) is None
-            return type(value), [x for x in own.items() if is_loss or isinstance(x[1], _PLAIN)], own.get("_modules")
+            return (
+                type(value),
+                [x for x in held.items() if is_loss or isinstance(x[1], _PLAIN)],
+                held.get("_modules"),
+            )
         if hasattr(value, "__dict__") and not inspect.ismodule(value):
             return type(value), sorted(x for x in vars(value).items() if x[0][0] != "_" or _is_outside(type(value)))
         self.is_known &= " at 0x" not in repr(value)

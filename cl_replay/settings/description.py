@@ -6,8 +6,10 @@ import math
 import os
 import pkgutil
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
+from inspect import Parameter
 from typing import Any, Self
 
 from cl_replay.common.hashing import crc
@@ -54,9 +56,9 @@ class Configurable:
         named: dict[str, Any] = {}
         for name, value in bound.arguments.items():
             kind = bound.signature.parameters[name].kind
-            if kind is inspect.Parameter.VAR_KEYWORD:
-                named.update(value)
-            elif kind is not inspect.Parameter.VAR_POSITIONAL or value:
+            if kind is Parameter.VAR_KEYWORD:
+                named |= value
+            elif kind is not Parameter.VAR_POSITIONAL or value:
                 named[name] = value
         return named
 
@@ -74,35 +76,41 @@ def _remembering(constructor: Callable[..., None]) -> Callable[..., None]:
 
 def describe(value: Any) -> Any:
     """`value` in strings, numbers, lists and dicts. Other objects are reduced to their class's name."""
-    if isinstance(value, Configurable):
-        return {"class_path": _path(type(value)), "init_args": describe(value.arguments())}
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return {"class_path": _path(type(value)), "init_args": describe(fields)}
-    if isinstance(value, Mapping):
-        return {str(key): describe(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [describe(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if _is_metric_class(value):
-        return _path(value)
-    if hasattr(value, "tolist"):
-        return describe(value.tolist())
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"float": str(value)}  # JSON has no infinity
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if hasattr(value, "named_modules"):
-        # Enough to tell two networks or losses of one class apart.
-        plain = {
-            k: v
-            for k, v in vars(value).items()
-            if isinstance(v, int | float | str) and k[0] != "_" and k != "training"
-        }
-        layers = re.sub(r" at 0x\w+", "", repr(value))
-        return {"object": f"{_path(type(value))} #{crc([f'{layers}{plain}'.encode()]):08x}"}
-    return object_name(value)
+    match value:
+        case Configurable():
+            return _with_class(value, value.arguments())
+        case _ if dataclasses.is_dataclass(value) and not isinstance(value, type):
+            return _with_class(value, {each.name: getattr(value, each.name) for each in dataclasses.fields(value)})
+        case Mapping():
+            return {str(key): describe(item) for key, item in value.items()}
+        case list() | tuple() | range():
+            return list(map(describe, value))
+        case os.PathLike():
+            return os.fspath(value)
+        case _ if _is_metric_class(value):
+            return _path(value)
+        case _ if hasattr(value, "tolist"):
+            return describe(value.tolist())
+        case float() if not math.isfinite(value):
+            return {"float": str(value)}  # JSON has no infinity
+        case None | int() | float() | str():
+            return value
+    return _describe_module(value) if hasattr(value, "named_modules") else object_name(value)
+
+
+def _with_class(value: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    return {"class_path": _path(type(value)), "init_args": describe(arguments)}
+
+
+def _describe_module(module: Any) -> dict[str, str]:
+    """Enough to tell two networks or losses of one class apart."""
+    plain = {
+        k: v
+        for k, v in vars(module).items()
+        if isinstance(v, int | float | str) and k[0] != "_" and k != "training"
+    }
+    layers = re.sub(r" at 0x\w+", "", repr(module))
+    return {"object": f"{_path(type(module))} #{crc([f'{layers}{plain}'.encode()]):08x}"}
 
 
 def object_name(value: Any) -> dict[str, str]:
@@ -111,22 +119,23 @@ def object_name(value: Any) -> dict[str, str]:
 
 def rebuild(described: Any, field: str) -> Any:
     """The inverse of `describe`."""
-    if isinstance(described, list):
-        return [rebuild(item, field) for item in described]
-    if not isinstance(described, dict):
-        return described
-    if described.keys() == {"float"}:
-        return float(described["float"])
-    if described.keys() == {"object"}:
-        raise UsageError(f"{field} was a {described['object']} object, which is not stored: pass {field}=...")
-    if described.keys() == {"class_path", "init_args"}:
-        cls = import_object(field, described["class_path"])
-        if _is_metric_class(cls):
-            return described  # It is built once the number of classes is known.
-        ours = isinstance(cls, type) and (issubclass(cls, Configurable) or dataclasses.is_dataclass(cls))
-        require(ours, f"{field}: {described['class_path']} is not a class of settings")
-        return cls(**rebuild(described["init_args"], field))
-    return {key: rebuild(item, field) for key, item in described.items()}
+    match described:
+        case list():
+            return [rebuild(item, field) for item in described]
+        case {"float": text, **others} if not others:
+            return float(text)
+        case {"object": name, **others} if not others:
+            raise UsageError(f"{field} was a {name} object, which is not stored: pass {field}=...")
+        case {"class_path": path, "init_args": arguments, **others} if not others:
+            cls = import_object(field, path)
+            if _is_metric_class(cls):
+                return described  # It is built once the number of classes is known.
+            ours = isinstance(cls, type) and (issubclass(cls, Configurable) or dataclasses.is_dataclass(cls))
+            require(ours, f"{field}: {path} is not a class of settings")
+            return cls(**rebuild(arguments, field))
+        case dict():
+            return {key: rebuild(item, field) for key, item in described.items()}
+    return described
 
 
 def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any]]:
@@ -137,23 +146,28 @@ def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any
     # The two recipes differ only in their defaults, and a config cannot tell them apart.
     if paths[0] != paths[1] and not all(str(path).startswith("cl_replay.replay.recipe.") for path in paths):
         return {field: paths}
-    found = {}
-    for key in (key for key in {**old, **new} if key != "class_path"):
-        name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
-        found.update(differences(old.get(key), new.get(key), name))
+    found: dict[str, tuple[Any, Any]] = {}
+    for key in old | new:
+        if key != "class_path":
+            name = field if key == "init_args" else f"{field}.{key}".lstrip(".")
+            found |= differences(old.get(key), new.get(key), name)
     return found
 
 
 def distinct_names(objects: Sequence[Configurable]) -> list[str]:
     """The names of their classes. Those of one class get the arguments in which they differ, or else a number."""
-    names = []
-    for own in objects:
-        namesakes = [describe(each.arguments()) for each in objects if type(each).__name__ == type(own).__name__]
-        arguments = describe(own.arguments()).items()
-        differing = [f"{key}={x!r}" for key, x in arguments if any(other.get(key) != x for other in namesakes)]
-        names.append(f"{type(own).__name__}({', '.join(differing)})" if differing else type(own).__name__)
-    repeats = [names[:number].count(name) for number, name in enumerate(names)]
-    return [f"{name} #{repeat + 1}" if repeat else name for name, repeat in zip(names, repeats, strict=True)]
+    described = [(type(each).__name__, describe(each.arguments())) for each in objects]
+    names, counts = [], Counter[str]()
+    for name, arguments in described:
+        namesakes = [others for other, others in described if other == name]
+        differing = [
+            f"{key}={x!r}" for key, x in arguments.items() if any(each.get(key) != x for each in namesakes)
+        ]
+        if differing:
+            name += f"({', '.join(differing)})"
+        counts[name] += 1
+        names.append(f"{name} #{counts[name]}" if counts[name] > 1 else name)
+    return names
 
 
 def import_object(field: str, path: str) -> Any:

@@ -1,20 +1,46 @@
-"""Arguments from Python, checked against their annotations as the command line checks its flags."""
+"""Checks arguments against their annotations, which give their types and may give their ranges."""
 
 import copy
 import inspect
+import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial, wraps
-from typing import Any, TypeVar, cast, get_type_hints
+from typing import Annotated, Any, TypeVar, cast, get_type_hints
 
-from cl_replay.errors import UsageError
+from cl_replay.errors import UsageError, require
 
 F = TypeVar("F", bound=Callable[..., Any])
 UNCHECKED = "unchecked"
 """Marks an `Annotated` type that is for the command line alone."""
-_hints = cache(partial(get_type_hints, include_extras=True))
+_types, _annotations = cache(get_type_hints), cache(partial(get_type_hints, include_extras=True))
+
+
+@dataclass(frozen=True)
+class Range:
+    """Bounds for a number or for each of several, as in `Annotated[float, Range(above=0, at_most=1)]`."""
+
+    at_least: float = -math.inf
+    above: float = -math.inf
+    at_most: float = math.inf
+    below: float = math.inf
+
+    def __contains__(self, value: Any) -> bool:
+        if isinstance(value, list):
+            return all(each in self for each in value)
+        return value is None or (self.at_least <= value <= self.at_most and self.above < value < self.below)
+
+    def __repr__(self) -> str:
+        return " and ".join(f"{name} {x:,}" for name, x in vars(self).items() if math.isfinite(x)).replace("_", " ")
+
+
+Count = Annotated[int, Range(at_least=0)]
+PositiveInt = Annotated[int, Range(above=0)]
+NonNegative = Annotated[float, Range(at_least=0)]
+Positive = Annotated[float, Range(above=0)]
 
 
 def checked(function: F) -> F:
@@ -36,14 +62,22 @@ def checked(function: F) -> F:
 
 def check_argument(owner: Any, name: str, value: Any) -> None:
     """`owner` is a function or a dataclass. A tuple or an array may stand for a list, and a path for text."""
-    annotation = _hints(owner).get(name, Any)
-    if UNCHECKED in str(annotation) or _fits(value, annotation):
+    kind, annotation = _types(owner).get(name, Any), _annotations(owner).get(name)
+    if UNCHECKED in str(annotation):
         return
-    plain = _plain(value)
-    if not (_fits(plain, annotation) or (isinstance(plain, list) and _fits(tuple(plain), annotation))):
-        expected = re.sub(r"(\w+\.)+(?=\w)", "", inspect.formatannotation(annotation))
-        where = owner.__qualname__.removesuffix(".__init__")
-        raise UsageError(f"{where}: {name} must be {expected}, not {' '.join(repr(value).split())[:80]}")
+    must_be = f"{owner.__qualname__.removesuffix('.__init__')}: {name} must be"
+    if not any(_fits(form, kind) for form in _forms(value)):
+        expected = re.sub(r"(\w+\.)+(?=\w)", "", inspect.formatannotation(kind))
+        raise UsageError(f"{must_be} {expected}, not {' '.join(repr(value).split())[:80]}")
+    for bounds in getattr(annotation, "__metadata__", ()):
+        require(_plain(value) in bounds, f"{must_be} {bounds} (and finite), not {value}")
+
+
+def _forms(value: Any) -> Iterator[Any]:
+    yield value
+    yield (plain := _plain(value))
+    if isinstance(plain, list):
+        yield tuple(plain)
 
 
 def _fits(value: Any, annotation: Any) -> bool:
@@ -58,10 +92,11 @@ def _fits(value: Any, annotation: Any) -> bool:
 
 def _plain(value: Any) -> Any:
     """As a YAML file would give it. JSON has turned a stored setting's whole-number keys into text."""
-    if isinstance(value, Mapping):
-        return {int(key) if str(key).isdecimal() else key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple | range | set):
-        return [_plain(item) for item in value]
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
+    match value:
+        case Mapping():
+            return {int(key) if str(key).isdecimal() else key: _plain(item) for key, item in value.items()}
+        case list() | tuple() | range() | set():
+            return list(map(_plain, value))
+        case os.PathLike():
+            return os.fspath(value)
     return value.tolist() if hasattr(value, "tolist") and not isinstance(value, type) else value

@@ -180,7 +180,7 @@ def test_defaults_are_the_demo_or_with_a_source_the_papers(capsys):
         (["--data.corruptions", "{1: [glas_blur]}"], "did you mean 'glass_blur'"),
         (["--model.replay.at_tasks", "[5]"], "replay.at_tasks names task 5"),
         (["--model.review.optimizer", "Nope"], "model.review: optimizer"),
-        (["--model.buffer.samples", -1], "buffer.samples"),
+        (["--model.buffer.samples", -1], "PerClass: samples"),
         (["--trainer.max_epochs", 1000], "model.learning.epochs"),
         (["--optimizer", "Adam"], "model.learning.optimizer"),
         (["--data.source", "nowhere.npz"], "nowhere.npz"),

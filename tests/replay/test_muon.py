@@ -62,7 +62,7 @@ def test_a_network_that_it_would_not_train_as_named_is_refused(npz):
         fit(model, tiny_stream(npz))
     with pytest.raises(UsageError, match="starts at zero"):
         ConvMuon([nn.Parameter(torch.zeros(2, 2, 1, 1))]).step()
-    with pytest.raises(UsageError, match="conv_momentum must be below 1"):
+    with pytest.raises(UsageError, match="conv_momentum"):
         Recipe(optimizer="ConvMuon", optimizer_args={"conv_momentum": 1}).check("model.learning")
 
 

@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import UsageError
 from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.parts.access import Step
 from cl_replay.replay.similarity import Probe
 from cl_replay.settings.description import Configurable
+from cl_replay.settings.type_checks import Count
 
 
 @dataclass
@@ -59,8 +60,7 @@ class FixedCapacity(Buffer):
 
     needs_labels = False
 
-    def __init__(self, capacity: int) -> None:
-        require(capacity >= 0, f"buffer.capacity must be 0 or more, not {capacity}")
+    def __init__(self, capacity: Count) -> None:
         self.capacity = capacity
 
 

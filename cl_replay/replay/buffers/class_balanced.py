@@ -1,12 +1,13 @@
 """The memory of "GDumb: A Simple Approach that Questions Our Progress in Continual Learning"."""
 
 from collections import defaultdict
+from typing import Annotated
 
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require
 from cl_replay.replay.buffers.base import FixedCapacity, Offer, even_shares
+from cl_replay.settings.type_checks import Count, Range
 
 
 class ClassBalanced(FixedCapacity):
@@ -19,9 +20,8 @@ class ClassBalanced(FixedCapacity):
 
     needs_labels = True
 
-    def __init__(self, capacity: int = 2000, per_class: int | None = None) -> None:
+    def __init__(self, capacity: Count = 2000, per_class: Annotated[int | None, Range(at_least=0)] = None) -> None:
         super().__init__(capacity)
-        require(per_class is None or per_class >= 0, f"buffer.per_class must be 0 or more, not {per_class}")
         self.per_class = per_class
 
     def choose(self, offer: Offer) -> list[Tensor]:

@@ -30,7 +30,7 @@ class Memory:
 
     @property
     def sizes(self) -> list[int]:
-        return [positions.numel() for positions in self.kept]
+        return list(map(Tensor.numel, self.kept))
 
     def add_task(
         self, labels: Tensor, probe: Probe = Probe(), old_labels: Callable[[int], Tensor] | None = None
@@ -54,26 +54,23 @@ class Memory:
         self, positions: Tensor | np.ndarray, labels: Tensor | np.ndarray, step: Step | None = None
     ) -> dict[int, int]:
         """Offer samples of the unfinished task to an online buffer. Returns the row that each changed slot took."""
-        slots, classes = self.slots, np.asarray(labels)
-        assert slots is not None
+        slots: Any = self.slots
         buffer: Any = self.buffer
+        classes = np.asarray(labels)
         if step is None:
             places = np.asarray(buffer.observe(slots, classes, generator(self.seed, "observe", slots.seen)))
         else:
             places = np.asarray(buffer.observe_step(slots, step))
-        filled = len(slots)
-        fresh = sorted({place for place in places.ravel().tolist() if place >= filled})
+        filled = len(slots) + len(set(places[places >= len(slots)]))
         require(
-            places.shape == classes.shape
-            and fresh == list(range(filled, filled + len(fresh)))
-            and filled + len(fresh) <= buffer.capacity,
-            f"{type(self.buffer).__name__}.observe must give each sample -1, a filled slot, or the next empty one",
+            places.shape == classes.shape and places.max(initial=-1) < filled <= buffer.capacity,
+            f"{type(buffer).__name__}.observe must give each sample -1, a filled slot, or the next empty one",
         )
         return slots.fill(places, len(self.kept), np.asarray(positions), classes)
 
     def drop(self, removed: list[Tensor]) -> None:
         """Forgets these positions of each task."""
-        self.kept = [own[~torch.isin(own, gone)] for own, gone in zip(self.kept, removed, strict=True)]
+        self.kept = [kept[~torch.isin(kept, gone)] for kept, gone in zip(self.kept, removed, strict=True)]
         if (slots := self.slots) is not None:
             for task, gone in enumerate(removed):
                 slots.held = slots.held[:, (slots.tasks != task) | ~np.isin(slots.positions, gone.numpy())]
@@ -86,8 +83,7 @@ class Memory:
     def _finish_observing(self, slots: Slots, labels: Tensor) -> None:
         """Samples that no step has offered, as in GDumb, are offered now in a random order."""
         order = torch.randperm(len(labels), generator=generator(self.seed, "buffer", len(self.kept)))
-        rest = order[~torch.isin(order, torch.tensor(slots.offered, dtype=torch.long))]
-        if len(rest):
+        if len(rest := slots.not_offered(order)):
             self.observe(rest, labels[rest])
         slots.offered, self.seen = [], slots.seen
         self.kept = [slots.kept(task) for task in range(len(self.kept) + 1)]

@@ -46,12 +46,12 @@ class Slots:
         self.offered += positions.tolist()
         return taken
 
-    def of_task(self, task: int) -> np.ndarray:
-        return np.flatnonzero(self.tasks == task)
-
     def kept(self, task: int) -> Tensor:
-        """The positions of a task's kept samples, in the order of `of_task`."""
-        return torch.from_numpy(self.positions[self.of_task(task)])
+        """The positions of a task's kept samples, in the order of their slots."""
+        return torch.from_numpy(self.positions[self.tasks == task])
+
+    def not_offered(self, positions: Tensor) -> Tensor:
+        return positions[~torch.isin(positions, torch.tensor(self.offered, dtype=torch.long))]
 
     def state_dict(self) -> dict[str, Any]:
         return {

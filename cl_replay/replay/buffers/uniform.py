@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require
 from cl_replay.replay.buffers.base import Buffer, FixedCapacity, Offer, even_shares
+from cl_replay.settings.type_checks import Count
 
 
 class PerClass(Buffer):
@@ -14,8 +14,7 @@ class PerClass(Buffer):
         samples: How many to keep of a class. A smaller class is kept whole.
     """
 
-    def __init__(self, samples: int = 50) -> None:
-        require(samples >= 0, f"buffer.samples must be 0 or more, not {samples}")
+    def __init__(self, samples: Count = 50) -> None:
         self.samples = samples
 
     def choose(self, offer: Offer) -> list[Tensor]:

@@ -3,7 +3,7 @@
 import copy
 import json
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -15,23 +15,19 @@ from torch import Tensor, nn
 from cl_replay import migrations
 from cl_replay.common.seeding import derive_seed, generator, seeded
 from cl_replay.errors import UsageError, require
-from cl_replay.replay.buffers import Buffer, PerClass
+from cl_replay.replay.buffers import Buffer, PerClass, Slots
 from cl_replay.replay.initial_weights import restart
-from cl_replay.replay.learner import Learner, TaskHooks
+from cl_replay.replay.learner import TaskHooks
+from cl_replay.replay.loop.base import ClassNumbers, ReplayBase, online_steps, probe_of
 from cl_replay.replay.loop.input_checks import (
-    as_class,
-    finding_classes,
+    as_classes,
     require_samples,
-    run_seed,
-    warn_if_not_classes,
 )
-from cl_replay.replay.loop.online_pass import check_retrieval, online_steps
-from cl_replay.replay.loop.share import Draws, replayed_counts
+from cl_replay.replay.loop.share import Draws
 from cl_replay.replay.loop.stage import Stage
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
-from cl_replay.replay.similarity.probe import LastLayerProbe, sized_batches
 from cl_replay.settings.description import describe, differences
 from cl_replay.settings.type_checks import checked
 
@@ -43,7 +39,7 @@ REPEATED_STAGE = (
 )
 
 
-class ReplayLoop:
+class ReplayLoop(ReplayBase):
     """Turns each new task's data set into the stages to train, and keeps copies of the buffer's samples.
 
     Args:
@@ -81,8 +77,7 @@ class ReplayLoop:
         memory_share: float | None = None,
         initial_memory: Any = None,
     ) -> None:
-        self.learner = Learner(strategy, buffer, run_seed(seed))
-        self.memory, self.plans = self.learner.memory, self.learner.plans
+        super().__init__(strategy, buffer, seed, retrieval)
         self.follows_global_seed = seed is None
         if strategy.from_scratch:
             require(model is not None, f"{type(strategy).__name__} resets the weights: pass model= to ReplayLoop")
@@ -90,14 +85,13 @@ class ReplayLoop:
             require((model is None) == (loss is None), "give ReplayLoop both model and loss, or neither")
         if loss is None:
             self.learner.require_no_network(NO_MODEL)
-        check_retrieval(retrieval, self.learner)
         if label is not None and not self.memory.buffer.needs_labels:
             name = type(self.memory.buffer).__name__
             warnings.warn(f"label= has no effect, since {name} ignores classes: see ClassBalanced", stacklevel=2)
-        self.retrieval, self.memory_share, self.initial_memory = retrieval, memory_share, initial_memory
+        self.memory_share, self.initial_memory = memory_share, initial_memory
         self.first_task = int(initial_memory is not None)
         """The number that plans and stages give to your first task."""
-        self._check_replay_settings(with_task)
+        self._check_replay_settings(strategy, with_task)
         self.make_probe: Callable[[Sequence[Any]], Probe] | None = None
         """In place of `model` and `loss`: from each task's samples at hand to what measures them."""
         self.model, self.loss, self.label = model, loss, (lambda sample: sample[1]) if label is None else label
@@ -112,10 +106,9 @@ class ReplayLoop:
         self.scorecards: list[str] = []
         """The names of the scorecards that were built since the last restore."""
         self._samples: list[dict[int, Any]] = []
-        self._class_numbers: dict[Hashable, int] = {}
+        """For each task, the copies of its kept samples by position. They are replaced, and never changed."""
         self._stages_done = 0
         self._in_stage = False
-        self._initial_weights: dict[str, Tensor] = {}
 
     @property
     def position(self) -> list[int]:
@@ -133,8 +126,7 @@ class ReplayLoop:
     def stages(self, dataset: Any) -> Iterator[Stage]:
         """The task is finished when this is exhausted. After a break, the unfinished stage comes again."""
         require_samples(dataset, f"task {self.task}")
-        # An online buffer remembers its classes' numbers.
-        numbers = {} if self.memory.slots is None else self._class_numbers
+        numbers = self._numbering()
         labels = self._labels(dataset, self._new, numbers)
         if self.first_task and not self.plans:
             self._store_initial(numbers)
@@ -143,7 +135,7 @@ class ReplayLoop:
             size = self.plans[-1].sizes[-1]
             require(size == len(dataset), f"task {self.task} is unfinished, and had {size} samples")
         hooks = TaskHooks(
-            plan=lambda: self.learner.plan(len(dataset), self._probe(self._at_hand(dataset))),
+            plan=lambda: self.learner.plan(len(dataset), self._probe(self._sets(dataset))),
             restart=partial(restart, self.model, self._initial_weights),  # type: ignore[arg-type]
             store=lambda: self._store(dataset, labels, numbers),
         )
@@ -165,7 +157,7 @@ class ReplayLoop:
             "method": self._method(),
             "seed": self.memory.seed,
             "memory": self.memory.state_dict(),
-            "samples": [dict(samples) for samples in self._samples],
+            "samples": list(self._samples),
             "plans": [asdict(plan) for plan in self.plans],
             "task": self.task,
             "stages_done": self._stages_done + bool(self._in_stage and stage_done),
@@ -185,15 +177,17 @@ class ReplayLoop:
         require(has_initial == bool(self.first_task), "only one of this state and the loop has an initial_memory")
         if strict and state["method"]:
             for name, (old, new) in differences(state["method"], self._method()).items():
-                remedy = "build the loop as it was, or pass strict=False"
-                raise UsageError(f"this state's {name} is {old}, and the loop's is {new}: {remedy}")
+                raise UsageError(
+                    f"this state's {name} is {old}, and the loop's is {new}: "
+                    "build the loop as it was, or pass strict=False"
+                )
         if not self.follows_global_seed and self.memory.seed != state["seed"]:
             warnings.warn(f"the state's seed, {state['seed']}, replaces seed={self.memory.seed}", stacklevel=2)
         if state["may_repeat"]:
             warnings.warn(REPEATED_STAGE, stacklevel=2)
         self.memory.load_state_dict(state["memory"])
         self.memory.seed, self.follows_global_seed = state["seed"], False
-        self._samples = [dict(samples) for samples in state["samples"]]
+        self._samples = list(state["samples"])
         self.plans[:] = [Plan(**plan) for plan in state["plans"]]
         self.task, self._stages_done = state["task"], state["stages_done"]
         self._initial_weights, self._class_numbers = dict(state["initial_weights"]), dict(state["class_numbers"])
@@ -211,27 +205,21 @@ class ReplayLoop:
     def _new(self) -> int:
         return self.first_task + self.task
 
-    def _check_replay_settings(self, with_task: bool) -> None:
-        share, name = self.memory_share, type(self.learner.strategy).__name__
-        require(
-            share is None or 0 < share < 1,
-            f"memory_share must lie between 0 and 1, not {share}: for none, use Finetune",
-        )
-        require(
-            share is None or self.learner.strategy.learns_in_turn,
-            f"{name} has no new rows to keep a memory_share beside",
-        )
-        require(
-            not (with_task and self.first_task), "an initial_memory has no head, so it cannot go with with_task"
-        )
+    def _check_replay_settings(self, strategy: Strategy, with_task: bool) -> None:
+        name = type(strategy).__name__
+        if (share := self.memory_share) is not None:
+            require(0 < share < 1, f"memory_share must lie between 0 and 1, not {share}: for none, use Finetune")
+            require(strategy.learns_in_turn, f"{name} has no new rows to keep a memory_share beside")
+        if self.first_task:
+            require(not with_task, "an initial_memory has no head, so it cannot go with with_task")
+            if not callable(self.initial_memory):
+                require_samples(self.initial_memory, "initial_memory")
         for setting in self.further_settings:
             require(self.memory.slots is None, f"{setting} needs a buffer that is not online, such as Reservoir")
-            if not self.learner.strategy.replays:
+            if not strategy.replays:
                 warnings.warn(f"{setting} has no effect, since {name} replays nothing", stacklevel=4)
-        if self.first_task and not callable(self.initial_memory):
-            require_samples(self.initial_memory, "initial_memory")
 
-    def _store_initial(self, numbers: dict[Hashable, int]) -> None:
+    def _store_initial(self, numbers: ClassNumbers) -> None:
         with seeded(self.memory.seed, "initial memory"):
             data = self.initial_memory() if callable(self.initial_memory) else self.initial_memory
         require_samples(data, "initial_memory")
@@ -243,84 +231,64 @@ class ReplayLoop:
         # Through JSON, which leaves only types that `torch.load` accepts.
         return json.loads(json.dumps(describe(parts | self.further_settings | {"with_task": bool(self.with_task)})))
 
-    def _store(self, dataset: Any, labels: Tensor, numbers: dict[Hashable, int]) -> None:
-        at_hand = self._at_hand(dataset)
-        self.learner.store(labels, self._probe(at_hand), lambda old: self._labels(at_hand[old], old, numbers))
-        *old, new = (positions.tolist() for positions in self.memory.kept)
-        self._samples = [{i: self._samples[task][i] for i in kept} for task, kept in enumerate(old)]
-        self._samples.append({i: self.copy_of(dataset[i]) for i in new})
-        warn_if_not_classes(self.memory, labels)
+    def _store(self, dataset: Any, labels: Tensor, numbers: ClassNumbers) -> None:
+        sets = self._sets(dataset)
+        self._store_task(labels, self._probe(sets), lambda old: self._labels(sets[old], old, numbers))
+        del self._samples[self._new :]  # An online pass's copies are made again with the others.
+        self._copy_kept(self.memory.kept, dataset)
+
+    def _copy_kept(self, kept: list[Tensor], new: Any) -> None:
+        """Drops the copies that the buffer no longer keeps, and adds those that it has taken from `new`."""
+        self._samples = [
+            {i: copies[i] if i in copies else self.copy_of(new[i]) for i in positions.tolist()}
+            for positions, copies in zip(kept, [*self._samples, {}], strict=False)
+        ]
 
     def _stage(self, number: int, planned: PlannedStage, dataset: Any, labels: Tensor) -> Stage:
-        plan, at_hand = self.plans[-1], self._at_hand(dataset)
+        plan, sets = self.plans[-1], self._sets(dataset)
         # In the plan's own order, on which a seeded loader's batches depend.
         named = [*plan.stages, *plan.memory_stages][number]
-        parts = {task: at_hand[task] for task in sorted(named, key=lambda task: task != self._new)}
+        parts = {task: sets[task] for task in sorted(named, key=lambda task: task != self._new)}
         rng = generator(self.memory.seed, "shuffle", self.task, number)
         stage = Stage(parts, planned.is_review, self.with_task, self.transform, self.collate, rng, like=dataset)
-        if self.memory_share:
-            stage.draws = self._draws(number, planned, parts, self.memory_share)
+        new = len(parts.get(self._new, ()))
+        if self.memory_share and len(stage) > new:
+            seed = derive_seed(self.memory.seed, "share", self.task, number)
+            stage.draws = Draws(plan, number, self.memory_share, new, len(stage) - new, seed)
         if self.memory.slots is not None and not (planned.is_review or planned.from_memory):
-            stage.online_pass = partial(self._online_pass, dataset, labels, planned.tasks, rng)
+            stage.online_pass = partial(self._online_pass, self.memory.slots, dataset, labels, planned.tasks, rng)
         return stage
 
-    def _draws(self, number: int, planned: PlannedStage, parts: dict[int, Any], share: float) -> Draws | None:
-        own, total = len(parts.get(self._new, ())), sum(map(len, parts.values()))
-        if own == total:
-            return None
-        count, seed = (
-            replayed_counts(self.plans[-1], share)[number],
-            derive_seed(self.memory.seed, "share", self.task, number),
-        )
-        if planned.from_memory:  # The new task's kept samples come as often as the old ones.
-            return Draws(0, total, round(count * total / (total - own)), seed)
-        return Draws(own, total - own, count, seed)
-
     def _online_pass(
-        self, dataset: Any, labels: Tensor, tasks: list[int], rng: torch.Generator, batch_size: int
+        self, slots: Slots, dataset: Any, labels: Tensor, tasks: list[int], rng: torch.Generator, batch_size: int
     ) -> Iterator[list[tuple[int, Any]]]:
         """A first pass that was broken off goes on with the samples that the buffer has not been offered."""
-        slots, retrieval = self.memory.slots, self.retrieval or Uniform(batch_size)
-        assert slots is not None
-        order, is_first = torch.randperm(len(dataset), generator=rng), len(slots.offered) < len(dataset)
-        if is_first:
-            order = order[~torch.isin(order, torch.tensor(slots.offered, dtype=torch.long))]
-        for positions in order.split(batch_size):
-            new = [dataset[position] for position in positions.tolist()]
-            for chosen in online_steps(self.learner, tasks, retrieval, positions):
+        order = torch.randperm(len(dataset), generator=rng)
+        rest = slots.not_offered(order)
+        for positions in (rest if len(rest) else order).split(batch_size):
+            new = {position: dataset[position] for position in positions.tolist()}
+            for chosen in online_steps(self.learner, tasks, self.retrieval or Uniform(batch_size), positions):
                 kept = [(task, self._samples[task][position]) for task, position in chosen]
-                yield [*((self.task, sample) for sample in new), *kept]
-            if is_first and (taken := self.memory.observe(positions, labels[positions])):
-                self._keep_copies({int(positions[row]): self.copy_of(new[row]) for row in taken.values()})
+                yield [(self.task, sample) for sample in new.values()] + kept
+            if len(rest) and self.memory.observe(positions, labels[positions]):
+                self.memory.follow_slots()
+                self._copy_kept([*self.memory.kept, slots.kept(self.task)], new)
 
-    def _keep_copies(self, new: dict[int, Any]) -> None:
-        """Adds the unfinished task's samples that an online buffer has taken, and drops those that have left it."""
-        slots = self.memory.slots
-        assert slots is not None
-        self._samples += [{} for _ in range(len(self._samples), self.task + 1)]
-        self._samples[self.task] |= new
-        self._samples = [{i: own[i] for i in slots.kept(task).tolist()} for task, own in enumerate(self._samples)]
-        self.memory.follow_slots()
-
-    def _at_hand(self, dataset: Any) -> list[Any]:
+    def _sets(self, dataset: Any) -> list[Any]:
+        """The samples that each task may use: its kept ones, or all of a new task that is not yet stored."""
         kept = [list(samples.values()) for samples in self._samples[: len(self.memory.kept)]]
         return kept if len(kept) > self._new else [*kept, dataset]
 
-    def _labels(self, samples: Any, task: int, numbers: dict[Hashable, int]) -> Tensor:
+    def _labels(self, samples: Any, task: int, numbers: ClassNumbers) -> Tensor:
         """Classes by their `numbers`, which grow. With a head for each task, no two tasks share a class."""
         if not self.memory.buffer.needs_labels:
             return torch.zeros(len(samples), dtype=torch.long)
         head = task if self.with_task else None
-        with finding_classes("pass label="):
-            classes = [(head, as_class(self.label(samples[i]))) for i in range(len(samples))]
+        classes = as_classes(((head, self.label(samples[i])) for i in range(len(samples))), "pass label=")
         return torch.tensor([numbers.setdefault(each, len(numbers)) for each in classes], dtype=torch.long)
 
-    def _probe(self, at_hand: Sequence[Any]) -> Probe:
+    def _probe(self, sets: Sequence[Any]) -> Probe:
         if self.model is None or self.loss is None:
-            return self.make_probe(at_hand) if self.make_probe else Probe(NO_MODEL)
-
-        def batches(task: int, size: int) -> Iterator[tuple[Any, int]]:
-            return sized_batches(Stage({task: at_hand[task]}, False, self.with_task), size, self.collate)
-
-        tasks = [task for task, data in enumerate(at_hand) if len(data)]
-        return LastLayerProbe(self.model, batches, self.loss, tasks, batch_size=64)
+            return self.make_probe(sets) if self.make_probe else Probe(NO_MODEL)
+        stages = [Stage({task: data}, False, self.with_task) for task, data in enumerate(sets)]
+        return probe_of(self.model, self.loss, stages, self.collate, batch_size=64)

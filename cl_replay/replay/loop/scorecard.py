@@ -2,6 +2,7 @@
 
 import json
 import math
+import operator
 import os
 import re
 from collections.abc import Collection, Iterable, Mapping
@@ -10,23 +11,24 @@ from typing import Any, Literal, SupportsFloat
 
 import numpy as np
 import torch
+from more_itertools import padded
 
 from cl_replay.common.files import write_json
-from cl_replay.errors import DivergedError, UsageError, require
+from cl_replay.errors import DivergedError, require
 from cl_replay.replay.loop.replay_loop import ReplayLoop
-from cl_replay.results.file import RESULTS, as_results
-from cl_replay.results.metric_table import MATRIX, Metric, metrics_of
+from cl_replay.results.file import RESULTS, as_results, results_in
+from cl_replay.results.metric_table import MATRIX, metrics_of
 from cl_replay.settings.content import content_of
 from cl_replay.settings.description import REVISION, describe
-from cl_replay.settings.type_checks import checked
+from cl_replay.settings.type_checks import PositiveInt, checked
 
 NOTE = "From your own training code, so runs are told apart only by the settings that it recorded."
 INITIAL_MEMORY = "In plans, task 0 is the initial memory, and the matrix's tasks count from 1."
 TAKEN = (
-    *("acc", "bwt", "bwt_final", "fwt", "forgetting", "just_learned", "task", "format", "revision", "complete"),
-    *("measure", "seed", "matrix", "plans", "memory", "notes", "content", "settings", "versions", "watched"),
-    *("untrained", "seeds", "samples", "seconds", "state", "parameters", "flops", "pairs", "device", "processes"),
-)
+    "acc", "bwt", "bwt_final", "fwt", "forgetting", "just_learned", "task", "format", "revision", "complete",
+    "measure", "seed", "matrix", "plans", "memory", "notes", "content", "settings", "versions", "watched",
+    "untrained", "seeds", "samples", "seconds", "state", "parameters", "flops", "pairs", "device", "processes",
+)  # fmt: skip
 """Fields of the results and columns of reports, which a measure's name would replace."""
 Scores = Iterable[SupportsFloat]
 Watched = Mapping[str, SupportsFloat]
@@ -52,7 +54,7 @@ class Scorecard:
     def __init__(
         self,
         replay: ReplayLoop,
-        num_tasks: int,
+        num_tasks: PositiveInt,
         folder: str | os.PathLike[str] | None = None,
         settings: Mapping[str, Any] | None = None,
         test_sizes: Collection[int] = (),
@@ -62,26 +64,26 @@ class Scorecard:
     ) -> None:
         is_name = re.fullmatch(r"[^\W\d][\w -]{0,39}", measure) and measure not in TAKEN
         require(is_name, f"measure must be a short name that results do not use already, not {measure!r}")
-        if measure == "accuracy":
-            require(higher_is_better is not False, "a higher accuracy is better: name another measure")
-        else:
+        self.measure = measure
+        self._direction = {} if measure == "accuracy" else {"higher_is_better": higher_is_better}
+        if self._direction:
             require(higher_is_better is not None, f"say whether a higher {measure} is better: higher_is_better=")
             require(not test_sizes, "test_sizes are for pooled accuracy: leave them out")
-        self.measure, self.higher_is_better = measure, higher_is_better is not False
-        require(num_tasks > 0, f"num_tasks must be above 0, not {num_tasks}")
+        else:
+            require(higher_is_better is not False, "a higher accuracy is better: name another measure")
         require(len(test_sizes) in (0, num_tasks), f"test_sizes needs a number for each of {num_tasks} tasks")
         require(
             not replay.follows_global_seed or replay.memory.seed == torch.initial_seed(),
             "the ReplayLoop was built before the seed was set, or reset by a Hugging Face Trainer: give it seed=",
         )
         self.replay, self.num_tasks, self.settings = replay, num_tasks, dict(settings or {})
-        self.facts: dict[str, Any] = {"test_sizes": [int(x) for x in test_sizes], "evaluated_on": evaluated_on}
+        self.facts: dict[str, Any] = {"test_sizes": list(map(int, test_sizes)), "evaluated_on": evaluated_on}
         """Further fields of the results, such as `samples_trained`."""
         self.notes = [INITIAL_MEMORY] if replay.first_task else []
         self.content = content_of({"replay": replay.learner.strategy, "buffer": replay.memory.buffer}, "model")
         # A loop may have several scorecards. Each finds its rows by its settings, and then by its turn.
         name = json.dumps([num_tasks, evaluated_on, describe(self.settings)], sort_keys=True)
-        if measure != "accuracy":
+        if self._direction:
             name += f" {measure}"
         self._key = f"{name} {replay.scorecards.count(name)}"
         self.path = None if folder is None else Path(folder).expanduser() / RESULTS
@@ -134,7 +136,7 @@ class Scorecard:
         )
         row = row if self._others["untrained"] else row[: task + 1]
         for name, score in others.items():
-            known[name] = [*_padded(known.get(name, []), task + 1), score]
+            known[name] = [*padded(known.get(name, []), n=task + 1), score]
         self._append(row)
         metrics = {key: value for key, value in self.metrics().items() if value is not None}
         return {"task": task, **metrics, **{f"{self.measure}/task_{old}": value for old, value in enumerate(row)}}
@@ -147,8 +149,14 @@ class Scorecard:
     def metrics(self) -> dict[str, float | None]:
         """The metrics after the latest row. Undefined ones are None."""
         matrix = torch.from_numpy(np.array(self.matrix or [[None]], float))  # None becomes NaN.
-        values = {metric.key: metric.of(matrix, self.facts | self._others) for metric in self._metrics()}
-        return {key: None if value.isnan() else float(value) for key, value in values.items()}
+        known = self.facts | self._description()
+        # A metric that takes a further field exists if that is known. Any other must hold in every scenario.
+        values = {
+            metric.key: float(metric.of(matrix, known))
+            for metric in metrics_of([known])
+            if metric.stored and (metric.also_takes in known if metric.also_takes else not metric.only_in)
+        }
+        return {key: None if math.isnan(value) else value for key, value in values.items()}
 
     def results(self) -> dict[str, Any]:
         replay, seed, complete = self.replay, self.replay.memory.seed, len(self.matrix) == self.num_tasks
@@ -172,23 +180,18 @@ class Scorecard:
         return as_results(fields)
 
     def _append(self, row: list[float]) -> None:
-        self.matrix.append(_padded(row, self.num_tasks))
+        self.matrix.append(list(padded(row, n=self.num_tasks)))
         self.write()
 
     def _plans(self, tasks: int) -> list[dict[str, Any]]:
         return [plan.as_record() for plan in self.replay.plans[: self.replay.first_task + tasks]]
 
     def _description(self) -> dict[str, Any]:
-        direction = {} if self.measure == "accuracy" else {"higher_is_better": self.higher_is_better}
-        return {"measure": self.measure, **direction, **{name: own for name, own in self._others.items() if own}}
-
-    def _metrics(self) -> list[Metric]:
-        stored = [each for each in metrics_of([self._description()]) if each.stored and each.also_takes != "during"]
-        return [each for each in stored if (self._others["untrained"] if each.key == "fwt" else not each.only_in)]
+        return {"measure": self.measure, **self._direction, **{name: x for name, x in self._others.items() if x}}
 
     def _checked(self, scores: Scores) -> list[float]:
         require(not isinstance(scores, Mapping), "give the tasks' scores as a list, in the tasks' order")
-        row = [float(score) for score in scores]
+        row = list(map(float, scores))
         is_fraction = self.measure != "accuracy" or all(0 <= score <= 1 for score in row)
         require(is_fraction, f"accuracies are fractions from 0 to 1, not {row}: for other scores, set measure=")
         if not all(map(math.isfinite, row)):
@@ -218,30 +221,23 @@ class Scorecard:
 
     def _continue_file(self, path: Path) -> None:
         """Takes the rows from the restored run's own file, which may have been written after the state."""
-        lost = f"{path} would be lost: choose another folder, or first load the state of its run into the loop"
-        require(self.replay.is_restored and self.replay.plans, lost)
-        try:
-            found = json.loads(path.read_bytes())
-            rows, plans = found[MATRIX][: self.replay.task], found["plans"]
-        except (OSError, ValueError, TypeError, KeyError) as error:
-            raise UsageError(lost) from error
-        own = json.loads(json.dumps(self.results()))
-        keys = "format", "seed", "measure", "settings", "content", *self.facts
+        found, replay = results_in(path.parent), self.replay
         require(
-            all(found.get(key) == own[key] for key in keys)
-            and plans[: self.replay.first_task + len(rows)] == self._plans(len(rows))
-            and all(theirs == ours for theirs, ours in zip(rows, self.matrix, strict=False))
+            found and replay.is_restored and replay.plans,
+            f"{path} would be lost: choose another folder, or first load the state of its run into the loop",
+        )
+        rows, expected = found[MATRIX][: replay.task], json.loads(json.dumps(self.results()))
+        require(
+            all(found.get(key) == expected[key] for key in ("seed", "measure", "settings", "content", *self.facts))
+            and found.get("plans", [])[: replay.first_task + len(rows)] == self._plans(len(rows))
+            and all(map(operator.eq, rows, self.matrix))
             and all(len(row) == self.num_tasks for row in rows),
             f"{path} is from another run, or has other settings: choose another folder",
         )
         require(
-            not found.get("complete") or len(rows) == self.num_tasks,
+            not found["complete"] or len(rows) == self.num_tasks,
             f"{path} is complete, and would be lost to this earlier state: choose another folder",
         )
         if len(rows) > len(self.matrix):
             self.matrix[:] = rows
-            self._others["watched"] = {name: own[: len(rows) + 1] for name, own in found.get("watched", {}).items()}
-
-
-def _padded(scores: list[Any], length: int) -> list[Any]:
-    return scores + [None] * (length - len(scores))
+            self._others["watched"] = {name: x[: len(rows) + 1] for name, x in found.get("watched", {}).items()}

@@ -1,6 +1,6 @@
 """A replay ratio: how many kept samples each stage replays in an epoch, and which."""
 
-from itertools import pairwise
+from functools import lru_cache
 
 import torch
 
@@ -9,28 +9,31 @@ from cl_replay.errors import require
 from cl_replay.replay.plan import Plan
 
 
-def replayed_counts(plan: Plan, share: float) -> list[int]:
-    """For each stage, in proportion to its memory. Together they are `share` of the rows, whatever the plan."""
-    new = len(plan.sizes) - 1
-    held = [sum(plan.sizes[task] for task in stage.tasks if task != new) for stage in plan.all_stages]
-    if not any(held):
-        return held
-    budget = round(plan.sizes[new] * share / (1 - share))
-    require(budget, f"memory_share {share:g} replays no sample beside {plan.sizes[new]:,} new ones: raise it")
-    ends = [round(budget * sum(held[:number]) / sum(held)) for number in range(len(held) + 1)]
-    return [end - start for start, end in pairwise(ends)]
-
-
 class Draws:
-    """An epoch has the `new` rows, and `count` of the `kept` rows after them.
+    """An epoch of a stage has its `new` rows, and `count` of the `kept` rows after them.
 
-    Those come in turn from reshuffles, so that all are replayed equally often.
+    Those come in turn from reshuffles, so that all are replayed equally often. The stages' counts are in proportion
+    to their memory, and together they are `share` of the rows, whatever the plan.
+
+    Args:
+        plan: The task's plan.
+        number: The stage's number in it.
+        share: Of all rows, the share that is replayed.
+        new: How many rows the stage has of the new task.
+        kept: How many it has of the old tasks.
+        seed: For the reshuffles.
     """
 
-    def __init__(self, new: int, kept: int, count: int, seed: int) -> None:
-        self.new, self.kept, self.count, self.seed = new, kept, count, seed
+    def __init__(self, plan: Plan, number: int, share: float, new: int, kept: int, seed: int) -> None:
+        *old_sizes, size = plan.sizes
+        budget = round(size * share / (1 - share))
+        require(budget, f"memory_share {share:g} replays no sample beside {size:,} new ones: raise it")
+        held = [sum(old_sizes[task] for task in stage.tasks if task < len(old_sizes)) for stage in plan.all_stages]
+        start, end = (round(budget * sum(held[:stages]) / sum(held)) for stages in (number, number + 1))
+        self.new, self.kept, self.count, self.seed = new, kept, end - start, seed
+        if number >= len(plan.stages):  # The new task's kept samples come as often as the old ones.
+            self.new, self.kept, self.count = 0, new + kept, round(self.count * (new + kept) / kept)
         self._epoch = torch.zeros((), dtype=torch.long).share_memory_()  # A loader's lasting workers must see it.
-        self._drawn: tuple[int, list[int]] = -1, []
 
     def set_epoch(self, epoch: int) -> None:
         require(epoch >= 0, f"epochs count from 0, not from {epoch}")
@@ -39,9 +42,10 @@ class Draws:
     def row(self, index: int) -> int:
         if index < self.new:
             return index
-        if self._drawn[0] != (epoch := int(self._epoch)):
-            first, skipped = divmod(epoch * self.count, self.kept)
-            turns = range(first, first + (skipped + self.count) // self.kept + 1)
-            orders = [torch.randperm(self.kept, generator=generator(self.seed, "draws", turn)) for turn in turns]
-            self._drawn = epoch, torch.cat(orders)[skipped : skipped + self.count].tolist()
-        return self.new + self._drawn[1][index - self.new]
+        turn, place = divmod(int(self._epoch) * self.count + index - self.new, self.kept)
+        return self.new + int(_reshuffle(self.kept, self.seed, turn)[place])
+
+
+@lru_cache
+def _reshuffle(size: int, seed: int, turn: int) -> torch.Tensor:
+    return torch.randperm(size, generator=generator(seed, "draws", turn))

@@ -1,6 +1,5 @@
 """The two kinds of objective: a whole loss, and a penalty that is added to one."""
 
-import math
 from abc import abstractmethod
 
 import torch
@@ -10,6 +9,7 @@ from torch.nn.functional import cross_entropy
 from cl_replay.errors import require
 from cl_replay.replay.part import Combination, Part
 from cl_replay.replay.parts.access import Outputs, View
+from cl_replay.settings.type_checks import NonNegative
 
 
 class Objective(Part):
@@ -48,8 +48,7 @@ class Penalty(Objective):
 class QuadraticPenalty(Penalty):
     """`weight` times the sum of the state's `importance NAME` times the squared distance from its `anchor NAME`."""
 
-    def __init__(self, weight: float) -> None:
-        require_weight("weight", weight)
+    def __init__(self, weight: NonNegative) -> None:
         self.weight = weight
 
     def penalty(self, batch: Outputs) -> Tensor | float:
@@ -74,14 +73,6 @@ def require_new_classes(part: Part, scenario: str) -> None:
         f"{type(part).__name__} sets old classes against new ones, which never compete in the {scenario} scenario: "
         "set data.scenario to class",
     )
-
-
-def require_weight(name: str, weight: float) -> None:
-    require(0 <= weight < math.inf, f"{name} must be a number of 0 or more, not {weight}")
-
-
-def require_positive(name: str, value: float) -> None:
-    require(0 < value < math.inf, f"objective.{name} must be a number above 0, not {value}")
 
 
 def labels_of(view: View) -> Tensor:

@@ -1,7 +1,7 @@
 """Bias correction, from "Large Scale Incremental Learning"."""
 
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from cl_replay.replay.objectives.blended_distillation import BlendedDistillation
 from cl_replay.replay.objectives.calibration import ScaleAndShift
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import View
+from cl_replay.settings.type_checks import Positive, Range
 
 
 class BiC(BlendedDistillation):
@@ -24,9 +25,10 @@ class BiC(BlendedDistillation):
 
     needs_replay = changes_logits = True
 
-    def __init__(self, temperature: float = 2.0, validation: float = 0.1) -> None:
+    def __init__(
+        self, temperature: Positive = 2.0, validation: Annotated[float, Range(above=0, below=1)] = 0.1
+    ) -> None:
         super().__init__(temperature)
-        require(0 < validation < 1, f"objective.validation must lie between 0 and 1, not {validation}")
         self.validation = validation
 
     def build(self, network: Any) -> nn.Module:

@@ -3,9 +3,10 @@
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from cl_replay.replay.objectives.base import Objective, require_new_classes, require_positive
+from cl_replay.replay.objectives.base import Objective, require_new_classes
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Outputs
+from cl_replay.settings.type_checks import Positive
 
 
 class BlendedDistillation(Objective):
@@ -19,8 +20,7 @@ class BlendedDistillation(Objective):
 
     needs_teacher = needs_old_heads = has_cross_entropy = True
 
-    def __init__(self, temperature: float = 2.0) -> None:
-        require_positive("temperature", temperature)
+    def __init__(self, temperature: Positive = 2.0) -> None:
         self.temperature = temperature
 
     def loss(self, batch: Outputs) -> Tensor:

@@ -1,12 +1,14 @@
 """CLS-ER, from "Learning Fast, Learning Slow"."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require
-from cl_replay.replay.objectives.base import Penalty, mean_where, require_weight
+from cl_replay.replay.objectives.base import Penalty, mean_where
 from cl_replay.replay.parts.access import Batch, Outputs, Step, Tensors
 from cl_replay.replay.updates.base import Update, move_towards
+from cl_replay.settings.type_checks import NonNegative, Range
 
 
 class CLSER(Penalty, Update):
@@ -22,13 +24,10 @@ class CLSER(Penalty, Update):
 
     def __init__(
         self,
-        weight: float = 2.0,
-        decays: tuple[float, float] = (0.99, 0.99),
-        rates: tuple[float, float] = (1.0, 0.9),
+        weight: NonNegative = 2.0,
+        decays: Annotated[tuple[float, float], Range(at_least=0, below=1)] = (0.99, 0.99),
+        rates: Annotated[tuple[float, float], Range(above=0, at_most=1)] = (1.0, 0.9),
     ) -> None:
-        require_weight("weight", weight)
-        require(all(0 <= x < 1 for x in decays), f"objective.decays run from 0 to below 1, not {decays}")
-        require(all(0 < x <= 1 for x in rates), f"objective.rates are above 0 and at most 1, not {rates}")
         self.weight, self.decays, self.rates = weight, decays, rates
 
     def penalty(self, batch: Outputs) -> Tensor:
@@ -54,6 +53,7 @@ class CLSER(Penalty, Update):
 def _averages(step: Step) -> list[list[Tensor]]:
     """The plastic and the stable one, which start as the network."""
     names, state = {parameter: name for name, parameter in step.network.named_parameters()}, step.state
-    for own in (each for each in step.parameters if f"stable {names[each]}" not in state):
-        state |= {f"{kind} {names[own]}": own.detach().clone() for kind in ("plastic", "stable")}
+    for parameter in step.parameters:
+        if f"stable {names[parameter]}" not in state:
+            state |= {f"{kind} {names[parameter]}": parameter.detach().clone() for kind in ("plastic", "stable")}
     return [[state[f"{kind} {names[each]}"] for each in step.parameters] for kind in ("plastic", "stable")]

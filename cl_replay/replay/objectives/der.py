@@ -1,5 +1,7 @@
 """DER++, from "Dark Experience for General Continual Learning: a Strong, Simple Baseline"."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
@@ -8,6 +10,7 @@ from cl_replay.errors import require
 from cl_replay.replay.objectives.base import Objective, mean_where
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Outputs, Tensors, View
+from cl_replay.settings.type_checks import NonNegative, Range
 
 
 class DERPlusPlus(Objective):
@@ -21,11 +24,14 @@ class DERPlusPlus(Objective):
 
     needs_replay = has_cross_entropy = True
 
-    def __init__(self, alpha: float = 0.1, beta: float = 0.5, label_samples: int | None = None) -> None:
-        require(alpha >= 0 and beta >= 0, f"alpha and beta must be 0 or more, not {alpha} and {beta}")
+    def __init__(
+        self,
+        alpha: NonNegative = 0.1,
+        beta: NonNegative = 0.5,
+        label_samples: Annotated[int | None, Range(above=0)] = None,
+    ) -> None:
         self.alpha = alpha
         self.beta = beta
-        require(label_samples is None or label_samples > 0, f"label_samples must be above 0, not {label_samples}")
         self.label_samples = label_samples
 
     def on_store(self, view: View) -> Tensors:

@@ -5,8 +5,9 @@ from operator import attrgetter
 from torch import Tensor
 from torch.nn.functional import kl_div
 
-from cl_replay.replay.objectives.base import Penalty, require_positive, require_weight
+from cl_replay.replay.objectives.base import Penalty
 from cl_replay.replay.parts.access import Outputs, Tensors, View
+from cl_replay.settings.type_checks import NonNegative, Positive
 
 
 class Distillation(Penalty):
@@ -21,9 +22,7 @@ class Distillation(Penalty):
 
     needs_old_heads = True
 
-    def __init__(self, weight: float = 1.0, temperature: float = 2.0) -> None:
-        require_weight("weight", weight)
-        require_positive("temperature", temperature)
+    def __init__(self, weight: NonNegative = 1.0, temperature: Positive = 2.0) -> None:
         self.weight = weight
         self.temperature = temperature
 

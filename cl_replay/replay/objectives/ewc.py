@@ -1,14 +1,14 @@
 """From "Overcoming catastrophic forgetting in neural networks", and its online form from "Progress & Compress"."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require
 from cl_replay.replay.objectives.base import QuadraticPenalty
 from cl_replay.replay.objectives.sample_gradients import sample_gradients
 from cl_replay.replay.parts.access import Tensors, View
+from cl_replay.settings.type_checks import NonNegative, Range
 
 
 class EWC(QuadraticPenalty):
@@ -24,12 +24,11 @@ class EWC(QuadraticPenalty):
 
     def __init__(
         self,
-        weight: float = 1.0,
-        decay: float | None = None,
+        weight: NonNegative = 1.0,
+        decay: Annotated[float | None, Range(at_least=0, at_most=1)] = None,
         fisher: Literal["sampled", "empirical", "weighted"] = "sampled",
     ) -> None:
         super().__init__(weight)
-        require(decay is None or 0 <= decay <= 1, f"objective.decay runs from 0 to 1, not {decay}")
         self.decay, self.fisher = decay, fisher
 
     def after_task(self, view: View) -> None:

@@ -4,9 +4,10 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity
 
 from cl_replay.errors import require
-from cl_replay.replay.objectives.base import Penalty, require_weight
+from cl_replay.replay.objectives.base import Penalty
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Outputs
+from cl_replay.settings.type_checks import NonNegative
 
 
 class FeatureDistillation(Penalty):
@@ -18,8 +19,7 @@ class FeatureDistillation(Penalty):
 
     needs_teacher = needs_features = True
 
-    def __init__(self, weight: float = 1.0) -> None:
-        require_weight("weight", weight)
+    def __init__(self, weight: NonNegative = 1.0) -> None:
         self.weight = weight
 
     def penalty(self, batch: Outputs) -> Tensor | float:

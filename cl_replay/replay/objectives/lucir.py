@@ -1,15 +1,18 @@
 """From "Learning a Unified Classifier Incrementally via Rebalancing"."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, cross_entropy, normalize
 
 from cl_replay.errors import require
-from cl_replay.replay.objectives.base import Objective, mean_where, require_new_classes, require_weight
+from cl_replay.replay.objectives.base import Objective, mean_where, require_new_classes
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Outputs, Step, Tensors, View
 from cl_replay.replay.readouts.nearest_mean import mean_directions
 from cl_replay.replay.updates.base import Update
+from cl_replay.settings.type_checks import NonNegative, PositiveInt, Range
 
 
 class LUCIR(Objective, Update):
@@ -23,9 +26,12 @@ class LUCIR(Objective, Update):
 
     needs_teacher = has_cross_entropy = True
 
-    def __init__(self, weight: float = 5.0, margin: float = 0.5, negatives: int = 2) -> None:
-        require_weight("weight", weight)
-        require(0 <= margin <= 2 and negatives > 0, "LUCIR's margin runs from 0 to 2, and negatives from 1")
+    def __init__(
+        self,
+        weight: NonNegative = 5.0,
+        margin: Annotated[float, Range(at_least=0, at_most=2)] = 0.5,
+        negatives: PositiveInt = 2,
+    ) -> None:
         self.weight, self.margin, self.negatives = weight, margin, negatives
 
     def before_task(self, view: View) -> Tensors:

@@ -7,8 +7,9 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay.common.devices import send
 from cl_replay.errors import require
-from cl_replay.replay.objectives.base import Objective, require_positive
+from cl_replay.replay.objectives.base import Objective
 from cl_replay.replay.parts.access import Batch, Outputs, Step
+from cl_replay.settings.type_checks import Positive
 
 
 class Mixup(Objective):
@@ -20,8 +21,7 @@ class Mixup(Objective):
 
     has_cross_entropy = True
 
-    def __init__(self, alpha: float = 0.2) -> None:
-        require_positive("alpha", alpha)
+    def __init__(self, alpha: Positive = 0.2) -> None:
         self.alpha = alpha
 
     def change_batch(self, batch: Batch, step: Step) -> Batch:
@@ -39,5 +39,6 @@ class Mixup(Objective):
         # With a head for each task, the other row's label is scored by its own head.
         others = batch.step.network.mask(batch.unmasked, batch.columns["mixup task"])
         share = batch.columns["mixup share"][0]
-        own, other = cross_entropy(batch.logits, batch.y), cross_entropy(others, batch.columns["mixup y"])
-        return share * own + (1 - share) * other
+        return share * cross_entropy(batch.logits, batch.y) + (1 - share) * cross_entropy(
+            others, batch.columns["mixup y"]
+        )

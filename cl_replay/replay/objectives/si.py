@@ -1,8 +1,9 @@
 """From "Continual Learning Through Synaptic Intelligence"."""
 
-from cl_replay.replay.objectives.base import QuadraticPenalty, require_positive
+from cl_replay.replay.objectives.base import QuadraticPenalty
 from cl_replay.replay.parts.access import Step, Tensors, View
 from cl_replay.replay.updates.base import Update
+from cl_replay.settings.type_checks import NonNegative, Positive
 
 
 class SI(QuadraticPenalty, Update):
@@ -13,9 +14,8 @@ class SI(QuadraticPenalty, Update):
         damping: Added to a parameter's squared change over a task, by which its share is divided: the paper's xi.
     """
 
-    def __init__(self, weight: float = 0.1, damping: float = 0.1) -> None:
+    def __init__(self, weight: NonNegative = 0.1, damping: Positive = 0.1) -> None:
         super().__init__(weight)
-        require_positive("damping", damping)
         self.damping = damping
 
     def before_task(self, view: View) -> Tensors:

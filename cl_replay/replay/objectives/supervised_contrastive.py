@@ -1,16 +1,17 @@
 """The loss of "Supervised Contrastive Replay"."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from cl_replay.errors import require
-from cl_replay.replay.objectives.base import Objective, require_positive
+from cl_replay.replay.objectives.base import Objective
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Outputs
 from cl_replay.replay.readouts import Head
+from cl_replay.settings.type_checks import Positive, Range
 
 
 class SupervisedContrastive(Objective):
@@ -23,9 +24,9 @@ class SupervisedContrastive(Objective):
 
     needs_features = needs_augmentation = True
 
-    def __init__(self, temperature: float = 0.1, width: int = 128) -> None:
-        require_positive("temperature", temperature)
-        require(0 < width <= 65_536, f"objective.width runs from 1 to 65,536, not {width}")
+    def __init__(
+        self, temperature: Positive = 0.1, width: Annotated[int, Range(above=0, at_most=65_536)] = 128
+    ) -> None:
         self.temperature, self.width = temperature, width
 
     def build(self, network: Any) -> nn.Module:

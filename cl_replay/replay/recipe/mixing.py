@@ -9,14 +9,9 @@ import torch
 from torch import Tensor
 
 
-def union(new: int, memory: int, batch_size: int, rng: torch.Generator) -> list[Tensor]:
-    """Every row once."""
-    return _cut(torch.randperm(new + memory, generator=rng), batch_size)
-
-
-def repeat(new: int, memory: int, batch_size: int, rng: torch.Generator) -> list[Tensor]:
-    """Every new row once, and the memory as many whole times as it fits into the new data, at least once."""
-    rows = torch.cat([torch.arange(new), torch.arange(new, new + memory).repeat(max(1, new // memory))])
+def shuffled(new: int, memory: int, batch_size: int, rng: torch.Generator, repeats: int) -> list[Tensor]:
+    """Every new row once, and every row of the memory `repeats` times."""
+    rows = torch.cat([torch.arange(new), torch.arange(new, new + memory).repeat(repeats)])
     return _cut(rows[torch.randperm(len(rows), generator=rng)], batch_size)
 
 

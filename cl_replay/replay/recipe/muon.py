@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from cl_replay.errors import require
+from cl_replay.settings.type_checks import NonNegative, Range, checked
 
 # The published quintic, which pushes all singular values towards 1.
 LINEAR, CUBIC, QUINTIC = 3.4445, -4.775, 2.0315
@@ -29,14 +30,15 @@ class ConvMuon(Optimizer):
         bfloat16: Orthogonalise in that precision, as the original does. It is quicker where the hardware has it.
     """
 
+    @checked
     def __init__(
         self,
         params: Iterable[Any],
-        lr: float = 0.1,
-        momentum: float = 0.9,
-        weight_decay: float = 0.0,
-        conv_step: float = 0.5,
-        conv_momentum: float = 0.8,
+        lr: NonNegative = 0.1,
+        momentum: NonNegative = 0.9,
+        weight_decay: NonNegative = 0.0,
+        conv_step: NonNegative = 0.5,
+        conv_momentum: Annotated[float, Range(at_least=0, below=1)] = 0.8,
         bfloat16: bool = False,
     ) -> None:
         settings = {
@@ -45,11 +47,9 @@ class ConvMuon(Optimizer):
             "weight_decay": weight_decay,
             "conv_step": conv_step,
             "conv_momentum": conv_momentum,
+            "bfloat16": bfloat16,
         }
-        for name, value in settings.items():
-            require(value >= 0, f"ConvMuon's {name} must be 0 or more, not {value}")
-        require(conv_momentum < 1, f"ConvMuon's conv_momentum must be below 1, not {conv_momentum}")
-        super().__init__(params, settings | {"bfloat16": bfloat16})
+        super().__init__(params, settings)
 
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -60,11 +60,12 @@ class ConvMuon(Optimizer):
         for group in self.param_groups:
             # Convolutions of one shape are turned together, and all other parameters descend together.
             by_kind = defaultdict(list)
-            for parameter in (each for each in group["params"] if each.grad is not None):
-                by_kind[parameter.shape if _is_convolution(parameter) else None].append(parameter)
-            for shape, own in by_kind.items():
+            for parameter in group["params"]:
+                if parameter.grad is not None:
+                    by_kind[parameter.shape if _is_convolution(parameter) else None].append(parameter)
+            for shape, parameters in by_kind.items():
                 move = _turn if shape else _descend
-                move(own, [each.grad for each in own], list(map(self._velocity, own)), group)
+                move(parameters, [each.grad for each in parameters], list(map(self._velocity, parameters)), group)
         return loss
 
     def _velocity(self, parameter: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from cl_replay.errors import UsageError, require, require_choice
 from cl_replay.replay.recipe import mixing
 from cl_replay.replay.recipe.muon import ConvMuon
 from cl_replay.settings.description import import_object
-from cl_replay.settings.type_checks import check_argument
+from cl_replay.settings.type_checks import Positive, PositiveInt, Range, check_argument
 
 
 @dataclass(frozen=True)
@@ -41,32 +41,27 @@ class Recipe:
         backbone_lr: A learning rate of its own for the backbone. `lr` is then that of the heads.
     """
 
-    epochs: int = 30
-    batch_size: int = 128
+    epochs: PositiveInt = 30
+    batch_size: PositiveInt = 128
     optimizer: str = "SGD"
     lr: float = 0.05
     momentum: float = 0.9
     weight_decay: float = 1e-4
     optimizer_args: dict[str, Any] = field(default_factory=dict)
     keep_optimizer_state: bool = False
-    decay_at: tuple[int, ...] = (20,)
-    decay: float = 0.1
+    decay_at: Annotated[tuple[int, ...], Range(above=0)] = (20,)
+    decay: Positive = 0.1
     scheduler: str | None = None
     scheduler_args: dict[str, Any] = field(default_factory=dict)
     scheduler_interval: Literal["epoch", "step"] = "epoch"
     mixing: Literal["union", "repeat", "share"] = "union"
-    memory_share: float = 0.5
+    memory_share: Annotated[float, Range(above=0, below=1)] = 0.5
     batch_norm: Literal["update", "frozen"] = "update"
-    backbone_lr: float | None = None
+    backbone_lr: Annotated[float | None, Range(at_least=0)] = None
 
     def __post_init__(self) -> None:
         for each in fields(Recipe):
             check_argument(Recipe, each.name, getattr(self, each.name))
-        for name in ("epochs", "batch_size", "decay"):
-            require(getattr(self, name) > 0, f"{name} must be above 0, not {getattr(self, name)}")
-        require(all(epoch > 0 for epoch in self.decay_at), f"decay_at counts from 1: {self.decay_at}")
-        require(self.backbone_lr is None or self.backbone_lr >= 0, "backbone_lr must be 0 or more")
-        require(0 < self.memory_share < 1, f"memory_share must lie between 0 and 1, not {self.memory_share}")
         require(self.mixing != "share" or self.batch_size > 1, "mixing 'share' needs a batch_size above 1")
         if self.scheduler is None:
             unused = self.scheduler_args or self.scheduler_interval == "step"
@@ -84,49 +79,46 @@ class Recipe:
         if self.scheduler is None:
             return []
         notes, default, given = [], type(self)(), self.scheduler_args
-        rates = [given[key] for key in ("max_lr", "base_lr") if key in given]
+        rates = [given[key] for key in _RATES & given.keys()]
         if rates and self.backbone_lr is None and self.lr not in (default.lr, *rates):
             notes.append(f"{name}.lr has no effect, because scheduler_args sets the rate.")
-        can_cycle = "cycle_momentum" in inspect.signature(_scheduler_class(self.scheduler)).parameters
+        can_cycle = _accepted(_scheduler_class(self.scheduler), cycle_momentum=True)
         if can_cycle and given.get("cycle_momentum", True) and self.momentum != default.momentum:
             notes.append(f"{name}.momentum has no effect until scheduler_args sets cycle_momentum to false.")
         return notes
 
     def batches(self, new: int, memory: int, rng: torch.Generator) -> list[Tensor]:
         """One epoch, as row numbers: the new samples come first, then the replayed ones."""
-        if self.mixing == "union" or not new or not memory:
-            return mixing.union(new, memory, self.batch_size, rng)
-        if self.mixing == "repeat":
-            return mixing.repeat(new, memory, self.batch_size, rng)
-        return mixing.share(new, memory, self.batch_size, rng, self.memory_share)
+        if self.mixing == "share" and new and memory:
+            return mixing.share(new, memory, self.batch_size, rng, self.memory_share)
+        repeats = max(1, new // memory) if self.mixing == "repeat" and memory else 1
+        return mixing.shuffled(new, memory, self.batch_size, rng, repeats)
 
     def build_optimizer(self, parameters: Iterable[Any], fuse: bool = False) -> Optimizer:
         cls = _find("optimizer", self.optimizer, {**vars(torch.optim), "ConvMuon": ConvMuon}, Optimizer)
-        accepted = inspect.signature(cls).parameters
-        offered: dict[str, Any] = {"momentum": self.momentum, "weight_decay": self.weight_decay}
+        arguments = _accepted(cls, momentum=self.momentum, weight_decay=self.weight_decay)
         if fuse and cls in _FUSABLE and not self.optimizer_args.keys() & {"foreach", "dampening"}:
-            offered["fused"] = True
-        arguments = {name: value for name, value in offered.items() if name in accepted}
+            arguments["fused"] = True
         optimizer = cls(parameters, **{"lr": self.lr, **arguments, **self.optimizer_args})
         if cls is torch.optim.SGD and "fused" in arguments and optimizer.defaults["momentum"]:
             # Fused SGD crashes on a parameter whose first gradient comes late. Zeros give the same steps.
-            for parameter in (each for group in optimizer.param_groups for each in group["params"]):
-                optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
+            for group in optimizer.param_groups:
+                for parameter in group["params"]:
+                    optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
         return optimizer
 
     def build_scheduler(self, optimizer: Optimizer, steps_per_epoch: int) -> LRScheduler:
         if self.scheduler is None:
             return MultiStepLR(optimizer, self.decay_at, self.decay)
-        cls = _scheduler_class(self.scheduler)
-        accepted = inspect.signature(cls).parameters
+        cls, groups = _scheduler_class(self.scheduler), optimizer.param_groups
         length = self.epochs * (steps_per_epoch if self.scheduler_interval == "step" else 1)
-        lengths = {name: length for name in ("T_max", "total_steps") if name in accepted}
-        peak = {"max_lr": self.lr} if cls is OneCycleLR else {}
-        arguments = {**lengths, **peak, **self.scheduler_args}
+        arguments = _accepted(cls, T_max=length, total_steps=length) | self.scheduler_args
+        if cls is OneCycleLR:
+            arguments.setdefault("max_lr", self.lr)
         # Schedules that set the rate outright would give the backbone that of the heads.
-        for name in {"max_lr", "base_lr"} & arguments.keys() if len(optimizer.param_groups) > 1 else ():
-            if not isinstance(arguments[name], list):
-                arguments[name] = [arguments[name] * group["lr"] / self.lr for group in optimizer.param_groups]
+        for name in _RATES & arguments.keys():
+            if len(groups) > 1 and not isinstance(arguments[name], list):
+                arguments[name] = [arguments[name] * group["lr"] / self.lr for group in groups]
         return cls(optimizer, **arguments)
 
 
@@ -134,10 +126,10 @@ class Recipe:
 class ReviewRecipe(Recipe):
     """A recipe whose defaults are the paper's for review stages."""
 
-    batch_size: int = 64
+    batch_size: PositiveInt = 64
     lr: float = 0.001
     weight_decay: float = 1e-3
-    decay_at: tuple[int, ...] = (12, 24)
+    decay_at: Annotated[tuple[int, ...], Range(above=0)] = (12, 24)
     batch_norm: Literal["update", "frozen"] = "frozen"
 
 
@@ -149,6 +141,12 @@ def step_schedule(scheduler: LRScheduler, loss: Any) -> None:
 
 
 _FUSABLE = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW)
+_RATES = {"max_lr", "base_lr"}
+
+
+def _accepted(cls: type, **offered: Any) -> dict[str, Any]:
+    """Those of the offered arguments that the class takes."""
+    return {name: offered[name] for name in inspect.signature(cls).parameters if name in offered}
 
 
 def _scheduler_class(name: str) -> Any:

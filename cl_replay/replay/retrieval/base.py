@@ -1,13 +1,12 @@
 """What a retrieval is, and the plain one."""
 
 from abc import abstractmethod
-from typing import Literal
+from typing import Annotated, Literal
 
 from cl_replay.errors import require
 from cl_replay.replay.part import Combination, Part
 from cl_replay.replay.parts.access import Batch, Step
-
-MOST_STEPS = 1000
+from cl_replay.settings.type_checks import PositiveInt, Range
 
 
 class Retrieval(Part):
@@ -23,9 +22,12 @@ class Retrieval(Part):
     needs_network = True
     """Whether `pick` does more than draw at random, which only a `Classifier` can serve."""
 
-    def __init__(self, samples: int = 10, steps: int = 1, loss: Literal["mean", "sum"] = "mean") -> None:
-        require(samples > 0, f"retrieval.samples must be above 0, not {samples}")
-        require(0 < steps <= MOST_STEPS, f"retrieval.steps runs from 1 to {MOST_STEPS:,}, not {steps}")
+    def __init__(
+        self,
+        samples: PositiveInt = 10,
+        steps: Annotated[int, Range(above=0, at_most=1000)] = 1,
+        loss: Literal["mean", "sum"] = "mean",
+    ) -> None:
         self.samples, self.steps, self.loss = samples, steps, loss
 
     @abstractmethod

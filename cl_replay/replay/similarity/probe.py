@@ -29,8 +29,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any) -> Any:
     """The model's answer, with `weights` in place of its own of the same names."""
-    own = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
-    stand_ins = {own[name]: value for name, value in weights.items()}
+    present = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
+    stand_ins = {present[name]: value for name, value in weights.items()}
     # torch's own tying would leave the stand-ins in a layer that the model holds twice.
     places = {
         name: stand_ins[value]
@@ -155,11 +155,9 @@ class LastLayerProbe(NetworkProbe):
     def gradient(self, task: int) -> Tensor:
         if not self.shared:
             heads = [self._last_layer(next(iter(self.batches(each))))[0] for each in self.tasks]
-            own = set(nn.ModuleList(heads).parameters())
-            # A model that is one linear layer shares just that.
-            self.shared = [each for each in self.model.parameters() if each not in own] or list(
-                heads[0].parameters()
-            )
+            in_heads = set(nn.ModuleList(heads).parameters())
+            below = [each for each in self.model.parameters() if each not in in_heads]
+            self.shared = below or list(heads[0].parameters())  # A model that is one linear layer shares just that.
         return super().gradient(task)
 
     def _last_layer(self, sized: tuple[Any, int]) -> tuple[nn.Module, Tensor]:

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 from cl_replay.errors import require, require_tasks
 from cl_replay.replay.orders import OldestFirst, RandomOrder, ReviewOrder
 from cl_replay.replay.plan import Context, Plan, Strategy
 from cl_replay.replay.similarity import Similarity
+from cl_replay.settings.type_checks import Range
 
 
 class Hybrid(Strategy):
@@ -30,12 +31,11 @@ class Hybrid(Strategy):
         self,
         similarity: Similarity | None = None,
         threshold: float | None = None,
-        max_reviews: int | None = None,
+        max_reviews: Annotated[int | None, Range(at_least=0)] = None,
         order: ReviewOrder = OldestFirst(),
         at_tasks: Sequence[int] | None = None,
         reviews: Literal["last", "first", "never"] | None = None,
     ) -> None:
-        require(max_reviews is None or max_reviews >= 0, f"max_reviews must be 0 or more, not {max_reviews}")
         require(threshold is None or not math.isnan(threshold), "threshold must be a number, not NaN")
         self.similarity = similarity
         self.threshold = threshold

@@ -6,10 +6,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from cl_replay.errors import require
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Step
 from cl_replay.replay.updates.base import Update
+from cl_replay.settings.type_checks import PositiveInt
 
 
 class AGEM(Update):
@@ -21,8 +21,7 @@ class AGEM(Update):
             undo the first projection. With plain SGD, as in the paper, the two settings are the same.
     """
 
-    def __init__(self, samples: int = 256, projects: Literal["step", "gradient"] = "step") -> None:
-        require(samples > 0, f"update.samples must be above 0, not {samples}")
+    def __init__(self, samples: PositiveInt = 256, projects: Literal["step", "gradient"] = "step") -> None:
         self.samples, self.projects = samples, projects
 
     def gradient(self, step: Step) -> None:

@@ -1,11 +1,14 @@
 """From "Improving Online Continual Learning Performance and Stability with Temporal Ensembles"."""
 
+from typing import Annotated
+
 import torch
 
 from cl_replay.errors import require
 from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Step, Tensors
 from cl_replay.replay.updates.base import Update, move_towards
+from cl_replay.settings.type_checks import Range
 
 TOTAL = "total weight"
 
@@ -19,8 +22,7 @@ class WeightAverage(Update):
         decay: The weights of `k` steps ago count `decay ** k` times as much as the latest.
     """
 
-    def __init__(self, decay: float = 0.99) -> None:
-        require(0 <= decay < 1, f"update.decay must be from 0 to below 1, not {decay}")
+    def __init__(self, decay: Annotated[float, Range(at_least=0, below=1)] = 0.99) -> None:
         self.decay = decay
 
     def after_step(self, step: Step) -> None:

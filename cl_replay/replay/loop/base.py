@@ -1,0 +1,97 @@
+"""What `ReplayLoop` and the Avalanche plugin have in common: the model and the training step are the user's."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from cl_replay.common.seeding import generator, resolve_seed
+from cl_replay.errors import require
+from cl_replay.replay.buffers import Buffer, PerClass
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.plan import Strategy
+from cl_replay.replay.retrieval import Retrieval
+from cl_replay.replay.similarity import Probe
+from cl_replay.replay.similarity.probe import LastLayerProbe, sized_batches
+
+MANY_CLASSES = 10
+ClassNumbers = dict[Hashable, int]
+"""The number that a buffer gets for each class. A class is a head and a label."""
+
+
+class ReplayBase:
+    """Holds the learner, and checks the seed, the retrieval and the classes that the user's code gives it."""
+
+    def __init__(self, strategy: Strategy, buffer: Buffer, seed: int | None, retrieval: Retrieval | None) -> None:
+        super().__init__()
+        self.learner = Learner(strategy, buffer, resolve_seed(seed))
+        self.memory, self.plans = self.learner.memory, self.learner.plans
+        self.retrieval = retrieval
+        self._class_numbers: ClassNumbers = {}
+        self._initial_weights: dict[str, Tensor] = {}
+        # Only `seed_everything` leaves a record of the user's seed, against which the global one can be checked.
+        if (
+            seed is None
+            and "transformers.trainer" in sys.modules
+            and os.getenv("PL_GLOBAL_SEED") != str(self.memory.seed)
+        ):
+            warnings.warn(
+                f"this run takes the global seed, {self.memory.seed}, which a Hugging Face Trainer resets when it "
+                "is built: pass seed= here and to TrainingArguments",
+                stacklevel=4,
+            )
+        if retrieval is None:
+            return
+        require(self.memory.buffer.is_online, "here a retrieval needs an online buffer, such as OnlineReservoir")
+        require(
+            not retrieval.needs_network and retrieval.loss == "mean",
+            "here the training step is not ours, so the retrieval must be Uniform, with one mean loss",
+        )
+        if not (strategy.replays and strategy.learns_in_turn):
+            warnings.warn(
+                f"retrieval= has no effect, since {type(strategy).__name__} adds no memory to new batches",
+                stacklevel=4,
+            )
+
+    def _numbering(self) -> ClassNumbers:
+        """An online buffer remembers its classes' numbers. For any other, each task numbers them afresh."""
+        return {} if self.memory.slots is None else self._class_numbers
+
+    def _store_task(self, labels: Tensor, probe: Probe, old_labels: Callable[[int], Tensor]) -> None:
+        self.learner.store(labels, probe, old_labels)
+        # `PerClass` has no capacity, so whole-number regression targets let it keep all.
+        classes, kept = len(labels.unique()), self.memory.sizes[-1]
+        if isinstance(self.memory.buffer, PerClass) and classes > MANY_CLASSES and kept > len(labels) / 2:
+            warnings.warn(
+                f"the buffer PerClass keeps {kept:,} of this task's {len(labels):,} samples, since it finds "
+                f"{classes:,} classes: if the targets are not classes, use TaskBalanced or Reservoir",
+                stacklevel=2,
+            )
+
+
+def probe_of(
+    model: nn.Module, loss: Callable[[Any], Tensor], sets: Sequence[Any], collate: Any, batch_size: int
+) -> Probe:
+    """Measures the model on `sets`, which has the samples that each task may use."""
+    tasks = [task for task, data in enumerate(sets) if len(data)]
+    return LastLayerProbe(
+        model, lambda task, size: sized_batches(sets[task], size, collate), loss, tasks, batch_size
+    )
+
+
+def online_steps(
+    learner: Learner, stage: list[int], retrieval: Retrieval, new: Tensor
+) -> Iterator[list[list[int]]]:
+    """For each step on a batch of `new` positions, the task and position of each sample to replay."""
+    slots: Any = learner.memory.slots
+    allowed = np.flatnonzero(np.isin(slots.tasks, stage if learner.strategy.replays else []))
+    # Seeded by the batch too, since a later epoch leaves the memory as it is.
+    rng = generator(learner.memory.seed, "retrieval", slots.seen, *new.tolist())
+    for _ in range(retrieval.steps):
+        chosen = allowed[torch.randperm(len(allowed), generator=rng)[: retrieval.samples].numpy()]
+        yield slots.held[:2, chosen].T.tolist()
