@@ -1,8 +1,9 @@
 """Brings what earlier releases stored up to today's formats. No other code knows that those formats existed."""
 
+import copy
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,32 +43,25 @@ def settings(stored: Any, replaces_new_defaults: bool = False) -> Any:
 
     With `replaces_new_defaults`, they are today's settings for a sweep that an earlier release began.
     """
-    if isinstance(stored, list):
-        return [settings(item, replaces_new_defaults) for item in stored]
-    if not isinstance(stored, dict):
-        return stored
-    stored = {key: settings(item, replaces_new_defaults) for key, item in stored.items()}
-    if _our_class(stored) in MOVED:
-        stored["class_path"] = MOVED[_our_class(stored)]
-    for name, (earlier, today) in EARLIER_DEFAULTS.get(_our_class(stored), {}).items():
-        arguments = stored.setdefault("init_args", {})
-        if name not in arguments or (replaces_new_defaults and arguments[name] == today):
-            arguments[name] = earlier
+    stored = copy.deepcopy(stored)
+    for kind, described in _our_objects(stored):
+        described["class_path"] = MOVED.get(kind, described["class_path"])
+        for name, (earlier, today) in EARLIER_DEFAULTS.get(kind, {}).items():
+            arguments = described.setdefault("init_args", {})
+            if name not in arguments or (replaces_new_defaults and arguments[name] == today):
+                arguments[name] = earlier
     return stored
 
 
 def without_added_defaults(value: Any) -> Any:
     """Settings or a config as the first release would have written them, so that all releases' compare equal."""
-    if isinstance(value, list):
-        return list(map(without_added_defaults, value))
-    if not isinstance(value, dict):
-        return value
-    value = {key: without_added_defaults(item) for key, item in value.items()}
-    for flag, default in ADDED_DEFAULTS.items() if _our_class(value) else ():
-        name = flag.rpartition(".")[2]
-        given = value.get("init_args", {}).get(name)
-        if given == default or (isinstance(given, dict) and _our_class(given) == default):
-            del value["init_args"][name]
+    value = copy.deepcopy(value)
+    for _, described in _our_objects(value):
+        arguments = described.get("init_args", {})
+        for flag, default in ADDED_DEFAULTS.items():
+            name = flag.rpartition(".")[2]
+            if default in (arguments.get(name), _our_class(arguments.get(name))):
+                del arguments[name]
     return value
 
 
@@ -80,9 +74,20 @@ def results(stored: Stored) -> Stored:
     return stored if stored.get("revision", 0) > 1 else stored | {"settings": settings(stored["settings"])}
 
 
-def _our_class(described: Stored) -> str:
-    path = str(described.get("class_path"))
-    return path.rpartition(".")[2] if path.startswith("cl_replay.") else ""
+def _our_class(value: Any) -> str | None:
+    match value:
+        case {"class_path": str(path)} if path.startswith("cl_replay."):
+            return path.rpartition(".")[2]
+    return None
+
+
+def _our_objects(value: Any) -> Iterator[tuple[str, Stored]]:
+    """The description of each object of one of our classes, at any depth, with that class's name."""
+    if kind := _our_class(value):
+        yield kind, value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _our_objects(item)
 
 
 # Checkpoints.
@@ -115,14 +120,17 @@ def _from_format_1(saved: Stored) -> None:
         task: (kept[task] if task < len(kept) else torch.arange(len(x)), {"recorded": x})
         for task, x in (teacher["recorded"] if teacher else {}).items()
     }
-    saved |= {"content": {}, "initial_weights": {}, "layout": json.dumps(saved.get("layout"))}
-    saved["method"] = {"states": {}, "fitted": {}}
-    saved["method_constants"] = {"stored_columns": stored, "task_columns": recorded, "teacher": None}
+    saved |= {
+        "content": {},
+        "initial_weights": {},
+        "layout": json.dumps(saved.get("layout")),
+        "method": {"states": {}, "fitted": {}},
+        "method_constants": {"stored_columns": stored, "task_columns": recorded, "teacher": None},
+    }
 
 
 def _from_format_3(saved: Stored) -> None:
     """Format 2 differs from it only in lacking some fields."""
-    content = saved["content"]
     saved["settings"] = settings(json.loads(_OBJECT_DIGEST.sub(INCOMPARABLE, json.dumps(saved["settings"]))))
     saved["layout"], count = _OBJECT_DIGEST.subn(INCOMPARABLE, saved.get("layout", "null"))
     if count:
@@ -130,25 +138,27 @@ def _from_format_3(saved: Stored) -> None:
     saved.setdefault("buffer", saved["settings"]["model"]["init_args"].get("buffer"))
     saved["history"] = json.dumps({"revision": 0} | json.loads(saved["history"]))
     # Code and folders were digested in another way, so only those of single files still compare.
-    saved["content"] = {x: digest for x, digest in content.items() if x.endswith("weights") and "-" not in digest}
+    saved["content"] = {
+        x: digest for x, digest in saved["content"].items() if x.endswith("weights") and "-" not in digest
+    }
     saved["network"] = {name: saved.pop(name, None) for name in ("blueprint", "frozen_parameters", "frozen_layers")}
     saved.pop("frozen", None)
     if constants := saved.pop("method_constants", None):
-        stored = list(constants["stored_columns"].items())
+        stored = constants["stored_columns"].items()
         if by_slot := constants.get("slot_columns"):
             tasks, positions, _ = saved["memory"]["slots"]["held"]
             stored = [(tasks, (positions, by_slot))]
         saved["method"] |= {
             "states": saved["method"]["states"] | constants.get("readout_states", {}),
             "stored_columns": _columns(stored),
-            "task_columns": _columns(list(constants["task_columns"].items())),
+            "task_columns": _columns(constants["task_columns"].items()),
             "held_out": constants.get("held_out", {}),
             "teacher": constants["teacher"],
         }
     saved["format"] = 4
 
 
-def _columns(by_task: list[tuple[Any, tuple[Any, Stored]]]) -> list[Stored]:
+def _columns(by_task: Iterable[tuple[Any, tuple[Any, Stored]]]) -> list[Stored]:
     """They were held for each task, or for each slot of an online buffer."""
     return [{"keys": task * TASK_STRIDE + positions, "values": values} for task, (positions, values) in by_task]
 
@@ -189,8 +199,7 @@ def is_same_run(
 
 def stored_memory(content: Stored) -> Stored:
     """A `memory.pt`. Formats 1 and 2 held no ids and no lazy images."""
-    no_ids = {"ids": 0 * content["y"], "trained_ids": content["y"][:0]}
-    return {"file_sizes": None, **no_ids, **content}
+    return {"file_sizes": None, "ids": 0 * content["y"], "trained_ids": content["y"][:0], **content}
 
 
 def loop_state(state: Stored) -> Stored:

@@ -16,12 +16,6 @@ Changes = dict[str, tuple[Any, Any]]
 WEIGHTS_FILE = "model.backbone.weights"
 
 
-def check_data(saved: RunState, source: Any, fingerprint: str) -> None:
-    before = saved.arguments("data").get("source")
-    cause = f"data.source was {before!r} and is now {source!r}" if before != source else "its content has changed"
-    require(saved.fingerprint in (None, fingerprint), f"the data differs from the checkpoint's: {cause}")
-
-
 def check_layer_names(saved: Iterable[str], built: Iterable[str]) -> None:
     """Of two state dicts. An extension would leave a renamed layer with its random weights."""
     old, new = ({name for name in names if name.startswith("network.backbone.")} for names in (saved, built))
@@ -32,37 +26,42 @@ def check_layer_names(saved: Iterable[str], built: Iterable[str]) -> None:
         )
 
 
-def check_for_inference(saved: RunState, settings: dict[str, Any]) -> None:
-    """`settings` may hold just the model or the data."""
+def check_for_inference(saved: RunState, settings: dict[str, Any], fingerprint: str | None = None) -> None:
+    """`settings` may hold just the model, or just the data, whose `fingerprint` is then needed too."""
     changed = _changed_settings(saved, settings)
     changed.pop(WEIGHTS_FILE, None)  # The checkpoint's weights replace them.
     _refuse({name: pair for name, pair in changed.items() if name.startswith(NEEDED_TO_PREDICT)})
+    if fingerprint:
+        _check_data(saved, settings, fingerprint)
 
 
 def check_for_training(
-    saved: RunState, settings: dict[str, Any], content: dict[str, str], accepts_new_code: bool
+    saved: RunState, settings: dict[str, Any], fingerprint: str, content: dict[str, str], accepts_new_code: bool
 ) -> list[str]:
     """Returns the changes that are allowed: those of a fork, and those of code if they are accepted."""
     changed, may_change = _changed_settings(saved, settings), FORKS_MAY_CHANGE if saved.is_fork_point else ()
-    if WEIGHTS_FILE in saved.content and WEIGHTS_FILE in content:
+    before = saved.content
+    if WEIGHTS_FILE in before and WEIGHTS_FILE in content:
         changed.pop(WEIGHTS_FILE, None)  # Its digest vouches for it, so the file may move.
-    _refuse({name: pair for name, pair in changed.items() if not name.startswith(may_change)})
+    _refuse(outside(changed, may_change))
     # A file that is gone has no digest now, and is not needed.
-    digests = {name: (saved.content.get(name), now) for name, now in content.items()}
-    digests = {name: pair for name, pair in digests.items() if not name.startswith(tuple(changed))}
-    if unrecorded := [name for name, (before, _) in digests.items() if before is None]:
+    content = outside(content, changed)
+    if unrecorded := content.keys() - before:
         warnings.warn(
-            f"the code or files of {', '.join(unrecorded)} cannot be compared, since the checkpoint has no digest "
-            "of them: going on as if they were the same",
+            f"the code or files of {', '.join(sorted(unrecorded))} cannot be compared, since the checkpoint has no "
+            "digest of them: going on as if they were the same",
             stacklevel=2,
         )
-    edited = [name for name, (old, new) in digests.items() if old not in (None, new) and UNKNOWN not in (old, new)]
-    refused = [name for name in edited if not name.startswith(may_change)]
+    edited = {
+        name: now for name, now in content.items() if now != UNKNOWN and before.get(name, now) not in (now, UNKNOWN)
+    }
+    refused = outside(edited, may_change)
     require(
         accepts_new_code or not refused,
         f"the code or files of {', '.join(refused)} differ from the checkpoint's: restore them, or go on with "
         "--accept_changed_code true (model.accept_changed_code = True), which the results then record",
     )
+    _check_data(saved, settings, fingerprint)
     return [*changed, *edited]
 
 
@@ -83,12 +82,22 @@ def check_fork(saved: RunState, learner: Learner) -> None:
     )
 
 
+def outside(by_setting: dict[str, Any], settings: Iterable[str]) -> dict[str, Any]:
+    """Without these settings, and all that lies below them."""
+    return {name: value for name, value in by_setting.items() if not name.startswith(tuple(settings))}
+
+
+def _check_data(saved: RunState, settings: dict[str, Any], fingerprint: str) -> None:
+    before, now = saved.arguments("data").get("source"), settings["data"]["init_args"].get("source")
+    cause = f"data.source was {before!r} and is now {now!r}" if before != now else "its content has changed"
+    require(saved.fingerprint in (None, fingerprint), f"the data differs from the checkpoint's: {cause}")
+
+
 def _changed_settings(saved: RunState, settings: dict[str, Any]) -> Changes:
     before = {part: saved.settings[part] for part in settings}
     changed = differences(*map(migrations.without_added_defaults, (before, settings)))
     changed = {name: pair for name, pair in changed.items() if migrations.INCOMPARABLE not in str(pair[0])}
-    # The fingerprint vouches for the data, so it may move.
-    return {name: pair for name, pair in changed.items() if not name.startswith(("data.source", "data.run"))}
+    return outside(changed, ["data.source", "data.run"])  # The fingerprint vouches for the data, so it may move.
 
 
 def _refuse(changed: Changes) -> None:

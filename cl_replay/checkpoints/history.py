@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from more_itertools import padded
+
 from cl_replay.results.metric_table import MATRIX
 from cl_replay.settings.description import REVISION
 
@@ -58,12 +60,9 @@ class History:
     """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
 
     @staticmethod
-    def padded(row: Row | list[float], count: int) -> Row:
+    def padded(row: list[float], count: int) -> Row:
         """With None for NaN, and for the tasks that were not measured."""
-        return [*(None if x is None or math.isnan(x) else x for x in row), *[None] * (count - len(row))]
-
-    def add_flops(self, flops: int | None) -> None:
-        self.train_flops = None if self.train_flops is None or flops is None else self.train_flops + flops
+        return list(padded((None if math.isnan(x) else x for x in row), n=count))
 
     def add_rows(self, measured: dict[str, list[float]], tasks: int) -> None:
         """A task's row of each matrix, by the matrix's name. With none, the task was not evaluated."""
@@ -86,12 +85,13 @@ class History:
         self.during = [each | {"step": each["step"] - during[-1]["step"]} for each in during]  # Steps count anew.
 
 
+@dataclass
 class TrainingClock:
     """Adds wall time to `history.train_seconds`."""
 
-    def __init__(self, history: History) -> None:
-        self.history, self.paused_seconds = history, 0.0
-        self.since = time.perf_counter()
+    history: History
+    paused_seconds: float = 0.0
+    since: float = field(default_factory=time.perf_counter)
 
     def tick(self) -> None:
         now = time.perf_counter()

@@ -20,6 +20,7 @@ from cl_replay.errors import UsageError, require
 
 FORMAT = 4
 KEY, CONFIG, FORK_POINT = "cl_replay", "cl_replay_config", "cl_replay_fork_point"
+NOT_WRITTEN = ("weights", "config", "is_fork_point", "folder")
 
 
 @dataclass
@@ -43,14 +44,15 @@ class RunState:
     """A classifier's, as are `network` and `method`."""
     network: dict[str, Any] = field(default_factory=dict)
     method: dict[str, Any] = field(default_factory=dict)
-    # These three are read from elsewhere in the checkpoint, where Lightning and `label` have put them.
+    # These are known only of a checkpoint that has been read.
     weights: dict[str, Tensor] = field(default_factory=dict)
     config: str | None = None
     is_fork_point: bool = False
+    folder: Path = Path()
 
     def write_into(self, checkpoint: dict[str, Any]) -> None:
         """Adds to what Lightning has saved."""
-        saved = {name: x for name, x in vars(self).items() if name not in ("weights", "config", "is_fork_point")}
+        saved = {name: value for name, value in vars(self).items() if name not in NOT_WRITTEN}
         checkpoint[KEY] = saved | {
             "format": FORMAT,
             "cursor": asdict(self.cursor),
@@ -74,13 +76,20 @@ class RunState:
         require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
         version = checkpoint[KEY]["format"]
         require(version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}")
-        saved = dict(migrations.checkpoint(checkpoint, Path(path).expanduser(), load_file)[KEY])
+        path = Path(path).expanduser()
+        saved = dict(migrations.checkpoint(checkpoint, path, load_file)[KEY])
         del saved["format"]
-        layout = json.loads(saved["layout"])
-        saved["layout"] = layout and Layout(**layout)
-        saved["cursor"], saved["history"] = Cursor(**saved["cursor"]), History(**json.loads(saved["history"]))
-        config, is_fork_point = checkpoint.get(CONFIG), bool(checkpoint.get(FORK_POINT))
-        return cls(**saved, weights=checkpoint["state_dict"], config=config, is_fork_point=is_fork_point)
+        if layout := json.loads(saved.pop("layout")):
+            saved["layout"] = Layout(**layout)
+        saved["cursor"] = Cursor(**saved["cursor"])
+        saved["history"] = History(**json.loads(saved["history"]))
+        return cls(
+            **saved,
+            weights=checkpoint["state_dict"],
+            config=checkpoint.get(CONFIG),
+            is_fork_point=checkpoint.get(FORK_POINT, False),
+            folder=path.parent,
+        )
 
     def arguments(self, part: str) -> dict[str, Any]:
         """Of the `model` or the `data`, as plain data."""

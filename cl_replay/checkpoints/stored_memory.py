@@ -1,6 +1,6 @@
 """What a finished run keeps so that it can be extended: its buffer's samples, and where its test sets were."""
 
-import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from cl_replay.checkpoints import run_state
 from cl_replay.common.hashing import short_hash
 from cl_replay.data import storage
 from cl_replay.data.decoding import Picture
+from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.sources import known_name
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.task_stream import TaskStream
@@ -54,77 +55,50 @@ class StoredMemory:
             return replace(earlier, run_fingerprint=stream.fingerprint)
         positions = [each.unique() for each in kept]
         is_kept = torch.cat([torch.isin(stream.positions(task), each) for task, each in enumerate(positions)])
-        rows = is_kept.nonzero().flatten().to(stream.task_ids.device)
-        settings = {
-            name: value for name, value in describe(stream)["init_args"].items() if name not in OF_EXTENSION
-        }
-        source = settings.get("source")
-        if isinstance(source, str) and not known_name(source) and Path(source).expanduser().exists():
-            settings["source"] = str(Path(source).expanduser().absolute())
-        increment = {
-            "settings": settings,
-            "test_split": stream.summary.splits["test"]["name"],
-            "tests": [fingerprint(test) for test in stream.test[stream.first_task :]],
-        }
-        y, file_sizes = stream.train.y[rows].cpu(), None
+        rows = is_kept.nonzero().flatten()
         if stream.lazy_images is None:
-            x = stream.train.x[rows].cpu()
+            x, file_sizes = stream.train.x[rows].cpu(), None
         else:
-            content, file_sizes = bytearray(), []
-            for picture in stream.lazy_images.select_rows(rows).pictures:
-                content += (own := picture.read())
-                file_sizes.append(len(own))
-            x = torch.from_numpy(np.frombuffer(content, np.uint8))
-        increments = [increment]
-        ids = trained_ids = (
-            id_hashes(stream.ids) if stream.ids else torch.zeros(sum(stream.sizes[stream.first_task :])).long()
-        )
-        trained, tested = hashes([stream.train.x]), hashes([test.x for test in stream.test])
+            files = [picture.read() for picture in stream.lazy_images.select_rows(rows).pictures]
+            x, file_sizes = _as_tensor(files, np.uint8), list(map(len, files))
+        ids = id_hashes(stream.ids) if stream.ids else torch.zeros(sum(stream.sizes[stream.first_task :])).long()
+        increments, trained_ids = [_increment_of(stream)], ids
+        trained, tested = hashes(stream.train.x), hashes(*(test.x for test in stream.test))
         if earlier:
-            increments = [*earlier.increments, *increments]
+            increments = earlier.increments + increments
             trained, tested = torch.cat([earlier.trained, trained]), torch.cat([earlier.tested, tested])
             ids, trained_ids = torch.cat([earlier.ids, ids]), torch.cat([earlier.trained_ids, ids])
-        fingerprints = stream.fingerprint, stream.facts()["source_fingerprint"]
-        seen = trained.unique(), tested.unique()
         return cls(
-            *fingerprints,
-            stream.sizes,
-            positions,
-            x,
-            y,
-            increments,
-            *seen,
-            file_sizes,
-            ids[rows.cpu()],
-            trained_ids.unique(),
-        )
-
-    def without(self, is_removed: Tensor) -> "StoredMemory":
-        stays, sizes = ~is_removed, self.file_sizes
-        x = (
-            self.x[stays]
-            if sizes is None
-            else self.x[stays.repeat_interleave(torch.tensor(sizes, dtype=torch.long))]
-        )
-        return replace(
-            self,
-            positions=self.positions_of(stays),
+            run_fingerprint=stream.fingerprint,
+            source_fingerprint=stream.facts()["source_fingerprint"],
+            sizes=stream.sizes,
+            positions=positions,
             x=x,
-            y=self.y[stays],
-            ids=self.ids[stays],
-            file_sizes=sizes and list(itertools.compress(sizes, stays.tolist())),
+            y=stream.train.y[rows].cpu(),
+            increments=increments,
+            trained=trained.unique(),
+            tested=tested.unique(),
+            file_sizes=file_sizes,
+            ids=ids[rows],
+            trained_ids=trained_ids.unique(),
         )
 
-    def positions_of(self, is_chosen: Tensor) -> list[Tensor]:
-        by_task = is_chosen.split([len(own) for own in self.positions])
-        return [own[chosen] for own, chosen in zip(self.positions, by_task, strict=True)]
+    def keep(self, stays: Tensor) -> None:
+        """Drops the other samples."""
+        by_task = zip(self.positions, stays.split(list(map(len, self.positions))), strict=True)
+        self.positions = [positions[chosen] for positions, chosen in by_task]
+        self.y, self.ids = self.y[stays], self.ids[stays]
+        if self.file_sizes:
+            sizes = torch.tensor(self.file_sizes)
+            stays, self.file_sizes = stays.repeat_interleave(sizes), sizes[stays].tolist()
+        self.x = self.x[stays]
 
-    def pictures(self) -> list[Picture]:
-        return (
-            [Picture.kept(own.numpy().tobytes()) for own in self.x.split(self.file_sizes)]
-            if self.file_sizes
-            else []
-        )
+    def inputs(self, like: Any) -> Any:
+        """The kept samples. Lazy images get the decoder of `like`."""
+        if self.file_sizes is None:
+            return self.x
+        files = self.x.split(self.file_sizes) if self.file_sizes else ()
+        return ImageFiles([Picture.kept(file.numpy().tobytes()) for file in files], like.decoder)
 
     def write(self, path: Path) -> None:
         content = {"format": FORMAT, **vars(self)}
@@ -139,20 +113,41 @@ class StoredMemory:
         return cls(**migrations.stored_memory(content))
 
 
-def count_trained(folder: Path, fingerprint: str | None, x: Tensor) -> int:
-    """How many of these samples the run in `folder` has trained on, as far as its file tells."""
-    kept = StoredMemory.read(folder / FILE) if (folder / FILE).exists() else None
-    is_own = kept and kept.run_fingerprint == fingerprint
-    return int(torch.isin(hashes([x]), kept.trained).sum()) if kept and is_own else 0
+def count_trained(saved: run_state.RunState, x: Tensor) -> int:
+    """How many of these samples the run has trained on, as far as the file beside its checkpoint tells."""
+    path = saved.folder / FILE
+    if path.exists() and (kept := StoredMemory.read(path)).run_fingerprint == saved.fingerprint:
+        return int(torch.isin(hashes(x), kept.trained).sum())
+    return 0
 
 
 def id_hashes(ids: list[str]) -> Tensor:
-    digests = b"".join(short_hash(each.casefold().encode()) for each in ids)
-    return torch.from_numpy(np.frombuffer(digests, np.int64).copy())
+    return _as_tensor(short_hash(each.casefold().encode()) for each in ids)
 
 
-def hashes(parts: list[Tensor]) -> Tensor:
-    digests = bytearray()
-    for chunk in (chunk for part in parts for chunk in storage.chunks(storage.identities(part))):
-        digests += b"".join(short_hash(row.tobytes()) for row in chunk.cpu().numpy())
-    return torch.from_numpy(np.frombuffer(digests, np.int64).copy())
+def hashes(*parts: Any) -> Tensor:
+    """One for each sample."""
+    return _as_tensor(map(short_hash, sample_bytes(parts)))
+
+
+def sample_bytes(parts: Iterable[Any]) -> Iterator[bytes]:
+    """For each sample of each part, bytes that are equal where the samples are."""
+    for part in parts:
+        for chunk in storage.chunks(storage.identities(part)):
+            yield from (row.tobytes() for row in chunk.cpu().numpy())
+
+
+def _as_tensor(pieces: Iterable[bytes], dtype: type = np.int64) -> Tensor:
+    return torch.from_numpy(np.frombuffer(bytearray().join(pieces), dtype))
+
+
+def _increment_of(stream: TaskStream) -> dict[str, Any]:
+    settings = {name: value for name, value in describe(stream.arguments()).items() if name not in OF_EXTENSION}
+    source = settings.get("source")
+    if isinstance(source, str) and not known_name(source) and (path := Path(source).expanduser()).exists():
+        settings["source"] = str(path.absolute())
+    return {
+        "settings": settings,
+        "test_split": stream.summary.splits["test"]["name"],
+        "tests": list(map(fingerprint, stream.test[stream.first_task :])),
+    }

@@ -8,9 +8,10 @@ import sys
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib.metadata import version
+from typing import NoReturn
 
 from cl_replay.cli.sigterm import ending_on_sigterm
-from cl_replay.errors import DivergedError, UsageError
+from cl_replay.errors import UsageError
 
 COMMANDS = {
     "demo": ("sweep:demo", "compare a few methods on the digits, and draw a page of plots"),
@@ -47,17 +48,20 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         with ending_on_sigterm() if command == "fit" else nullcontext():
             pkgutil.resolve_name(f"cl_replay.cli.{COMMANDS[command][0]}")(arguments[1:])
-    except (UsageError, OSError) as error:
-        message = error.strerror if isinstance(error, OSError) and not error.filename else None
-        print(f"error: {' '.join(str(message or error).split())}", file=sys.stderr)
-        if isinstance(error, DivergedError):
-            sys.exit(error.EXIT_CODE)
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except UsageError as error:
+        _fail(error, getattr(error, "EXIT_CODE", 2))
+    except OSError as error:
+        _fail(error if error.filename else error.strerror or error)
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search(OUT_OF_MEMORY, str(error)):
             raise
-        remedy, cause = "lower the batch size, or the size of the model or data", str(error).partition("\n")[0]
-        print(f"error: out of memory: {remedy}. {cause[-200:]}", file=sys.stderr)
-        sys.exit(1)
+        cause = str(error).partition("\n")[0]
+        _fail(f"out of memory: lower the batch size, or the size of the model or data. {cause[-200:]}")
     except KeyboardInterrupt:
         sys.exit(130)
+
+
+def _fail(message: object, exit_code: int = 1) -> NoReturn:
+    """Says it in one line."""
+    print("error:", *str(message).split(), file=sys.stderr)
+    sys.exit(exit_code)

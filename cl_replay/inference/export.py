@@ -9,20 +9,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from more_itertools import first
 from torch import Tensor, nn
+from torchvision.transforms.functional import center_crop
 
 from cl_replay.common.files import atomic_file
 from cl_replay.errors import UsageError, require
 from cl_replay.inference.prediction import class_names, settle_task
-from cl_replay.training.classification import evaluation
+from cl_replay.training.classification.method import Method
 from cl_replay.training.classifier import Classifier
-
-CLASSES = "classes"
-"""The key of the class names, as JSON: among an exported program's extra files, or in an ONNX model's metadata."""
-TEST_TRANSFORM = "test_transform"
-"""Likewise the key of what makes a sample of a picture, for a run that had such transforms."""
-ENCODING = "encoding"
-"""And that of what makes a sample of a table's row."""
 
 
 class Standalone(nn.Module):
@@ -30,24 +25,21 @@ class Standalone(nn.Module):
 
     outputs: Tensor
 
-    def __init__(self, model: Classifier, task: int) -> None:
+    def __init__(self, method: Method, task: int) -> None:
         super().__init__()
-        name = model.readout_names[0]
-        with evaluation.evaluation_weights(model.network, model.method):
-            self.network = copy.deepcopy(model.network).cpu().eval().requires_grad_(False)
+        with method.evaluation_weights():
+            self.network = copy.deepcopy(method.network).cpu().eval().requires_grad_(False)
         self.network.to(memory_format=torch.contiguous_format)  # torch.export.save warns of any other layout.
-        self.readout, self.shape = model.method.readouts[name], model.layout.shape
-        self.fitted = nn.Module()
-        for key, value in model.method.fitted.get(name, {}).items():
-            self.fitted.register_buffer(key.replace(".", " "), value.cpu())
-        self.keys = list(model.method.fitted.get(name, {}))
+        name, self.readout = first(method.readouts.items())
+        fitted = method.fitted.get(name, {})
+        self.keys = list(fitted)
+        self.fitted = nn.ParameterList(nn.Parameter(value.cpu(), requires_grad=False) for value in fitted.values())
         self.register_buffer("outputs", (~self.network.hidden[task]).nonzero().flatten())
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.ndim == 4 and list(x.shape[1:]) != self.shape:
-            down, across = self.shape[1] - x.shape[2], self.shape[2] - x.shape[3]
-            x = nn.functional.pad(x.float(), [across // 2, across - across // 2, down // 2, down - down // 2])
-        fitted = {key: getattr(self.fitted, key.replace(".", " ")) for key in self.keys}
+        if list(x.shape[1:]) != (shape := self.network.sample_shape):
+            x = center_crop(x.float(), shape[1:])  # To a larger size, this pads with zeros as `data.pad_to` does.
+        fitted = dict(zip(self.keys, self.fitted, strict=True))
         features, logits = self.network(x)
         return self.readout.scores(features, logits, fitted).index_select(1, self.outputs)
 
@@ -60,23 +52,25 @@ def export(model: Classifier, path: str | Path, task: int | None = None) -> dict
     path, layout = Path(path).expanduser(), model.layout
     require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
     task = settle_task(model, task)
-    dtype, shape = getattr(torch, layout.dtype.removeprefix("torch.")), layout.unpadded_shape or layout.shape
-    example = torch.zeros(2, *layout.shape, dtype=dtype, device=model.network.mean.device)
-    model(example, task)  # Refuses a readout that is not fitted.
-    names = class_names(model, task)
+    dtype, shape = layout.dtype.removeprefix("torch."), layout.unpadded_shape or layout.shape
+    example = torch.zeros(2, *shape, dtype=getattr(torch, dtype))
+    model(model.network.example().to(example.dtype), task)  # Refuses a readout that is not fitted.
     try:
         program = torch.export.export(
-            Standalone(model, task),
-            (torch.zeros(2, *shape, dtype=dtype),),
-            dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}],
+            Standalone(model.method, task), (example,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
         )
     except Exception as error:
         raise UsageError(f"torch cannot export this model: {str(error)[:300]}") from error
     _forget_source_lines(program)
-    facts = {CLASSES: names, TEST_TRANSFORM: layout.test_transform, ENCODING: layout.encoding}
+    # The file holds these as JSON: among an exported program's extra files, or in an ONNX model's metadata.
+    facts = {
+        "classes": class_names(model, task),
+        "test_transform": layout.test_transform,
+        "encoding": layout.encoding,
+    }
     save = _save_onnx if path.suffix == ".onnx" else _save_program
     files = save(program, {key: json.dumps(value) for key, value in facts.items() if value}, path)
-    return {"shape": shape, "dtype": str(dtype).removeprefix("torch."), **facts, "files": files}
+    return {"shape": shape, "dtype": dtype, **facts, "files": files}
 
 
 def _forget_source_lines(program: torch.export.ExportedProgram) -> None:

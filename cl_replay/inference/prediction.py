@@ -1,6 +1,7 @@
-"""A trained classifier's predictions, as rows with the data's own class names."""
+"""A trained classifier's predictions, with the data's own class names."""
 
-from itertools import chain
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,86 +15,30 @@ from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_tasks
+from cl_replay.extension.removal import named_outputs
 from cl_replay.settings.description import describe
 from cl_replay.training.classifier import Classifier
 
-
-def predict_samples(model: Classifier, x: Tensor, task: int | None) -> list[dict[str, Any]]:
-    return _predict(model, x, settle_task(model, task))
+Table = dict[str, Any]
+"""The values of each column, by its heading."""
 
 
 def settle_task(model: Classifier, task: int | None) -> int:
     """The task whose classes to choose from, which may go unsaid where all tasks have the same."""
-    learned, layout = _finished_tasks(model), model.layout
-    if task is not None:
-        require_tasks("--task", [task], learned)
-        return task
-    others = range(learned if layout.scenario != "class" else 0)
-    is_one = all(class_names(model, other) == class_names(model, 0) for other in others)
-    require(is_one, f"say which task's classes to choose from: --task 0 to {learned - 1}")
-    return 0
+    tasks = _chosen_tasks(model, task)
+    choices = {tuple(class_names(model, each)) for each in tasks}
+    require(len(choices) == 1, f"say which task's classes to choose from: --task 0 to {tasks[-1]}")
+    return tasks[0]
 
 
 def class_names(model: Classifier, task: int) -> list[str]:
     """For each of the scores that the model gives for `task`."""
-    names = _output_names(model, task)
-    return [names.get(output, str(output)) for output in (~model.network.hidden[task]).nonzero().flatten().tolist()]
-
-
-def predict_stream(
-    model: Classifier, saved: RunState, stream: TaskStream, task: int | None
-) -> list[dict[str, Any]]:
-    rows = []
-    for number, x, labels in _test_sets(model, saved, stream, task):
-        ids = stream.test_ids[number] or [""] * len(labels)
-        for row, label, own in zip(_predict(model, x, number), labels, ids, strict=True):
-            rows.append({"task": number, **({"id": own} if stream.id else {}), **row, "label": label})
-    return rows
-
-
-def own_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: int | None) -> Inputs:
-    """The test samples of `task`, or of all tasks."""
-    tests = _test_sets(model, saved, stream, task)
-    x = Samples.joined([Samples(x, torch.zeros(len(x))) for _, x, _ in tests]).x
-    rows = [(number, sample, label) for number, _, labels in tests for sample, label in enumerate(labels)]
-    tasks, samples, labels = map(list, zip(*rows, strict=True))
-    gone = sorted(set(range(model.cursor.task)) - set(tasks)) if task is None else []
-    warnings = [f"There is no test data of task {listed(gone)}."] * bool(gone)
-    names = {"task": tasks, "sample": samples}
-    if stream.id:
-        names["id"] = [each for number, _, own in tests for each in stream.test_ids[number] or [""] * len(own)]
-    return Inputs(x, warnings, names, labels)
+    names, is_hidden = _output_names(model, task), model.network.hidden[task].tolist()
+    return [names.get(output, str(output)) for output, hidden in enumerate(is_hidden) if not hidden]
 
 
 def retired_names(model: Classifier) -> list[str]:
-    pairs = zip(chain(*model.layout.names), chain(*model.layout.outputs), strict=True)
-    return sorted({name for name, output in pairs if output in model.network.retired})
-
-
-def _test_sets(
-    model: Classifier, saved: RunState, stream: TaskStream, task: int | None
-) -> list[tuple[int, Tensor, list[str]]]:
-    """Each task with its samples and their classes, but for an inherited one whose test set is gone."""
-    learned = _finished_tasks(model)
-    tasks = range(learned) if task is None else [task]
-    require_tasks("--task", tasks, learned)
-    stream.encoding = model.layout.encoding
-    stream.setup()
-    comparison.check_for_inference(saved, {"data": describe(stream)})
-    comparison.check_data(saved, stream.source, stream.fingerprint)
-    tests = []
-    for number in tasks:
-        (x, y), names = stream.test[number], _output_names(model, number)
-        tests += [(number, x, [names[label] for label in y.tolist()])] * bool(len(y))
-    require(tests, f"the test set of task {listed(tasks)} is gone")
-    return tests
-
-
-def _finished_tasks(model: Classifier) -> int:
-    count = model.cursor.task
-    model.require_finished_task()
-    model.network.reveal(count - 1)
-    return count
+    return sorted({name for name, output in named_outputs(model.layout) if output in model.network.retired})
 
 
 @torch.no_grad()
@@ -101,21 +46,50 @@ def scores_of(model: Classifier, x: Tensor, task: int) -> Tensor:
     return torch.cat([model(part.to(model.device), task).cpu() for part in in_batches(x, 128)])
 
 
-def _predict(model: Classifier, x: Tensor, task: int) -> list[dict[str, Any]]:
-    names, scores = class_names(model, task), scores_of(model, x, task)
+def predictions(model: Classifier, samples_by_task: dict[int, Tensor]) -> Table:
+    """Each sample's number in its task, its class, and that class's probability or score."""
+    table: Table = defaultdict(list)
     gives_logits = model.method.readouts[model.readout_names[0]].gives_logits
-    column, values = ("probability", scores.softmax(1)) if gives_logits else ("score", scores)
-    return [
-        {"sample": index, "prediction": names[best], column: round(value, 6)}
-        for index, (best, value) in enumerate(zip(scores.argmax(1).tolist(), values.amax(1).tolist(), strict=True))
-    ]
+    for task, x in samples_by_task.items():
+        names, scores = class_names(model, task), scores_of(model, x, task)
+        values = (scores.softmax(1) if gives_logits else scores).amax(1)
+        table["sample"] += range(len(x))
+        table["prediction"] += [names[best] for best in scores.argmax(1).tolist()]
+        table["probability" if gives_logits else "score"] += [round(value, 6) for value in values.tolist()]
+    return table
+
+
+def read_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: int | None) -> Inputs:
+    """The run's own test samples of `task`, or of all finished tasks. An inherited task's may be gone."""
+    tasks = _chosen_tasks(model, task)
+    stream.encoding = model.layout.encoding
+    stream.setup()
+    comparison.check_for_inference(saved, {"data": describe(stream)}, stream.fingerprint)
+    names: Table = defaultdict(list)
+    labels: list[str] = []
+    for number in tasks:
+        y, name_of = stream.test[number].y.tolist(), _output_names(model, number)
+        labels += [name_of[output] for output in y]
+        names["task"] += [number] * len(y)
+        if stream.id:
+            names["id"] += stream.test_ids[number] or [""] * len(y)
+        names["sample"] += range(len(y))
+    require(labels, f"the test set of task {listed(tasks)} is gone")
+    gone = sorted(set(tasks) - set(names["task"]))
+    warnings = [f"There is no test data of task {listed(gone)}."] if gone else []
+    return Inputs(Samples.joined([stream.test[number] for number in tasks]).x, warnings, names, labels)
+
+
+def _chosen_tasks(model: Classifier, task: int | None) -> Sequence[int]:
+    """The one that is named, or else all that are finished."""
+    model.on_predict_start()
+    tasks = range(model.cursor.task) if task is None else [task]
+    require_tasks("--task", tasks, model.cursor.task)
+    return tasks
 
 
 def _output_names(model: Classifier, task: int) -> dict[int, str]:
     """Where tasks share an output, it takes its name from `task`."""
     layout = model.layout
-    return {
-        output: name
-        for number in (*range(len(layout.outputs)), task)
-        for output, name in zip(layout.outputs[number], layout.names[number], strict=True)
-    }
+    names = {output: name for name, output in named_outputs(layout)}
+    return names | dict(zip(layout.outputs[task], layout.names[task], strict=True))

@@ -2,8 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,12 +16,13 @@ from torch import Tensor
 from cl_replay.common.files import printable
 from cl_replay.data.readers.reading import listed
 from cl_replay.errors import require, require_choice
+from cl_replay.inference.prediction import Table
 from cl_replay.results.metric_table import Metric, metrics_for
 from cl_replay.training.classification.further_metrics import FurtherMetric
+from cl_replay.training.results import text_table
 
 RESAMPLES = 1000
 MOST_CLASSES = 10
-CLASS_COLUMNS = ("label", "old prediction", "new prediction")
 
 
 @dataclass
@@ -28,14 +31,28 @@ class Change:
 
     metric: Metric
     new: float
-    old: float = math.nan
+    old: float
     low: float = math.nan
     high: float = math.nan
 
-    @property
-    def loss(self) -> float:
-        """In the unit that is printed."""
-        return self.metric.unit * self.metric.sign * (self.old - self.new)
+    def cells(self) -> list[str]:
+        shown = self.metric.format
+        interval = f"[{shown(self.low, '+')}, {shown(self.high, '+')}]"
+        return [self.metric.label, shown(self.old), shown(self.new), shown(self.new - self.old, "+"), interval]
+
+
+class Answers:
+    """One model's. Its `scores` have a column for each of its `classes`, and `numbers` covers all models'."""
+
+    def __init__(self, classes: list[str], scores: Tensor, labels: list[str], numbers: dict[str, int]) -> None:
+        require(not scores.isnan().any(), "a model gives NaN as a score")
+        self.guesses = [classes[best] for best in scores.argmax(1).tolist()]
+        self.is_right = np.array(self.guesses) == labels
+        right = Counter(compress(labels, self.is_right))
+        self.recalls = {name: 100 * right[name] / size for name, size in Counter(labels).items()}
+        zeros = torch.zeros(len(labels), len(numbers), dtype=torch.float64)  # For the classes that it lacks.
+        columns = torch.tensor([numbers[name] for name in classes])
+        self.probabilities = zeros.index_add_(1, columns, scores.double().nan_to_num().softmax(1))
 
 
 class Verdict:
@@ -44,122 +61,91 @@ class Verdict:
     def __init__(
         self, labels: list[str], answers: Sequence[tuple[list[str], Tensor]], further: Sequence[FurtherMetric]
     ) -> None:
-        self.names = list(dict.fromkeys([*(name for names, _ in answers for name in names), *labels]))
-        place = {name: number for number, name in enumerate(self.names)}
-        self.labels = torch.tensor([place[name] for name in labels])
-        self.probabilities, self.guesses = [], []
-        for names, scores in answers:
-            require(not scores.isnan().any(), "a model gives NaN as a score")
-            columns = torch.tensor([place[name] for name in names])
-            self.guesses.append(columns[scores.argmax(1)])
-            whole = torch.zeros(len(labels), len(self.names), dtype=torch.float64)  # A class that it lacks has 0.
-            self.probabilities.append(whole.index_add_(1, columns, scores.double().nan_to_num().softmax(1)))
-        self.right = [guesses == self.labels for guesses in self.guesses]
+        names = dict.fromkeys([name for classes, _ in answers for name in classes] + labels)
+        numbers = {name: number for number, name in enumerate(names)}
+        self.labels, self.sizes = labels, Counter(labels)
+        self._targets = torch.tensor([numbers[name] for name in labels])
+        models = [Answers(*each, labels, numbers) for each in answers]
+        self.new, self.old, self.is_pair = models[0], models[-1], len(models) > 1
+        self.broken = np.flatnonzero(self.old.is_right & ~self.new.is_right).tolist()
+        """The rows that were right and are now wrong."""
         known = {each.key: each for each in metrics_for("accuracy", {x.name: x.higher_is_better for x in further})}
         self.changes = [self._accuracy(known["acc"]), *(self._further(known[each.name], each) for each in further)]
 
-    @property
-    def broken(self) -> list[int]:
-        """The rows that were right and are now wrong."""
-        return (self.right[1] & ~self.right[0]).nonzero().flatten().tolist()
-
     def failures(self, max_loss: float | dict[str, float]) -> list[str]:
-        by_key = {change.metric.key: change for change in self.changes}
         found = []
-        for key, limit in (max_loss if isinstance(max_loss, dict) else dict.fromkeys(by_key, max_loss)).items():
-            change = by_key[key]
-            if math.isnan(change.loss):
-                found.append(f"{change.metric.label} is undefined on these rows")
-            elif change.loss > limit + 1e-9:
-                found.append(f"{change.metric.label} is worse by {change.loss:.4g}, and {limit:g} is allowed")
+        for change in self.changes:
+            metric = change.metric
+            if (limit := max_loss.get(metric.key) if isinstance(max_loss, dict) else max_loss) is None:
+                continue
+            loss = metric.unit * metric.sign * (change.old - change.new)
+            if math.isnan(loss):
+                found.append(f"{metric.label} is undefined on these rows")
+            elif loss > limit + 1e-9:
+                found.append(f"{metric.label} is worse by {loss:.4g}, and {limit:g} is allowed")
         return found
 
     def text(self) -> str:
-        is_pair = len(self.right) > 1
-        rows = [["", "old", "new", "change", "95% interval"] if is_pair else ["", ""]]
-        for each in self.changes:
-            shown = each.metric.format
-            interval = f"[{shown(each.low, '+')}, {shown(each.high, '+')}]"
-            paired = [shown(each.old), shown(each.new), shown(each.new - each.old, "+"), interval]
-            rows.append([each.metric.label, *(paired if is_pair else [shown(each.new)])])
-        lines = [f"On {len(self.labels):,} rows, in percent:", *_aligned(rows[0 if is_pair else 1 :])]
-        if is_pair:
-            mended = int((self.right[0] & ~self.right[1]).sum())
-            lines.append(
-                f"{len(self.broken):,} rows were right and are now wrong; {mended:,} were wrong and are now right."
-            )
-        lines += self._class_lines(is_pair)
-        if missed := sorted(set(self.labels.tolist()) - set(self.guesses[0].tolist())):
-            lines.append(
-                f"Never predicted{' by the new model' * is_pair}: {listed(self.names[each] for each in missed)}"
-            )
-        return "\n".join(map(printable, lines))
+        lines = [f"On {len(self.labels):,} rows, in percent:"]
+        lines += self._comparison() if self.is_pair else self._measurement()
+        if missed := self.sizes.keys() - self.new.guesses:
+            by_whom = " by the new model" if self.is_pair else ""
+            lines.append(printable(f"Never predicted{by_whom}: {listed(sorted(missed))}"))
+        return "\n".join(lines)
 
-    def broken_rows(self, names: dict[str, list[Any]]) -> list[dict[str, Any]]:
+    def broken_rows(self, names: Table) -> Table:
         """`names` are the columns that tell the rows apart."""
-        classes = dict(zip(CLASS_COLUMNS, (self.labels, self.guesses[1], self.guesses[0]), strict=True))
-        return [
-            {"sample": row}
-            | {key: own[row] for key, own in names.items()}
-            | {key: self.names[own[row]] for key, own in classes.items()}
-            for row in self.broken
-        ]
+        classes = {"label": self.labels, "old prediction": self.old.guesses, "new prediction": self.new.guesses}
+        table = {"sample": range(len(self.labels)), **names, **classes}
+        return {heading: [values[row] for row in self.broken] for heading, values in table.items()}
 
-    def _class_lines(self, is_pair: bool) -> list[str]:
-        sizes, *right = (
-            y.bincount(minlength=len(self.names)) for y in (self.labels, *(self.labels[own] for own in self.right))
-        )
-        recalls = [(100 * own / sizes.double()).tolist() for own in reversed(right)]
-        broken = Counter(self.labels[self.broken].tolist()) if is_pair else None
-        lowest = sorted(sizes.nonzero().flatten().tolist(), key=lambda label: recalls[0][label])
-        order = lowest if broken is None else [label for label, _ in broken.most_common()]
-        rows = [
-            ["class", "rows", "now wrong", "old recall", "new recall"] if is_pair else ["class", "rows", "recall"]
-        ]
-        for label in order[:MOST_CLASSES]:
-            counts = [int(sizes[label]), *([] if broken is None else [broken[label]])]
-            rows.append(
-                [
-                    listed([self.names[label]]),
-                    *(f"{n:,}" for n in counts),
-                    *(f"{own[label]:.2f}" for own in recalls),
-                ]
-            )
-        more = [f"and {len(order) - MOST_CLASSES:,} more classes"] * (len(order) > MOST_CLASSES)
-        return [*_aligned(rows), *more] if order else []
+    def _measurement(self) -> Iterator[str]:
+        yield text_table([each.metric.label, each.metric.format(each.new)] for each in self.changes)
+        lowest_first = sorted(self.new.recalls.items(), key=itemgetter(1))
+        yield from self._by_class(["recall"], {name: [f"{recall:.2f}"] for name, recall in lowest_first})
+
+    def _comparison(self) -> Iterator[str]:
+        yield text_table([["", "old", "new", "change", "95% interval"], *map(Change.cells, self.changes)])
+        mended = (self.new.is_right & ~self.old.is_right).sum()
+        yield f"{len(self.broken):,} rows were right and are now wrong; {mended:,} were wrong and are now right."
+        cells = {
+            name: [f"{count:,}", f"{self.old.recalls[name]:.2f}", f"{self.new.recalls[name]:.2f}"]
+            for name, count in Counter(self.labels[row] for row in self.broken).most_common()
+        }
+        yield from self._by_class(["now wrong", "old recall", "new recall"], cells)
+
+    def _by_class(self, headings: list[str], cells: dict[str, list[str]]) -> Iterator[str]:
+        """A table of the first classes, if there are any."""
+        if rows := [[printable(listed([name])), f"{self.sizes[name]:,}", *row] for name, row in cells.items()]:
+            yield text_table([["class", "rows", *headings], *rows[:MOST_CLASSES]])
+        if len(rows) > MOST_CLASSES:
+            yield f"and {len(rows) - MOST_CLASSES:,} more classes"
 
     def _accuracy(self, metric: Metric) -> Change:
         """With the paired t interval."""
-        new, *old = (own.double() for own in self.right)
-        if not old:
-            return Change(metric, float(new.mean()))
-        count, gains = len(new), new - old[0]
-        margin = float(stdtrit(count - 1, 0.975) * gains.std()) / math.sqrt(count) if count > 1 else math.nan
-        return Change(
-            metric, float(new.mean()), float(old[0].mean()), *(float(gains.mean()) + x for x in (-margin, margin))
-        )
+        new, old, count = self.new.is_right, self.old.is_right, len(self.labels)
+        gains = new.astype(float) - old
+        margin = stdtrit(count - 1, 0.975) * gains.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
+        return Change(metric, new.mean(), old.mean(), gains.mean() - margin, gains.mean() + margin)
 
     def _further(self, metric: Metric, further: FurtherMetric) -> Change:
         """With the percentile interval of a bootstrap that draws the same rows for both models."""
-        new, *old = (further.of(own, self.labels) for own in self.probabilities)
-        if not old or math.isnan(new - old[0]):
-            return Change(metric, new, *old)
-        rng, count, gains = np.random.default_rng(0), len(self.labels), []
-        for _ in range(RESAMPLES):
-            rows = torch.from_numpy(rng.integers(0, count, count))
-            first, second = (further.of(own[rows], self.labels[rows]) for own in self.probabilities)
-            gains.append(first - second)
-        low, high = np.nanpercentile(gains, [2.5, 97.5])
-        return Change(metric, new, old[0], float(low), float(high))
+
+        def values(rows: Any) -> list[float]:
+            return [further.of(model.probabilities[rows], self._targets[rows]) for model in (self.new, self.old)]
+
+        new, old = values(slice(None))
+        if not self.is_pair or math.isnan(new - old):
+            return Change(metric, new, old)
+        rng, count = np.random.default_rng(0), len(self.labels)
+        resampled = (values(rng.integers(0, count, count)) for _ in range(RESAMPLES))
+        gains = [of_new - of_old for of_new, of_old in resampled]
+        return Change(metric, new, old, *np.nanpercentile(gains, [2.5, 97.5]))
 
 
 def check_max_loss(max_loss: float | dict[str, float], further: Sequence[FurtherMetric]) -> None:
-    require(max_loss != {}, "--max_loss names no metric")
-    for key, limit in max_loss.items() if isinstance(max_loss, dict) else [("acc", max_loss)]:
+    limits = max_loss if isinstance(max_loss, dict) else {"acc": max_loss}
+    require(limits, "--max_loss names no metric")
+    for key, limit in limits.items():
         require_choice("--max_loss", key, ["acc", *(each.name for each in further)])
         require(math.isfinite(limit), f"--max_loss must be a finite number, not {limit}")
-
-
-def _aligned(rows: list[list[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [row[0].ljust(first) + "".join(map(str.rjust, row[1:], (width + 3 for width in widths))) for row in rows]

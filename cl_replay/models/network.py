@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any, Self
 
 import torch
+from more_itertools import map_reduce
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from cl_replay.errors import UsageError, require
-from cl_replay.models.heads import Linear, OutputLayer
+from cl_replay.models.heads import OutputLayer
 from cl_replay.replay.similarity.probe import evaluating
 
 
@@ -28,23 +29,23 @@ class Network(nn.Module):
     has_features = True
     opens_all = False
     """Whether a shared head uses all of its outputs from the start."""
-    retired: Sequence[int] = ()
-    """The outputs that no sample may use again."""
 
     def __init__(
         self,
         backbone: nn.Module,
         shape: Sequence[int],
-        outputs: Sequence[Sequence[int]],
+        outputs: list[list[int]],
         shared_head: bool,
         mean: Sequence[float],
         std: Sequence[float],
-        add_heads: bool = True,
-        head_of_task: Sequence[int] | None = None,
-        takes_tokens: bool = False,
-        head: OutputLayer = Linear(),
+        head_of_task: Sequence[int] | None,
+        takes_tokens: bool,
+        head: OutputLayer | None = None,
     ) -> None:
-        """`head_of_task` is for a stream in which some tasks share a head and others do not."""
+        """`head_of_task` is for a stream in which some tasks share a head and others do not.
+
+        Without a `head`, the backbone must give the logits.
+        """
         super().__init__()
         self.backbone = backbone.cpu()  # Where the rest is built. A trainer moves the whole to its device.
         self.shared_head, self.head_of_task, self.takes_tokens = shared_head, head_of_task, takes_tokens
@@ -54,18 +55,20 @@ class Network(nn.Module):
         self.register_buffer("std", torch.tensor(std).view(per_channel))
         # Not buffers, which would be cast with the weights.
         self._exact = [torch.tensor(each, dtype=torch.float64).view(per_channel) for each in (mean, std)]
-        features = self._count_features()
-        owns = torch.zeros(len(outputs), self._count_outputs(outputs, features), dtype=torch.bool)
+        self.num_features = self._count_features()
+        self.num_outputs = self._count_outputs(needed=max(map(max, outputs)) + 1)
+        owns = torch.zeros(len(outputs), self.num_outputs, dtype=torch.bool)
         for task, units in enumerate(outputs):
-            owns[task, list(units)] = True
+            owns[task, units] = True
         self.register_buffer("owns", owns, persistent=False)
         self.register_buffer("hidden", ~owns)
-        self.num_features, self.num_outputs = features, owns.shape[1]
-        self.heads = head.build(features, self.num_outputs) if add_heads else nn.Identity()
+        self.heads = head.build(self.num_features, self.num_outputs) if head else nn.Identity()
         self.parts = nn.ModuleDict()
         """The modules that a method's parts have built."""
         self.logit_layers: list[str] = []
         """The keys of those that the logits pass through."""
+        self.retired: list[int] = []
+        """The outputs that no sample may use again."""
         self.frozen_layers: dict[str, list[str]] = {}
         """For each layer that `freeze` was given, the parameters that were trained until then."""
 
@@ -105,21 +108,16 @@ class Network(nn.Module):
 
     def reveal(self, task: int) -> None:
         """Let a head that tasks share use the classes of those up to `task`."""
-        if self.shared_head and self.opens_all:
-            self.hidden[:] = False
-        elif self.shared_head:
-            self.hidden[:] = ~self.owns[: task + 1].any(0)
+        if self.shared_head:
+            self.hidden[:] = False if self.opens_all else ~self.owns[: task + 1].any(0)
         elif self.head_of_task:
             for tasks in self._by_head(range(task + 1)):
                 self.hidden[tasks] = ~self.owns[tasks].any(0)
-        self.hidden[:, list(self.retired)] = True
+        self.hidden[:, self.retired] = True
 
-    def retire(self, outputs: Sequence[int]) -> None:
+    def retire(self, outputs: list[int]) -> None:
         self.retired = outputs
-        self.owns[:, list(outputs)] = False
-
-    def unused_outputs(self, tasks: Iterable[int]) -> Tensor:
-        return self.hidden[list(tasks)].all(0)
+        self.owns[:, outputs] = False
 
     def normalize(self, x: Tensor) -> Tensor:
         if self.takes_tokens:
@@ -160,10 +158,10 @@ class Network(nn.Module):
 
     def shared_parameters(self) -> dict[str, nn.Parameter]:
         """The trained parameters that all tasks use, by name. A head for each task is not among them."""
-        own = set() if self.shared_head else set(self.heads.parameters())
-        return {name: each for name, each in self.named_parameters() if each.requires_grad and each not in own}
+        heads = set() if self.shared_head else set(self.heads.parameters())
+        return {name: each for name, each in self.named_parameters() if each.requires_grad and each not in heads}
 
-    def batch_norms(self) -> nn.Module:
+    def batch_norms(self) -> nn.ModuleList:
         return nn.ModuleList(layer for layer in self.modules() if isinstance(layer, _BatchNorm))
 
     @property
@@ -186,19 +184,28 @@ class Network(nn.Module):
         """Two raw samples."""
         return torch.zeros(2, *self.sample_shape, device=self.mean.device)
 
-    def _name_of(self, layer: nn.Module) -> str:
-        names = [name for name, own in self.named_modules() if own is layer and name]
-        require(
-            names, f"freeze and unfreeze take one of the network's layers, such as network.backbone, not {layer!r}"
-        )
-        return names[0]
+    @torch.no_grad()
+    def trace(self, kind: type[nn.Module]) -> list[tuple[Any, Tensor]]:
+        """Runs the backbone on the example. Returns each call of a layer of this kind: the layer and its input."""
+        calls: list[tuple[Any, Tensor]] = []
+        with ExitStack() as hooks, evaluating(self.backbone):
+            for layer in self.backbone.modules():
+                if isinstance(layer, kind):
+                    hooks.enter_context(layer.register_forward_pre_hook(lambda each, x: calls.append((each, x[0]))))
+            self._run_backbone(self.example())
+        return calls
 
-    def _by_head(self, tasks: Iterable[int]) -> list[list[int]]:
-        groups: dict[int, list[int]] = {}
-        for task in tasks:
-            head = 0 if self.shared_head else self.head_of_task[task] if self.head_of_task else task
-            groups.setdefault(head, []).append(task)
-        return list(groups.values())
+    def _name_of(self, layer: nn.Module) -> str:
+        for name, each in self.named_modules():
+            if name and each is layer:
+                return name
+        raise UsageError(
+            f"freeze and unfreeze take one of the network's layers, such as network.backbone, not {layer!r}"
+        )
+
+    def _by_head(self, tasks: Iterable[int]) -> Iterable[list[int]]:
+        heads = self.head_of_task or range(len(self.owns))
+        return [list(tasks)] if self.shared_head else map_reduce(tasks, heads.__getitem__).values()
 
     def _run_backbone(self, x: Tensor) -> Tensor:
         output = self.backbone(self.normalize(x))
@@ -210,8 +217,8 @@ class Network(nn.Module):
             )
         return output if output.ndim == 2 else output.flatten(1)
 
-    def _count_outputs(self, outputs: Sequence[Sequence[int]], features: int) -> int:
-        return max(map(max, outputs)) + 1
+    def _count_outputs(self, needed: int) -> int:
+        return needed
 
     @torch.no_grad()
     def _count_features(self) -> int:

@@ -2,12 +2,14 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Annotated, Any, Literal
 
 import torch
+from more_itertools import always_iterable
 from torch import Tensor, nn
 
 from cl_replay.checkpoints import comparison
@@ -28,7 +30,6 @@ from cl_replay.replay.initial_weights import inherit
 from cl_replay.replay.objectives import CrossEntropy, Objective
 from cl_replay.replay.part import Combination, Part, defines
 from cl_replay.replay.parts.access import Batch, Outputs
-from cl_replay.replay.parts.columns import joined
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.readouts import Head, Readout
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
@@ -41,20 +42,19 @@ from cl_replay.settings.description import describe
 from cl_replay.settings.type_checks import UNCHECKED
 from cl_replay.training.classification import batch_norm, features, per_class
 from cl_replay.training.classification.dropped_writes import StrayWeights
-from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, scores
+from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, means
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.further_metrics import further_metrics
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.precision import check_bfloat16
 from cl_replay.training.classification.probe import ClassifierProbe
-from cl_replay.training.classification.samples import Positions, SampleStore, StepMemory
+from cl_replay.training.classification.samples import SampleStore
 from cl_replay.training.classification.steps import Steps
 from cl_replay.training.classification.views import Views
 from cl_replay.training.continual import ContinualModule, Evaluate
-from cl_replay.training.flops import StepFlops, can_be_counted, counting_flops
 from cl_replay.training.optimization import IdleHeads
 from cl_replay.training.run_metrics import Rows
-from cl_replay.training.trainer import lightning_internals
+from cl_replay.training.trainer import lightning_internals, processes
 
 NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to FeatureDistance"
 
@@ -93,6 +93,7 @@ class Classifier(ContinualModule):
     backbone: Backbone | nn.Module
     layout: Layout
     network: Network
+    _missing_weights: MissingWeights | None = None
 
     def __init__(
         self,
@@ -116,7 +117,9 @@ class Classifier(ContinualModule):
         first_task: Recipe | None = None,
         metrics: Annotated[list, UNCHECKED] | None = None,
     ) -> None:
-        recipes = {"learning": learning, "review": review} | ({"first_task": first_task} if first_task else {})
+        recipes = {"learning": learning, "review": review}
+        if first_task:
+            recipes["first_task"] = first_task
         super().__init__(replay, buffer, recipes, evaluate, seed)
         vars(self)["backbone"] = backbone  # Not by assignment, or a module would count among the weights twice.
         self.objective, self.update, self.readout, self.retrieval = objective, update, readout, retrieval
@@ -124,25 +127,26 @@ class Classifier(ContinualModule):
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
         self.evaluate_every, self.further_metrics = evaluate_every, further_metrics(metrics)
         self.asked_metrics = {metric.name: metric.higher_is_better for metric in self.further_metrics}
-        is_online = self.memory.buffer.is_online
-        if retrieval is None and is_online:
+        buffer = self.memory.buffer  # The strategy may have chosen another.
+        if retrieval is None and buffer.is_online:
             retrieval = Uniform(learning.batch_size)
         others = Combination(
-            replay,
-            freeze_backbone,
-            bool(reestimate_batch_norm),
-            learning,
-            retrieval,
-            is_online,
-            type(head).__name__,
+            strategy=replay,
+            freeze_backbone=freeze_backbone,
+            reestimate_batch_norm=bool(reestimate_batch_norm),
+            learning=learning,
+            retrieval=retrieval,
+            is_online=buffer.is_online,
+            head=type(head).__name__,
         )
-        self.method = Method(self.objectives(), update, readout, others, self.memory.buffer)
+        self.method = Method(
+            self.objectives(), list(always_iterable(update)), list(always_iterable(readout)), others, buffer
+        )
         self.history.train_flops = 0
-        self._missing_weights: MissingWeights | None = None
         self._check_settings()
 
     def objectives(self) -> list[Objective]:
-        return list(self.objective) if isinstance(self.objective, list | tuple) else [self.objective]
+        return list(always_iterable(self.objective))
 
     def _check_settings(self) -> None:
         require(
@@ -170,35 +174,38 @@ class Classifier(ContinualModule):
 
         They are by the named readout, or else the first. Those of the head are its logits.
         """
+        readout = readout or self.readout_names[0]
         require_tasks("task", [task], len(self.layout.outputs))
-        require_choice("readout", readout or self.readout_names[0], self.readout_names)
+        require_choice("readout", readout, self.readout_names)
         require(
-            self.layout.dtype != str(torch.uint8) or not x.is_floating_point(),
+            self.layout.dtype != "torch.uint8" or not x.is_floating_point(),
             "this model takes uint8 pixels from 0 to 255, not floats, and standardises them itself",
         )
-        _, found = scores(self.network, self.method, x, [readout or self.readout_names[0]])
-        return found[:, ~self.network.hidden[task]]
+        _, scores = self.method.scores(x, [readout])
+        return scores[:, ~self.network.hidden[task]]
 
-    # A training step.
+    # A training step, in the order of Lightning's calls.
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        steps, retrieval, passes = self.steps, self._retrieval, [batch]
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        steps, flops = self.steps, self.flops
+        kind = batch.x.shape, steps.memory.draw_sizes(), self.takes_step(batch_idx)
+        flops.steps[kind] += 1
+        # Each epoch's second step is counted again, which shows a cost that depends on the data.
+        if batch_idx == 1 or kind not in flops.costs:
+            self._after_step.enter_context(flops.measuring_step(kind))
         for step in steps.of_part.values():
             step.batch, step.lr = batch, self.stage_optimizer.lr
-            step.memory_size, step.replayable = steps.memory.size, len(steps.memory.replayable)
-        if retrieval:
-            if batch_idx not in steps.replayed:  # LBFGS runs a batch several times, and must get the same rows.
-                steps.replayed = {batch_idx: steps.retrieve(retrieval)}
-            if (replayed := steps.replayed[batch_idx]) is not None:
-                whole = joined(batch, replayed)
-                passes = [whole] if retrieval.loss == "mean" else [batch, replayed]
-                for step in steps.of_part.values():
-                    step.batch = whole
-        for rows in passes:
-            if rows.columns:
-                steps.lent.watch(rows.columns)
-        loss, steps.outputs = self._loss(passes[0], steps.forward)
-        for rows in passes[1:]:
+        if batch.columns:
+            steps.lent.watch(batch)
+        # Not in `training_step`, which LBFGS runs several times, and which has Lightning's mixed precision.
+        if steps.retrieval:
+            steps.replayed = steps.retrieve()
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        steps = self.steps
+        first, *others = steps.join(batch, steps.replayed) if steps.replayed else [batch]
+        loss, steps.outputs = self._loss(first, steps.forward)
+        for rows in others:
             loss = loss + self._loss(rows, steps.forward)[0]
         if batch_idx == 0:
             self._stray_weights = StrayWeights(loss, self.stage_optimizer.optimizer, self.method.states.values())
@@ -219,17 +226,10 @@ class Classifier(ContinualModule):
             raise UsageError("an objective must give one number for a batch")
         return total.squeeze() if total.ndim else total, outputs
 
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        kind = batch.x.shape, self.steps.memory.draw_sizes(), self.takes_step(batch_idx)
-        self.epoch.steps_by_kind[kind] += 1
-        # Each epoch's second step is counted again, which shows a cost that depends on the data.
-        if self.history.train_flops is not None and (batch_idx == 1 or kind not in self._flops.by_kind):
-            self._flops.begin(kind)
-
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter in self._unknown_to_ddp:
             if parameter.grad is not None:
-                parameter.grad = self.steps.forward.mean_over_processes(parameter.grad)
+                parameter.grad = self.trainer.strategy.reduce(parameter.grad.contiguous())
         # The loss scaler skips a step whose gradient has overflowed.
         self._is_skipped = getattr(self.trainer.precision_plugin, "scaler", None) is not None and not all(
             each.grad.isfinite().all() for each in self.steps.parameters if each.grad is not None
@@ -248,10 +248,9 @@ class Classifier(ContinualModule):
                     update.after_step(self.steps.of_part[key])
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        if self._offers_rows and (batch_idx + 1) % self._steps_per_batch == 0:
-            self.steps.offer(batch, self.epoch.batches[batch_idx])
-        if self._flops.counting:
-            self._flops.end()
+        if self.steps.offers_rows:
+            self.steps.offer(batch, batch_idx)
+        self._after_step.close()
         if self.steps.lent.columns:
             self.steps.lent.check_unchanged()
         super().on_train_batch_end(outputs, batch, batch_idx)
@@ -268,30 +267,12 @@ class Classifier(ContinualModule):
         size = self.learning.batch_size
         return SampleStore(self.stream, self.learner, self.method, self.cursor.task, self.device, size)
 
-    @property
-    def _retrieves(self) -> bool:
-        """Whether this stage's batches are of new rows alone, to which each step adds its replayed ones."""
-        return self.method.retrieval is not None and self.learner.count_rows(self.stage)[0] > 0
+    def epoch_batches(self) -> Sequence[Tensor]:
+        return self.samples.epoch(self.stage, self.recipe, self.epoch_generator("shuffle"))
 
-    def _epoch_positions(self) -> Positions:
+    def load_batches(self, batches: Sequence[Tensor]) -> Iterator[Batch]:
         samples = self.samples
-        return samples.trained(samples.positions([self.cursor.task] if self._retrieves else self.stage.tasks))
-
-    def epoch_batches(self) -> list[Tensor]:
-        repeats = self._steps_per_batch if self._retrieves else 1
-        batches = self.samples.mixed(
-            self._epoch_positions(), self.stage, self.recipe, self.epoch_generator("shuffle")
-        )
-        return [batch for batch in batches for _ in range(repeats)]
-
-    @property
-    def _steps_per_batch(self) -> int:
-        return self.method.retrieval.steps if self.method.retrieval else 1
-
-    def load_batches(self, batches: list[Tensor]) -> Iterator[Batch]:
-        samples = self.samples
-        rows = samples.rows(self._epoch_positions())[torch.cat(batches)].split([len(batch) for batch in batches])
-        yield from samples.batches(list(rows), samples.new_task, self.epoch_generator("augment"))
+        yield from samples.batches(batches, samples.new_task, self.epoch_generator("augment"))
 
     def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
         if recipe.backbone_lr is None:
@@ -309,32 +290,20 @@ class Classifier(ContinualModule):
     def on_train_epoch_start(self) -> None:
         super().on_train_epoch_start()
         self._set_modes()
-        trainer, task, parameters = self.trainer, self.cursor.task, self.trained_parameters()
-        memory = StepMemory(self.samples, self.stage.tasks, is_filling=self._retrieves)
-        clip = partial(
-            self.clip_gradients,
-            gradient_clip_val=trainer.gradient_clip_val,
-            gradient_clip_algorithm=trainer.gradient_clip_algorithm,
-        )
+        parameters = self.trained_parameters()
         self.steps = Steps(
-            forward=Forward(self.network, task, self.method, trainer.strategy, self.compiles),
-            memory=memory,
+            forward=Forward(self.method, self.cursor.task, self.trainer.strategy, self.compiles),
+            samples=self.samples,
+            stage=self.stage,
             epoch=self.epoch,
             parameters=parameters,
-            is_review=self.stage.is_review,
             generator=self.epoch_generator,
             loss=self._loss,
-            stepped=partial(self.stage_optimizer.stepped, parameters, clip=clip),
-            log=self.log_later,
-            precision=trainer.precision,
+            stepped=partial(self.stage_optimizer.stepped, parameters, clip=self.clip_gradients),
+            log=self.training_log.later,
         )
         self.method.fitted = {}
-        self._idle_heads = IdleHeads(self.network.heads, self.method.idle_outputs(self.network, self.stage.tasks))
-        self._retrieval = self.method.retrieval if self._retrieves and self.replay.replays else None
-        # An online buffer is offered each sample once, in the task's first epoch.
-        self._offers_rows = memory.slots is not None and not memory.slots.offered
-        if not self.cursor.epoch:
-            self._flops.by_kind.clear()
+        self._idle_heads = IdleHeads(self.network.heads, self.method.idle_outputs(self.stage.tasks))
 
     def _set_modes(self) -> None:
         self.train()
@@ -352,18 +321,14 @@ class Classifier(ContinualModule):
         super().on_train_epoch_end()
 
     def on_epoch_trained(self) -> None:
-        flops = sum(self._flops.by_kind.get(kind, 0) * count for kind, count in self.epoch.steps_by_kind.items())
-        if (processes := self.trainer.world_size) > 1:
-            flops = int(self.trainer.strategy.reduce(torch.tensor(flops, device=self.device), reduce_op="sum"))
-        is_reliable = self.trainer.strategy.reduce_boolean_decision(self._flops.is_reliable)
-        self.history.add_flops(flops if is_reliable else None)
-        if processes > 1:
-            self._broadcast([*self.buffers(), *self.method.states_of_steps()])
+        self.flops.end_epoch(self.trainer.strategy)
+        processes.broadcast(self.trainer.strategy, [*self.buffers(), *self.method.states_of_steps()])
         if self.evaluate == "epoch":
             self._settle_batch_norm()
 
     def on_stage_end(self) -> None:
-        with counting_flops(self.history):
+        self.flops.costs.clear()
+        with self.flops.counting():
             self._settle_batch_norm()
 
     def _settle_batch_norm(self) -> None:
@@ -371,55 +336,47 @@ class Classifier(ContinualModule):
         if self.reestimate_batch_norm is None and batch_norm.updating_layers(self.network):
             steps = self.cursor.epoch * len(self.epoch_batches())
             with seeded(self.seed, "settle", self.cursor.task, self.cursor.stage):
-                batch_norm.settle(self.network, self.samples, self.stage, self.recipe, steps)
-
-    def _broadcast(self, tensors: list[Tensor]) -> None:
-        """Gives every process the first one's values, for tensors that DDP does not keep equal."""
-        for tensor in tensors:
-            torch.distributed.broadcast(tensor.detach(), src=0)
+                batch_norm.settle(self.samples, self.stage, self.recipe, steps)
 
     # A task.
 
     @property
     def views(self) -> Views:
-        return Views(self.network, self.samples, self.seed, self.log_now)
+        return Views(self.samples, self.seed, self.training_log.now)
 
     def probe(self) -> Probe:
-        samples = self.samples
-        return ClassifierProbe(
-            self.network, lambda task: samples.in_order(samples.positions([task])), samples.tasks
-        )
+        return ClassifierProbe(self.samples)
 
     def on_task_start(self) -> None:
         self.network.reveal(self.cursor.task)
         if self.freeze_backbone and None in self.replay.similarities():
             require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
-        with counting_flops(self.history):
+        with self.flops.counting():
             self.views.before_task()
 
     def on_task_stored(self) -> None:
         self.method.fitted = {}
-        with counting_flops(self.history):
+        with self.flops.counting():
             if self.reestimate_batch_norm and not self.plan.memory_stages:
                 # The weights are final, and the records are of those.
-                batch_norm.reestimate_from_memory(self.network, self.samples, self.seed)
+                batch_norm.reestimate_from_memory(self.samples, self.seed)
             self.views.on_store()
 
     def on_task_end(self) -> None:
-        with counting_flops(self.history):
+        method = self.method
+        with self.flops.counting():
             if self.reestimate_batch_norm and self.plan.memory_stages:
-                batch_norm.reestimate_from_memory(self.network, self.samples, self.seed)
+                batch_norm.reestimate_from_memory(self.samples, self.seed)
             self.views.after_task()
-        if self.trainer.world_size > 1:
-            self._broadcast([*self.parameters(), *self.buffers(), *self.method.states_of_steps()])
-        self.history.state_bytes = max(self.history.state_bytes, self.method.state_bytes(self.network))
-        self.method.end_task()
+        processes.broadcast(self.trainer.strategy, [*self.parameters(), *self.buffers(), *method.states_of_steps()])
+        self.history.state_bytes = max(self.history.state_bytes, method.state_bytes())
+        method.end_task()
         # The check computes one sample's features, so this counts the task's, wherever they came from.
-        with counting_flops(self.history, times=self.stream.sizes[self.cursor.task]):
+        with self.flops.counting(times=self.stream.sizes[self.cursor.task]):
             features.check_features(self.stream, self.network)
         if self.plan.trains:
             with self.clock.paused():
-                self.views.fit_readouts(self.samples.tasks, self.readout_names)
+                self.views.fit_readouts(self.readout_names, self.tasks_learned)
 
     # Evaluation.
 
@@ -440,8 +397,7 @@ class Classifier(ContinualModule):
         return bool(has_samples) or not defines(self.method.readouts[self.readout_names[0]], "fit")
 
     def _evaluation_batches(self, tasks: int) -> Iterator[EvaluationBatch]:
-        size = max(64, self.learning.batch_size)
-        return evaluation_batches(self.stream, tasks, size, self.device, self.global_rank, self.trainer.world_size)
+        return evaluation_batches(self.stream, tasks, max(64, self.learning.batch_size), self.trainer.strategy)
 
     def val_dataloader(self) -> Iterator[EvaluationBatch]:
         return self._evaluation_batches(self._tasks_to_measure)
@@ -452,54 +408,48 @@ class Classifier(ContinualModule):
         readouts, further = self.readout_names, self.further_metrics
         if self.is_fitting and self._mid_epoch:
             readouts, further = readouts[:1], []
-        self.views.fit_readouts([task for task in self.samples.tasks if task < self.tasks_learned], readouts)
-        self._evaluation = Evaluation(self.network, self.method, readouts, further)
+        self.views.fit_readouts(readouts, self.tasks_learned)
+        self._evaluation = Evaluation(self.method, self.stream, readouts, further)
 
     on_test_epoch_start = on_validation_epoch_start
 
     def validation_step(self, batch: EvaluationBatch, batch_idx: int) -> Tensor:
-        return self._evaluation.add(batch, are_features=self.stream.test_features is not None)
+        return self._evaluation.add(batch)
 
     def measured_rows(self) -> Rows:
-        evaluation, metrics, learned = self._evaluation, self.run_metrics, self.tasks_learned
-        evaluation.gather([len(test.y) for test in self.stream.test], self.trainer.world_size)
-        losses = evaluation.means(evaluation.readouts[0], "loss", learned)
-        self.log(
-            f"{'test' if self.trainer.testing else self.evaluated_split}/loss",
-            sum(losses) / learned,
-            sync_dist=True,
-        )
+        metrics, learned = self.run_metrics, self.tasks_learned
+        by_readout = self._evaluation.answers(self.trainer.strategy)
+        self._answers = by_readout[0]
+        loss = sum(means(self._answers, "loss", learned)) / learned
+        self.log(f"{'test' if self.trainer.testing else self.evaluated_split}/loss", loss, sync_dist=True)
         return {
             prefix + name: row
-            for prefix, readout in zip(metrics.prefixes, evaluation.readouts, strict=False)
-            for name, row in evaluation.rows(readout, self._tasks_to_measure, learned).items()
-            if name in metrics.matrix_names
+            for prefix, answers in zip(metrics.prefixes, by_readout, strict=False)
+            for name, row in self._evaluation.rows(answers, self._tasks_to_measure, learned).items()
+            if any(metric.matrix == name for metric in metrics.stored)
         }
 
     def measure_untrained(self) -> list[float]:
         if self.scenario != "domain" or not self._can_fit_readout:
             return []
         # Outside Lightning's loop, so that no callback takes these for the first task's scores.
-        tasks, readout = len(self.stream.sizes), self.readout_names[0]
-        self._evaluation = Evaluation(self.network.eval(), self.method, [readout], [])
-        with torch.no_grad():
-            for number, batch in enumerate(self._evaluation_batches(tasks)):
-                self.validation_step(batch, number)
-        self._evaluation.gather([len(test.y) for test in self.stream.test], self.trainer.world_size)
-        return self._evaluation.means(readout, MATRIX, tasks)
+        self.network.eval()
+        evaluation, tasks = Evaluation(self.method, self.stream, self.readout_names[:1]), len(self.stream.sizes)
+        for batch in self._evaluation_batches(tasks):
+            evaluation.add(batch)
+        return means(evaluation.answers(self.trainer.strategy)[0], MATRIX, tasks)
 
     def record_task(self, rows: Rows) -> None:
         if rows:
-            answers = [self._evaluation.answers.get((self.readout_names[0], x)) for x in range(self.tasks_learned)]
-            per_class.record(self.history, self.layout, answers)
+            per_class.record(self.history, self.layout, self._answers, self.tasks_learned)
         super().record_task(rows)
 
     def _record_inside_task(self, rows: Rows) -> None:
         row, self.method.fitted = rows[MATRIX], {}
         if not any(map(math.isnan, row)):  # An old task's test set may be gone.
             self.history.during.append({"step": self.global_step, "task": self.cursor.task, "row": row})
-            means = {"anytime/acc": row, "anytime/acc_old": row[:-1]}
-            self.log_values({name: math.fsum(values) / len(values) for name, values in means.items() if values})
+            of_old = {"anytime/acc_old": fmean(row[:-1])} if self.cursor.task else {}
+            self.training_log.write({"anytime/acc": fmean(row), **of_old})
 
     def on_test_start(self) -> None:
         super().on_test_start()
@@ -522,18 +472,20 @@ class Classifier(ContinualModule):
         if stage == "predict" and self.trainer.datamodule is None:
             return
         super().setup(stage)
-        self.stream = self.adapt_stream(self.stream)
+        stream = self.stream = self.adapt_stream(self.stream)
         for part in self.method.parts.values():
-            is_served = self.stream.augment or not part.needs_augmentation
-            require(is_served, f"{type(part).__name__} compares two views of a sample: set data.augment")
+            require(
+                stream.augment or not part.needs_augmentation,
+                f"{type(part).__name__} compares two views of a sample: set data.augment",
+            )
         require(
-            self.stream.tokenized_for in (None, describe(self.backbone)),
+            stream.tokenized_for in (None, describe(self.backbone)),
             "this stream holds the tokens of another backbone: make a new one",
         )
-        self.stream.to(self.trainer.strategy.root_device)
-        parent = None if self.learner.plans else getattr(self.stream, "parent", None)
+        stream.to(self.trainer.strategy.root_device)
+        parent = None if self.learner.plans else getattr(stream, "parent", None)
         try:
-            self._build(self.stream.layout, parent)
+            self._build(stream.layout, parent)
         except MissingWeights as error:
             if parent:
                 raise
@@ -557,16 +509,16 @@ class Classifier(ContinualModule):
             return
         self.layout, self.scenario = layout, layout.scenario
         with seeded(self.seed, "weights"):
-            self.network = self.build_network(layout, saved)
+            network = self.network = self.build_network(layout, saved)
             if self.init:
-                initialize(self.network, self.init)
-        self.network.retire(layout.retired or [])
+                initialize(network, self.init)
+        network.retire(layout.retired or [])
         if self.outputs == "all" or layout.is_blurry:
-            require(layout.scenario != "task", "model.outputs is for a shared head: set data.scenario to class")
-            self.network.opens_all = True
-        self.method.build(layout.scenario, self.network, self.seed)
+            require(network.shared_head, "model.outputs is for a shared head: set data.scenario to class")
+            network.opens_all = True
+        self.method.build(network, layout.scenario, self.seed)
         for metric in self.further_metrics:  # So that one which cannot work fails before training.
-            metric.of(torch.eye(2, self.network.num_outputs).double().softmax(1), torch.arange(2))
+            metric.of(torch.eye(2, network.num_outputs).double().softmax(1), torch.arange(2))
         if hasattr(self, "settings") and self.settings["trainer"]["precision"] == "64-true":
             self.double()  # Lightning does so only after a checkpoint has been rounded to float32.
 
@@ -588,21 +540,24 @@ class Classifier(ContinualModule):
 
     def _extend(self, parent: RunState) -> None:
         """Forks from the run that the stream extends, and lets each owner grow to the new tasks and outputs."""
-        parent = replace(copy.deepcopy(parent), layout=self.layout, is_fork_point=True)
+        parent = replace(copy.deepcopy(parent), layout=self.layout, fingerprint=None, is_fork_point=True)
         parent.settings["data"] = self.settings["data"]
         require(
             parent.initial_weights or not self.replay.from_scratch,
             f"{type(self.replay).__name__} needs the initial weights, which the parent run did not keep",
         )
-        changed = comparison.check_for_training(parent, self.settings, self.content, self.accept_changed_code)
-        self.load_run_state(parent)
-        self.record_changes(parent, changed)
+        self.go_on_from(parent)
         comparison.check_fork(parent, self.learner)
         inherit(self, parent.weights)
         if not self.finished:  # An extension that only removes keeps its figures, and its readouts' fits.
             self.history.grow([len(test.y) for test in self.stream.test])
-            self.method.grow(parent.weights["network.hidden"].shape[1], self.network.num_outputs)
-        self.method.forget(self.memory, self.stream.removed, self.network)  # type: ignore[attr-defined]
+            self.method.grow(parent.weights["network.hidden"].shape[1])
+        # The stream holds the samples that are left after any removal.
+        self.memory.drop(
+            [x[~torch.isin(x, self.stream.positions(task))] for task, x in enumerate(self.memory.kept)]
+        )
+        self.samples.drop_unkept_columns()
+        self.method.forget_retired()
         self.network.reveal(self.cursor.task - 1)
         self.stage_optimizer.grow(dict(self.named_parameters()), lambda x: self.parameter_groups(self.recipes[x]))
 
@@ -613,10 +568,8 @@ class Classifier(ContinualModule):
     def on_fit_start(self) -> None:
         super().on_fit_start()
         self.history.test_sizes = self.history.test_sizes or [len(test.y) for test in self.stream.test]
-        if not (self.finished or can_be_counted(self.network)):
-            self.history.train_flops = None
-        self._flops = StepFlops()
-        self._after_fit.callback(self._flops.end)
+        if not self.finished:
+            self.flops.try_on(self.network)
         # DDP does not average the gradient of a parameter that is frozen now, and that a part unfreezes later.
         self._unknown_to_ddp = [x for x in self.parameters() if self.trainer.world_size > 1 and not x.requires_grad]
         # Another class of network may not put its heads on its features.
@@ -624,10 +577,11 @@ class Classifier(ContinualModule):
             code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]
             # Only a pretrained backbone's weights come again, so only its features are cached.
             identity = [describe(self.backbone), code] if self._is_pretrained else None
+            self._after_fit.callback(setattr, self, "stream", self.stream)  # The features are for this fit alone.
             self.stream = features.with_features(self.stream, self.network, identity, self.trainer)
         if self.cursor.task < len(self.learner.plans):  # The run goes on inside a task.
             self.network.reveal(self.cursor.task)
-            self.method.make_teacher(self.network, self.learner.learned_tasks(self.cursor.task))
+            self.method.make_teacher(self.learner.learned_tasks(self.cursor.task))
 
     def check_before_training(self) -> None:
         if self._missing_weights:
@@ -637,7 +591,7 @@ class Classifier(ContinualModule):
     # Results and checkpoints.
 
     def notes(self) -> list[str]:
-        notes = [*super().notes(), *self.method.notes()]
+        notes = super().notes() + self.method.notes()
         normalizes_itself = getattr(self.backbone, "normalizes_itself", False)
         if self.scenario == "class" and min(map(len, self.layout.outputs)) == 1:
             notes.append("A task with one class is always right in task-IL ACC.")
@@ -655,9 +609,9 @@ class Classifier(ContinualModule):
         return super().memory_bytes() + self.method.stored_columns.nbytes
 
     def run_state(self) -> RunState:
-        state = super().run_state()
-        state.layout, state.network, state.method = self.layout, self.network.record(), self.method.state_dict()
-        return state
+        return replace(
+            super().run_state(), layout=self.layout, network=self.network.record(), method=self.method.state_dict()
+        )
 
     def load_run_state(self, saved: RunState) -> None:
         super().load_run_state(saved)
@@ -673,7 +627,7 @@ class Classifier(ContinualModule):
         if saved.initial_weights or not self.replay.from_scratch:
             self._missing_weights = None
         self.method.load_state_dict(saved.method)
-        before = saved.arguments("model").get("readout")
+        before = list(always_iterable(saved.arguments("model").get("readout"), base_type=dict))
         for name, readout in self.method.readouts.items():
-            if describe(readout) not in (before if isinstance(before, list) else [before]):
+            if describe(readout) not in before:
                 self.method.fitted.pop(name, None)

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -30,12 +30,13 @@ from cl_replay.settings.content import UNKNOWN, content_of
 from cl_replay.settings.description import Configurable, describe, rebuild
 from cl_replay.settings.groups import RECORDED_FLAGS
 from cl_replay.training.epoch import Epoch, Loader
-from cl_replay.training.flops import counting_flops
+from cl_replay.training.flops import FlopMeter
 from cl_replay.training.optimization import StageOptimizer
 from cl_replay.training.run_metrics import Rows, RunMetrics
-from cl_replay.training.trainer import lightning_internals
+from cl_replay.training.trainer import lightning_internals, processes
 from cl_replay.training.trainer.monitors import Monitors
 from cl_replay.training.trainer.setup import adapt_trainer, check_trainer, silence_stray_warnings
+from cl_replay.training.training_log import TrainingLog
 
 Evaluate = Literal["task", "stage", "epoch", "end", "never"]
 
@@ -81,9 +82,9 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.content: dict[str, str] = {}
         self._initial_weights: dict[str, Tensor] = {}
         self._mid_epoch = False
-        self._to_log: dict[str, Tensor | float] = {}
         self._record: Callable[[Rows], None] | None = None
-        self._after_fit, self._after_validation = ExitStack(), ExitStack()
+        # What to undo or to finish at those times.
+        self._after_step, self._after_validation, self._after_fit = ExitStack(), ExitStack(), ExitStack()
         self._save_arguments()
 
     def _save_arguments(self) -> None:
@@ -95,17 +96,18 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         # These belong to a fit, and cannot be copied.
-        of_the_fit = dict.fromkeys(["_stream_left", "_monitors", "_generators", "_flops", "steps"])
-        return super().__getstate__() | of_the_fit | {"_after_fit": ExitStack(), "_after_validation": ExitStack()}
+        of_the_fit = dict.fromkeys(["_stream_left", "_monitors", "_generators", "training_log", "steps"])
+        stacks = {name: ExitStack() for name in ("_after_step", "_after_validation", "_after_fit")}
+        return super().__getstate__() | of_the_fit | stacks
 
     # What a subclass supplies, besides Lightning's steps and `val_dataloader`.
 
     @abstractmethod
-    def epoch_batches(self) -> list[Tensor]:
+    def epoch_batches(self) -> Sequence[Tensor]:
         """The row numbers of each batch of the present epoch."""
 
     @abstractmethod
-    def load_batches(self, batches: list[Tensor]) -> Iterator[Any]: ...
+    def load_batches(self, batches: Sequence[Tensor]) -> Iterator[Any]: ...
 
     @abstractmethod
     def probe(self) -> Probe: ...
@@ -167,7 +169,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         if self.cursor.task == 0 and self.evaluate != "never":
             with self.clock.paused():
                 self.history.untrained = self.measure_untrained()
-        with counting_flops(self.history):
+        with self.flops.counting():
             plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
         self.history.plans.append(plan.as_record())
 
@@ -180,21 +182,21 @@ class ContinualModule(Configurable, LightningModule, ABC):
         def labels(task: int) -> Tensor:
             return self.stream.labels(task).cpu()[self.learner.positions(task, self.stream.sizes[task])]
 
-        with counting_flops(self.history):
+        with self.flops.counting():
             self.learner.store(labels(self.cursor.task), self.probe(), labels)
         self.history.plans[-1] = self.plan.as_record()
         self.on_task_stored()
 
     def _close_epoch(self) -> None:
-        loss = float(self.trainer.strategy.reduce(self.epoch.mean_loss().to(self.device)))
-        if not (math.isfinite(loss) and torch.nn.utils.get_total_norm(self.parameters(), 1).isfinite()):
+        loss = processes.mean(self.trainer.strategy, self.epoch.mean_loss())
+        if not (math.isfinite(loss) and torch.nn.utils.get_total_norm(self.parameters()).isfinite()):
             raise DivergedError(
                 f"training diverged (NaN or infinity) in task {self.cursor.task}, stage {self.cursor.stage + 1}, "
                 f"epoch {self.cursor.epoch + 1}: lower model.{self.recipe_name}.lr, or the weight of any penalty"
             )
         self.stage_optimizer.end_epoch(loss)
         self.history.samples_trained += self.epoch.samples
-        self._log_training({"train/epoch_loss": loss})
+        self.training_log.write({"train/epoch_loss": loss})
         self.cursor.epoch += 1
         self.on_epoch_trained()
         if self.evaluate == "epoch":
@@ -226,7 +228,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def record_task(self, rows: Rows) -> None:
         self.history.add_rows(rows, len(self.stream.sizes))
-        self.log_values(self.run_metrics.after_task(self.cursor.task))
+        self.training_log.write(self.run_metrics.after_task(self.cursor.task))
         self.cursor = Cursor(self.cursor.task + 1)
 
     def _validate(self, record: Callable[[Rows], None] | None) -> None:
@@ -256,12 +258,16 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def setup(self, stage: str) -> None:
         trainer, stream = self.trainer, self.trainer.datamodule
-        wanted = f"{type(self).__name__} needs datamodule={self.stream_class.__name__}(...)"
-        require(isinstance(stream, self.stream_class), f"{wanted}, not {type(stream).__name__}")
+        require(
+            isinstance(stream, self.stream_class),
+            f"{type(self).__name__} needs datamodule={self.stream_class.__name__}(...), "
+            f"not {type(stream).__name__}",
+        )
         if stage == "fit" and self.learner.plans and hasattr(self, "stream"):
-            is_same = stream.fingerprint == self.stream.fingerprint
-            require(is_same, "this model has begun on other data: build a new one")
-        self.stream = stream
+            require(
+                stream.fingerprint == self.stream.fingerprint, "this model has begun on other data: build a new one"
+            )
+        self.stream, self.training_log = stream, TrainingLog(trainer)
         flags = {flag: getattr(trainer, flag) for flag in RECORDED_FLAGS}
         flags["gradient_clip_algorithm"] = getattr(flags["gradient_clip_algorithm"], "value", None)
         self.settings = describe({"model": self, "data": stream, "trainer": flags})
@@ -290,15 +296,16 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def on_fit_start(self) -> None:
         require(not self._mid_epoch, "these weights are from inside an epoch: resume from last.ckpt")
-        self.trainer.should_stop, self.trainer.limit_val_batches = self.finished, 0
-        self._after_fit.callback(setattr, self.trainer, "limit_val_batches", 1.0)
+        trainer = self.trainer
+        trainer.should_stop, trainer.limit_val_batches = self.finished, 0
+        self._after_fit.callback(setattr, trainer, "limit_val_batches", 1.0)
         self._generators = GlobalGenerators(self.device)
         self._after_fit.callback(self._generators.restore)
-        if self.trainer.is_global_zero and (summary := self.stream.summary_text()):
+        if trainer.is_global_zero and (summary := self.stream.summary_text()):
             print(summary, flush=True)
         for warning in self.stream.warnings():
             rank_zero_warn(warning)
-        self.clock = TrainingClock(self.history)
+        self.clock, self.flops = TrainingClock(self.history), FlopMeter(self.history)
 
     def on_train_start(self) -> None:
         self._stream_left = self._train_stream()
@@ -309,26 +316,29 @@ class ContinualModule(Configurable, LightningModule, ABC):
         return Loader(batches[: int(self.trainer.fast_dev_run) or None], self.load_batches)
 
     def on_train_epoch_start(self) -> None:
-        self._mid_epoch, self.epoch = True, Epoch(self.trainer.train_dataloader.batches)
+        trainer = self.trainer
+        self._mid_epoch, self.epoch = True, Epoch(trainer.train_dataloader.batches)
         if not self.stage_optimizer.running:
             groups = self.parameter_groups(self.recipe)
             require(any(group["params"] for group in groups), "every weight is frozen, so nothing can be trained")
-            steps = math.ceil(len(self.epoch.batches) / self.trainer.accumulate_grad_batches)
-            parameters = dict(self.named_parameters())
-            self.stage_optimizer.start(self.stage_kind, self.recipe, groups, parameters, steps, self.may_fuse())
-            self.trainer.strategy.setup_optimizers(self.trainer)
+            steps = math.ceil(len(self.epoch.batches) / trainer.accumulate_grad_batches)
+            self.stage_optimizer.start(
+                self.stage_kind, self.recipe, groups, dict(self.named_parameters()), steps, self.may_fuse()
+            )
+            trainer.strategy.setup_optimizers(trainer)
         self._generators.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer, loss = self.trainer, outputs["loss"]
         # On the CPU, a small tensor kept from each step would stop the allocator reusing the large ones' room.
-        self.epoch.losses.append((loss.item() if loss.is_cpu else loss) * trainer.accumulate_grad_batches)
+        loss = (loss.item() if loss.is_cpu else loss) * trainer.accumulate_grad_batches
+        self.epoch.losses.append(loss)
         if not self.takes_step(batch_idx):
             return
         if trainer.log_every_n_steps and trainer.global_step % trainer.log_every_n_steps == 0 and trainer.loggers:
-            mean = trainer.strategy.reduce(torch.tensor(float(self.epoch.losses[-1]), device=self.device))
-            self._log_training({"train/loss": float(mean), "train/lr": self.stage_optimizer.lr})
-        self.stage_optimizer.end_step(self.epoch.losses[-1])
+            mean = processes.mean(trainer.strategy, loss)
+            self.training_log.write({"train/loss": mean, "train/lr": self.stage_optimizer.lr})
+        self.stage_optimizer.end_step(loss)
 
     def on_train_epoch_end(self) -> None:
         if len(self.epoch.losses) < len(self.epoch.batches):
@@ -337,13 +347,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self._mid_epoch = False
         self.clock.tick()
 
-    def on_fit_end(self) -> None:
-        self.end_fit()
-
     def end_fit(self) -> None:
         """The stream calls this after a failure, of which Lightning does not tell a module."""
-        self._after_validation.close()
-        self._after_fit.close()
+        for stack in (self._after_step, self._after_validation, self._after_fit):
+            stack.close()
+
+    on_fit_end = end_fit
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         # Our batches are made on the device.
@@ -377,34 +386,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
         return self.validation_step(batch, batch_idx)
 
     def on_test_start(self) -> None:
-        self.require_finished_task()
+        require(self.learner.learned_tasks(self.cursor.task), "this model has not finished training a task")
 
     def on_test_epoch_end(self) -> None:
         values = self.run_metrics.of_evaluation(self.measured_rows(), self.tasks_learned)
         self.log_dict({f"test/{key}": value for key, value in values.items()}, sync_dist=True)
-
-    # Logging.
-
-    def log_later(self, name: str, value: Tensor | float) -> None:
-        """The latest value goes out with the next loss, since reading it now would wait for the device."""
-        require(name not in ("loss", "epoch_loss", "lr"), f"train/{name} is the run's own: log under another name")
-        is_number = value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__")
-        require(is_number, f"log takes one number, and {name} is not one")
-        self._to_log[f"train/{name}"] = value.detach().clone() if isinstance(value, Tensor) else value
-
-    def log_now(self, name: str, value: Tensor | float) -> None:
-        self.log_later(name, value)
-        self._log_training({})
-
-    def _log_training(self, values: dict[str, float]) -> None:
-        due, self._to_log = self._to_log, {}
-        self.log_values(values | {name: float(value) for name, value in due.items()})
-
-    def log_values(self, values: dict[str, float]) -> None:
-        """Straight to the loggers, since `self.log` would round the run's results and slow a small step."""
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
-        for logger in self.trainer.loggers:
-            logger.log_metrics(values, step=self.global_step)
 
     # Where the run stands.
 
@@ -462,18 +448,14 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def takes_step(self, batch_idx: int) -> bool:
         """Whether the optimizer steps after this batch, or its gradient is only accumulated."""
-        return (batch_idx + 1) % self.trainer.accumulate_grad_batches == 0 or batch_idx + 1 == len(
-            self.epoch.batches
-        )
+        done = batch_idx + 1
+        return done % self.trainer.accumulate_grad_batches == 0 or done == len(self.epoch.batches)
 
     def epoch_generator(self, purpose: str) -> torch.Generator:
         return generator(self.seed, purpose, *self.cursor.seed_position)
 
     def trained_parameters(self) -> list[torch.nn.Parameter]:
         return [parameter for parameter in self.parameters() if parameter.requires_grad]
-
-    def require_finished_task(self) -> None:
-        require(self.learner.learned_tasks(self.cursor.task), "this model has not finished training a task")
 
     # Results.
 
@@ -489,13 +471,14 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def metrics(self) -> dict[str, float | None]:
         """ACC, BWT and the others, of the run so far. Those that are undefined are None."""
-        return self.run_metrics.of(self.run_metrics.matrices())
+        return self.run_metrics.of()
 
     def notes(self) -> list[str]:
         """What a reader of the results should be told."""
-        unknown = [name for name, digest in self.content.items() if digest == UNKNOWN]
-        notes = [*self.stream.warnings(), *(f"{name} cannot be compared between runs." for name in unknown)]
-        return notes + [note for kind, recipe in self.recipes.items() for note in recipe.notes(f"model.{kind}")]
+        notes = [f"{name} cannot be compared between runs." for name, x in self.content.items() if x == UNKNOWN]
+        for kind, recipe in self.recipes.items():
+            notes += recipe.notes(f"model.{kind}")
+        return self.stream.warnings() + notes
 
     def memory_bytes(self) -> int:
         return sum(self.memory.sizes) * self.stream.sample_bytes
@@ -509,17 +492,31 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved = RunState.of(checkpoint, self.trainer.ckpt_path)
         if self.is_fitting:
-            changed = comparison.check_for_training(saved, self.settings, self.content, self.accept_changed_code)
-        elif self.trainer.datamodule is None:
+            return self.go_on_from(saved)
+        if self.trainer.datamodule is None:
             comparison.check_for_inference(saved, {"model": describe(self)})
         else:
-            comparison.check_for_inference(saved, self.settings)
-        if self.trainer.datamodule is not None:
-            source = self.settings["data"]["init_args"].get("source")
-            comparison.check_data(saved, source, self.stream.fingerprint)
+            comparison.check_for_inference(saved, self.settings, self.stream.fingerprint)
         self.load_run_state(saved)
-        if self.is_fitting:
-            self.record_changes(saved, changed)
+
+    def go_on_from(self, parent: RunState) -> None:
+        """Resumes or forks. The results record any change of settings or code."""
+        changed = comparison.check_for_training(
+            parent, self.settings, self.stream.fingerprint, self.content, self.accept_changed_code
+        )
+        self.load_run_state(parent)
+        if any(name.startswith("model.replay") for name in changed):
+            comparison.check_fork(parent, self.learner)
+        if changed:
+            require(
+                not (parent.is_fork_point and self.finished),
+                f"this checkpoint is from after the last task, so changing {', '.join(changed)} would train "
+                "nothing: fork from an earlier one",
+            )
+            self.history.forks.append({"at_task": self.cursor.task, "changed": changed})
+            self.history.before_forks.append({"model": parent.settings["model"], "content": parent.content})
+        # A file that is gone keeps the digest that it had.
+        self.content = comparison.outside(parent.content, changed) | self.content
 
     def run_state(self) -> RunState:
         return RunState(
@@ -538,28 +535,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def load_run_state(self, saved: RunState) -> None:
         """All but the weights."""
         self.cursor, self._mid_epoch, self.history = saved.cursor, saved.mid_epoch, saved.history
-        self.learner.plans = [Plan.from_record(record) for record in saved.history.plans]
+        self.learner.plans = list(map(Plan.from_record, saved.history.plans))
         self._initial_weights = saved.initial_weights or self._initial_weights
         self.memory.load_state_dict(saved.memory)
         if saved.optimizer is not None:
             self.stage_optimizer.load_state_dict(saved.optimizer)
-
-    def record_changes(self, parent: RunState, changed: list[str]) -> None:
-        """Notes in the results that this run goes on from `parent` with other settings or code."""
-        if any(name.startswith("model.replay") for name in changed):
-            comparison.check_fork(parent, self.learner)
-        require(
-            not (parent.is_fork_point and changed and self.finished),
-            f"this checkpoint is from after the last task, so changing {', '.join(changed)} would train nothing: "
-            "fork from an earlier one",
-        )
-        if changed:
-            self.history.forks.append({"at_task": self.cursor.task, "changed": changed})
-            self.history.before_forks.append({"model": parent.settings["model"], "content": parent.content})
-        # A file that is gone keeps the digest that it had.
-        self.content = {
-            x: old for x, old in parent.content.items() if not x.startswith(tuple(changed))
-        } | self.content
 
     @classmethod
     def load_from_checkpoint(  # type: ignore[override]
@@ -567,10 +547,10 @@ class ContinualModule(Configurable, LightningModule, ABC):
     ) -> Self:
         """The module as it was saved, with no need for its data. `overrides` replace its arguments."""
         saved = RunState.read(checkpoint_path)
-        arguments = {
-            name: rebuild(x, name) for name, x in saved.arguments("model").items() if name not in overrides
-        }
-        return cls(**arguments, **overrides).restore(saved).to(map_location)
+        arguments = saved.arguments("model") | overrides
+        return (
+            cls(**{name: rebuild(value, name) for name, value in arguments.items()}).restore(saved).to(map_location)
+        )
 
     def restore(self, saved: RunState) -> Self:
         """Loads a run for inference, outside a trainer."""

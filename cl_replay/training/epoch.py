@@ -1,10 +1,10 @@
 """One pass over a stage's data."""
 
-from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +13,9 @@ from torch import Tensor
 class Loader:
     """Gives the same batches however often it is started."""
 
-    batches: list[Tensor]
+    batches: Sequence[Tensor]
     """Of row numbers."""
-    load: Callable[[list[Tensor]], Iterator[Any]]
+    load: Callable[[Sequence[Tensor]], Iterator[Any]]
 
     def __len__(self) -> int:
         return len(self.batches) or 1  # Lightning first asks before there is a plan, and would stop for a 0.
@@ -28,17 +28,15 @@ class Loader:
 class Epoch:
     """What an epoch's steps have done so far."""
 
-    batches: list[Tensor]
+    batches: Sequence[Tensor]
     losses: list[Any] = field(default_factory=list)
     extra_samples: int = 0
     """The rows that were trained on besides those of the batches."""
-    steps_by_kind: Counter[Hashable] = field(default_factory=Counter)
 
     @property
     def samples(self) -> int:
         return sum(map(len, self.batches)) + self.extra_samples
 
-    def mean_loss(self) -> Tensor:
-        sizes, losses = torch.tensor([len(batch) for batch in self.batches]), self.losses
-        whole = torch.stack(losses) if isinstance(losses[0], Tensor) else torch.tensor(losses, dtype=torch.float64)
-        return ((whole.cpu().double() * sizes).sum() / sizes.sum()).float()
+    def mean_loss(self) -> float:
+        losses = torch.stack(self.losses).tolist() if isinstance(self.losses[0], Tensor) else self.losses
+        return np.average(losses, weights=list(map(len, self.batches)))

@@ -16,7 +16,6 @@ def extend(
     `data` are settings of `TaskStream` for the new source, and `model` replaces arguments of the module.
     """
     folder, parent = read_finished(run)
-    saved, given = parent.settings["model"], model or {}
-    inherited = {name: value for name, value in saved["init_args"].items() if name not in given}
-    module = rebuild({"class_path": saved["class_path"], "init_args": inherited | given}, "model")
-    return module, ExtendedStream(str(folder), source, **{**inherited_settings(parent), **data})
+    arguments = parent.arguments("model") | (model or {})
+    module = rebuild(parent.settings["model"] | {"init_args": arguments}, "model")
+    return module, ExtendedStream(str(folder), source, **inherited_settings(parent) | data)

@@ -1,8 +1,10 @@
 """Counting training's arithmetic by PyTorch's formulas. A count is right, or it is None."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -14,6 +16,7 @@ from torch.utils.flop_counter import conv_flop_count, flop_registry
 from cl_replay.checkpoints.history import History
 from cl_replay.models.network import Network
 from cl_replay.replay.similarity.probe import evaluating
+from cl_replay.training.trainer.processes import Processes, gather
 
 MULTIPLIES = re.compile(r"attention|rnn|lstm|gru|transformer|convolution|[._](tri)?linear|matmul|addbmm|_mm$")
 """A kernel with such a name and no formula does arithmetic that we cannot count."""
@@ -23,10 +26,8 @@ class FlopCounter(TorchDispatchMode):
     """PyTorch's own counter also hooks every module, which fails where a part takes gradients of its own."""
 
     supports_higher_order_operators = True
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.total, self.is_complete = 0, True
+    total = 0
+    is_complete = True
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operator(*args, **kwargs or {})
@@ -53,49 +54,53 @@ def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *others: 
     return sum(wanted[:2]) * conv_flop_count(x.shape, weight.shape, gradient.shape, is_transposed)  # type: ignore[arg-type]
 
 
-@contextmanager
-def counting_flops(history: History, times: int = 1) -> Iterator[None]:
-    """Adds what the block computes to `history.train_flops`."""
-    if history.train_flops is None:
-        yield
-        return
-    with _counter() as counter:
-        yield
-    history.add_flops(times * counter.total if counter.is_complete else None)
+@dataclass
+class FlopMeter:
+    """Adds to `history.train_flops`, or makes it None.
 
+    Counting every step would slow a small network several times, so steps of one kind are taken to cost the same.
+    """
 
-def can_be_counted(network: Network) -> bool:
-    """Tries the counter before training, which it must never stop. A text's cost depends on its length."""
-    with suppress(Exception), torch.random.fork_rng([]), evaluating(network), _counter() as counter:
-        network(network.example())
-        return counter.is_complete and not network.takes_tokens
-    return False
+    history: History
+    costs: dict[Hashable, int] = field(default_factory=dict)
+    """Of each kind of step in this stage."""
+    steps: Counter[Hashable] = field(default_factory=Counter)
+    """How many of each kind this epoch has had."""
 
+    @contextmanager
+    def counting(self, times: int = 1) -> Iterator[FlopCounter]:
+        counter = FlopCounter()
+        if self.history.train_flops is None:
+            yield counter
+            return
+        # torch 2.9 never again compiles a function that it first meets under a dispatch mode.
+        with torch.compiler.set_stance("force_eager"), counter:
+            yield counter
+        self._add(times * counter.total if counter.is_complete else None)
 
-class StepFlops:
-    """Counting would slow a small network several times, so steps of one kind are taken to cost the same."""
+    @contextmanager
+    def measuring_step(self, kind: Hashable) -> Iterator[None]:
+        with self.counting(times=0) as counter:
+            yield
+        if self.costs.setdefault(kind, counter.total) != counter.total:
+            self._add(None)
 
-    def __init__(self) -> None:
-        self.by_kind: dict[Hashable, int] = {}
-        self.is_reliable = True
-        """False once a step had an unknown kernel, or cost more or less than another of its kind."""
-        self.counting: tuple[Hashable, FlopCounter] | None = None
-        self._open = ExitStack()
+    def end_epoch(self, processes: Processes) -> None:
+        flops = sum(self.costs[kind] * count for kind, count in self.steps.items())
+        for share in gather(processes, None if self.history.train_flops is None else flops):
+            self._add(share)
+        self.steps.clear()
 
-    def begin(self, kind: Hashable) -> None:
-        self.counting = kind, self._open.enter_context(_counter())
+    def try_on(self, network: Network) -> None:
+        """Before training, which the counter must never stop. A text's cost depends on its length."""
+        try:
+            with torch.random.fork_rng([]), evaluating(network), self.counting(times=0):
+                network(network.example())
+        except Exception:
+            self._add(None)
+        if network.takes_tokens:
+            self._add(None)
 
-    def end(self) -> None:
-        self._open.close()
-        if self.counting:
-            (kind, counter), self.counting = self.counting, None
-            self.is_reliable &= (
-                self.by_kind.setdefault(kind, counter.total) == counter.total and counter.is_complete
-            )
-
-
-@contextmanager
-def _counter() -> Iterator[FlopCounter]:
-    # torch 2.9 never again compiles a function that it first meets under a dispatch mode.
-    with torch.compiler.set_stance("force_eager"), FlopCounter() as counter:
-        yield counter
+    def _add(self, flops: int | None) -> None:
+        before = self.history.train_flops
+        self.history.train_flops = None if before is None or flops is None else before + flops

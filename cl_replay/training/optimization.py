@@ -36,26 +36,25 @@ class StageOptimizer:
         self, kind: str, recipe: Recipe, groups: list[dict[str, Any]], by_name: Parameters, steps: int, fuse: bool
     ) -> None:
         self.recipe = recipe
-        self._slot = f"{kind} {recipe.optimizer}" if len(groups) == 1 else f"{kind} {recipe.optimizer} grouped"
-        if self._interrupted and "names" in self._interrupted:  # A part may have frozen some inside the stage.
-            for group, own in zip(groups, self._interrupted["names"], strict=True):
-                group["params"] = [by_name[name] for name in own]
+        self._slot = f"{kind} {recipe.optimizer}{' grouped' if len(groups) > 1 else ''}"
+        saved, kept = self._interrupted, self._kept.pop(self._slot, None)
+        if saved and "names" in saved:  # A part may have frozen some inside the stage.
+            for group, of_group in zip(groups, saved["names"], strict=True):
+                group["params"] = [by_name[name] for name in of_group]
         names = {parameter: name for name, parameter in by_name.items()}
         self._names = [[names[parameter] for parameter in group["params"]] for group in groups]
-        self.optimizer = recipe.build_optimizer(groups, fuse)
-        self.scheduler = recipe.build_scheduler(self.optimizer, steps)
-        kept = self._kept.pop(self._slot, None)
-        if self._interrupted:
-            self.optimizer.load_state_dict(self._interrupted["optimizer"])
-            self.scheduler.load_state_dict(self._interrupted["scheduler"])
+        optimizer = self.optimizer = recipe.build_optimizer(groups, fuse)
+        self.scheduler = recipe.build_scheduler(optimizer, steps)
+        if saved:
+            optimizer.load_state_dict(saved["optimizer"])
+            self.scheduler.load_state_dict(saved["scheduler"])
         elif kept and recipe.keep_optimizer_state:
-            numbers = {name: number for number, name in enumerate(chain(*self._names))}
-            state = {numbers.get(key, key): x for key, x in kept.items() if key in numbers or isinstance(key, int)}
-            fresh = self.optimizer.state_dict()
-            self.optimizer.load_state_dict({**fresh, "state": fresh["state"] | state})
-        self._interrupted = None
+            fresh = optimizer.state_dict()
+            for number, name in enumerate(chain(*self._names)):
+                if state := kept.get(name, kept.get(number)):
+                    fresh["state"][number] = state
+            optimizer.load_state_dict(fresh)
         self.running = True
-        self._is_fused = bool(self.optimizer.defaults.get("fused"))
         self._strides: dict[Tensor, tuple[int, ...]] = {}
 
     @property
@@ -64,7 +63,7 @@ class StageOptimizer:
 
     def match_layouts(self) -> None:
         """A fused optimizer pairs numbers by their places in memory, which users' code may have changed."""
-        for group in self.optimizer.param_groups if self._is_fused else ():
+        for group in self.optimizer.param_groups if self.optimizer.defaults.get("fused") else ():
             for parameter in group["params"]:
                 strides = parameter.stride()
                 if parameter.grad is not None and parameter.grad.stride() != strides:
@@ -88,8 +87,8 @@ class StageOptimizer:
         copies: dict[int, Any] = {id(each): each.detach().clone() for each in held if isinstance(each, Tensor)}
         trial = copy.deepcopy(self.optimizer, copies)
         ahead = [copies[id(each)] for each in parameters]
-        for parameter, own in zip(ahead, gradient, strict=True):
-            parameter.grad = _laid_out_as(parameter, own)
+        for parameter, its_gradient in zip(ahead, gradient, strict=True):
+            parameter.grad = _laid_out_as(parameter, its_gradient)
         clip(trial)
         trial.step()
         return ahead
@@ -124,8 +123,11 @@ class StageOptimizer:
     def state_dict(self) -> dict[str, Any]:
         current = self._interrupted
         if self.running:
-            current = {"optimizer": self.optimizer.state_dict(), "scheduler": self.scheduler.state_dict()}
-            current["names"] = self._names
+            current = {
+                "optimizer": self.optimizer.state_dict(),
+                "scheduler": self.scheduler.state_dict(),
+                "names": self._names,
+            }
         return {"kept": self._kept, "current": current}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -149,9 +151,9 @@ class IdleHeads:
 
     def restore(self) -> None:
         trained = self.trained[self.rows]
-        for parameter, now, before in zip(self.parameters, self._values(), self.before, strict=True):
-            chosen = torch.where(trained.view(-1, *[1] * (now.ndim - 1)), now, before)
-            parameter.data.index_copy_(0, self.rows, chosen)
+        for parameter, before in zip(self.parameters, self.before, strict=True):
+            is_trained = trained.view(-1, *[1] * (before.ndim - 1))
+            parameter.data[self.rows] = parameter.data[self.rows].where(is_trained, before)
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -160,10 +162,10 @@ class IdleHeads:
         self.restore()
         yield
         for parameter, values in zip(self.parameters, drifted, strict=True):
-            parameter.data.index_copy_(0, self.rows, values)
+            parameter.data[self.rows] = values
 
     def _values(self) -> list[Tensor]:
-        return [parameter.detach()[self.rows] for parameter in self.parameters]
+        return [parameter.data[self.rows] for parameter in self.parameters]
 
 
 def _laid_out_as(parameter: Tensor, value: Tensor) -> Tensor:

@@ -36,24 +36,20 @@ class OwnModel(Classifier):
             if it has its own cross-entropy.
     """
 
+    backbone: nn.Module
+
     def __init__(
         self, model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy, **settings: Any
     ) -> None:
-        self._loss_function = [loss]
+        self._loss_function = [loss]  # In a list, or a module would count among the weights.
         super().__init__(backbone=model, **{"objective": [], **settings}, freeze_backbone=False)
         require(type(self.head) is Linear, "OwnModel adds no head: unset head, and build it into your model")
-        overridden = [
-            name
-            for name in IGNORED
-            if isinstance(model, LightningModule) and is_overridden(name, model, LightningModule)
-        ]
-        self._ignored = (
-            f"OwnModel uses the model's forward alone, not its {' or '.join(overridden)}. fit_tasks uses them."
-            if overridden
-            else None
-        )
-        if self._ignored:
-            warnings.warn(self._ignored, stacklevel=3)
+        self._notes = []
+        is_lightning = isinstance(model, LightningModule)
+        if ignored := [name for name in IGNORED if is_lightning and is_overridden(name, model, LightningModule)]:
+            note = f"OwnModel uses the model's forward alone, not its {' or '.join(ignored)}. fit_tasks uses them."
+            warnings.warn(note, stacklevel=3)
+            self._notes.append(note)
 
     def objectives(self) -> list[Objective]:
         given, [loss] = super().objectives(), self._loss_function
@@ -69,11 +65,10 @@ class OwnModel(Classifier):
 
     def build_network(self, layout: Layout, saved: RunState | None) -> Network:
         kind = LabelledModel if layout.from_benchmark else WholeModel
-        assert isinstance(self.backbone, nn.Module)
         return kind(self.backbone, **layout.network_arguments())
 
     def notes(self) -> list[str]:
-        notes = [*super().notes(), *filter(None, [self._ignored])]
+        notes = super().notes() + self._notes
         if self.layout.outputs != self.layout.classes and not self.layout.from_benchmark:
             notes.append(
                 "The model's outputs stand for the classes in the order of class_order, not for their labels."

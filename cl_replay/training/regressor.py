@@ -2,7 +2,8 @@
 
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -88,10 +89,10 @@ class Regressor(ContinualModule):
     def epoch_batches(self) -> list[Tensor]:
         return self.recipe.batches(*self.learner.count_rows(self.stage), self.epoch_generator("shuffle"))
 
-    def load_batches(self, batches: list[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    def load_batches(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
         earlier = self.plan.all_stages[: self.cursor.stage]
         parts = [self._draw(task, sum(task in stage.tasks for stage in earlier)) for task in self.stage.tasks]
-        x, y = (torch.cat(part) for part in zip(*parts, strict=True))
+        x, y = map(torch.cat, zip(*parts, strict=True))
         for rows in batches:
             yield x[rows], y[rows]
 
@@ -125,13 +126,13 @@ class Regressor(ContinualModule):
         sizes = [
             [sum(plan.sizes_in(stage)[task] for task in stage.tasks) for stage in plan.all_stages]
             for plan in self.learner.plans[: self.cursor.task]
+            if not self.ridge
         ]
-        most = max((size for own in sizes for size in own), default=0)
-        if not self.ridge and self.stream.ground_truth and most >= dim - 1:
+        if self.stream.ground_truth and (most := max(chain(*sizes), default=-1)) >= dim - 1:
             notes.append(
                 f"A stage had N = {most} samples, fitted by least squares; theory needs N < dim - 1 = {dim - 1}."
             )
-        if not self.ridge and self.solver == "closed_form" and any(x >= dim for own in sizes for x in own[1:]):
+        if self.solver == "closed_form" and any(size >= dim for of_task in sizes for size in of_task[1:]):
             notes.append(
                 "A stage with at least as many samples as features can erase the stages before it: set model.ridge."
             )

@@ -1,8 +1,15 @@
 """A run's results, as `results.json` holds them and as they are printed."""
 
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
 from tabulate import tabulate
 
 from cl_replay.common.devices import device_name
+from cl_replay.common.files import printable
 from cl_replay.results.file import Results, as_results
 from cl_replay.results.metric_table import MATRIX, Metric
 from cl_replay.training.classification import per_class
@@ -13,8 +20,7 @@ LIBRARIES = ("torchvision", "lightning", "avalanche-lib", "imagecorruptions-imau
 
 def collect_results(module: ContinualModule) -> Results:
     metrics, device = module.run_metrics, module.trainer.strategy.root_device
-    matrices = [metrics.matrices(prefix) for prefix in metrics.prefixes]
-    by_readout = [metrics.of(each, prefix) | each for prefix, each in zip(metrics.prefixes, matrices, strict=True)]
+    by_readout = [metrics.of(prefix) | metrics.matrices(prefix) for prefix in metrics.prefixes]
     fields = {
         "complete": module.finished,
         "measure": module.measure,
@@ -39,57 +45,53 @@ def collect_results(module: ContinualModule) -> Results:
     return as_results(fields, *LIBRARIES)
 
 
-def format_results(module: ContinualModule) -> str:
-    """What `fit` prints at its end."""
-    count, metrics, lines = len(module.stream.sizes), module.run_metrics, []
+def format_results(module: ContinualModule) -> Iterator[str]:
+    """The lines that `fit` prints at its end."""
+    count, metrics = len(module.stream.sizes), module.run_metrics
     if getattr(module.stream, "first_task", 0) == count:  # An extension that only removes has measured nothing.
-        return "\n".join(f"Note: {note}" for note in module.stream.summary.warnings)
+        yield from (f"Note: {note}" for note in module.stream.summary.warnings)
+        return
     for readout, prefix in zip(metrics.readouts, metrics.prefixes, strict=True):
-        matrices = metrics.matrices(prefix)
-        values = metrics.of(matrices, prefix)
-        rows = [
-            [f"after task {task}", *map(metrics.stored[0].format, x)] for task, x in enumerate(matrices[MATRIX])
-        ]
+        values, matrix = metrics.of(prefix), metrics.matrices(prefix)[MATRIX]
+        rows = [[f"after task {task}", *map(metrics.stored[0].format, row)] for task, row in enumerate(matrix)]
         by_readout = f", by {readout}" if len(metrics.readouts) > 1 else ""
-        lines += [f"{_title(module)} on each task{by_readout}:", text_table([["", *map(str, range(count))], *rows])]
-        for asked in (None, *module.asked_metrics):
-            shown = [metric for metric in _shown(module) if metric.on_request == asked]
-            lines.append("   ".join(f"{_label(x, module)} {x.format(values[x.key])}" for x in shown))
-    lines += per_class.summary(module.history)
+        yield f"{_title(module)} on each task{by_readout}:"
+        yield text_table([["", *range(count)], *rows])
+        for _, shown in groupby(_shown(module), attrgetter("on_request")):
+            yield "   ".join(f"{metric.label} {metric.format(values[metric.key])}" for metric in shown)
+    yield from map(printable, per_class.summary(module.history))
     if not module.finished:
-        lines.append(f"Unfinished: {module.cursor.task} of {count} tasks are done.")
-    return "\n".join([*lines, *(f"Note: {note}" for note in _notes(module))])
+        yield f"Unfinished: {module.cursor.task} of {count} tasks are done."
+    yield from (f"Note: {note}" for note in _notes(module))
 
 
-def format_metrics(module: ContinualModule, values: dict[str, float]) -> str:
-    """What `test` prints: a row for each metric and task, and a column for each readout."""
+def format_metrics(module: ContinualModule, values: Mapping[str, float]) -> Iterator[str]:
+    """The lines that `test` prints of the values that it logs. Each readout has a column."""
     cursor, metrics = module.cursor, module.run_metrics
-    shown = [(metric.key, _label(metric, module), metric) for metric in _shown(module) if metric.of_last_row]
-    shown += [(f"{module.measure}/task_{task}", f"task {task}", shown[0][2]) for task in range(cursor.task)]
+    shown = [metric for metric in _shown(module) if metric.of_last_row]
+    for task in range(cursor.task):
+        shown.append(replace(shown[0], key=f"{module.measure}/task_{task}", label=f"task {task}"))
     rows = [
-        [label, *(metric.format(values.get(x + key)) for x in metrics.prefixes)] for key, label, metric in shown
+        [x.label, *(x.format(values.get(f"test/{prefix}{x.key}")) for prefix in metrics.prefixes)] for x in shown
     ]
-    heading = [["", *metrics.readouts]] if len(metrics.readouts) > 1 else []
-    lines = [f"{_title(module)}:", text_table(heading + rows)]
+    yield f"{_title(module)}:"
+    yield text_table([["", *metrics.readouts], *rows] if len(metrics.readouts) > 1 else rows)
     if not module.finished:
-        lines.append(f"Unfinished: {cursor.task} of {len(module.stream.sizes)} tasks are done and measured.")
-    lines += [f"Note: {warning}" for warning in module.stream.warnings()]
+        yield f"Unfinished: {cursor.task} of {len(module.stream.sizes)} tasks are done and measured."
+    yield from (f"Note: {warning}" for warning in module.stream.warnings())
     if cursor.stage or cursor.epoch:
-        lines.append(f"These weights are from inside task {cursor.task}, so the run's matrix differs.")
-    return "\n".join(lines)
+        yield f"These weights are from inside task {cursor.task}, so the run's matrix differs."
 
 
-def text_table(rows: list[list[str]]) -> str:
+def text_table(rows: Iterable[Sequence[Any]]) -> str:
     """With labels on the left, and figures on the right."""
     return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=["left"], stralign="right")
 
 
 def _shown(module: ContinualModule) -> list[Metric]:
-    return [metric for metric in module.run_metrics.stored if metric.is_shown_in(module.scenario)]
-
-
-def _label(metric: Metric, module: ContinualModule) -> str:
-    return metric.label if module.measure == "accuracy" else metric.key
+    """An error's label is a mere letter, so its key takes its place."""
+    shown = [metric for metric in module.run_metrics.stored if metric.is_shown_in(module.scenario)]
+    return shown if module.measure == "accuracy" else [replace(metric, label=metric.key) for metric in shown]
 
 
 def _title(module: ContinualModule) -> str:

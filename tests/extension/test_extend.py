@@ -133,6 +133,14 @@ def test_data_that_does_not_fit_is_refused_before_anything_is_written(npz, chang
     assert not Path("1").exists()
 
 
+def test_the_stored_memory_of_another_run_on_the_same_data_is_refused(npz):
+    first_run(npz)
+    first_run(npz, folder="other", seed=1)
+    shutil.copy("other/memory.pt", "0")
+    with pytest.raises(UsageError, match="another run"):
+        fit(*extend("0", saved_classes(npz, 2, 3)))
+
+
 def test_runs_that_cannot_be_extended(npz, config, capsys):
     first_run(npz, replay=Joint(), folder="joint")
     cli("fit", "--config", config, "--run_dir=unfinished", "--trainer.max_steps=4")

@@ -12,7 +12,7 @@ from cl_replay import Concurrent, Finetune, Joint, Sequential
 from cl_replay.errors import UsageError
 from cl_replay.replay import Distillation, Reservoir
 from cl_replay.replay.objectives import Outputs
-from cl_replay.replay.parts.teacher import Teacher
+from cl_replay.replay.parts.teacher import OldHeads
 from cl_replay.training import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_heads_of_unequal_size_agree_with_avalanche():
     heads = [[0, 1, 2], [3, 4]]
     now, before, y = torch.randn(9, 7, requires_grad=True), torch.randn(9, 7), torch.arange(9) % 7
-    teacher = Teacher.of(torch.tensor([[unit in head for unit in range(7)] for head in heads]))
+    teacher = OldHeads(torch.tensor([[unit in head for unit in range(7)] for head in heads]))
     ours = Distillation(0.7, 3).loss(
         Outputs(now, y, None, 2, 7, teacher.split(now), {"recorded": teacher.split(before)})
     )

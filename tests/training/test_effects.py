@@ -82,6 +82,25 @@ def test_a_write_to_a_batchs_columns_is_refused(npz, write, where):
         fit(tiny_model(Concurrent(), objective=replay.DERPlusPlus(), update=Writes()), tiny_stream(npz))
 
 
+def test_a_write_to_the_columns_of_a_step_with_two_passes_is_refused(npz):
+    class Writes(Update):
+        def on_store(self, view):
+            return {"marks": torch.zeros(view.size)}
+
+        def after_step(self, step):
+            if step.task:
+                step.batch.columns["marks"].add_(1)
+
+    with pytest.raises(UsageError, match="marks"):
+        fit(tiny_model(Concurrent(), update=Writes(), retrieval=replay.Uniform(3, loss="sum")), tiny_stream(npz))
+
+
+def test_finite_half_precision_weights_are_not_taken_for_divergence(npz):
+    backbone = nn.Flatten()
+    backbone.large = nn.Parameter(torch.full((100,), 1000.0))  # Their sum is beyond float16.
+    assert fit(tiny_model(Finetune(), backbone=backbone), tiny_stream(npz), precision="16-true").finished
+
+
 def test_on_store_with_a_buffer_that_keeps_nothing_is_refused(npz):
     class Fisher(Update):
         def on_store(self, view): ...

@@ -38,6 +38,12 @@ def test_validate_test_and_predict_agree_with_the_run(npz):
     torch.testing.assert_close(quiet_trainer().predict(model, iter([(stream.test[1].x, 1)])), logits[1:2])
 
 
+def test_after_a_fit_on_cached_features_predict_scores_the_raw_samples(npz):
+    model = fit(tiny_model(Concurrent(), freeze_backbone=True), stream := tiny_stream(npz)).eval()
+    expected = [model(x, task) for task, (x, _) in enumerate(stream.test)]
+    torch.testing.assert_close(quiet_trainer().predict(model), expected)
+
+
 def test_the_regressor_is_validated_too():
     model = fit(Regressor(seed=0), stream := RegressionStream(seed=0))
     [found] = quiet_trainer().validate(model, datamodule=stream, verbose=False)

@@ -32,8 +32,10 @@ class Batch(NamedTuple):
     @property
     def features(self) -> Tensor | None:
         """None if they are not known, or if `x` has been replaced or written to since."""
-        is_known = self.known and self.known[0] is self.x and self.known[2] == self.x._version
-        return self.known[1] if self.known and is_known else None
+        if self.known is None:
+            return None
+        x, features, version = self.known
+        return features if x is self.x and x._version == version else None
 
     def with_features(self, features: Tensor | None) -> "Batch":
         return self if features is None else self._replace(known=(self.x, features, self.x._version))
@@ -42,11 +44,7 @@ class Batch(NamedTuple):
         return self._replace(**fields)
 
     def take(self, rows: Tensor) -> "Batch":
-        columns = {name: values[rows] for name, values in self.columns.items()}
-        features = None if self.features is None else self.features[rows]
-        ids = None if self.ids is None else self.ids[rows.to(self.ids.device) if isinstance(rows, Tensor) else rows]
-        taken = Batch(self.x[rows], self.y[rows], self.task[rows], self.replayed[rows], columns, ids=ids)
-        return taken.with_features(features)
+        return Batch(**_taken(self._asdict(), rows)).with_features(_taken(self.features, rows))
 
 
 @dataclass
@@ -85,14 +83,16 @@ class Outputs:
     ids: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "Outputs":
-        def part(value: Any) -> Any:
-            if isinstance(value, dict):
-                return {name: part(each) for name, each in value.items()}
-            if isinstance(value, Tensor):
-                return value[rows.to(value.device) if isinstance(rows, Tensor) else rows]
-            return value.take(rows) if isinstance(value, Outputs) else value
+        return Outputs(**_taken(vars(self), rows))
 
-        return Outputs(**part(vars(self)))
+
+def _taken(value: Any, rows: Any) -> Any:
+    """These rows of each tensor in `value`."""
+    if isinstance(value, dict):
+        return {name: _taken(each, rows) for name, each in value.items()}
+    if isinstance(value, Tensor):
+        return value[rows.to(value.device) if isinstance(rows, Tensor) else rows]
+    return value.take(rows) if isinstance(value, Outputs) else value
 
 
 @dataclass
@@ -109,16 +109,16 @@ class View:
     batches: Callable[..., Iterator[Batch]]
     """The samples in order, not augmented. An argument gives the size of a batch."""
     outputs: Callable[[Batch], Outputs]
+    module: Any
+    """What the part's `build` gave."""
+    size: int
+    """The number of samples."""
+    only: Callable[[str], "View"]
+    """A view of the `new` task's samples, of the whole `memory`, or of those that are `held_out`."""
+    log: Log
+    write: Write
     device: torch.device | str = "cpu"
     """Where `collect` puts its rows."""
-    module: Any = None
-    """What the part's `build` gave."""
-    size: int = 0
-    """The number of samples."""
-    only: Callable[[str], "View"] = UNSET
-    """A view of the `new` task's samples, of the whole `memory`, or of those that are `held_out`."""
-    log: Log = UNSET
-    write: Write = UNSET
 
     def collect(self, measure: Callable[[Outputs], Tensor]) -> Tensor:
         """A row for each sample. `measure` gives the rows of one batch."""
@@ -146,20 +146,20 @@ class Step:
     """Likewise, by the run's objectives."""
     gradient: Callable[[Batch], list[Tensor]]
     """Of `loss`, for each of `parameters`. Their `grad` stays as it is."""
+    replayable: int
+    """How many samples of the memory belong to the tasks of this stage."""
+    draw_replayable: Callable[[int], Batch]
+    """As `draw`, from those."""
+    again: Callable[..., Batch]
+    """A second view of a batch's samples: newly augmented, or with `augmented=False` as they are stored."""
+    kept: Callable[[Any], Batch]
+    """The memory's samples of these numbers, below `memory_size`. With an online buffer, they are its slots."""
+    stepped: Callable[[list[Tensor]], list[Tensor]]
+    """What `parameters` would be after the optimizer's step with this gradient. Nothing moves."""
+    module: Any
+    """What the part's `build` gave."""
+    log: Log
+    write: Write
     batch: Batch = UNSET
     """The batch of this step."""
     lr: float = 0.0
-    replayable: int = 0
-    """How many samples of the memory belong to the tasks of this stage."""
-    draw_replayable: Callable[[int], Batch] = UNSET
-    """As `draw`, from those."""
-    again: Callable[..., Batch] = UNSET
-    """A second view of a batch's samples: newly augmented, or with `augmented=False` as they are stored."""
-    kept: Callable[[Any], Batch] = UNSET
-    """The memory's samples of these numbers, below `memory_size`. With an online buffer, they are its slots."""
-    stepped: Callable[[list[Tensor]], list[Tensor]] = UNSET
-    """What `parameters` would be after the optimizer's step with this gradient. Nothing moves."""
-    module: Any = None
-    """What the part's `build` gave."""
-    log: Log = UNSET
-    write: Write = UNSET

@@ -17,7 +17,7 @@ _LAST_KEY = torch.tensor([torch.iinfo(torch.long).max])
 
 def sample_keys(positions: dict[int, Tensor]) -> Tensor:
     """For these positions of each task. A sample keeps its key when its run is extended."""
-    return torch.cat([_LAST_KEY[:0], *(task * TASK_STRIDE + own for task, own in positions.items())])
+    return torch.cat([_LAST_KEY[:0], *(task * TASK_STRIDE + each for task, each in positions.items())])
 
 
 class Columns:
@@ -54,7 +54,8 @@ class Columns:
         column, places = self.values[name], self._places(keys)
         shape = (len(keys), *column.shape[1:])
         require(values.shape == shape, f"write: {name!r} needs values of shape {shape}, not {tuple(values.shape)}")
-        column[places[places >= 0]] = values.detach()[places >= 0].to(column)
+        has_row = places >= 0
+        column[places[has_row]] = values.detach()[has_row].to(column)
 
     def saved(self) -> list[dict[str, Any]]:
         return [{"keys": self.keys[:-1], "values": {name: rows[:-1] for name, rows in self.values.items()}}]
@@ -70,11 +71,12 @@ class Columns:
 def joined(first: Batch, second: Batch) -> Batch:
     x, y, task, replayed = map(torch.cat, zip(first[:4], second[:4], strict=True))
     columns = _stacked(first.columns, first.y.shape[0], second.columns, second.y.shape[0])
-    ids = None if first.ids is None or second.ids is None else torch.cat([first.ids, second.ids])
-    whole = Batch(x, y, task, replayed, columns, ids=ids)
-    if first.features is None or second.features is None:
-        return whole
-    return whole.with_features(torch.cat([first.features, second.features]))
+    whole = Batch(x, y, task, replayed, columns, ids=_both(first.ids, second.ids))
+    return whole.with_features(_both(first.features, second.features))
+
+
+def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return None if first is None or second is None else torch.cat([first, second])
 
 
 def _stacked(top: Tensors, top_rows: int, bottom: Tensors, bottom_rows: int) -> Tensors:

@@ -1,6 +1,7 @@
 """The default logger. Lightning's own CSV logger deletes its file when a run resumes."""
 
 import csv
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch.loggers import Logger
@@ -39,13 +40,13 @@ class CsvLog(Logger):
             return
         path, rows = self.folder.file("metrics.csv"), self._pending
         self._pending = []
-        if all(name in self._columns for row in rows for name in row):
+        if set(chain(*rows)).issubset(self._columns):
             with path.open("a", newline="", encoding="utf-8") as file:
                 csv.DictWriter(file, self._columns, lineterminator="\n").writerows(rows)
             return
         # A new column has come. Only whole lines are kept: a kill may have cut the last one short.
         earlier = csv.DictReader(path.read_text("utf-8").split("\n")[:-1] if path.exists() else [])
-        self._columns = list(dict.fromkeys([*(earlier.fieldnames or ()), *(name for row in rows for name in row)]))
+        self._columns = list(dict.fromkeys(chain(earlier.fieldnames or (), *rows)))
         write_text(path, csv_text([*earlier, *rows], self._columns))
 
     def finalize(self, status: str) -> None:

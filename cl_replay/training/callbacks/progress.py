@@ -17,7 +17,7 @@ class StreamProgress(ProgressBar):
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
-        self._bar: tqdm | None = None
+        self._bar = tqdm(disable=True)  # A bar that has been closed is disabled too.
         self._announced: int | None = None
 
     def enable(self) -> None:
@@ -40,11 +40,11 @@ class StreamProgress(ProgressBar):
         if self._announced != cursor.task:
             self._announced = cursor.task
             print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
-        stage = f"  task {cursor.task}, stage {cursor.stage + 1}"
         title = (
-            f"{stage}/{len(pl_module.plan.all_stages)} ({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
+            f"  task {cursor.task}, stage {cursor.stage + 1}/{len(pl_module.plan.all_stages)} "
+            f"({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
         )
-        if self._bar is None:
+        if self._bar.disable:
             self._bar = tqdm(
                 desc=title,
                 total=epochs * batches,
@@ -59,25 +59,17 @@ class StreamProgress(ProgressBar):
         self._bar.set_description(title, refresh=False)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Any, outputs: Any, *args: Any) -> None:
-        if self._bar is None:
-            return
         if trainer.is_last_batch:
             self._bar.set_postfix_str(f"batch loss {outputs['loss'].item():.3g}", refresh=False)
         self._bar.update()
         if self._bar.n == self._bar.total:
             self._close()
 
-    def on_train_end(self, *args: Any) -> None:
-        self._close()
+    def _close(self, *args: Any, **kwargs: Any) -> None:
+        self._bar.delay = 0
+        self._bar.close()
 
-    def on_exception(self, *args: Any) -> None:
-        self._close()
-
-    def _close(self) -> None:
-        if self._bar is not None:
-            self._bar.delay = 0
-            self._bar.close()
-            self._bar = None
+    on_train_end = on_exception = _close
 
 
 def describe_plan(plan: dict[str, Any]) -> str:

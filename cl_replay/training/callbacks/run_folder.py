@@ -1,7 +1,7 @@
 """The files of one run."""
 
 import itertools
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -49,8 +49,6 @@ class RunFolder(Checkpoint):
     ) -> None:
         require((checkpoint_seconds or 0) >= 0, f"checkpoint_seconds must be 0 or more, not {checkpoint_seconds}")
         require(save_checkpoints or checkpoint_seconds is None, "checkpoint_seconds needs checkpointing on")
-        self._pace = Pace(checkpoint_seconds)
-        self._signals: HeldSignals | None = None
         require(save_checkpoints or not keep_task_checkpoints, "keep_task_checkpoints needs checkpointing on")
         self.path = None if path is None else Path(path).expanduser()
         self.keep_task_checkpoints = keep_task_checkpoints
@@ -58,8 +56,10 @@ class RunFolder(Checkpoint):
         self.config = config
         self.keep_samples = keep_samples
         self.is_open = False
+        self._pace = Pace(checkpoint_seconds)
+        self._signals = HeldSignals(self._pace)
         self._lock: FileLock | None = None
-        self._saving: str | None = None
+        self._is_fork_point = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         # Not in `setup`: by now the settings and checkpoint are accepted, so a refused run leaves nothing.
@@ -67,17 +67,15 @@ class RunFolder(Checkpoint):
             return
         self.path = trainer.strategy.broadcast(self._open(trainer, pl_module) if trainer.is_global_zero else None)
         self.is_open = True
-        if self.config is not None and trainer.is_global_zero:
-            write_text(self.file("config.yaml"), self.config)
         if pl_module.finished and not self.file(LAST).exists():
-            self._save(trainer, LAST)
+            self._save_last(trainer, pl_module)
         self._write_results(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._saved = replace(pl_module.cursor)
-        if self.is_open:
-            self._save(trainer, LAST)  # So that a run can resume even if its first epoch never ends.
-            self._signals = HeldSignals(self._pace) if self.save_checkpoints else None
+        if self.is_open and self.save_checkpoints:
+            self._save_last(trainer, pl_module)  # So that a run can resume even if its first epoch never ends.
+            self._signals.listen()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Any) -> None:
         cursor = pl_module.cursor
@@ -90,25 +88,28 @@ class RunFolder(Checkpoint):
             self._save(trainer, f"task-{cursor.task - 1}.ckpt")
         # A limit may end the next epoch halfway, where nothing can be saved.
         has_limit = trainer.max_steps != -1 or any(isinstance(each, Timer) for each in trainer.callbacks)  # type: ignore[attr-defined]
-        stops = trainer.should_stop or trainer.received_sigterm or (self._signals and self._signals.held)
-        if trainer.strategy.reduce_boolean_decision(bool(self._pace.end_epoch() or has_limit or stops), all=False):
-            self._save(trainer, LAST)
+        reasons = (
+            self._pace.end_epoch(),
+            has_limit,
+            trainer.should_stop,
+            trainer.received_sigterm,
+            self._signals.held,
+        )
+        if trainer.strategy.reduce_boolean_decision(any(reasons), all=False):
+            self._save_last(trainer, pl_module)
         if task_ended:
             self._write_results(trainer, pl_module)
-        if self._signals and not self._pace.has_unsaved_work:
-            self._signals.pass_on()
+        self._signals.pass_on()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        run_state.label(checkpoint, self.config, is_fork_point=self._saving not in (None, LAST))
+        run_state.label(checkpoint, self.config, self._is_fork_point)
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
-        if self._signals is not None:
-            self._signals.close()
-        if self._lock is not None:
+        self._signals.close()
+        if self._lock:
             self._lock.release()
 
-    def on_exception(self, *args: Any) -> None:
-        self.teardown()
+    on_exception = teardown
 
     def file(self, name: str) -> Path:
         assert self.path is not None, "the folder is chosen when fit starts"
@@ -116,10 +117,11 @@ class RunFolder(Checkpoint):
 
     def _open(self, trainer: Trainer, module: Any) -> Path:
         resumed = Path(trainer.ckpt_path).expanduser() if trainer.ckpt_path else None
-        path = self.path
-        if path is None and resumed is not None and resumed.name == LAST:
+        if self.path:
+            path = self.path
+        elif resumed and resumed.name == LAST:
             path = resumed.parent
-        if path is None:
+        else:
             name = f"{datetime.now():%Y%m%d-%H%M%S}-{type(module.replay).__name__.lower()}"
             path = _new_folder(Path(trainer.default_root_dir), name)
         path.mkdir(parents=True, exist_ok=True)
@@ -128,38 +130,46 @@ class RunFolder(Checkpoint):
             self._lock.acquire()
         except Timeout:
             raise UsageError(f"another process is training in {path}") from None
-        last = path / LAST
-        require(
-            not last.exists() or (resumed is not None and resumed.samefile(last)),
-            f"{path} already holds a run: carry it on with ckpt_path {last}, or choose another folder",
-        )
-        if not last.exists():
+        if (last := path / LAST).exists():
+            require(
+                resumed and resumed.samefile(last),
+                f"{path} already holds a run: carry it on with ckpt_path {last}, or choose another folder",
+            )
+        else:
             self._require_nothing_to_lose(path)
+        if self.config is not None:
+            write_text(path / "config.yaml", self.config)
         return path
 
     def _require_nothing_to_lose(self, path: Path) -> None:
         """With no checkpoint to go on from, only what an unfinished start has left may be written over."""
-        is_unfinished = results_in(path).get("complete") is False
-        names = ["task-*.ckpt"] if is_unfinished else [RESULTS, "task-*.ckpt", "metrics.csv", "config.yaml"]
-        for file in (file for name in names for file in path.glob(name)):
-            is_config = file.name == "config.yaml"
-            is_kept = is_config and (self.config is None or file.read_bytes() == self.config.encode())
-            require(is_kept, f"{path} already holds {file.name}, which would be lost: choose another folder")
+        files = list(path.glob("task-*.ckpt"))
+        if results_in(path).get("complete") is not False:
+            files = [path / RESULTS, *files, path / "metrics.csv"]
+            config = path / "config.yaml"
+            if self.config is not None and config.exists() and config.read_bytes() != self.config.encode():
+                files.append(config)
+        for file in files:
+            require(
+                not file.exists(), f"{path} already holds {file.name}, which would be lost: choose another folder"
+            )
         (path / "metrics.csv").unlink(missing_ok=True)
 
-    def _save(self, trainer: Trainer, name: str) -> None:
+    def _save_last(self, trainer: Trainer, module: Any) -> None:
         if not self.save_checkpoints:
             return
+        stream = module.stream
+        if module.finished and trainer.is_global_zero and self.keep_samples and isinstance(stream, TaskStream):
+            stored_memory.StoredMemory.of(stream, module.memory.kept).write(self.file(stored_memory.FILE))
+        with self._pace.writing():
+            self._save(trainer, LAST)
+
+    def _save(self, trainer: Trainer, name: str) -> None:
         for logger in trainer.loggers:
             logger.save()  # A resume will not log these rows again.
-        module: Any = trainer.lightning_module
-        is_final = name == LAST and module.finished and trainer.is_global_zero
-        if is_final and self.keep_samples and isinstance(module.stream, TaskStream):
-            stored_memory.StoredMemory.of(module.stream, module.memory.kept).write(self.file(stored_memory.FILE))
-        self._saving = name
-        with self._pace.writing() if name == LAST else nullcontext():
-            trainer.save_checkpoint(self.file(name), weights_only=False)
-        self._saving = None
+        self._is_fork_point = name != LAST
+        trainer.save_checkpoint(self.file(name), weights_only=False)
+        self._is_fork_point = False
 
     def _write_results(self, trainer: Trainer, module: Any) -> None:
         if trainer.is_global_zero:
@@ -167,9 +177,10 @@ class RunFolder(Checkpoint):
 
 
 def _new_folder(root: Path, name: str) -> Path:
-    for attempt in itertools.count(1):
-        path = root / (name if attempt == 1 else f"{name}-{attempt}")
+    path = root / name
+    for attempt in itertools.count(2):
         with suppress(FileExistsError):
             path.mkdir(parents=True)
             break
+        path = root / f"{name}-{attempt}"
     return path

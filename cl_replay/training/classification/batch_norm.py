@@ -1,9 +1,11 @@
 """Estimating BatchNorm's running statistics again, for the weights as they are now."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cl_replay.common.seeding import generator
 from cl_replay.models.network import Network
@@ -15,35 +17,35 @@ STEPS_TO_SETTLE = 100
 """In a shorter stage, the running statistics lag so far behind the weights that accuracy can be at chance."""
 
 
-def updating_layers(network: Network) -> list[nn.Module]:
-    return [layer for layer in network.batch_norms().children() if layer.training and layer.track_running_stats]
+def updating_layers(network: Network) -> list[Any]:
+    return [layer for layer in network.batch_norms() if layer.training and layer.track_running_stats]
 
 
 @torch.no_grad()
-def reestimate(network: Network, samples: SampleStore, batches: list[Tensor], rng: torch.Generator | None) -> None:
+def reestimate(samples: SampleStore, batches: Sequence[Tensor], rng: torch.Generator | None = None) -> None:
     """Gives the layers that are in training mode their average over these batches of rows."""
+    network = samples.method.network
     batches = [rows for rows in batches if len(rows) > 1]  # One sample has no batch statistics.
     momenta = {layer: layer.momentum for layer in updating_layers(network) if batches}
     for layer in momenta:
-        layer.reset_running_stats()  # type: ignore[operator]
-        layer.momentum = None  # type: ignore[assignment]
+        layer.reset_running_stats()
+        layer.momentum = None
     for batch in samples.batches(batches, NO_TASK, rng):
         network.backbone(network.normalize(batch.x))
     for layer, momentum in momenta.items():
         layer.momentum = momentum
 
 
-def settle(network: Network, samples: SampleStore, stage: PlannedStage, recipe: Recipe, steps: int) -> None:
+def settle(samples: SampleStore, stage: PlannedStage, recipe: Recipe, steps: int) -> None:
     """After a stage of too few steps, passes over its samples once more, mixed and augmented as in training."""
-    positions, rng = samples.trained(samples.in_reach(stage.tasks)), torch.default_generator
-    if steps < STEPS_TO_SETTLE and len(rows := samples.rows(positions)):
-        batches = samples.mixed(positions, stage, recipe, rng)[:STEPS_TO_SETTLE]
-        reestimate(network, samples, [rows[batch] for batch in batches], rng)
+    positions, rng = samples.in_reach(stage.tasks), torch.default_generator
+    if steps < STEPS_TO_SETTLE and any(map(len, positions.values())):
+        reestimate(samples, samples.mixed(positions, stage, recipe, rng)[:STEPS_TO_SETTLE], rng)
 
 
-def reestimate_from_memory(network: Network, samples: SampleStore, seed: int) -> None:
-    rows = samples.rows(samples.positions(samples.tasks))
+def reestimate_from_memory(samples: SampleStore, seed: int) -> None:
+    rows = samples.rows(samples.at_hand)
     rows = rows[torch.randperm(len(rows), generator=generator(seed, "statistics", samples.task))]
+    samples.method.network.train()
     # Batches of one size, since each counts the same in the average.
-    batches = rows.tensor_split(math.ceil(len(rows) / max(4, samples.batch_size)) or 1)
-    reestimate(network.train(), samples, list(batches), None)
+    reestimate(samples, rows.tensor_split(math.ceil(len(rows) / max(4, samples.batch_size)) or 1))

@@ -1,12 +1,13 @@
 """Refusing what a part does that training would drop in silence."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from cl_replay.errors import require
-from cl_replay.replay.parts.access import Tensors
+from cl_replay.replay.parts.access import Batch, Tensors
 
 
 class StrayWeights:
@@ -31,24 +32,26 @@ class LentColumns:
     """A batch's columns are copies, so a write to one would not reach the memory."""
 
     def __init__(self) -> None:
-        self.columns: list[tuple[Tensors, dict[str, tuple[int, int]], list[Tensor]]] = []
+        self.columns: list[tuple[Tensors, set[Any]]] = []
 
-    def watch(self, columns: Tensors) -> None:
-        # The tensors are held, so that their ids are not used again.
-        self.columns.append((columns, _marks(columns), list(columns.values())))
+    def watch(self, batch: Batch) -> Batch:
+        if batch.columns:
+            self.columns.append((batch.columns, _marks(batch.columns)))
+        return batch
 
     def check_unchanged(self) -> None:
-        lent, self.columns = self.columns, []
-        for columns, before, _ in lent:
-            if (now := _marks(columns)) != before:
-                names = sorted({name for name, _ in now.items() ^ before.items()})
-                require(
-                    False, f"a part wrote to batch.columns{names}, which is a copy: use step.write or view.write"
-                )
+        while self.columns:
+            columns, before = self.columns.pop()
+            changed = sorted({name for name, *_ in _marks(columns) ^ before})
+            require(
+                not changed,
+                f"a part wrote to batch.columns{changed}, which is a copy: use step.write or view.write",
+            )
 
 
-def _marks(columns: Tensors) -> dict[str, tuple[int, int]]:
-    return {name: (id(rows), getattr(rows, "_version", 0)) for name, rows in columns.items()}
+def _marks(columns: Tensors) -> set[Any]:
+    """A set tells tensors apart by their identity."""
+    return {(name, rows, rows._version) if isinstance(rows, Tensor) else (name,) for name, rows in columns.items()}
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:

@@ -4,6 +4,7 @@ import copy
 import sys
 import time
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from tqdm import trange
 
+from cl_replay.checkpoints.stored_memory import sample_bytes
 from cl_replay.common.files import atomic_file
 from cl_replay.common.hashing import checksum, short_hash
 from cl_replay.common.seeding import seeded
@@ -45,11 +47,11 @@ def with_features(stream: TaskStream, network: Network, identity: Any, trainer: 
     stream = copy.copy(stream)
     parts = [stream.train.x, *(test.x for test in stream.test)]
     folder = identity and _folder_of(network, pair, identity)
-    # The first process fills the cache, and the others read it.
-    for is_first in (True, False):
-        if trainer.is_global_zero == is_first:
-            shows_progress = is_first and trainer.progress_bar_callback is not None
-            train, *stream.test_features = _features_of(network, parts, folder, shows_progress)
+    is_first = trainer.is_global_zero
+    if not is_first:
+        trainer.strategy.barrier()  # The first process fills the cache, and the others then read it.
+    train, *stream.test_features = _features_of(network, parts, folder, is_first and trainer.progress_bar_callback)
+    if is_first:
         trainer.strategy.barrier()
     stream.train_features = train.to(stream.task_ids.device)
     return stream
@@ -62,10 +64,9 @@ def check_features(stream: TaskStream, network: Network) -> None:
     )
 
 
-def _features_of(network: Network, parts: list[Any], folder: Path | None, shows_progress: bool) -> list[Tensor]:
+def _features_of(network: Network, parts: list[Any], folder: Path | None, shows_progress: Any) -> Sequence[Tensor]:
     """A row for each sample of each of `parts`, on the CPU."""
-    chunks = (chunk for part in parts for chunk in storage.chunks(storage.identities(part)))
-    keys = [short_hash(x.tobytes(), 16).hex() for chunk in chunks for x in chunk.cpu().numpy()]
+    keys = [short_hash(sample, 16).hex() for sample in sample_bytes(parts)]
     places = dict(zip(keys, ((part, row) for part in parts for row in range(len(part))), strict=True))
     known = _read(folder, network, places) if folder else {}
     missing = [key for key in places if key not in known]
@@ -80,7 +81,7 @@ def _features_of(network: Network, parts: list[Any], folder: Path | None, shows_
             with atomic_file(folder / f"{time.time_ns()}-{uuid.uuid4()}.npz") as file:
                 np.savez(file, keys=shard, features=features.numpy())
     every = torch.stack([known[key] for key in keys]).to(network.mean.dtype)
-    return list(every.split([len(part) for part in parts]))
+    return every.split(list(map(len, parts)))
 
 
 def _samples(places: Places, keys: list[str]) -> Any:

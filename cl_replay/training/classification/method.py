@@ -2,9 +2,9 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,13 @@ from cl_replay.common.devices import placed
 from cl_replay.common.seeding import seeded
 from cl_replay.errors import require, require_choice
 from cl_replay.models.network import Network
-from cl_replay.replay.buffers import Buffer, Memory
+from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
 from cl_replay.replay.part import Combination, Part, defines
 from cl_replay.replay.parts.access import Tensors, View
-from cl_replay.replay.parts.columns import Columns, sample_keys
-from cl_replay.replay.parts.teacher import Teacher
+from cl_replay.replay.parts.columns import Columns
+from cl_replay.replay.parts.teacher import OldHeads
 from cl_replay.replay.readouts import Readout
 from cl_replay.replay.retrieval import Retrieval
 from cl_replay.replay.similarity.probe import evaluating
@@ -28,10 +28,16 @@ from cl_replay.settings.description import describe, distinct_names
 
 RETRIEVAL, BUFFER = "retrieval", "buffer"
 UPDATE_HOOKS = (
-    *("gradient", "after_step", "evaluation_weights"),
-    *("build", "hold_out", "before_task", "change_batch", "on_store", "after_task"),
+    "gradient",
+    "after_step",
+    "evaluation_weights",
+    "build",
+    "hold_out",
+    "before_task",
+    "change_batch",
+    "on_store",
+    "after_task",
 )
-P = TypeVar("P", bound=Part)
 Viewer = Callable[[str], AbstractContextManager[View]]
 """Opens a view for the part with this key."""
 
@@ -39,19 +45,21 @@ Viewer = Callable[[str], AbstractContextManager[View]]
 class Method:
     """Each part has a key, under which its state is stored and its draws are seeded."""
 
+    network: Network
+    """From `build` on."""
+
     def __init__(
         self,
         objectives: list[Objective],
-        update: Update | Sequence[Update] | None,
-        readout: Readout | Sequence[Readout],
+        updates: list[Update],
+        readouts: list[Readout],
         others: Combination,
         buffer: Buffer,
     ) -> None:
-        updates, readouts = _listed(update or []), _listed(readout)
         require(objectives and readouts, "model.objective and model.readout must each hold one or more")
         # A part that is both an objective and an update is one part with one state, wherever it is given.
-        both = [describe(each) for each in objectives if isinstance(each, Update)]
-        objectives += [each for each in updates if isinstance(each, Objective) and describe(each) not in both]
+        given = describe(objectives)
+        objectives += [each for each in updates if isinstance(each, Objective) and describe(each) not in given]
         updates = [each for each in updates if not isinstance(each, Objective)]
         self.objectives = {f"objective {number}": each for number, each in enumerate(objectives)}
         if all(isinstance(each, Penalty) for each in objectives):
@@ -63,32 +71,40 @@ class Method:
         self.readouts = dict(zip(distinct_names(readouts), readouts, strict=True))
         self.retrieval: Retrieval | None = others.retrieval
         self.parts: dict[str, Part] = {**self.updates, **self.objectives, **self.readouts}
-        self.parts |= {RETRIEVAL: self.retrieval} if self.retrieval else {}
+        if self.retrieval:
+            self.parts[RETRIEVAL] = self.retrieval
         self.keys_in_steps = [key for key in self.parts if key not in self.readouts]
-        self.keys_in_steps += [BUFFER] if getattr(buffer, "sees_steps", False) else []
+        if getattr(buffer, "sees_steps", False):
+            self.keys_in_steps.append(BUFFER)
         self.losses = {key: x.penalty if isinstance(x, Penalty) else x.loss for key, x in self.objectives.items()}
-        self.needs_old_heads = any(each.needs_old_heads for each in objectives)
-        self.layers = list(dict.fromkeys(name for part in self.parts.values() for name in _layers_of(part)))
         self.batch_changers = self.defining("change_batch")
         self.others, others.parts = others, list(self.parts.values())
         self._check(objectives, updates)
+        self.layers = list(dict.fromkeys(name for part in others.parts for name in part.needs_layers))
 
         self.states: dict[str, Tensors] = defaultdict(dict)
+        self.stored_columns = Columns()
+        """What `on_store` has recorded."""
+        self.end_task()
+
+    def end_task(self) -> None:
+        """Drops all that lasts for one task."""
+        self.task_columns = Columns()
+        """What `before_task` has recorded."""
         self.fitted: dict[str, Tensors] = {}
         """For each readout that has been fitted to the present weights."""
         self.held_out: dict[int, Tensor] = {}
         """For each task, the positions that the present task's stages leave out."""
-        self.stored_columns, self.task_columns = Columns(), Columns()
-        """What `on_store` and `before_task` have recorded."""
-        self.teacher: Teacher | None = None
+        self.old_heads: OldHeads | None = None
+        self.teacher: Network | None = None
         self._teacher_weights: Tensors | None = None
 
     def _check(self, objectives: list[Objective], updates: list[Update]) -> None:
-        strategy = self.others.strategy
+        others, strategy = self.others, self.others.strategy
         for update in updates:
-            acts = any(defines(update, hook) for hook in UPDATE_HOOKS)
             require(
-                acts, f"the update {type(update).__name__} does nothing: define one of {', '.join(UPDATE_HOOKS)}"
+                any(defines(update, hook) for hook in UPDATE_HOOKS),
+                f"the update {type(update).__name__} does nothing: define one of {', '.join(UPDATE_HOOKS)}",
             )
         for objective in objectives:
             require(
@@ -102,69 +118,76 @@ class Method:
         )
         require(self.readouts.keys().isdisjoint(self.batch_changers), "a readout has no steps for change_batch")
         require(
-            not (self.others.is_online and self.defining("hold_out")),
+            not (others.is_online and self.defining("hold_out")),
             "an online buffer is offered every sample after its step, so none can be held out",
         )
-        for part in self.parts.values():
-            part.check_with(self.others)
+        for part in others.parts:
+            require(
+                not isinstance(part.needs_layers, str),
+                f"{type(part).__name__}.needs_layers must be a list of names",
+            )
+            part.check_with(others)
 
     @property
     def may_skip_weights(self) -> bool:
         """Whether a step may leave weights without a gradient: a part can skip its module, or freeze a layer."""
-        is_users = (not type(part).__module__.startswith("cl_replay.") for part in self.parts.values())
-        return bool(self.defining("build")) or any(is_users)
+        return any(defines(x, "build") or not x.__module__.startswith("cl_replay.") for x in self.others.parts)
 
     def defining(self, hook: str) -> dict[str, Part]:
         return {key: part for key, part in self.parts.items() if defines(part, hook)}
 
-    def build(self, scenario: str, network: Network, seed: int) -> None:
+    def build(self, network: Network, scenario: str, seed: int) -> None:
         """Lets each part refuse the network, and hangs their modules in it."""
-        self.others.classes, self.others.opens_all = network.owns.sum(1).tolist(), network.opens_all
+        self.network, others = network, self.others
+        others.classes, others.opens_all = network.owns.sum(1).tolist(), network.opens_all
         if isinstance(network.heads, nn.Identity):
-            self.others.head = ""
-        for name in self.layers:
-            require_choice("needs_layers", name, [own for own, _ in network.backbone.named_modules() if own])
+            others.head = ""
+        for layer in self.layers:
+            require_choice("needs_layers", layer, [name for name, _ in network.backbone.named_modules() if name])
         for key, part in self.parts.items():
-            who = type(part).__name__
             part.check(scenario)
-            part.check_with(self.others)
+            part.check_with(others)
             require(
                 network.has_features or not part.needs_features,
-                f"{who} needs features: the model's last layer must be an nn.Linear",
+                f"{type(part).__name__} needs features: the model's last layer must be an nn.Linear",
             )
             with seeded(seed, f"weights of {key}"), evaluating(network):
                 module = part.build(network)
             if module is not None or part.changes_logits:
-                require(isinstance(module, nn.Module), f"{who}.build must return an nn.Module, not {module!r}")
+                require(
+                    isinstance(module, nn.Module),
+                    f"{type(part).__name__}.build must return an nn.Module, not {module!r}",
+                )
                 # A copy, or a module that the part holds would carry its training into the part's next run.
                 is_held = any(value is module for value in vars(part).values())
                 network.parts[_module_name(key)] = copy.deepcopy(module) if is_held else module  # type: ignore[assignment]
-                network.logit_layers += [_module_name(key)] * part.changes_logits
+            if part.changes_logits:
+                network.logit_layers.append(_module_name(key))
 
-    def module_of(self, key: str, network: Network) -> nn.Module | None:
-        return dict(network.parts.items()).get(_module_name(key))
+    def module_of(self, key: str) -> nn.Module | None:
+        return getattr(self.network.parts, _module_name(key), None)
 
-    def notes(self) -> list[str]:
-        return [note for part in self.parts.values() for note in part.notes(self.others)]
+    def state_of(self, key: str) -> Tensors:
+        state = self.states[key]
+        state.update(placed(state, self.network.mean.device))
+        return state
 
     def states_of_steps(self) -> list[Tensor]:
         return [value for key in self.keys_in_steps for value in self.states[key].values()]
 
-    def state_of(self, key: str, device: torch.device) -> Tensors:
-        state = self.states[key]
-        state.update(placed(state, device))
-        return state
+    def notes(self) -> list[str]:
+        return [note for part in self.others.parts for note in part.notes(self.others)]
 
-    def make_teacher(self, network: Network, learned: list[int]) -> None:
-        """The network as it is now, or after a resume as it was when the task began."""
-        needs_copy = any(each.needs_teacher for each in self.objectives.values())
-        if self.teacher is not None or not learned or not (needs_copy or self.needs_old_heads):
-            return
-        self.teacher = Teacher.of(network.heads_of(learned))
-        if needs_copy:
-            self.teacher.network = copy.deepcopy(network).eval().requires_grad_(False)
+    def make_teacher(self, learned: list[int]) -> None:
+        """From the network as it is now, or after a resume as it was when the task began."""
+        objectives = self.objectives.values()
+        if learned and any(each.needs_old_heads for each in objectives):
+            self.old_heads = OldHeads(self.network.heads_of(learned))
+        if learned and any(each.needs_teacher for each in objectives):
+            self.teacher = copy.deepcopy(self.network).eval().requires_grad_(False)
             if self._teacher_weights:
-                self.teacher.network.load_state_dict(self._teacher_weights)
+                self.teacher.load_state_dict(self._teacher_weights)
+            self._teacher_weights = self.teacher.state_dict()
 
     def record(self, hook: str, count: int, viewer: Viewer) -> Tensors:
         """The columns that the parts' `before_task` or `on_store` give for `count` samples."""
@@ -175,31 +198,59 @@ class Method:
             who = f"{type(part).__name__}.{hook}"
             require(isinstance(given, dict), f"{who} must return its columns by name, as a dict")
             for name, rows in given.items():
-                fits = isinstance(rows, Tensor) and rows.shape[:1] == (count,)
-                require(fits, f"{who}: the column {name!r} must be a tensor with a row for each of {count} samples")
-                same = name not in found or torch.equal(found[name], rows.to(found[name].device))
-                require(same, f"{who}: another part has a column {name!r}")
+                require(
+                    isinstance(rows, Tensor) and rows.shape[:1] == (count,),
+                    f"{who}: the column {name!r} must be a tensor with a row for each of {count} samples",
+                )
+                require(
+                    name not in found or found[name].cpu().equal(rows.cpu()),
+                    f"{who}: another part has a column {name!r}",
+                )
                 found[name] = rows.detach()
         return found
 
-    def idle_outputs(self, network: Network, stage: list[int]) -> Tensor:
+    def idle_outputs(self, stage: list[int]) -> Tensor:
         """The outputs that neither a task of the stage nor distillation trains."""
-        idle = network.unused_outputs(stage)
-        if self.teacher and self.needs_old_heads:
-            idle[self.teacher.outputs[self.teacher.outputs >= 0]] = False
-        return idle
+        idle = self.network.hidden[stage].all(0)
+        return idle & ~self.old_heads.heads.any(0) if self.old_heads else idle
 
-    def evaluation_weights(self, device: torch.device) -> Tensors:
-        weights: Tensors = {}
+    @contextmanager
+    def evaluation_weights(self) -> Iterator[None]:
+        """Meanwhile the network has the weights that an update wants evaluated, if one does."""
+        wanted: Tensors = {}
         for key, update in self.updates.items():
-            own = update.evaluation_weights(self.state_of(key, device))
-            require(weights.keys().isdisjoint(own), "two updates give the weights to evaluate with: keep one")
-            weights |= own
-        return weights
+            given = update.evaluation_weights(self.state_of(key))
+            require(wanted.keys().isdisjoint(given), "two updates give the weights to evaluate with: keep one")
+            wanted |= given
+        weights = self.network.state_dict() if wanted else {}
+        require(
+            wanted.keys() <= weights.keys(), f"the network has no weights {sorted(wanted.keys() - weights.keys())}"
+        )
+        trained = {name: weights[name].clone() for name in wanted}
+        try:
+            for name, value in wanted.items():
+                weights[name].copy_(value)
+            yield
+        finally:
+            for name, value in trained.items():
+                weights[name].copy_(value)
 
-    def end_task(self) -> None:
-        self.task_columns, self.fitted, self.held_out = Columns(), {}, {}
-        self.teacher = self._teacher_weights = None
+    def scores(self, x: Tensor, readouts: Sequence[str], are_features: bool = False) -> list[Tensor]:
+        """The logits, and then each readout's scores of all outputs. Validation, `test` and `predict` use this."""
+        with self.evaluation_weights():
+            features, logits = self.network(x, are_features=are_features)
+        found = [logits]
+        for name in readouts:
+            readout = self.readouts[name]
+            require(
+                name in self.fitted or not defines(readout, "fit"),
+                f"{name} is not fitted to these weights: "
+                "use a checkpoint from the end of a task of a run that had it",
+            )
+            scores = readout.scores(features, logits, placed(self.fitted.get(name, {}), x.device))
+            require(scores.shape == logits.shape, f"{name} must score all {logits.shape[1]} outputs of each sample")
+            found.append(scores)
+        return found
 
     def check_states(self) -> None:
         for key, state in [*self.states.items(), *self.fitted.items()]:
@@ -208,63 +259,48 @@ class Method:
                     isinstance(value, Tensor), f"{key} keeps a {type(value).__name__} as {name!r}: use a tensor"
                 )
 
-    def state_bytes(self, network: Network) -> int:
+    def state_bytes(self) -> int:
         """Of all that the method holds besides the memory's samples and their columns."""
-        teacher = self.teacher.network if self.teacher else None
-        modules = [network.parts] if teacher is None else [network.parts, teacher]
-        weights = sum(value.nbytes for module in modules for value in (*module.parameters(), *module.buffers()))
-        states = sum(part.state_bytes(self.states[key]) for key, part in self.parts.items())
-        states += sum(value.nbytes for value in self.states.get(BUFFER, {}).values())
-        return weights + states + self.task_columns.nbytes
+        modules = nn.ModuleList(filter(None, [self.network.parts, self.teacher]))
+        tensors = [*modules.parameters(), *modules.buffers(), *self.states.get(BUFFER, {}).values()]
+        declared = sum(part.state_bytes(self.states[key]) for key, part in self.parts.items())
+        return sum(tensor.nbytes for tensor in tensors) + declared + self.task_columns.nbytes
 
-    def grow(self, before: int, now: int) -> None:
-        """To the outputs of an extension: each part's state, and each column with an entry for each output."""
-        self.fitted = {}
+    def grow(self, before: int) -> None:
+        """From `before` outputs to an extension's: each state, and each column with an entry for each output."""
+        self.fitted, now = {}, self.network.num_outputs
         for key, part in self.parts.items():
             part.grow(self.states[key], before, now)
         for name, rows in self._columns_by_output(before).items():
             self.stored_columns.values[name] = grown(rows, [len(rows), now], -torch.inf)
 
-    def forget(self, memory: Memory, removed: list[Tensor], network: Network) -> None:
-        """Drops these positions of each task from the memory and its columns, and the retired outputs too."""
-        memory.drop(removed)
-        self.stored_columns.keep(sample_keys(dict(enumerate(memory.kept))))
-        for rows in self._columns_by_output(network.num_outputs).values():
-            rows[:, list(network.retired)] = -torch.inf
+    def forget_retired(self) -> None:
+        for rows in self._columns_by_output(self.network.num_outputs).values():
+            rows[:, self.network.retired] = -torch.inf
 
     def _columns_by_output(self, outputs: int) -> Tensors:
         columns = self.stored_columns.values.items()
         return {name: rows for name, rows in columns if rows.shape[1:] == (outputs,) and rows.is_floating_point()}
 
     def state_dict(self) -> dict[str, Any]:
-        teacher = self.teacher.network if self.teacher else None
         return {
             "states": dict(self.states),
             "fitted": self.fitted,
             "stored_columns": self.stored_columns.saved(),
             "task_columns": self.task_columns.saved(),
             "held_out": self.held_out,
-            "teacher": self._teacher_weights if teacher is None else teacher.state_dict(),
+            "teacher": self._teacher_weights,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.states, self.fitted, self.held_out = (
-            defaultdict(dict, state["states"]),
-            state["fitted"],
-            state["held_out"],
-        )
-        self.stored_columns, self.task_columns = Columns(state["stored_columns"]), Columns(state["task_columns"])
-        self.teacher, self._teacher_weights = None, state["teacher"]
-
-
-def _listed(given: P | Sequence[P]) -> list[P]:
-    return [given] if isinstance(given, Part) else list(given)
+        self.end_task()
+        self.states = defaultdict(dict, state["states"])
+        self.fitted = state["fitted"]
+        self.stored_columns = Columns(state["stored_columns"])
+        self.task_columns = Columns(state["task_columns"])
+        self.held_out = state["held_out"]
+        self._teacher_weights = state["teacher"]
 
 
 def _module_name(key: str) -> str:
     return key.replace(".", " ")
-
-
-def _layers_of(part: Part) -> Sequence[str]:
-    require(not isinstance(part.needs_layers, str), f"{type(part).__name__}.needs_layers must be a list of names")
-    return part.needs_layers

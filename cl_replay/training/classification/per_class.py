@@ -1,55 +1,55 @@
 """Each class's recall, and how far it has fallen."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any
 
-import numpy as np
+import torch
 
 from cl_replay.checkpoints.history import History
-from cl_replay.common.files import printable
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.reading import listed
-from cl_replay.replay.parts.access import Tensors
+from cl_replay.training.classification.evaluation import Answers
+
+NO_SAMPLES = dict.fromkeys(["label", "guess"], torch.empty(0))
 
 
-def record(history: History, layout: Layout, answers: list[Tensors | None]) -> None:
-    """`answers` has each task's labels and guesses. A class that recurs has a best recall in each task."""
-    predicted = Counter(guess for each in answers if each for guess in each["guess"].tolist())
-    average = predicted.total() / sum(map(len, layout.outputs[: len(answers)]))
-    totals: dict[tuple[int, str], Any] = defaultdict(lambda: np.zeros(3))
-    rare = set()
-    for task, (found, outputs, names) in enumerate(zip(answers, layout.outputs, layout.names, strict=False)):
-        sizes = Counter(found["label"].tolist() if found else [])
-        right = Counter(found["label"][found["label"] == found["guess"]].tolist() if found else [])
-        if task >= len(history.best_recalls):
-            history.best_recalls.append([0.0] * len(outputs))
-        best = history.best_recalls[task]
+def record(history: History, layout: Layout, answers: Answers, tasks: int) -> None:
+    """For the classes of the first `tasks` tasks. A class that recurs has a best recall in each task."""
+    found = [answers.get(task, NO_SAMPLES) for task in range(tasks)]
+    predicted = Counter(guess for each in found for guess in each["guess"].tolist())
+    average = predicted.total() / sum(map(len, layout.outputs[:tasks]))
+    totals: dict[tuple[int, str], Any] = defaultdict(Counter)
+    history.best_recalls += [[0.0] * len(each) for each in layout.outputs[len(history.best_recalls) : tasks]]
+    for each, outputs, names, best in zip(found, layout.outputs, layout.names, history.best_recalls, strict=False):
+        labels = each["label"]
+        sizes, right = Counter(labels.tolist()), Counter(labels[labels == each["guess"]].tolist())
         for number, (output, name) in enumerate(zip(outputs, names, strict=True)):
-            best[number] = max(best[number], right[output] / max(1, sizes[output]))
-            totals[output, name] += sizes[output], right[output], best[number] * sizes[output]
-            if 0 < sizes[output] < max(average, sizes.total() / len(outputs)) / 2:
-                rare.add((output, name))
-    history.per_class = [
-        {
-            "name": name,
-            "recall": float(right / size) if size else None,
-            "best_recall": float(best / size) if size else None,
-            "test_samples": int(size),
-            "predicted": predicted[output],
-        }
-        for (output, name), (size, right, best) in totals.items()
-    ]
-    missed = (name for output, name in totals if (output, name) in rare and not predicted[output])
-    history.never_predicted = list(dict.fromkeys(missed))
-
-
-def summary(history: History) -> list[str]:
-    """A note names the rare classes that are never predicted, so here are only the others."""
-    tested, lines = [each for each in history.per_class if each["test_samples"]], []
-    if lowest := sorted(tested, key=lambda each: each["recall"])[:3]:
-        lines.append(
-            "Lowest recall: " + "   ".join(f"{listed([x['name']])} {100 * x['recall']:.2f}" for x in lowest)
+            size = sizes[output]
+            best[number] = max(best[number], right[output] / max(1, size))
+            is_rare = 0 < size < max(average, len(labels) / len(outputs)) / 2
+            totals[output, name].update(size=size, right=right[output], best=best[number] * size, rare=is_rare)
+    history.per_class, history.never_predicted = [], []
+    for (output, name), total in totals.items():
+        size = total["size"]
+        history.per_class.append(
+            {
+                "name": name,
+                "recall": total["right"] / size if size else None,
+                "best_recall": total["best"] / size if size else None,
+                "test_samples": size,
+                "predicted": predicted[output],
+            }
         )
+        if total["rare"] and not predicted[output] and name not in history.never_predicted:
+            history.never_predicted.append(name)
+
+
+def summary(history: History) -> Iterator[str]:
+    """A note names the rare classes that are never predicted, so here are only the others."""
+    tested = [each for each in history.per_class if each["test_samples"]]
+    if lowest := sorted(tested, key=itemgetter("recall"))[:3]:
+        yield "Lowest recall: " + "   ".join(f"{listed([x['name']])} {100 * x['recall']:.2f}" for x in lowest)
     if missed := [x["name"] for x in tested if not x["predicted"] and x["name"] not in history.never_predicted]:
-        lines.append(f"Never predicted: {listed(missed)}")
-    return list(map(printable, lines))
+        yield f"Never predicted: {listed(missed)}"

@@ -1,12 +1,13 @@
 """The training samples that a run may use, as batches with the values that its method has recorded for them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import repeat_each
 from torch import Tensor
 
 from cl_replay.common.devices import send
@@ -17,6 +18,8 @@ from cl_replay.replay.parts.access import Batch, Outputs, Tensors
 from cl_replay.replay.parts.columns import TASK_STRIDE, sample_keys
 from cl_replay.replay.plan import PlannedStage
 from cl_replay.replay.recipe import Recipe
+from cl_replay.replay.retrieval import Retrieval
+from cl_replay.training.classification.dropped_writes import LentColumns
 from cl_replay.training.classification.method import Method
 
 Positions = dict[int, Tensor]
@@ -55,29 +58,51 @@ class SampleStore:
         """The kept samples of an old task, and all of the new one."""
         return {task: self.learner.positions(task, self.stream.sizes[task]) for task in tasks}
 
+    @property
+    def at_hand(self) -> Positions:
+        return self.positions(self.tasks)
+
+    @property
+    def kept(self) -> Positions:
+        return dict(enumerate(self.learner.memory.kept))
+
     def trained(self, positions: Positions) -> Positions:
         """Without any that a part holds out."""
         held = self.method.held_out
-        return {t: all_[~torch.isin(all_, held[t])] if t in held else all_ for t, all_ in positions.items()}
+        return {task: x[~torch.isin(x, held[task])] if task in held else x for task, x in positions.items()}
 
     def in_reach(self, tasks: Iterable[int]) -> Positions:
         """What may be looked at again. An online learner has only what its buffer holds, even of the new task."""
         slots = self.learner.memory.slots
         return self.positions(tasks) if slots is None else {task: slots.kept(task) for task in tasks}
 
+    def retrieval_in(self, stage: PlannedStage) -> Retrieval | None:
+        """With one, the stage's batches are of new rows alone, to which each step adds its replayed ones."""
+        return self.method.retrieval if self.learner.count_rows(stage)[0] else None
+
+    def epoch(self, stage: PlannedStage, recipe: Recipe, rng: torch.Generator) -> Sequence[Tensor]:
+        """The rows of each step."""
+        retrieval = self.retrieval_in(stage)
+        batches = self.mixed(self.positions([self.task] if retrieval else stage.tasks), stage, recipe, rng)
+        return list(repeat_each(batches, retrieval.steps)) if retrieval else batches
+
     def mixed(
         self, positions: Positions, stage: PlannedStage, recipe: Recipe, rng: torch.Generator
-    ) -> list[Tensor]:
-        """An epoch's batches, as numbers that count through `positions`."""
-        sizes = [len(each) for each in positions.values()]
-        require(sum(sizes), f"every sample of a stage of task {self.task} is held out")
-        new = sizes[0] if self.learner.count_rows(stage)[0] else 0
-        return recipe.batches(new, sum(sizes) - new, rng)
+    ) -> Sequence[Tensor]:
+        """The rows of these samples that are trained on, in the recipe's batches."""
+        positions = self.trained(positions)
+        rows = self.rows(positions)
+        require(len(rows), f"every sample of a stage of task {self.task} is held out")
+        new = len(positions[self.task]) if self.learner.count_rows(stage)[0] else 0
+        batches = recipe.batches(new, len(rows) - new, rng)
+        return rows[torch.cat(batches)].split(list(map(len, batches)))
 
     def rows(self, positions: Positions) -> Tensor:
         return torch.searchsorted(self.keys, sample_keys(positions))
 
-    def batches(self, batches: list[Tensor], new_task: int, rng: torch.Generator | None = None) -> Iterator[Batch]:
+    def batches(
+        self, batches: Sequence[Tensor], new_task: int, rng: torch.Generator | None = None
+    ) -> Iterator[Batch]:
         """For each tensor of rows. With `rng`, the samples get the stream's augmentation."""
         return map(partial(self.batch, new_task), batches, self.stream.views(batches, rng))
 
@@ -96,20 +121,23 @@ class SampleStore:
         self, positions: Positions, size: int | None = None, new_task: int | None = None
     ) -> Iterator[Batch]:
         """Not augmented, and with one task in a batch."""
-        by_task = self.rows(positions).split([len(each) for each in positions.values()]) if positions else ()
-        batches = [batch for rows in by_task if len(rows) for batch in rows.split(size or self.batch_size)]
+        by_task = (self.rows({task: each}) for task, each in positions.items() if len(each))
+        batches = [batch for rows in by_task for batch in rows.split(size or self.batch_size)]
         return self.batches(batches, self.new_task if new_task is None else new_task)
 
     def write(self, name: str, batch: Batch | Outputs, values: Tensor) -> None:
         require(batch.ids is not None, "write needs a batch that the run gave, or rows of one by batch.take")
         self.method.stored_columns.write(name, self.keys[torch.as_tensor(batch.ids).cpu()], values)
 
+    def drop_unkept_columns(self) -> None:
+        self.method.stored_columns.keep(sample_keys(self.kept))
+
     def _columns(self, rows: Tensor, new_task: int) -> Tensors:
         stored, of_task = self.method.stored_columns, self.method.task_columns
         if not (stored.values or of_task.values):
             return {}
-        twice = sorted(stored.values.keys() & of_task.values.keys())
-        require(not twice, f"both before_task and on_store record the columns {twice}: rename them")
+        twice = stored.values.keys() & of_task.values
+        require(not twice, f"both before_task and on_store record the columns {sorted(twice)}: rename them")
         keys = stored_keys = self.keys[rows]
         if self.learner.memory.slots is not None:
             # An online buffer holds some of the new samples too, but their records are for when they are replayed.
@@ -122,14 +150,15 @@ class StepMemory:
 
     def __init__(self, samples: SampleStore, stage_tasks: list[int], is_filling: bool) -> None:
         self.samples, self.slots = samples, samples.learner.memory.slots if is_filling else None
-        self._is_in_stage = np.isin(np.arange(samples.task + 1), stage_tasks)
+        self._is_in_stage = np.isin(range(samples.task + 1), stage_tasks)
         self._all_keys, self._largest_draw = samples.keys.numpy(), 0
+        self.lent = LentColumns()
         self.refresh()
 
     def refresh(self) -> None:
         """In NumPy, whose small operations are several times as quick."""
         if self.slots is None:
-            self.keys = sample_keys(self.samples.trained(dict(enumerate(self.samples.learner.memory.kept)))).numpy()
+            self.keys = sample_keys(self.samples.trained(self.samples.kept)).numpy()
         else:
             self.keys = self.slots.tasks * TASK_STRIDE + self.slots.positions
         self.size, self.replayable = len(self.keys), np.flatnonzero(self._is_in_stage[self.keys // TASK_STRIDE])
@@ -139,20 +168,20 @@ class StepMemory:
         most = self._largest_draw or self.size
         return min(self.size, most), min(len(self.replayable), most)
 
-    def draw(self, count: int, rng: torch.Generator) -> Batch:
+    def draw(self, rng: torch.Generator, count: int) -> Batch:
         return self._batch(self._some(count, self.size, rng), rng)
 
-    def draw_replayable(self, count: int, rng: torch.Generator) -> Batch:
+    def draw_replayable(self, rng: torch.Generator, count: int) -> Batch:
         return self._batch(self.replayable[self._some(count, len(self.replayable), rng)], rng)
 
-    def take(self, numbers: Any, rng: torch.Generator) -> Batch:
+    def take(self, rng: torch.Generator, numbers: Any) -> Batch:
         chosen = np.asarray(numbers.cpu() if isinstance(numbers, Tensor) else numbers, np.int64).ravel()
         require(((chosen >= 0) & (chosen < self.size)).all(), f"the memory's samples run from 0 to {self.size - 1}")
         return self._batch(chosen, rng)
 
     def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
         rows = torch.from_numpy(self._all_keys.searchsorted(self.keys[chosen]))
-        return self.samples.batch(NO_TASK, rows, self.samples.stream.view(rows, rng))
+        return self.lent.watch(self.samples.batch(NO_TASK, rows, self.samples.stream.view(rows, rng)))
 
     def _some(self, count: int, size: int, rng: torch.Generator) -> np.ndarray:
         require(count > 0 and size, f"cannot draw {count} of the {size} samples in memory")

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
 from cl_replay.errors import require
 from cl_replay.training.trainer.lightning_internals import act_after_validation
 
-NOT_OF_THE_TEST_SET = ("train/", "task", "epoch", "step")
+NEED_NO_VALIDATION_SET = ("test/", "train/", "task", "epoch", "step")
 
 
 class Monitors:
@@ -23,11 +23,11 @@ class Monitors:
     def __init__(self, callbacks: list[Callback], evaluate: str, split: str) -> None:
         self._fresh_states = []
         for callback in callbacks:
-            if not (metric := getattr(callback, "monitor", None)) or not isinstance(metric, str):
+            if not isinstance(metric := getattr(callback, "monitor", None), str):
                 continue
             name = type(callback).__name__
             require(
-                split != "test" or metric.startswith(("test/", *NOT_OF_THE_TEST_SET)),
+                split != "test" or metric.startswith(NEED_NO_VALIDATION_SET),
                 f"{name} would choose by {metric} on the test set: set data.validation. "
                 "If you do want that, monitor a name such as test/acc",
             )

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 WORK_PER_WRITE = 40
 """A checkpoint is due after this many times as long as the last one took, so writing takes a fortieth of a run."""
@@ -11,13 +12,16 @@ SHORT_EPOCH = 10
 """In seconds. A stop signal waits for the end of an epoch no longer than this, which is within Slurm's grace."""
 
 
+@dataclass
 class Pace:
-    """`seconds` is the work that may be at risk. By default it follows from what a write costs."""
-
-    def __init__(self, seconds: float | None) -> None:
-        self.seconds, self.cost = seconds, 0.0
-        self.written = self.epoch_ended = time.monotonic()
-        self.has_unsaved_work = self.are_epochs_short = False
+    seconds: float | None
+    """The work that may be at risk. By default it follows from what a write costs."""
+    # A run starts with a write, which sets these times.
+    cost: float = 0.0
+    written: float = 0.0
+    epoch_ended: float = 0.0
+    has_unsaved_work: bool = False
+    are_epochs_short: bool = False
 
     def end_epoch(self) -> bool:
         """Returns whether a checkpoint is due."""

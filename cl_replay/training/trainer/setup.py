@@ -2,7 +2,8 @@
 
 import warnings
 
-from lightning.pytorch import Callback, Trainer, callbacks
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy
@@ -28,9 +29,22 @@ FIXED_FLAGS: dict[str, tuple[list[float | None], str]] = {
 }
 """The flags that must stay unset, each with the values that mean so, and the reason."""
 STOCK_CALLBACKS = (
-    *("Callback", "LambdaCallback", "Checkpoint", "ModelCheckpoint", "EarlyStopping", "Timer", "SpikeDetection"),
-    *("ProgressBar", "TQDMProgressBar", "RichProgressBar", "ModelSummary", "RichModelSummary"),
-    *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor", "BasePredictionWriter"),
+    "Callback",
+    "LambdaCallback",
+    "Checkpoint",
+    "ModelCheckpoint",
+    "EarlyStopping",
+    "Timer",
+    "SpikeDetection",
+    "ProgressBar",
+    "TQDMProgressBar",
+    "RichProgressBar",
+    "ModelSummary",
+    "RichModelSummary",
+    "LearningRateMonitor",
+    "DeviceStatsMonitor",
+    "ThroughputMonitor",
+    "BasePredictionWriter",
     "SaveConfigCallback",
 )
 """Those of Lightning's callbacks that work here. Any other is refused, including one that Lightning adds later."""
@@ -75,15 +89,18 @@ def silence_stray_warnings() -> None:
 
 
 def _check_callback(callback: Callback) -> None:
-    kinds = (kind for kind in type(callback).__mro__ if issubclass(kind, Callback))
-    stock = next(kind for kind in kinds if kind.__module__.startswith("lightning."))
+    stock = next(
+        kind
+        for kind in type(callback).__mro__
+        if issubclass(kind, Callback) and kind.__module__.startswith("lightning.")
+    )
     require(
         stock.__name__ in STOCK_CALLBACKS,
         f"{type(callback).__name__} assumes one optimizer, network and data set for the whole run, but each stage "
         "has its own. To average weights, set model.update to WeightAverage",
     )
     require(
-        not isinstance(callback, callbacks.ModelCheckpoint) or callback.every_n_epochs,
+        not isinstance(callback, ModelCheckpoint) or callback.every_n_epochs,
         "a ModelCheckpoint by steps or time saves inside an epoch, where no run can resume",
     )
 

@@ -1,7 +1,7 @@
 """Stopping for Ctrl-C and SIGTERM at a good moment."""
 
 import signal
-import threading
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -20,14 +20,16 @@ class HeldSignals:
     def __init__(self, pace: Pace) -> None:
         self.pace, self.held = pace, 0
         self._handlers: dict[int, Any] = {}
-        is_main = threading.current_thread() is threading.main_thread()
-        for number in (signal.SIGINT, signal.SIGTERM) if is_main else ():
-            if callable(signal.getsignal(number)):
-                self._handlers[number] = signal.signal(number, self._receive)
+
+    def listen(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            with suppress(ValueError):  # Only the main thread may set a handler.
+                if callable(signal.getsignal(number)):
+                    self._handlers[number] = signal.signal(number, self._receive)
 
     def pass_on(self) -> None:
-        if number := self.held:
-            self.held = 0
+        if self.held and not self.pace.has_unsaved_work:
+            number, self.held = self.held, 0
             self._handlers[number](number, None)
 
     def close(self) -> None:
@@ -48,7 +50,7 @@ class StopTogether(Callback):
     Lightning's own handler broadcasts from wherever the signal finds a process, which hangs the others.
     """
 
-    is_asked = False
+    is_asked: bool
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         self.is_asked = False
