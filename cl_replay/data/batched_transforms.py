@@ -24,16 +24,21 @@ ATTEMPTS = 10
 
 
 def can_batch(step: Any) -> bool:
-    name = type(step).__name__
-    if not is_torchvisions(step) or name not in FORMS:
+    if not is_torchvisions(step):
         return False
-    if name == "RandomApply":  # A crop would leave only some of the images at another size.
-        return all(can_batch(each) and "Crop" not in type(each).__name__ for each in step.transforms)
-    if name == "RandomCrop":
-        return step.padding_mode != "symmetric" and isinstance(step.fill, int | float) and not step.pad_if_needed
-    if name == "RandomResizedCrop":
-        return getattr(step.interpolation, "value", step.interpolation) == "bilinear" and step.antialias is True
-    return name != "RandomErasing" or step.value not in (None, "random")
+    match type(step).__name__:
+        case "RandomApply":  # A crop would leave only some of the images at another size.
+            return all(can_batch(each) and "Crop" not in type(each).__name__ for each in step.transforms)
+        case "RandomCrop":
+            return (
+                step.padding_mode != "symmetric" and isinstance(step.fill, int | float) and not step.pad_if_needed
+            )
+        case "RandomResizedCrop":
+            return step.interpolation in ("bilinear", v2.InterpolationMode.BILINEAR) and step.antialias is True
+        case "RandomErasing":
+            return step.value not in (None, "random")
+        case name:
+            return name in FORMS
 
 
 def apply_batched(steps: Sequence[Any], x: Tensor, rng: Generator) -> Tensor:
@@ -60,10 +65,11 @@ def resized_crop(x: Tensor, boxes: Boxes, size: Sequence[int]) -> Tensor:
 
 
 def erase(x: Tensor, boxes: Boxes, value: Any) -> Tensor:
-    rows, columns = (
-        send((torch.arange(count) >= start[:, None]) & (torch.arange(count) < (start + length)[:, None]), x.device)
-        for start, length, count in zip(boxes[:2], boxes[2:], x.shape[2:], strict=True)
-    )
+    def inside(start: Tensor, length: Tensor, count: int) -> Tensor:
+        offsets = torch.arange(count) - start[:, None]
+        return send((offsets >= 0) & (offsets < length[:, None]), x.device)
+
+    rows, columns = map(inside, boxes[:2], boxes[2:], x.shape[2:])
     fill = send(torch.tensor(value).to(x.dtype).view(-1, 1, 1), x.device)
     return torch.where(rows[:, None, :, None] & columns[:, None, None, :], fill, x)
 

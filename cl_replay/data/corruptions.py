@@ -56,18 +56,18 @@ def corrupt(samples: Samples, chain: Sequence[Corruption], seed: int, num_classe
     y = samples.y.clone()
 
     def change(row: int, x: torch.Tensor) -> torch.Tensor:
-        own_seed = crc([x.numpy().tobytes()])
+        image_seed = crc([x.numpy().tobytes()])
         for corruption in chain:
             # Each seed follows from the last, so a corruption that comes twice in a chain draws anew.
-            own_seed = derive_seed(seed, corruption.name, own_seed) % 2**32
+            image_seed = derive_seed(seed, corruption.name, image_seed) % 2**32
             if corruption.name == "label_noise":
-                y[row] = _noisy_label(int(y[row]), corruption.strength, num_classes, own_seed)
+                y[row] = _noisy_label(int(y[row]), corruption.strength, num_classes, image_seed)
                 continue
             require(
                 x.dtype == torch.uint8 and x.ndim == 3 and len(x) in (1, 3),
                 f"{corruption.name} needs uint8 images, grey or RGB, not {x.dtype} of shape {tuple(x.shape)}",
             )
-            x = torch.tensor(_change(x.permute(1, 2, 0).numpy(), corruption, own_seed)).permute(2, 0, 1)
+            x = torch.tensor(_change(x.permute(1, 2, 0).numpy(), corruption, image_seed)).permute(2, 0, 1)
         return x[None]
 
     with isolate_rng(include_cuda=False):
@@ -106,7 +106,7 @@ def _from_library(picture: Image.Image, corruption: Corruption, seed: int) -> Im
             "pip install --force-reinstall --no-deps opencv-python-headless"
         ) from error
     # These two take a seed and ignore NumPy's global one, which all the others use.
-    own_seed = {"seed": seed} if corruption.name in ("glass_blur", "impulse_noise") else {}
+    seeding = {"seed": seed} if corruption.name in ("glass_blur", "impulse_noise") else {}
     np.random.seed(seed)
-    pixels = imagecorruptions.corrupt(np.array(picture), int(corruption.strength), corruption.name, **own_seed)
+    pixels = imagecorruptions.corrupt(np.array(picture), int(corruption.strength), corruption.name, **seeding)
     return Image.fromarray(pixels)

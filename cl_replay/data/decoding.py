@@ -7,19 +7,21 @@ import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from lightning.pytorch.utilities import suggested_max_num_workers
+from more_itertools import chunked
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from cl_replay.common.hashing import sha256
 from cl_replay.data import storage
 from cl_replay.data.readers.pictures import as_pixels, opened
-from cl_replay.data.transforms import Transforms, own_generators
+from cl_replay.data.transforms import Transforms, isolated_draws
 from cl_replay.errors import UsageError, require
 
 MOST_WORKERS = 8
@@ -91,17 +93,17 @@ class Decoder(Dataset):
             return
         # Few requests are cut up, so that all workers have a share.
         shares = math.ceil(max(1, self._workers) / len(requests))
-        pieces = [_cut(request, shares) for request in requests]
+        pieces = [list(chunked(request, math.ceil(len(request) / shares) or 1)) for request in requests]
         # A step may ask for replayed pictures in the middle of an epoch, and then gets a second loader.
         idle = self._idle
         loader = idle.pop() if idle else self._loader()
-        loader.sampler[:] = [piece for own in pieces for piece in own]  # type: ignore[index]
+        loader.sampler[:] = chain(*pieces)  # type: ignore[index]
         answers = iter(loader)
-        for own in pieces:
-            found = [next(answers) for _ in own]
+        for of_request in pieces:
+            found = [next(answers) for _ in of_request]
             if errors := [each for each in found if isinstance(each, str)]:
                 raise UsageError(errors[0])
-            if own is pieces[-1]:
+            if of_request is pieces[-1]:
                 idle.append(loader)
             yield torch.cat(found) if found else torch.empty(0, *self.shape, dtype=torch.uint8)
 
@@ -110,7 +112,7 @@ class Decoder(Dataset):
         threads = torch.get_num_threads()
         try:
             torch.set_num_threads(1)  # As in a worker, so that sums are rounded alike.
-            with own_generators():
+            with isolated_draws():
                 return default_collate([self._image(*each) for each in request])
         except UsageError as error:
             return str(error)
@@ -147,11 +149,6 @@ def worker_count() -> int:
     if multiprocessing.current_process().daemon:
         return 0  # It may have no children.
     return min(MOST_WORKERS, suggested_max_num_workers(storage.processes()) + 1)
-
-
-def _cut(request: Request, count: int) -> list[Request]:
-    size = math.ceil(len(request) / count) or 1
-    return [request[start : start + size] for start in range(0, len(request), size)]
 
 
 def _digest(content: bytes) -> bytes:

@@ -2,30 +2,28 @@
 
 import itertools
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from more_itertools import all_unique
 from PIL import Image
 from torch import Tensor
 from torchvision.transforms.functional import pil_to_tensor
 
 from cl_replay.common.limits import MAX_TASKS
-from cl_replay.data import storage
 from cl_replay.data.readers.arrays import as_array
+from cl_replay.data.readers.datasets import Pair, are_equal, read_rows
 from cl_replay.data.readers.reading import Raw, listed
 from cl_replay.data.summary import Summary
 from cl_replay.data.tasks import Samples, Task
 from cl_replay.errors import UsageError, require
 
 
-@dataclass
-class Experience:
+class Experience(NamedTuple):
     samples: Samples
     heads: Tensor
     """Each sample's task label."""
-    is_random: bool = False
 
     def pairs(self) -> set[tuple[int, int]]:
         return set(zip(self.heads.tolist(), self.samples.y.tolist(), strict=True))
@@ -33,9 +31,9 @@ class Experience:
 
 def read_benchmark(benchmark: Any, scenario: str | None) -> tuple[list[Task], str, Summary]:
     """One task for each training experience, read through the eval transforms, and the scenario."""
-    forms: set[str] = set()
-    trains, tests = (_read_stream(benchmark, name, forms) for name in ("train", "test"))
-    pairs = set().union(*(train.pairs() for train in trains))
+    raw, forms = Raw([]), set[str]()
+    trains, tests = (_read_stream(benchmark, name, forms, raw) for name in ("train", "test"))
+    pairs = set().union(*map(Experience.pairs, trains))
     labels = sorted({label for _, label in pairs})
     reuses_labels = len(labels) < len(pairs)
     scenario = scenario or ("task" if len({head for head, _ in pairs}) > 1 else "class")
@@ -43,19 +41,12 @@ def read_benchmark(benchmark: Any, scenario: str | None) -> tuple[list[Task], st
         scenario != "class" or not reuses_labels,
         "this benchmark's tasks reuse their labels, so data.scenario must be task or domain",
     )
-    others = [f"the stream {name}" for name in getattr(benchmark, "streams", {}) if name not in ("train", "test")]
+    raw.leave_out("the streams", getattr(benchmark, "streams", ()), ("train", "test"))
     sizes = [sum(len(each.heads) for each in stream) for stream in (trains, tests)]
-    summary = Summary.of(
-        ["train_stream", "test_stream"], sizes, list(map(str, labels)), None, Raw([], left_out=others)
-    )
-    if any(each.is_random for each in (*trains, *tests)):
-        summary.warnings.append("The benchmark's eval transform is random, and each sample keeps one draw of it.")
-    if scenario == "class" and len(trains) > 1 and all(train.pairs() == pairs for train in trains):
-        summary.notes.append("Every task has all labels, so this is the same as the domain scenario.")
     if len(tests) != len(trains):
-        tests = _tests_by_class(trains, tests, reuses_labels, summary)
+        tests = _tests_by_class(trains, tests, reuses_labels, raw)
     tasks = [_task(number, *pair, scenario) for number, pair in enumerate(zip(trains, tests, strict=True))]
-    return tasks, scenario, summary
+    return tasks, scenario, Summary.of(["train_stream", "test_stream"], sizes, list(map(str, labels)), None, raw)
 
 
 def _task(number: int, train: Experience, test: Experience, scenario: str) -> Task:
@@ -67,74 +58,76 @@ def _task(number: int, train: Experience, test: Experience, scenario: str) -> Ta
     )
     # By first appearance, so that it makes no difference how the benchmark numbers its classes.
     classes = list(dict.fromkeys(train.samples.y.tolist()))
-    strangers = sorted(set(test.samples.y.tolist()) - set(classes))
-    require(not strangers, f"experience {number} tests classes that it does not train: {strangers[:5]}")
-    require(len(test.heads), f"experience {number} has no test samples")
+    strangers = np.setdiff1d(test.samples.y, classes)
+    require(not len(strangers), f"experience {number} tests classes that it does not train: {listed(strangers)}")
+    require(len(test.samples.y), f"experience {number} has no test samples")
     return Task(
         train.samples.among(classes), test.samples.among(classes), classes, list(map(str, classes)), heads[0]
     )
 
 
 def _tests_by_class(
-    trains: list[Experience], tests: list[Experience], reuses_labels: bool, summary: Summary
+    trains: list[Experience], tests: list[Experience], reuses_labels: bool, raw: Raw
 ) -> list[Experience]:
     """Where the two streams do not pair off, a task is tested on all test samples of its classes."""
-    held = [test.pairs() for test in tests]
     require(
-        sum(map(len, held)) == len(set().union(*held)),
+        all_unique(pair for test in tests for pair in test.pairs()),
         f"the benchmark has {len(trains)} training but {len(tests)} test experiences, and those share classes, "
         "so it is unknown which tests which: give it one test experience for each",
     )
     whole, heads = Samples.joined([test.samples for test in tests]), torch.cat([test.heads for test in tests])
     # One test set for all tasks may carry no task labels, which then matter only where labels are reused.
     by_label_alone = len(heads.unique()) == 1 and not reuses_labels
-    own, used = [], torch.zeros_like(heads, dtype=torch.bool)
+    paired, unused = [], torch.ones_like(heads, dtype=torch.bool)
     for train in trains:
         chosen = torch.isin(whole.y, train.samples.y) & (by_label_alone | torch.isin(heads, train.heads))
-        own_heads = train.heads[:1].expand(int(chosen.sum())) if by_label_alone else heads[chosen]
-        own.append(Experience(whole.take(chosen), own_heads))
-        used |= chosen
-    summary.notes.append("The streams differ in length, so each task is tested on all test samples of its classes.")
-    if not used.all():
-        summary.left_out.append(f"{int((~used).sum()):,} test samples of classes that no experience trains")
-    return own
+        paired.append(Experience(whole.take(chosen), heads[:0] if by_label_alone else heads[chosen]))
+        unused[chosen] = False
+    raw.notes.append("The streams differ in length, so each task is tested on all test samples of its classes.")
+    if unused.any():
+        raw.left_out.append(f"{int(unused.sum()):,} test samples of classes that no experience trains")
+    return paired
 
 
-def _read_stream(benchmark: Any, name: str, forms: set[str]) -> list[Experience]:
+def _read_stream(benchmark: Any, name: str, forms: set[str], raw: Raw) -> list[Experience]:
     experiences = list(itertools.islice(getattr(benchmark, f"{name}_stream", ()), MAX_TASKS + 1))
     require(
         0 < len(experiences) <= MAX_TASKS,
         f"data.benchmark must be an Avalanche benchmark with a {name}_stream of 1 to {MAX_TASKS:,} experiences",
     )
-    return [_read(f"{name} experience {number}", each.dataset, forms) for number, each in enumerate(experiences)]
+    return [_read(f"{name} experience {n}", each.dataset.eval(), forms, raw) for n, each in enumerate(experiences)]
 
 
-def _read(where: str, dataset: Any, forms: set[str]) -> Experience:
+def _read(where: str, dataset: Any, forms: set[str], raw: Raw) -> Experience:
     """`forms` gathers the dtype and shape of every input of the benchmark."""
-    require(len(dataset), f"the benchmark's {where} is empty")
-    dataset, labels, heads = dataset.eval(), [], []
-    first = _as_array(where, dataset[0][0])
-    x = storage.allocate([len(dataset), *first.shape], first.dtype)
-    for row in range(len(x)):
-        sample = dataset[row]
-        require(isinstance(sample, tuple | list) and len(sample) > 1, f"a sample of {where} has no label")
-        own = _as_array(where, sample[0])
-        forms.add(f"{own.dtype} {own.shape}")
-        require(len(forms) == 1, f"the benchmark's eval transform must give one shape and dtype, not {forms}")
-        x[row] = own
-        labels.append(_whole_number(f"a label of {where}", sample[1]))
-        # As in Avalanche, the task label comes last.
-        heads.append(_whole_number(f"a task label of {where}", sample[-1]) if len(sample) > 2 else 0)
-    is_random = any(not np.array_equal(own, _as_array(where, dataset[row][0])) for row, own in enumerate(x[:4]))
-    return Experience(Samples(torch.from_numpy(x), torch.tensor(labels)), torch.tensor(heads), is_random)
+
+    def row(number: int) -> Pair:
+        match dataset[number]:
+            case [given, label, *rest]:
+                x = _as_array(where, given)
+                forms.add(f"{x.dtype} {x.shape}")
+                require(
+                    len(forms) == 1, f"the benchmark's eval transform must give one shape and dtype, not {forms}"
+                )
+                head = rest[-1] if rest else 0  # As in Avalanche, the task label comes last.
+                return x, (_whole_number(where, label), _whole_number(where, head))
+        raise UsageError(f"a sample of {where} has no label")
+
+    x, labels = read_rows(where, len(dataset), row)
+    if not are_equal(x[:4], (row(number)[0] for number in itertools.count())):
+        raw.warnings = ["The benchmark's eval transform is random, and each sample keeps one draw of it."]
+    y, heads = map(torch.tensor, zip(*labels, strict=True))
+    return Experience(Samples(torch.from_numpy(x), y), heads)
 
 
-def _whole_number(what: str, value: Any) -> int:
+def _whole_number(where: str, value: Any) -> int:
     with suppress(AttributeError, ValueError, RuntimeError):  # It is no tensor or array of one number.
         value = value.item()
     if isinstance(value, int | float) and value >= 0 and value % 1 == 0:
         return int(value)
-    raise UsageError(f"{what} must be one whole number of 0 or more, not {listed([value])}")
+    raise UsageError(
+        f"each label and task label of {where} must be one whole number of 0 or more, not {listed([value])}"
+    )
 
 
 def _as_array(where: str, given: Any) -> np.ndarray:

@@ -42,7 +42,7 @@ class ImageFiles(VirtualRows):
     def try_out(self, transforms: Transforms, is_random: bool = True) -> None:
         pictures = self.pictures[:: max(1, len(self) // TRIED_IMAGES)][:TRIED_IMAGES]
         images = [self.decoder.full_size(picture) for picture in pictures]
-        transforms.check(images, self.decoder.shape, is_random=is_random)
+        transforms.check(images, self.decoder.shape, is_random)
 
 
 def in_batches(x: Any, size: int, among: slice = slice(None)) -> Iterator[Tensor]:

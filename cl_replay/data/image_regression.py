@@ -87,8 +87,8 @@ class ImageRegression(StoredTasks):
         features, train, test = self._features(x), [], []
         for task in range(self.num_tasks):
             y = (opposite if task in self.outliers else signs)[labels]
-            own = slice(task * self.samples, (task + 1) * self.samples)
-            train.append(Samples(features[own], y[own]))
+            rows = slice(task * self.samples, (task + 1) * self.samples)
+            train.append(Samples(features[rows], y[rows]))
             test.append(Samples(features[count:], y[count:]))
         return train, test
 

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import chain
 
+from more_itertools import all_unique
 from torch import Tensor
 
 from cl_replay.data.layout import Layout
@@ -20,8 +21,8 @@ class Increment:
     known: Layout
 
     def check_settings(self, scenario: str | None, kind: str, blurry: float, side: int | None) -> None:
-        own, shape = self.known.scenario, self.known.sample_form().shape
-        require(scenario in (None, own), f"the run's scenario is {own}, and must stay so")
+        before, shape = self.known.scenario, self.known.sample_form().shape
+        require(scenario in (None, before), f"the run's scenario is {before}, and must stay so")
         require(kind == "split" and not blurry, "data.kind and data.blurry are not for an extension")
         require(
             side is None or shape[1:] == [side, side],
@@ -53,27 +54,29 @@ class Increment:
                     f"the class {name} is retired: drop it from the new data",
                 )
         for task in tasks:
-            require(scenario != "task" or len(task.names) > 1, "one class is always right in the task scenario")
-            if scenario == "domain" and not task.name and by_name.keys().isdisjoint(task.names):
+            new = [name for name in task.names if name not in by_name]
+            if scenario == "task":
+                require(len(task.names) > 1, "one class is always right in the task scenario")
+                by_name = {}
+            elif scenario == "domain" and new == task.names and not task.name:
                 shared = len(by_name) > count or len(known.outputs) == 1
                 require(
-                    shared and len(task.names) == count,
-                    f"in the domain scenario the classes {listed(task.names)} must be known, or {count} new ones",
+                    shared and len(new) == count,
+                    f"in the domain scenario the classes {listed(new)} must be known, or {count} new ones",
                 )
-                _say_matching(task, by_name, summary, is_ordered)
-                by_name |= {name: output for output, name in enumerate(task.names)}
-            elif scenario == "domain" and (new := [name for name in task.names if name not in by_name]):
+                _say_matching(new, by_name, summary, is_ordered)
+                by_name |= {name: output for output, name in enumerate(new)}
+            elif scenario == "domain" and new:
                 summary.warnings.append(
                     f"The new classes {listed(new)} get outputs of their own, beside {listed(by_name)}. "
                     "If one is a known class under another name, rename it."
                 )
-            by_name = {} if scenario == "task" else by_name
             for name in task.names:
                 if name not in by_name:
                     by_name[name], count = count, count + 1
             rows.append([by_name[name] for name in task.names])
             require(
-                len(set(rows[-1])) == len(rows[-1]),
+                all_unique(rows[-1]),
                 f"some of the classes {listed(task.names)} share an output, so one task cannot tell them apart",
             )
         added, shared_names = sorted(set(names) - before), sorted(set(names) & before)
@@ -81,15 +84,17 @@ class Increment:
         return rows
 
 
-def _say_matching(task: Task, by_name: dict[str, int], summary: Summary, is_ordered: bool) -> None:
+def _say_matching(new: list[str], by_name: dict[str, int], summary: Summary, is_ordered: bool) -> None:
     first_names = {output: name for name, output in reversed(by_name.items())}
-    old = [first_names[output] for output in range(len(task.names))]
-    matching = f"The new classes {listed(task.names, 20)} take the outputs of {listed(old, 20)}, in this order."
+    old = map(first_names.get, range(len(new)))
+    matching = f"The new classes {listed(new, 20)} take the outputs of {listed(old, 20)}, in this order."
     if is_ordered:
         summary.notes.append(matching)
     else:
-        remedy = "list them in data.class_order" if task.head is None else "relabel them"  # A benchmark's.
-        summary.warnings.append(f"{matching} That order is arbitrary: to choose another, {remedy}.")
+        summary.warnings.append(
+            f"{matching} That order is arbitrary: to choose another, list them in data.class_order, "
+            "or relabel a benchmark's."
+        )
 
 
 def require_matchable(names: list[str], known: Collection[str]) -> None:

@@ -45,7 +45,7 @@ class StoredTasks(RegressionTasks):
         if hasattr(self, "train"):
             return
         self.train, self.test = self.make_tasks()
-        self.sizes, self.dim = [len(own.y) for own in self.train], self.train[0].x.shape[1]
+        self.sizes, self.dim = [len(y) for _, y in self.train], self.train[0].x.shape[1]
         self.sample_bytes = self.dim * torch.float64.itemsize
 
     def draw(self, task: int, positions: Tensor, during: int, earlier_uses: int) -> tuple[Tensor, Tensor]:
@@ -59,7 +59,7 @@ class StoredTasks(RegressionTasks):
         return statistics.fmean(float((y - mean).square().mean()) for _, y in self.test)
 
     def summary_text(self) -> str:
-        measured, split = sum(len(own.y) for own in self.test), self.facts()["evaluated_on"]
+        measured, split = sum(len(y) for _, y in self.test), self.evaluated_on
         counts = f"{sum(self.sizes):,} training and {measured:,} {split} samples"
         return f"{len(self.sizes)} regression tasks with {self.dim:,} features, {counts}. There is no intercept."
 
@@ -97,20 +97,20 @@ class RegressionFile(StoredTasks):
         require(train[0].x.shape[1] == test[0].x.shape[1], f"{path}: x_train and x_test differ in their features")
         self._content = fingerprint(chain(*train, *test), str([len(x) for x, _ in train]))
         if self.validation:
-            for task, own in enumerate(train):
-                train[task], test[task] = self._hold_out(task, own)
+            for task, samples in enumerate(train):
+                train[task], test[task] = self._hold_out(task, samples)
         else:
-            for name, part in (("x_test", 0), ("y_test", 1)):
-                trained, tested = ([own[part].reshape(len(own.y), -1) for own in split] for split in (train, test))
-                self._warnings += Scale.of(trained).check(f"the array {name}", tested)
+            self._warnings += Scale.of([x for x, _ in train]).check("the array x_test", [x for x, _ in test])
+            targets = Scale.of([y[:, None] for _, y in train])
+            self._warnings += targets.check("the array y_test", [y[:, None] for _, y in test])
         self.fingerprint = fingerprint(chain(*train, *test))
         return train, test
 
-    def _hold_out(self, task: int, own: Samples) -> tuple[Samples, Samples]:
-        order = torch.randperm(len(own.y), generator=generator(self.seed, "validation", task))
+    def _hold_out(self, task: int, samples: Samples) -> tuple[Samples, Samples]:
+        order = torch.randperm(len(samples.y), generator=generator(self.seed, "validation", task))
         count = round(self.validation * len(order))
         require(0 < count < len(order), f"data.validation cannot divide the {len(order)} samples of task {task}")
-        return own.take(order[count:]), own.take(order[:count])
+        return samples.take(order[count:]), samples.take(order[:count])
 
 
 def _tasks_of(file: Npz, split: str) -> list[Samples]:

@@ -114,7 +114,7 @@ def collect(parts: Iterable[Tensor], count: int) -> Tensor:
     return whole
 
 
-def divide(x: Any, sizes: list[int]) -> list[Any]:
+def divide(x: Any, sizes: Iterable[int]) -> list[Any]:
     """Into parts of these sizes, with no copy."""
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [select(x, torch.arange(start, end)) if is_lazy(x) else x[start:end] for start, end in bounds]

@@ -1,5 +1,6 @@
 """What was read of a source, as it is printed before training and kept in the results."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -35,7 +36,9 @@ class Summary:
     """How many `tasks`, `classes`, and `train` and `test` samples the stream has."""
 
     @classmethod
-    def of(cls, names: list[str], sizes: list[int], classes: list[str], axes: str | None, raw: Raw) -> "Summary":
+    def of(
+        cls, names: list[str], sizes: Iterable[int], classes: list[str], axes: str | None, raw: Raw
+    ) -> "Summary":
         roles = zip(("train", "test"), names, sizes, strict=True)
         splits = {role: {"name": name, "samples": size} for role, name, size in roles}
         return cls(splits, len(classes), classes[:10], axes, raw.left_out, raw.notes, raw.warnings)

@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from more_itertools import always_iterable
 from torch import Tensor
 
 from cl_replay.common.devices import CPU, for_float64, free_bytes, send
@@ -22,16 +22,16 @@ from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.increment import Increment
 from cl_replay.data.layout import Layout, assign_outputs, shared_heads
 from cl_replay.data.readers.axes import AXES, TOKENS
-from cl_replay.data.readers.reading import Reading
+from cl_replay.data.readers.reading import Reading, require_unset
 from cl_replay.data.scales import Scale, check_standardization, standardization
 from cl_replay.data.setting_types import SourceSetting, TransformSetting
-from cl_replay.data.sources import Source, form_of, known_name, load_source
+from cl_replay.data.sources import Source, form_of, known_name, load_source, path_of
 from cl_replay.data.splitter import DEFAULT_TASKS, ClassSplitter, split_by_column
 from cl_replay.data.stream import Stream, fingerprint
 from cl_replay.data.tables.settings import Encoding, Period, TableSettings
 from cl_replay.data.tasks import Samples, Task, blurred, hold_out, untested
 from cl_replay.data.transforms import TRIED_IMAGES, Transforms
-from cl_replay.errors import require, require_choice, require_tasks
+from cl_replay.errors import UsageError, require, require_choice, require_tasks
 from cl_replay.settings.content import digest
 from cl_replay.settings.description import describe, object_name
 
@@ -165,23 +165,16 @@ class TaskStream(Stream):
         self.task_by, self.task_period, self.task_order = task_by, task_period, task_order
         self.date_format, self.separator, self.decimal = date_format, separator, decimal
         self.axes = axes and axes.upper()
-        self._read_augment(augment)
-        if test_transform is not None and test_transform is not False:
+        self._read_augment()
+        if test_transform:
             transform = Transforms(test_transform, "data.test_transform")
             self._test_transform = transform if transform.steps else None
         self._check_settings()
         if benchmark is not None:
             benchmarks.import_avalanche()  # Once DDP has started, importing it fails in all but the first process.
 
-    def _read_augment(self, setting: Any) -> None:
-        augment = None if transforms.is_flag(setting) else Transforms(setting, "data.augment")
-        if setting and hasattr(self, "layout"):
-            require(len(self.layout.shape) == 3, "data.augment needs images")
-            if augment:
-                self._try_out(augment)
-        self._augment = augment
-        if self.lazy_images is not None:
-            self.lazy_images.decoder.set_augment(augment)
+    def _read_augment(self) -> None:
+        self._augment = None if transforms.is_flag(self.augment) else Transforms(self.augment, "data.augment")
 
     @property
     def lazy_images(self) -> ImageFiles | None:
@@ -189,29 +182,33 @@ class TaskStream(Stream):
         x = self.train.x if hasattr(self, "train") else None
         return x if isinstance(x, ImageFiles) else None
 
-    def _try_out(self, augment: Transforms) -> None:
+    def _try_out_augment(self) -> None:
+        require(len(self.layout.shape) == 3, "data.augment needs images")
+        if self._augment is None:
+            return
         if self.lazy_images is not None:
-            return self.lazy_images.try_out(augment)
+            return self.lazy_images.try_out(self._augment)
         rows = torch.linspace(0, len(self.train.y) - 1, TRIED_IMAGES).long()
-        scale = None if self.layout.dtype == str(torch.uint8) else self.layout.training_scale()
-        augment.check(list(self.train.x[rows].cpu()), self.layout.shape, scale)
+        images, scale = self.train.x[rows].cpu(), self.layout.scale
+        results = self._augment.check(images, self.layout.shape)
+        if scale and images.dtype != torch.uint8:
+            self._augment.check_range(images, results, scale["low"], scale["high"])
 
     def _check_settings(self) -> None:
-        kind, side = self.kind, self.image_size
         self._splitter()
+        self._reading()
         check_standardization(self.standardize, self.mean, self.std)
-        require(side is None or side > 0, f"data.image_size must be above 0, not {side}")
-        for name, share in (("validation", self.validation), ("blurry", self.blurry)):
-            require(0 <= share < 1, f"data.{name} is a share from 0 to below 1, not {share}")
-        require(
-            kind == "split" or self.scenario != "class", f"a {kind} stream adds no classes: set another scenario"
-        )
+        require(self.image_size is None or self.image_size > 0, "data.image_size must be above 0")
+        require(0 <= self.validation < 1, f"data.validation is a share from 0 to below 1, not {self.validation}")
+        require(0 <= self.blurry < 1, f"data.blurry is a share from 0 to below 1, not {self.blurry}")
+        if self.kind != "split":
+            require(self.scenario != "class", f"a {self.kind} stream adds no classes: set another scenario")
+            require_unset(self, f"data.kind {self.kind}", "lazy")
         if self._test_transform:
             require(self.lazy, "data.test_transform needs data.lazy true: otherwise data.image_size sets the size")
-            require(side is None, "data.test_transform sets the size: unset data.image_size")
-        in_memory = {"pad_to": self.pad_to, "corruptions": self.corruptions, "kind": kind != "split"}
-        for name, is_set in (in_memory | {"benchmark": self.benchmark is not None}).items():
-            require(not (is_set and self.lazy), f"data.{name} needs the samples in memory: unset it, or data.lazy")
+            require(not self.image_size, "data.test_transform sets the size: unset data.image_size")
+        if self.lazy:
+            require_unset(self, "lazy images", "pad_to", "corruptions")
         if self.axes is not None:
             require_choice("data.axes", self.axes, AXES)
         table = TableSettings.of(vars(self))
@@ -219,32 +216,24 @@ class TaskStream(Stream):
             not (table.task_by and self._splits_classes),
             "data.task_by defines the tasks: unset data.num_tasks, kind, classes_per_task and class_order",
         )
-        is_path = isinstance(self.source, str | os.PathLike) and not known_name(str(self.source))
-        for name in table.given:
-            require(
-                is_path and self.benchmark is None, f"data.{name} is for your own files: set data.source to them"
-            )
         if self.benchmark is not None:
             require(
-                self.source == "digits" and not self._splits_classes,
-                "data.benchmark defines the tasks: "
-                "unset data.source, num_tasks, kind, classes_per_task, class_order",
+                self.source == "digits" and not self._splits_classes and self.axes in (None, TOKENS),
+                "data.benchmark defines the tasks and their samples: "
+                "unset data.source, num_tasks, kind, classes_per_task, class_order and axes",
             )
-            require(
-                not (self.splits or self.source_args or self.fields or side) and self.axes in (None, TOKENS),
-                "data.benchmark gives its own samples: unset data.splits, source_args, fields, image_size and axes",
-            )
+            require_unset(self, "a benchmark", "splits", "source_args", "fields", "image_size", "lazy")
+        require(
+            not table.given or (isinstance(self.source, str) and not known_name(self.source)),
+            f"data.{', data.'.join(table.given)} is for your own files: set data.source to them",
+        )
         require(
             isinstance(self.benchmark, str) or not self.benchmark_args,
             "data.benchmark_args needs data.benchmark, as the path of a function",
         )
-        self._reading()
         self.chains = {
-            int(task): [
-                Corruption.parse(text, f"data.corruptions.{task}")
-                for text in ([chain] if isinstance(chain, str) else chain)
-            ]
-            for task, chain in (self.corruptions or {}).items()
+            int(task): [Corruption.parse(text, f"data.corruptions.{task}") for text in always_iterable(chain)]
+            for task, chain in self.corruptions.items()
         }
 
     @property
@@ -256,22 +245,22 @@ class TaskStream(Stream):
         return self.benchmark is not None
 
     def arguments(self) -> dict[str, Any]:
-        source = os.fspath(self.source) if isinstance(self.source, str | os.PathLike) else object_name(self.source)
+        source = self.source if isinstance(self.source, str) else object_name(self.source)
         arguments = {**super().arguments(), "source": source}
         if "lazy" in arguments:
             arguments["lazy"] = self.lazy or None
         if "test_transform" in arguments:
             arguments["test_transform"] = None
-        return arguments | {name: own.described or False for name, own in self._transforms().items()}
+        return arguments | {name: each.described or False for name, each in self._transforms().items()}
 
     def _transforms(self) -> dict[str, Transforms]:
         given = zip(transforms.SETTINGS, (self._augment, self._test_transform), strict=True)
-        return {name: own for name, own in given if own}
+        return {name: each for name, each in given if each}
 
     def content(self) -> dict[str, str]:
         """Digests of the code of the stream's own class, and of any transforms that are not torchvision's."""
-        own = {name: each.own_code() for name, each in self._transforms().items()}
-        return super().content() | {f"data.{name}": digest(code) for name, code in own.items() if code}
+        users = {each.field: each.users_code() for each in self._transforms().values()}
+        return super().content() | {name: digest(code) for name, code in users.items() if code}
 
     def prepare_data(self) -> None:
         """Lightning calls this in one process of a node, so only that one downloads."""
@@ -279,36 +268,31 @@ class TaskStream(Stream):
             self._source = self._load()
 
     def _load(self) -> Source:
-        with self._own_share_of_memory():
+        with self._share_of_memory():
             source = self._load_tables() or load_source(self.source, self._reading())
         self._source_fingerprint, self.source_form = source.fingerprint, source.form
         return source
 
     def _load_tables(self) -> Source | None:
         """None for any other kind of source."""
-        table, name = TableSettings.of(vars(self)), str(self.source)
-        path = Path(name).expanduser()
-        is_there = isinstance(self.source, str | os.PathLike) and not known_name(name) and os.path.exists(path)  # noqa: PTH110
-        require(is_there or not table.given, f"data.source: there is no file or folder at {name}")
-        is_table = is_there and table.is_table(path)
+        table, path = TableSettings.of(vars(self)), path_of(self.source)
+        is_table = path and table.is_table(path)
         require(
-            is_table or not self.encoding, f"the model was trained on a table's columns, and {name} is no table"
+            is_table or not self.encoding, "the model was trained on a table's columns: give one as data.source"
         )
         if not (is_table or table.given):
             return None
+        if path is None:
+            raise UsageError(f"data.source: there is no file or folder at {self.source}")
         from cl_replay.data.tables.source import load_tables
 
-        unused = ["axes", "fields", "source_args"]
+        require_unset(self, path, "axes", "fields", "source_args")
         if is_table and not table.image:
-            unused += ["image_size", "lazy", "pad_to", "mean", "std"]
-            if table.text:
-                unused.append("standardize")
+            require_unset(self, path, "image_size", "lazy", "pad_to")
+            require(self.mean is None, "data.mean has no meaning for a table: unset it and data.std")
             require(self.standardize != "none", "a table's numbers are always scaled: unset data.standardize")
-        for setting in unused:
-            require(
-                (value := getattr(self, setting)) is None or value is False,
-                f"data.{setting} has no meaning for the source {name}",
-            )
+        if table.text:
+            require_unset(self, "texts", "standardize")
         return load_tables(path, table, self._reading())
 
     def _tokenizer(self) -> dict[str, Any]:
@@ -337,9 +321,13 @@ class TaskStream(Stream):
 
     def setup(self, stage: str | None = None) -> None:
         if not hasattr(self, "layout"):
-            with self._own_share_of_memory():
+            with self._share_of_memory():
                 self._lay_out()
-        self._read_augment(self.augment)  # Again, since a list or a transform may have been changed in place.
+        self._read_augment()  # Again, since a list or a transform may have been changed in place.
+        if self.augment:
+            self._try_out_augment()
+        if self.lazy_images is not None:
+            self.lazy_images.decoder.set_augment(self._augment)
 
     def teardown(self, stage: str) -> None:
         if self.lazy_images is not None:
@@ -349,13 +337,13 @@ class TaskStream(Stream):
         self.teardown("fit")
         super().on_exception(exception)
 
-    def _own_share_of_memory(self) -> AbstractContextManager[None]:
+    def _share_of_memory(self) -> AbstractContextManager[None]:
         return storage.shared_by(self.trainer.num_devices if self.trainer else 1)
 
     def _lay_out(self) -> None:
         tasks, scenario = self.clean_tasks()
-        first = first_task = tasks[0].train.x
         inputs = [task.train.x for task in tasks]
+        first = first_task = inputs[0]
         scale = Scale.of_encoded(inputs) if self.encoding else Scale.of(inputs)
         self.summary.warnings += untested(tasks, self.first_task)
         self.summary.describe_stream(tasks, scale, self.axes)
@@ -379,12 +367,18 @@ class TaskStream(Stream):
         self._hold(train, self.sizes)
         self.ids, self.test_ids = ids or None, [task.test_ids for task in tasks]
         self.fingerprint = fingerprint(itertools.chain(self.train, [self.task_ids], *self.test))
-        classes, names = [task.classes for task in tasks], [task.names for task in tasks]
         self.layout = Layout(
-            *(list(first.shape[1:]), str(first.dtype), scenario, outputs, classes, names, mean, std),
+            shape=list(first.shape[1:]),
+            dtype=str(first.dtype),
+            scenario=scenario,
+            outputs=outputs,
+            classes=[task.classes for task in tasks],
+            names=[task.names for task in tasks],
+            mean=mean,
+            std=std,
             heads=shared_heads(tasks, scenario),
             from_benchmark=self.benchmark is not None,
-            axes=self.axes or self.summary.axes,
+            axes=self.summary.axes,
             scale=asdict(scale),
             is_blurry=bool(self.blurry),
             unpadded_shape=self._unpadded_shape if self.pad_to else None,
@@ -403,7 +397,7 @@ class TaskStream(Stream):
         return {"shape": layout.shape, "dtype": layout.dtype, "class names": json.dumps(layout.names)}
 
     def summary_text(self) -> str:
-        return self.summary.text(self.layout.scenario, self.facts()["evaluated_on"])
+        return self.summary.text(self.layout.scenario, self.evaluated_on)
 
     def warnings(self) -> list[str]:
         return list(self.summary.warnings)
@@ -454,7 +448,7 @@ class TaskStream(Stream):
         return {
             "scenario": self.layout.scenario,
             "evaluated_on": "validation" if self.validation else "test",
-            "class_order": [label for classes in self.layout.classes for label in classes],
+            "class_order": list(itertools.chain(*self.layout.classes)),
             "class_names": self.layout.names,
             "task_names": self.layout.task_names,
             "sample_shape": self.layout.shape,
@@ -484,8 +478,10 @@ class TaskStream(Stream):
                 tasks, scenario, self.summary = read_benchmark(benchmark, self.scenario)
             self.source_form = form_of(tasks[0].train.x, [(task.head, task.names) for task in tasks])
         if self.validation:
-            rngs = (generator(self.seed, "validation", self.first_task + number) for number in range(len(tasks)))
-            tasks = [hold_out(task, self.validation, rng) for task, rng in zip(tasks, rngs, strict=True)]
+            tasks = [
+                hold_out(task, self.validation, generator(self.seed, "validation", number))
+                for number, task in enumerate(tasks, self.first_task)
+            ]
         if source and source.tasks:
             tasks = source.encoded(tasks, self.standardize == "first_task", self._tokenizer)
             self.encoding = source.encoding

@@ -26,7 +26,7 @@ class Samples(NamedTuple):
         return Samples(storage.select(self.x, rows), self.y[rows])
 
     def relabelled(self, outputs: list[int]) -> "Samples":
-        return Samples(self.x, torch.tensor(outputs)[self.y])
+        return Samples(self.x, torch.tensor(outputs).to(self.y.device)[self.y])
 
     def among(self, classes: list[Any]) -> "Samples":
         """Replaces each label by its position in `classes`, which must have it."""

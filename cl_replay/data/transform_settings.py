@@ -1,6 +1,7 @@
 """Transforms between their two forms: objects, and the plain data that configs and checkpoints hold."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -44,37 +45,44 @@ def is_torchvisions(step: Any) -> bool:
 
 
 def _unchained(value: Any) -> list[Any]:
+    """Returns the steps of any lists and chains, whether these are objects or written in a config."""
     if type(value) in CHAINS:
         value = list(getattr(value, "transforms", value))
-    elif isinstance(value, Mapping) and str(value.get("class_path")).rpartition(".")[2] == "Compose":
-        is_torchvision = value["class_path"] == "Compose" or value["class_path"].startswith("torchvision.")
-        arguments = value.get("init_args")
-        if is_torchvision and isinstance(arguments, Mapping) and arguments.keys() == {"transforms"}:
-            value = [arguments["transforms"]]
-    is_list = isinstance(value, list | tuple | nn.ModuleList)
-    return [step for each in value for step in _unchained(each)] if is_list else [value]
+    match value:
+        case list() | tuple() | nn.ModuleList():
+            return [step for each in value for step in _unchained(each)]
+        case {"class_path": str(path), "init_args": {"transforms": steps, **others}} if not others:
+            if re.fullmatch(r"(torchvision\.(.*\.)?)?Compose", path):
+                return _unchained(steps)
+    return [value]
 
 
 def _built(given: Any, field: str) -> Callable:
-    if not isinstance(given, str | Mapping):
-        require(not isinstance(given, type), f"{field} needs a transform, not its class: call {given!r}")
-        require(callable(given), f"{field} takes a transform or a list of them, not {given!r:.80}")
-        return given
-    spec = {"class_path": given} if isinstance(given, str) else given
-    require("object" not in spec, f"{field} was a {spec.get('object')} object, which is not stored: give it again")
-    path, arguments = spec.get("class_path"), spec.get("init_args") or {}
+    match given:
+        case str():
+            return _constructed(given, {}, field)
+        case {"class_path": str(path), **others} if others.keys() <= {"init_args"}:
+            return _constructed(path, others.get("init_args") or {}, field)
+        case {"object": name}:
+            raise UsageError(f"{field} was a {name} object, which is not stored: give it again")
+        case type():
+            raise UsageError(f"{field} needs a transform, not its class: call {given!r}")
     require(
-        isinstance(path, str) and isinstance(arguments, Mapping) and spec.keys() <= {"class_path", "init_args"},
-        f"{field}: a transform is written as {{class_path: NAME, init_args: {{...}}}}, not as {given!r:.80}",
+        callable(given),
+        f"{field} takes a transform or a list of them, each an object, a name or "
+        f"{{class_path: NAME, init_args: {{...}}}}, not {given!r:.80}",
     )
-    assert isinstance(path, str) and isinstance(arguments, Mapping)
+    return given
+
+
+def _constructed(path: str, arguments: Any, field: str) -> Callable:
     if "." not in path:
         require_choice(field, path, [name for name, each in vars(v2).items() if isinstance(each, type)])
     cls = import_object(field, path) if "." in path else getattr(v2, path)
     require(isinstance(cls, type) and "__call__" in dir(cls), f"{field}: {path} is not a class of transforms")
     try:
         parameters = inspect.signature(cls).parameters
-        return cls(**{name: _argument(x, parameters.get(name), field) for name, x in arguments.items()})
+        return cls(**{name: _argument(x, parameters.get(name), field) for name, x in {**arguments}.items()})
     except UsageError:
         raise
     except (TypeError, ValueError) as error:
@@ -87,13 +95,16 @@ def _argument(value: Any, parameter: inspect.Parameter | None, field: str) -> An
         return value
     if parameter.name == "transforms":
         return [_built(each, field) for each in (value if isinstance(value, list | tuple) else [value])]
-    if isinstance(value, Mapping) and "class_path" in value:
-        return _built(value, field)
-    if isinstance(value, str) and parameter.name in ENUMS:
-        is_enum = isinstance(parameter.default, Enum) or "InterpolationMode" in str(parameter.annotation)
-        return ENUMS[parameter.name](value.rpartition(".")[2].lower()) if is_enum else value
-    takes_tuple = isinstance(parameter.default, tuple) or "tuple" in str(parameter.annotation).lower()
-    return tuple(value) if isinstance(value, list) and takes_tuple else value
+    annotation = str(parameter.annotation)
+    match value:
+        case {"class_path": _}:
+            return _built(value, field)
+        case str() if parameter.name in ENUMS:
+            if isinstance(parameter.default, Enum) or "InterpolationMode" in annotation:
+                return ENUMS[parameter.name](value.rpartition(".")[2].lower())
+        case list() if isinstance(parameter.default, tuple) or "tuple" in annotation.lower():
+            return tuple(value)
+    return value
 
 
 def _by_attributes(step: Any) -> dict[str, Any] | None:
@@ -125,14 +136,19 @@ def _state(step: Any) -> Any:
 
 def _plain(value: Any, rounds: bool = False) -> Any:
     """`rounds` writes 1.0 as 1, so that the two give a sweep's run the same key."""
-    if isinstance(value, Enum) or hasattr(value, "tolist"):
-        return _plain(value.value if isinstance(value, Enum) else value.tolist(), rounds)
-    if isinstance(value, list | tuple | nn.ModuleList):
-        return [_plain(each, rounds) for each in value]
-    if value is None or isinstance(value, int | float | str):
-        return int(value) if rounds and isinstance(value, float) and value.is_integer() else value
-    if isinstance(value, dict) and all(isinstance(key, str) for key in value):
-        return {key: _plain(each, rounds) for key, each in value.items()}
+    match value:
+        case Enum():
+            return _plain(value.value, rounds)
+        case _ if hasattr(value, "tolist"):
+            return _plain(value.tolist(), rounds)
+        case list() | tuple() | nn.ModuleList():
+            return [_plain(each, rounds) for each in value]
+        case float() if rounds and value.is_integer():
+            return int(value)
+        case None | int() | float() | str():
+            return value
+        case dict() if all(isinstance(key, str) for key in value):
+            return {key: _plain(each, rounds) for key, each in value.items()}
     if spec := callable(value) and _by_attributes(value):
         return spec
     raise TypeError(f"{value!r} is not plain data")

@@ -14,7 +14,6 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from cl_replay.common.devices import send
 from cl_replay.data.batched_transforms import apply_batched, can_batch
-from cl_replay.data.scales import Scale
 from cl_replay.data.transform_settings import is_torchvisions, read_transforms, within
 from cl_replay.errors import UsageError, require
 
@@ -42,7 +41,7 @@ class Transforms:
             name = type(step).__name__
             require(name not in RESCALING, f"{field}: leave {name} out, since it changes the scale: {OUR_JOB}")
 
-    def own_code(self) -> list[Any]:
+    def users_code(self) -> list[Any]:
         """The functions and classes among the transforms that are not torchvision's."""
         steps = (getattr(step, "lambd", step) for step in within(self.steps))
         steps = (getattr(step, "func", step) for step in steps if not is_torchvisions(step))
@@ -53,24 +52,20 @@ class Transforms:
             return x
         if self.is_batched and (x.is_floating_point() or x.dtype == torch.uint8):
             return apply_batched(self.steps, x, rng)
-        with own_generators():
+        with isolated_draws():
             pairs = zip(x.cpu(), draw_seeds(len(x), rng), strict=True)
             return send(torch.stack([self.on_image(image, seed, x.shape[1:]) for image, seed in pairs]), x.device)
 
     def on_image(self, image: Tensor, seed: int, shape: Sequence[int] | None) -> Tensor:
-        """This seeds the global generators, so call it within `own_generators`. The result must have `shape`."""
+        """This seeds the global generators, so call it within `isolated_draws`. The result must have `shape`."""
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
         return self._through(self.steps, image, shape)
 
-    def check(
-        self, images: Sequence[Tensor], shape: Sequence[int], scale: Scale | None = None, is_random: bool = True
-    ) -> None:
-        """Tries the transforms on some images. `scale` is the data's, if that is not bytes."""
-        if scale:
-            self._check_unit_range(scale)
-        with own_generators():
+    def check(self, images: Sequence[Tensor] | Tensor, shape: Sequence[int], is_random: bool = True) -> Tensor:
+        """Tries the transforms on some images, and returns the results."""
+        with isolated_draws():
             first, second, other = (
                 torch.stack([self.on_image(x.clone(), seed, shape) for seed, x in enumerate(images, start)])
                 for start in (0, 0, len(images))
@@ -86,23 +81,25 @@ class Transforms:
             is_random or (torch.equal(first, other) and not any("Random" in type(x).__name__ for x in self.steps)),
             f"{self.field} must not be random: random transforms belong in data.augment",
         )
-        if scale and scale.low is not None and scale.high is not None:
-            low, high, least, most = min(scale.low, 0), max(scale.high, 0), float(first.min()), float(first.max())
-            is_shrunk = 0 < first.abs().max() < torch.stack(list(images)).abs().max() / 10
-            require(
-                low - (high - low) / 2 <= least and most <= high + (high - low) / 2 and not is_shrunk,
-                f"{self.field} changes the scale, from {scale.low:.3g} to {scale.high:.3g} into {least:.3g} to "
-                f"{most:.3g}: {OUR_JOB}",
-            )
+        return first
 
-    def _check_unit_range(self, scale: Scale) -> None:
-        is_unit = scale.low is None or scale.high is None or (scale.low >= 0 and scale.high <= 1)
-        for step in filter(is_torchvisions, within(self.steps)):
-            require(
-                is_unit or type(step).__name__ not in NEED_UNIT_RANGE or not getattr(step, "clip", True),
-                f"{self.field}: {type(step).__name__} needs bytes or pixels from 0 to 1, and would clip this "
-                f"data, which runs from {scale.low} to {scale.high}",
-            )
+    def check_range(self, images: Tensor, results: Tensor, low: float, high: float) -> None:
+        """Refuses transforms that would clip or rescale floats which run from `low` to `high`."""
+        if low < 0 or high > 1:
+            for step in filter(is_torchvisions, within(self.steps)):
+                require(
+                    type(step).__name__ not in NEED_UNIT_RANGE or not getattr(step, "clip", True),
+                    f"{self.field}: {type(step).__name__} needs bytes or pixels from 0 to 1, and would clip this "
+                    f"data, which runs from {low} to {high}",
+                )
+        least, most = min(low, 0), max(high, 0)  # Padding brings zeros.
+        margin = (most - least) / 2
+        is_shrunk = 0 < results.abs().max() < images.abs().max() / 10
+        require(
+            least - margin <= results.min() and results.max() <= most + margin and not is_shrunk,
+            f"{self.field} changes the scale, from {low:.3g} to {high:.3g} into {results.min():.3g} to "
+            f"{results.max():.3g}: {OUR_JOB}",
+        )
 
     def _through(self, steps: list[Callable], image: Tensor, shape: Sequence[int] | None) -> Tensor:
         result: Any = image
@@ -136,7 +133,7 @@ def draw_seeds(count: int, rng: torch.Generator) -> list[int]:
 
 
 @contextmanager
-def own_generators() -> Iterator[None]:
+def isolated_draws() -> Iterator[None]:
     """Afterwards the global generators of torch, Python and NumPy are as they were. Meanwhile autocast is off."""
     with isolate_rng(include_cuda=False), torch.autocast("cpu", enabled=False):
         yield

@@ -67,11 +67,49 @@ def test_what_is_left_out_is_printed_and_kept(capsys):
         "  classes: 4 (ant, bee, cat, dog)",
         "  samples: 3 x 6 x 7 (channels x height x width), uint8, from 0 to 255",
         "  stream: 2 tasks in the task scenario, with 4 classes, 24 training and 20 test samples",
-        "  left out: the folder extra; the folder test; files that are not images: labels.csv",
+        "  left out: extra, test, labels.csv in set",
     ]
     found = results("run")
     assert found["data_fingerprint"] == clean
     assert found["data_summary"]["splits"]["test"] == {"name": "val", "samples": 20}
+
+
+def test_what_is_left_out_of_a_split_outside_the_source_is_named():
+    clean = trees(train="train", test="../elsewhere")
+    splits = {"train": "train", "test": Path("elsewhere").resolve()}
+    assert load("set", splits=splits).summary.left_out == []
+    Path("elsewhere/ant/scan.raw").touch()
+    stream = load("set", splits=splits)
+    assert (stream.fingerprint, len(stream.summary.left_out)) == (clean, 1)
+
+
+def test_a_missing_file_is_not_imported(monkeypatch):
+    Path("train.py").write_text("open('imported', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    for source in ("train.txt", "photos", "no_such_module.Rows"):
+        with pytest.raises(UsageError, match=r"data\.source"):
+            load(source)
+    assert not Path("imported").exists()
+
+
+@pytest.mark.parametrize(
+    ("source", "setting"),
+    [
+        ("digits", {"splits": {"train": "a"}}),
+        ("digits", {"image_size": 4}),
+        ("data.npz", {"fields": [0, 1]}),
+        ("data.npz", {"image_size": 4}),
+        ("set", {"source_args": {"a": 1}}),
+        ("set", {"axes": "NHWC"}),
+        ([(np.ones(2), 0)], {"image_size": 4}),
+        ([(np.ones(2), 0)], {"lazy": True}),
+        ([(np.ones(2), 0)], {"label": "a"}),
+    ],
+)
+def test_a_setting_that_the_source_would_ignore_is_refused(source, setting):
+    trees(train="train")
+    with pytest.raises(UsageError, match=f"data.{next(iter(setting))}"):
+        TaskStream(source, **setting).setup()
 
 
 def test_tiny_imagenet():
@@ -351,7 +389,9 @@ def test_splits_within_each_classs_folder():
         Path("set", split).rmdir()
     with pytest.raises(UsageError, match=r"'\*/NAME'"):
         load("set")
-    assert load("set", splits={"train": "*/train", "test": "*/test"}).fingerprint == clean
+    flat("set/bee/extra")
+    stream = load("set", splits={"train": "*/train", "test": "*/test"})
+    assert (stream.fingerprint, stream.summary.left_out) == (clean, ["bee/extra in set"])
 
 
 def test_a_copy_of_the_classes_beside_them_is_not_a_class():
@@ -486,7 +526,7 @@ def test_an_iterable_dataset(monkeypatch):
     monkeypatch.setattr("cl_replay.data.readers.datasets.LEAST_ROOM", 10**5)
     for source, message in (
         (Yielded(itertools.cycle(x), itertools.cycle(y)), "endless"),
-        (Subset(Yielded(x, y), [0]), "cannot pick"),
+        (Subset(Yielded(x, y), [0]), "not a Dataset"),
         (torch.utils.data.Dataset(), "not a Dataset"),
     ):
         with pytest.raises(UsageError, match=message):

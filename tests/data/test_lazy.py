@@ -266,7 +266,7 @@ def test_lists_are_found_side_by_side_or_by_splits_and_are_never_passed_over_in_
         ("photos", "set/images"),
     ):
         Path(old).rename(new)
-    assert load("set", image_size=8).fingerprint == expected
+    assert load("set/train.txt", image_size=8).fingerprint == expected
     splits = {"train": "../train.txt", "test": str(Path("set/val.txt").absolute())}
     assert load("set/images", image_size=8, splits=splits).fingerprint == expected
 

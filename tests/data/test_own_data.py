@@ -67,17 +67,17 @@ def test_feature_vectors_in_uneven_classes_that_the_tasks_do_not_divide():
     ("key", "change", "message"),
     [
         ("y_train", lambda y: np.array([Bomb()] * len(y)), "y_train.*Object"),
-        ("y_train", lambda y: np.eye(6)[y], "y_train needs 120 labels"),
-        ("y_train", lambda y: y + 0.5, "y_train must hold whole numbers"),
+        ("y_train", lambda y: np.eye(6)[y], "needs 120 labels"),
+        ("y_train", lambda y: y + 0.5, "y_train.*whole numbers"),
         ("y_test", lambda y: y + 1, r"the test set has classes .*\[6\]"),
-        ("x_train", lambda x: x * np.nan, "x_train holds NaN"),
-        ("x_train", lambda x: x[:, :3], "x_train: cannot tell which axis"),
-        ("x_test", lambda x: x[:, :7], "x_train holds samples of shape"),
+        ("x_train", lambda x: x * np.nan, "x_train.*NaN"),
+        ("x_train", lambda x: x[:, :3], r"x_train.*data\.axes"),
+        ("x_test", lambda x: x[:, :7], "x_train.*x_test.*shapes"),
     ],
 )
 def test_bad_arrays_are_named(npz, key, change, message):
     arrays = dict(np.load(npz))
-    with pytest.raises(UsageError, match=f"data.npz: {message}"):
+    with pytest.raises(UsageError, match=f"data.npz.*{message}"):
         saved({**arrays, key: change(arrays[key])})
     assert not Path("unpickled").exists()
 
@@ -88,7 +88,7 @@ def test_damaged_files_are_named(npz):
     content[5000] ^= 1
     Path("flipped.npz").write_bytes(content)
     np.savez("other.npz", images=[1])
-    for name, message in (("cut", "zip"), ("flipped", "CRC"), ("other", "x_train.*images")):
+    for name, message in (("cut", "intact"), ("flipped", "CRC"), ("other", "x_train.*images")):
         with pytest.raises(UsageError, match=f"{name}.npz.*{message}"):
             load(f"{name}.npz")
 

@@ -37,6 +37,8 @@ def as_samples(
         factors = [1] * len(factors)  # The same zeros and ones, saved in two dtypes.
     axes = axes or find_axes(*next(iter(named.items())), is_bytes=bool(factors[0]))
     arrays = [channels_first(where, x, axes) for where, x in named.items()]
+    shapes = [x.shape[1:] for x in arrays]
+    require(len(set(shapes)) == 1, f"{' and '.join(named)} hold samples of different shapes: {shapes}")
     if axes == TOKENS:
         for where, x in zip(named, arrays, strict=True):
             require(_is_whole(x) and x.min() >= 0, f"{where}: tokens must be whole numbers of 0 or more")
@@ -62,7 +64,7 @@ def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
     require(
         y.shape in ((count,), (count, 1)),
         f"{where} needs {count} labels, one a sample, not shape {y.shape}. Of one-hot rows, save the argmax. "
-        + SEVERAL_LABELS,
+        f"{SEVERAL_LABELS}",
     )
     y = y.reshape(count)
     if y.dtype.kind in "SU":
@@ -71,7 +73,7 @@ def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
         # "10" comes after "9", as 10 does.
         numbers = all(name.isdecimal() and len(name) < 18 and name == str(int(name)) for name in names)
         return np.array(names).astype(np.int64 if numbers else str)[inverse]
-    require(_is_whole(y), f"{where} must hold whole numbers or strings")
+    require(_is_whole(y), f"{where} needs labels that are whole numbers or strings")
     return y.astype(np.int64)
 
 

@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from more_itertools import map_reduce
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
 from cl_replay.errors import require
@@ -18,24 +19,25 @@ def class_names(dataset: Any, field: int | str, labels: dict[int, int], may_diff
     if isinstance(dataset, ConcatDataset):
         parts = []
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
-            start = end - len(part)  # type: ignore[arg-type]
-            own = {row - start: label for row, label in labels.items() if start <= row < end}
-            parts.append(class_names(part, field, own, may_differ))
+            start = end - _length(part)
+            inner = {row - start: label for row, label in labels.items() if start <= row < end}
+            parts.append(class_names(part, field, inner, may_differ))
         return _joined(parts)
     names = _stated_names(dataset, field)
     if not names:
-        wrapped = [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, Dataset)]
-        is_wrapper = len(wrapped) == 1 and wrapped[0] is not dataset and _length(wrapped[0]) == _length(dataset) > 0
-        return class_names(wrapped[0], field, labels, may_differ=True) if is_wrapper else {}
+        match [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, Dataset)]:
+            case [wrapped] if wrapped is not dataset and _length(wrapped) == _length(dataset) > 0:
+                return class_names(wrapped, field, labels, may_differ=True)
+        return {}
     targets = getattr(dataset, "targets", ())
     if not 0 < _length(targets) == _length(dataset) or not _are_numbers(targets):
         return {} if may_differ or getattr(dataset, "target_transform", None) else names
     # A transform, a subclass or a wrapper may change labels. A name follows its samples, if they keep one label.
     pairs = {(label, int(targets[row])) for row, label in labels.items()}
-    if all(label == own for label, own in pairs) and not may_differ:
+    if all(label == target for label, target in pairs) and not may_differ:
         return names
-    moved = {label: names[own] for label, own in pairs if own in names}
-    return moved if len(moved) == len(pairs) == len({own for _, own in pairs}) else {}
+    moved = {label: names[target] for label, target in pairs if target in names}
+    return moved if len(moved) == len(pairs) == len({target for _, target in pairs}) else {}
 
 
 def are_numbered_alike(first: dict[int, str], second: dict[int, str]) -> bool:
@@ -60,10 +62,7 @@ def _stated_names(dataset: Any, field: int | str) -> dict[int, str]:
     features, numbers = getattr(dataset, "features", None), getattr(dataset, "class_to_idx", None)
     names = getattr(features.get(field), "names", None) if isinstance(features, Mapping) else None
     if not names and isinstance(numbers, Mapping) and _are_numbers(numbers.values()):
-        by_label: dict[int, list[str]] = {}
-        for name, label in numbers.items():
-            by_label.setdefault(int(label), []).append(str(name))
-        return {label: "+".join(own) for label, own in by_label.items()}
+        return map_reduce(numbers, numbers.__getitem__, str, "+".join)  # Several names may share a label.
     names = names or getattr(dataset, "classes", None)
     return dict(enumerate(map(str, names))) if isinstance(names, list | tuple | np.ndarray) else {}
 

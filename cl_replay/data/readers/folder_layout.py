@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from cl_replay.data.readers.reading import ROLE_WORDS, USE_A_DATASET, choose_splits, listed, role_of
+from cl_replay.data.readers.reading import ROLE_WORDS, USE_A_DATASET, Raw, choose_splits, listed, role_of
 from cl_replay.errors import require
 
 # The last few may not open. An error is better than leaving a user's photos out in silence.
@@ -18,129 +18,113 @@ NOT_CLASSES = {"images", "imgs", "jpegimages", "annotations", "masks", "labels",
 TINY_IMAGENET_LABELS = "val_annotations.txt"
 STATE_SPLITS = "set data.splits, such as {train: NAME, test: NAME}, or {train: .} if these folders are the classes"
 
-Labelled = list[tuple[Path, str]]
+Labelled = dict[Path, str]
+"""Images with their classes, in the order in which they are read."""
 
 
-class FolderLayout:
-    """`splits` has each split's images with their classes, by the name of its folder, the training split first."""
-
-    def __init__(self, root: Path, stated: list[Any]) -> None:
-        self.root = root
-        self.left_out: list[str] = []
-        self.notes: list[str] = []
-        self._other_files: list[Path] = []
-        self._first_seen: dict[str, tuple[Path, Path]] = {}
-        """For each image's real path: the path by which it was found, and the class folder that it counts for."""
-        places = self._stated(stated) if stated else [(folder, "") for folder in self._found(_unwrapped(root))]
-        self.splits: dict[str, Labelled] = {}
-        for number, (folder, inner) in enumerate(places):
-            name = self._name(folder / "*" / inner if inner else folder)
-            self.splits[name] = self._list_split(folder, inner, is_test=number > 0)
-        self._note_rest(root, [folder for folder, _ in places])
-        if self._other_files:
-            self.left_out.append(f"files that are not images: {listed(map(self._name, self._other_files), 4)}")
-
-    def _stated(self, stated: list[Any]) -> list[tuple[Path, str]]:
-        """Each split's folder of classes, and for a name such as `*/train` the folder within each class's."""
-        places = []
-        for name in stated:
-            require(not isinstance(name, list | tuple | dict), f"data.splits: a split is one folder, not {name}")
-            outer, _, inner = str(name).partition("*")
-            require((self.root / outer).is_dir(), f"data.splits: there is no folder {self.root / outer}")
-            places.append((self.root / outer if inner else _unwrapped(self.root / outer), inner.strip("/")))
-        return places
-
-    def _found(self, root: Path) -> list[Path]:
-        folders = {folder.name: _unwrapped(folder) for folder in subfolders(root)}
-        trees = [name for name, folder in folders.items() if _is_labelled(folder)]
-        if any(role_of(name) == "train" for name in trees):
-            chosen = choose_splits(str(root), trees)
-            unlabelled = [name for name in folders if name not in trees and role_of(name) in ("test", "validation")]
-            require(
-                len(chosen) == 2 or not unlabelled,
-                f"{root}: {listed(unlabelled)} has no folder for each class, so it cannot be the test set. To test "
-                f"on a part of the training set, set data.splits to {{train: {self._name(folders[chosen[0]])}}}",
-            )
-            return [folders[name] for name in chosen]
-        # `train` alone may be a class, as in CIFAR-100.
-        splits = [name for name in folders if name.lower() in ROLE_WORDS]
-        generic = [name for name in folders if name.lower() in NOT_CLASSES]
-        paired = len(folders) < 4 and sum(map(bool, map(role_of, folders))) > 1
-        require(
-            not generic and len(splits) < 2 and not paired,
-            f"{root}: {listed(generic or splits or folders)} cannot be told from classes: {STATE_SPLITS}. "
-            + USE_A_DATASET,
-        )
-        inner = Counter(each.name for name in trees for each in subfolders(folders[name]))
-        nested = [name for name in trees if not any(map(is_image, _visible(folders[name])))]
-        require(
-            len(inner.keys() & folders.keys()) < 2
-            and (not nested or (2 * len(nested) < len(folders) and max(inner.values()) == 1)),
-            f"{root}: the folders in {listed(nested or trees)} may be the classes, or parts of one: "
-            f"{STATE_SPLITS}; '*/NAME' names one folder within each class's",
-        )
-        return [root]
-
-    def _list_split(self, folder: Path, inner: str, is_test: bool) -> Labelled:
+def list_folders(root: Path, stated: list[Any], raw: Raw) -> dict[str, Labelled]:
+    """Returns each split by the name of its folder, the training split first. `raw` is told what is left out."""
+    places = [_stated(root, name) for name in stated] or [(each, "") for each in _split_folders(_unwrapped(root))]
+    splits: dict[str, Labelled] = {}
+    seen: dict[str, Path] = {}
+    for folder, inner in places:
         if _is_annotated(folder):
-            return self._list_annotated(folder)
-        require(subfolders(folder), f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
-        images = []
-        for path in _visible(folder):
-            if path.is_dir():
-                own = self._images(path / inner) if (path / inner).is_dir() else []
-                require(own or is_test, f"the class folder {path / inner} holds no images")
-                images += [(image, path.name) for image in own]
-            else:
-                require(not is_image(path), f"{path} has no class: move it into a class's folder")
-                self._other_files.append(path)
-        require(images, f"{folder / '*' / inner} holds no images")
-        deeper = [image.parent.name for image, name in images if image.parent != folder / name / inner]
-        if deeper:
-            names = listed(dict.fromkeys(deeper), 4)
-            self.notes.append(f"{len(deeper):,} images in subfolders ({names}) count for the class above them.")
-        return images
+            images = _list_annotated(folder, seen)
+        else:
+            images = _list_classes(folder, inner, seen, raw, is_test=bool(splits))
+        splits[name_within(folder / "*" / inner if inner else folder, root)] = images
+    if unread := _unread([root, *dict(places)], set().union(*splits.values())):
+        raw.left_out.append(f"{listed(name_within(path, root) for path in unread)} in {root.absolute().name}")
+    return splits
 
-    def _list_annotated(self, folder: Path) -> Labelled:
-        rows = [line.split() for line in (folder / TINY_IMAGENET_LABELS).read_text("utf-8-sig").splitlines()]
-        classes = {row[0]: row[1] for row in rows if len(row) > 1}
-        images = self._images(folder)
-        self._other_files.remove(folder / TINY_IMAGENET_LABELS)
-        unknown = [image.name for image in images if image.name not in classes]
-        require(not unknown, f"{folder / TINY_IMAGENET_LABELS} gives no class for {listed(unknown)}")
-        return sorted(((image, classes[image.name]) for image in images), key=lambda pair: pair[1])
 
-    def _images(self, folder: Path) -> list[Path]:
-        """Lists each image below a class's folder once, however many links lead to it."""
-        images = []
-        for path in files_below(folder):
-            if not is_image(path):
-                self._other_files.append(path)
-                continue
-            first, first_folder = self._first_seen.setdefault(os.path.realpath(path), (path, folder))
-            if first is path:
-                images.append(path)
-                continue
-            require(
-                first != path and first_folder == folder,
-                f"{path} and {first} are one file, in two classes or splits: check data.splits, and any links",
-            )
-            self.left_out.append(f"the link {self._name(path)}, to an image that is read already")
-        return images
+def _stated(root: Path, name: Any) -> tuple[Path, str]:
+    """Returns a split's folder of classes, and for a name such as `*/train` the folder within each class's."""
+    outer, _, inner = str(name).partition("*")
+    folder = root / outer
+    require(folder.is_dir(), f"data.splits: there is no folder or list {folder}")
+    return folder if inner else _unwrapped(folder), inner.strip("/")
 
-    def _note_rest(self, folder: Path, used: list[Path]) -> None:
-        if folder in used:
-            return
-        for path in _visible(folder):
-            if any(each.is_relative_to(path) for each in used):
-                self._note_rest(path, used)
-            elif path.is_dir() or is_image(path):
-                self.left_out.append(f"the {'folder' if path.is_dir() else 'image'} {self._name(path)}")
-            else:
-                self._other_files.append(path)
 
-    def _name(self, path: Path) -> str:
-        return name_within(path, self.root)
+def _split_folders(root: Path) -> list[Path]:
+    folders = {folder.name: _unwrapped(folder) for folder in subfolders(root)}
+    trees = [name for name, folder in folders.items() if _is_labelled(folder)]
+    if "train" in map(role_of, trees):
+        chosen = choose_splits(str(root), trees)
+        unlabelled = [name for name in folders if name not in trees and role_of(name) in ("test", "validation")]
+        require(
+            len(chosen) == 2 or not unlabelled,
+            f"{root}: {listed(unlabelled)} has no folder for each class, so it cannot be the test set. To test "
+            "on a part of the training set, set data.splits to {train: NAME}",
+        )
+        return [folders[name] for name in chosen]
+    # `train` alone may be a class, as in CIFAR-100.
+    names = [name.lower() for name in folders]
+    is_paired = len(folders) < 4 and len(list(filter(role_of, folders))) > 1
+    require(
+        NOT_CLASSES.isdisjoint(names) and len(ROLE_WORDS.intersection(names)) < 2 and not is_paired,
+        f"{root}: {listed(folders)} may not all be classes: {STATE_SPLITS}. {USE_A_DATASET}",
+    )
+    inner = Counter(each.name for name in trees for each in subfolders(folders[name]))
+    nested = [name for name in trees if not _loose_images(folders[name])]
+    require(
+        len(inner.keys() & folders) < 2
+        and (not nested or (2 * len(nested) < len(folders) and max(inner.values()) == 1)),
+        f"{root}: the folders in {listed(nested or trees)} may be the classes, or parts of one: "
+        f"{STATE_SPLITS}; '*/NAME' names one folder within each class's",
+    )
+    return [root]
+
+
+def _list_classes(folder: Path, inner: str, seen: dict[str, Path], raw: Raw, is_test: bool) -> Labelled:
+    loose = _loose_images(folder)
+    require(not loose, f"{folder}: {listed(x.name for x in loose)} has no class: give each class a folder")
+    images: Labelled = {}
+    for each in subfolders(folder):
+        found = _new_images(each / inner, seen) if (each / inner).is_dir() else []
+        require(found or is_test, f"the class folder {each / inner} holds no images")
+        images |= dict.fromkeys(found, each.name)
+    require(images, f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
+    if deeper := [image.parent.name for image, name in images.items() if image.parent != folder / name / inner]:
+        raw.notes.append(
+            f"{len(deeper):,} images in subfolders ({listed(dict.fromkeys(deeper), 4)}) "
+            "count for the class above them."
+        )
+    return images
+
+
+def _list_annotated(folder: Path, seen: dict[str, Path]) -> Labelled:
+    rows = map(str.split, (folder / TINY_IMAGENET_LABELS).read_text("utf-8-sig").splitlines())
+    classes = {row[0]: row[1] for row in rows if len(row) > 1}
+    images = _new_images(folder, seen)
+    unknown = [image.name for image in images if image.name not in classes]
+    require(not unknown, f"{folder / TINY_IMAGENET_LABELS} gives no class for {listed(unknown)}")
+    return {image: classes[image.name] for image in sorted(images, key=lambda image: classes[image.name])}
+
+
+def _new_images(folder: Path, seen: dict[str, Path]) -> list[Path]:
+    """Lists each image below a class's folder once, however many links lead to it.
+
+    `seen` has the images of earlier classes and splits by their real paths, and gains these.
+    """
+    images: dict[str, Path] = {}
+    for path in filter(is_image, files_below(folder)):
+        real = os.path.realpath(path)
+        require(
+            real not in seen,
+            f"{path} and {seen.get(real)} are one file, in two classes or splits: check data.splits, and any links",
+        )
+        images.setdefault(real, path)
+    seen |= images
+    return list(images.values())
+
+
+def _unread(tops: list[Path], images: set[Path]) -> list[Path]:
+    """Returns the folders, and then the files, that lie below any of `tops` and gave none of the images."""
+    above = {folder for image in images for folder in image.parents}
+    entered = (folder for folder in above if any(map(folder.is_relative_to, tops)))
+    paths = {path for folder in entered for path in _visible(folder) if path.name != TINY_IMAGENET_LABELS}
+    return sorted(paths - above - images, key=lambda path: (path.is_file(), path))
 
 
 def name_within(path: Path, root: Path) -> str:
@@ -163,11 +147,15 @@ def _visible(folder: Path) -> list[Path]:
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [path for path in _visible(folder) if path.is_dir()]
+    return list(filter(Path.is_dir, _visible(folder)))
 
 
 def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
+
+
+def _loose_images(folder: Path) -> list[Path]:
+    return list(filter(is_image, _visible(folder)))
 
 
 def _is_annotated(folder: Path) -> bool:
@@ -181,10 +169,8 @@ def _is_labelled(folder: Path) -> bool:
 
 
 def _unwrapped(folder: Path) -> Path:
-    """Past folders that hold just one folder of folders, as an unpacked archive often does."""
-    inner = subfolders(folder)
-    if len(inner) != 1 or inner[0].is_symlink() or any(map(is_image, _visible(folder))):
-        return folder
-    only = inner[0]
-    is_wrapper = subfolders(only) and not any(map(is_image, _visible(only)))
-    return _unwrapped(only) if is_wrapper else folder
+    """Goes past folders that hold just one folder of folders, as an unpacked archive often does."""
+    match subfolders(folder):
+        case [only] if subfolders(only) and not (only.is_symlink() or _loose_images(folder) or _loose_images(only)):
+            return _unwrapped(only)
+    return folder

@@ -1,10 +1,12 @@
 """The images of a folder or a list: decoded once into the cache, or left in their files."""
 
 import json
-from collections import Counter
+import re
+import statistics
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 from warnings import warn
@@ -19,11 +21,11 @@ from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
 from cl_replay.data.decoding import Decoder, Picture, worker_count
 from cl_replay.data.image_files import ImageFiles
-from cl_replay.data.readers.folder_layout import FolderLayout, files_below, is_image
-from cl_replay.data.readers.image_lists import ImageLists, lists_in, named_lists
+from cl_replay.data.readers.folder_layout import files_below, is_image, list_folders
+from cl_replay.data.readers.image_lists import LIST_SUFFIXES, list_files, read_lists
 from cl_replay.data.readers.pictures import as_pixels, is_grey, opened, upright_size
-from cl_replay.data.readers.reading import Raw, Reading, Split, choose_splits, listed
-from cl_replay.data.transforms import own_generators
+from cl_replay.data.readers.reading import Raw, Reading, Split, listed, role_of
+from cl_replay.data.transforms import isolated_draws
 from cl_replay.errors import UsageError, require
 
 LONGEST_SIDE = 224
@@ -51,14 +53,20 @@ class Canvas(NamedTuple):
 
 def read_images(source: Path, reading: Reading) -> Raw:
     """Reads a folder or a list."""
-    layout, warnings = _layout(source, reading.stated)
-    pixels, axes, notes = read_files([path for images in layout.splits.values() for path, _ in images], reading)
-    parts = storage.divide(pixels, list(map(len, layout.splits.values())))
-    splits = [
-        Split(name, x, np.array([label for _, label in images]), name, name)
-        for (name, images), x in zip(layout.splits.items(), parts, strict=True)
-    ]
-    return Raw(splits, axes=axes, left_out=layout.left_out, notes=layout.notes + notes, warnings=warnings)
+    raw = Raw([])
+    lists = list_files(source, reading.stated)
+    splits = read_lists(source, lists, raw) if lists else list_folders(source, reading.stated, raw)
+    if not lists and not reading.stated:
+        raw.warnings += [
+            f"The classes are read from folders, not from {file.name}. To use that list, give it as data.source."
+            for file in source.iterdir()
+            if file.suffix.lower() in LIST_SUFFIXES and role_of(file.stem) == "train"
+        ]
+    pixels, raw.axes, notes = read_files(list(chain(*splits.values())), reading)
+    raw.notes += notes
+    for (name, images), x in zip(splits.items(), storage.divide(pixels, map(len, splits.values())), strict=True):
+        raw.splits.append(Split(name, x, np.array(list(images.values()))))
+    return raw
 
 
 def read_files(paths: list[Path], reading: Reading) -> tuple[Any, str, list[str]]:
@@ -73,9 +81,9 @@ def read_files(paths: list[Path], reading: Reading) -> tuple[Any, str, list[str]
             write_text(cached, json.dumps(_canvas(paths, reading)))
         canvas = Canvas(*json.loads(cached.read_bytes()))
         if reading.lazy:
-            x = _left_in_files(pictures, canvas, reading)
-            return x, "NHWC" if x.shape[1] == 3 else "NHW", canvas.notes
-        pixels = _decoded_once(paths, canvas, cached.with_suffix(".npy"))
+            pixels: Any = _left_in_files(pictures, canvas, reading)
+        else:
+            pixels = _decoded_once(paths, canvas, cached.with_suffix(".npy"))
     return pixels, "NHWC" if canvas.mode == "RGB" else "NHW", canvas.notes
 
 
@@ -100,7 +108,7 @@ def _left_in_files(pictures: list[Picture], canvas: Canvas, reading: Reading) ->
     transform = reading.test_transform
     decoder = Decoder([1 if canvas.mode == "L" else 3, canvas.height, canvas.width], transform)
     if transform and not reading.like:
-        with own_generators():
+        with isolated_draws():
             decoder.shape = list(transform.on_image(decoder.full_size(pictures[0]), 0, None).shape)
         require(decoder.shape[:-2] in ([1], [3]), f"data.test_transform gives {decoder.shape}, which is no picture")
     x = ImageFiles(pictures, decoder)
@@ -138,64 +146,46 @@ def _decode(paths: list[Path], canvas: Canvas) -> np.ndarray:
     return pixels
 
 
-def _layout(source: Path, stated: list[Any]) -> tuple[FolderLayout | ImageLists, list[str]]:
-    if lists := named_lists(source, stated):
-        return ImageLists(source if source.is_dir() else source.parent, lists), []
-    names = [] if stated else [file.name for file in lists_in(source)]
-    try:
-        unread = f"The classes are read from folders, not from {listed(names)}. To use lists, set data.splits."
-        return FolderLayout(source, stated), [unread] if names else []
-    except UsageError:
-        if not names:
-            raise
-    by_stem = {Path(name).stem: source / name for name in names}
-    return ImageLists(source, [by_stem[stem] for stem in choose_splits(str(source), list(by_stem))]), []
-
-
 def _in_threads(function: Callable[[Path], Any], paths: list[Path]) -> list[Any]:
-    with ThreadPoolExecutor(max(1, worker_count())) as threads:
-        shares = (paths[start : start + 1024] for start in range(0, len(paths), 1024))  # Each future takes room.
-        return [found for share in shares for found in threads.map(function, share)]
+    with ThreadPool(max(1, worker_count())) as threads:
+        return threads.map(function, paths)
 
 
 def _canvas(paths: list[Path], reading: Reading) -> Canvas:
     infos = _in_threads(_inspect, paths)
-    if damaged := [(path, info) for path, info in zip(paths, infos, strict=True) if isinstance(info, UsageError)]:
-        names = listed(f"{path.parent.name}/{path.name}" for path, _ in damaged)
-        raise UsageError(f"{damaged[0][1]}. Mend or remove {names}. A run that has begun needs each as it was")
+    if damaged := [str(info) for info in infos if isinstance(info, UsageError)]:
+        raise UsageError(
+            f"{'; '.join(damaged[:8])}. Mend or remove each damaged image, of which there are {len(damaged):,}. "
+            "A run that has begun needs each as it was"
+        )
+    sizes, are_grey, levels, have_frames = zip(*infos, strict=True)
+    deep = {path: span for path, span in zip(paths, levels, strict=True) if span is not None}
+    is_narrow = deep and np.median(list(deep.values())) < ENOUGH_LEVELS
+    can_keep_bits = all(are_grey) and len(deep) == len(paths)
     if reading.like is None:
-        [(commonest, _)] = Counter(info.size for info in infos).most_common(1)
+        require(
+            can_keep_bits or not is_narrow,
+            f"16-bit images such as {next(iter(deep), '')} use a narrow range, which 8 bits would lose. All 16 are "
+            "read only if every image is 16-bit grey: stretch them to 8 bits, or save the data as an .npz file",
+        )
+        commonest = statistics.mode(sizes)
         shrink = min(1, LONGEST_SIDE / max(commonest))
         width, height = (reading.image_size or max(1, round(length * shrink)) for length in commonest)
-        mode = _mode(paths, infos)
+        channels, keeps_bits = 1 if all(are_grey) else 3, is_narrow
     else:
         shape = reading.like.shape
         require(len(shape) == 3 and shape[0] in (1, 3), f"the model takes samples of shape {shape}, not pictures")
-        _, height, width = shape
-        all_deep = shape[0] == 1 and all(each.is_grey and each.levels is not None for each in infos)
-        keeps_bits = all_deep and (reading.like.dtype != "torch.uint8" or _mode(paths, infos) == "I;16")
-        mode = "I;16" if keeps_bits else "L" if shape[0] == 1 else "RGB"
-    other_sizes = sum(each.size != (width, height) for each in infos)
+        channels, height, width = shape
+        keeps_bits = can_keep_bits and (is_narrow or reading.like.dtype != "torch.uint8")
+    mode = "RGB" if channels == 3 else "I;16" if keeps_bits else "L"
+    other_sizes = len(sizes) - sizes.count((width, height))
     counts = {
         f"are scaled and cropped to {width} x {height}": 0 if reading.test_transform else other_sizes,
-        "are made grey": sum(not each.is_grey and mode == "L" for each in infos),
-        "are cut from 16 bits to 8": sum(each.levels is not None and mode != "I;16" for each in infos),
-        "have several frames, of which the first is read": sum(each.has_frames for each in infos),
+        "are made grey": are_grey.count(False) if channels == 1 else 0,
+        "are cut from 16 bits to 8": 0 if mode == "I;16" else len(deep),
+        "have several frames, of which the first is read": sum(have_frames),
     }
     return Canvas(mode, width, height, [f"{count:,} images {what}." for what, count in counts.items() if count])
-
-
-def _mode(paths: list[Path], infos: list[ImageInfo]) -> str:
-    deep = {path: each.levels for path, each in zip(paths, infos, strict=True) if each.levels is not None}
-    all_grey = all(each.is_grey for each in infos)
-    if not deep or np.median(list(deep.values())) >= ENOUGH_LEVELS:
-        return "L" if all_grey else "RGB"
-    require(
-        all_grey and len(deep) == len(paths),
-        f"16-bit images such as {next(iter(deep))} use a narrow range, which 8 bits would lose. All 16 are read "
-        "only if every image is 16-bit grey: stretch them to 8 bits, or save the data as an .npz file",
-    )
-    return "I;16"
 
 
 def _inspect(path: Path) -> ImageInfo | UsageError:
@@ -204,7 +194,7 @@ def _inspect(path: Path) -> ImageInfo | UsageError:
         with opened(path) as image:
             # Pillow opens 16-bit colour as 8-bit, and says so only in how it means to decode the file.
             decoding = str(getattr(image, "tile", ""))
-            is_deep = image.mode.startswith("I;16") or any(f";16{order}" in decoding for order in "BLN")
+            is_deep = image.mode.startswith("I;16") or re.search(";16[BLN]", decoding)
             has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: a camera's preview.
             size, levels = upright_size(image), None
             image.draft(None, (1, 1))  # A JPEG is then read to its end, but decoded at an eighth of its size.

@@ -4,16 +4,17 @@ import os
 import re
 import unicodedata
 from decimal import Decimal
+from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
 from cl_replay.data.readers.folder_layout import SUFFIXES, Labelled, name_within
 from cl_replay.data.readers.reading import (
     ROLE_WORDS,
+    Raw,
     choose_splits,
     listed,
     require_one_spelling,
-    role_of,
     splits_beside,
 )
 from cl_replay.errors import UsageError, require
@@ -30,82 +31,75 @@ LINE = re.compile(
 )
 
 
-class ImageLists:
-    """`splits` has each split's images with their classes, by the name of its list, the training split first."""
-
-    def __init__(self, root: Path, lists: list[Path]) -> None:
-        self.root = root
-        self.left_out: list[str] = []
-        self.notes: list[str] = []
-        self._places: dict[str, tuple[str, int]] = {}
-        self.splits = {name_within(file, root): self._read(file) for file in lists}
-        numbers = self._numbers({label for images in self.splits.values() for _, label in images}, lists[0])
-        for name, images in self.splits.items():
-            self.splits[name] = [(image, numbers.get(label, label)) for image, label in images]
-
-    def _numbers(self, labels: set[str], file: Path) -> dict[str, str]:
-        """One spelling for each label that is a number, so that 03 and 3.0 are one class."""
-        numbers = {x: str(int(Decimal(x))) for x in labels if NUMBER.fullmatch(x) and float(x).is_integer()}
-        names = sorted(labels - set(numbers))
-        require_one_spelling(names, f"{file}: the labels")
-        if numbers and names:
-            for name in names:
-                require(name.casefold() not in NO_LABEL, f"{file}: drop the lines labelled {name!r}")
-            self.notes.append(f"Some labels are numbers, and others are names, such as {listed(names, 3)}.")
-        return numbers
-
-    def _read(self, file: Path) -> Labelled:
-        images: Labelled = []
-        folder = None
-        for number, line in enumerate(_lines(file), 1):
-            if not line.strip(",; \t") or (line.startswith("#") and not LINE.fullmatch(line.split()[0] + " 0")):
-                continue
-            where, found = f"{file}, line {number}", LINE.fullmatch(line)
-            if not found and not images and not re.search(r"[/\\]|\.\w", line):
-                self.left_out.append(f"the heading {listed([line])} of {file.name}")
-                continue
-            if not found:
-                raise UsageError(f"{where} must be the path of an image and then one label, not {line[:100]!r}")
-            name = found["path"].replace("\\", "/")
-            folder = folder or self._folder(file, name, where)
-            if not (image := _existing(folder / name)):
-                raise UsageError(f"{where}: there is no file {folder / name}")
-            first = self._places.setdefault(os.path.realpath(image), (file.name, number))
-            require(
-                first == (file.name, number), f"{where}: {name} is in {first[0]}, line {first[1]} too: drop one"
-            )
-            images.append((image, next(filter(None, found.groups()[2:])).strip()))
-        require(images, f"{file} lists no images: each line needs the path of one, and then its label")
-        return images
-
-    def _folder(self, file: Path, name: str, where: str) -> Path:
-        """The one that a list's paths start from."""
-        tried = dict.fromkeys([self.root, file.parent, self.root / "images", self.root / file.stem])
-        found = {os.path.realpath(folder / name): folder for folder in tried if _existing(folder / name)}
-        require(
-            len(found) == 1,
-            f"{where}: {name!r} is in {'several' if found else 'none'} of {', '.join(map(str, tried))}. "
-            "Give the folder that the paths start from as data.source, and the lists as data.splits",
-        )
-        return next(iter(found.values()))
-
-
-def named_lists(source: Path, stated: list[Any]) -> list[Path]:
-    """The lists that a source and `data.splits` name, if they name any. A training list brings its test list."""
-    root = source if source.is_dir() else source.parent
-    if not stated:
-        return _with_test_list(source) if source.is_file() else []
-    lists = [root / Path(str(name)).expanduser() for name in stated]
-    if source.is_dir() and not any(x.is_file() or (x.suffix in LIST_SUFFIXES and not x.exists()) for x in lists):
-        return []
-    for file in lists:
-        require(file.is_file(), f"data.splits: there is no list {file}")
-    require(len({file.resolve() for file in lists}) == len(lists), "data.splits: train and test are one list")
+def list_files(source: Path, stated: list[Any]) -> list[Path]:
+    """Returns the lists that a source and `data.splits` name, if any. A training list brings its test list."""
+    lists = [_root(source) / Path(str(name)).expanduser() for name in stated]
+    if source.is_dir():
+        return lists if any(map(Path.is_file, lists)) else []
     require(
-        source.is_dir() or any(map(source.samefile, lists)),
+        not lists or source.resolve() in map(Path.resolve, lists),
         f"data.splits does not name {source.name}: give the folder of the images as data.source",
     )
-    return lists
+    return lists or _with_test_list(source)
+
+
+def read_lists(source: Path, files: list[Path], raw: Raw) -> dict[str, Labelled]:
+    """Returns each split by the name of its list, the training split first."""
+    root, places = _root(source), dict[str, str]()
+    splits = {name_within(file, root): _read_list(file, root, places, raw) for file in files}
+    labels = {label for images in splits.values() for label in images.values()}
+    names = sorted(filterfalse(_is_whole_number, labels))
+    require_one_spelling(names, f"{files[0]}: the labels")
+    if 0 < len(names) < len(labels):
+        for name in names:
+            require(name.casefold() not in NO_LABEL, f"{files[0]}: drop the lines labelled {name!r}")
+        raw.notes.append(f"Some labels are numbers, and others are names, such as {listed(names, 3)}.")
+    return splits
+
+
+def _read_list(file: Path, root: Path, places: dict[str, str], raw: Raw) -> Labelled:
+    """`places` says where each image was listed, by its real path."""
+    images: Labelled = {}
+    folder = None
+    for number, line in enumerate(_lines(file), 1):
+        if not line.strip(",; \t") or (line.startswith("#") and not LINE.fullmatch(line.split()[0] + " 0")):
+            continue
+        where, found = f"{file}, line {number}", LINE.fullmatch(line)
+        if not found:
+            is_heading = not images and not re.search(r"[/\\]|\.\w", line)
+            require(is_heading, f"{where} must be the path of an image and then one label, not {line[:100]!r}")
+            raw.left_out.append(f"the heading {listed([line])} of {file.name}")
+            continue
+        name, label = found["path"].replace("\\", "/"), next(filter(None, found.groups()[2:])).strip()
+        folder = folder or _start_of_paths(file, root, name)
+        if not (image := _existing(folder / name)):
+            raise UsageError(f"{where}: there is no file {folder / name}")
+        real = os.path.realpath(image)
+        require(real not in places, f"{where}: {name} is in {places.get(real)} too: drop one")
+        places[real] = where
+        images[image] = str(int(Decimal(label))) if _is_whole_number(label) else label  # 03 and 3.0 are one class.
+    require(images, f"{file} lists no images: each line needs the path of one, and then its label")
+    return images
+
+
+def _is_whole_number(label: str) -> bool:
+    return bool(NUMBER.fullmatch(label)) and float(label).is_integer()
+
+
+def _root(source: Path) -> Path:
+    return source if source.is_dir() else source.parent
+
+
+def _start_of_paths(file: Path, root: Path, name: str) -> Path:
+    """Returns the folder that a list's paths start from, judging by its first."""
+    tried = dict.fromkeys([root, file.parent, root / "images", root / file.stem])
+    found = {os.path.realpath(folder / name): folder for folder in tried if _existing(folder / name)}
+    require(
+        len(found) == 1,
+        f"{file}: {name!r} is in {'several' if found else 'none'} of {', '.join(map(str, tried))}. "
+        "Give the folder that the paths start from as data.source, and the lists as data.splits",
+    )
+    return found.popitem()[1]
 
 
 def _with_test_list(source: Path) -> list[Path]:
@@ -125,19 +119,10 @@ def _without_role(stem: str) -> str:
     return re.sub("|".join(sorted(ROLE_WORDS, key=len, reverse=True)), "", stem.lower())
 
 
-def lists_in(folder: Path) -> list[Path]:
-    """Those whose names say which split they are, if one is for training."""
-    lists = sorted(x for x in folder.iterdir() if x.suffix.lower() in LIST_SUFFIXES and role_of(x.stem))
-    return lists if any(role_of(file.stem) == "train" for file in lists) else []
-
-
 def _lines(file: Path) -> list[str]:
-    try:
-        text = file.read_text("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{file} is not UTF-8 text, from line {line}: save it so") from error
-    require("\0" not in text, f"{file} is not UTF-8 text: save it so")
+    require(file.is_file(), f"data.splits: there is no list {file}")
+    text = file.read_text("utf-8-sig", errors="replace")
+    require(not re.search("[\0\ufffd]", text), f"{file} is not UTF-8 text: save it so")
     return [line.strip().strip("\ufeff\x1a") for line in text.split("\n")]
 
 

@@ -6,6 +6,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -28,31 +29,28 @@ STATE_SPLITS = "set data.splits, such as {train: [images, labels], test: [test_i
 
 class Npz:
     def __init__(self, path: Path) -> None:
-        self.path = path
-        unread = f"{path} is not an .npz file or an image folder. If it is an archive, unpack it. {USE_A_DATASET}"
-        require(path.suffix.lower() == ".npz" or zipfile.is_zipfile(path), unread)
-        with _reading(path), zipfile.ZipFile(path) as archive:
-            self.members = {
-                each.filename.removesuffix(".npy"): each
-                for each in archive.infolist()
-                if each.filename.endswith(".npy")
-            }
+        unread = (
+            f"{path} is not an intact .npz file or an image folder. If it is an archive, unpack it. {USE_A_DATASET}"
+        )
+        require(zipfile.is_zipfile(path), unread)
+        with _reading(path):
+            self.path, self._archive = path, zipfile.ZipFile(path)
+        self.members = [name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")]
         require(self.members, unread)
 
     def read(self, name: str) -> np.ndarray:
         require(name in self.members, f"{self.path} has no array {name!r}; it holds {listed(self.members)}")
         check_samples(f"{self.path}: {name}", self.shape(name))
-        member = self.members[name]
-        with _reading(f"{self.path}: {name}"), zipfile.ZipFile(self.path) as archive:
+        member = self._archive.getinfo(f"{name}.npy")
+        with _reading(f"{self.path}: {name}"):
             if member.file_size <= storage.memory_budget():
-                return npy.read_array(archive.open(member), allow_pickle=False)
+                return npy.read_array(self._archive.open(member), allow_pickle=False)
             # NumPy can map only a file of its own. The map outlives the file's name.
             with tempfile.TemporaryDirectory(dir=storage.cache_folder(member.file_size)) as folder:
-                return npy.open_memmap(archive.extract(member, folder), "r")
+                return npy.open_memmap(self._archive.extract(member, folder), "r")
 
     def shape(self, name: str) -> tuple[int, ...]:
-        with _reading(f"{self.path}: {name}"), zipfile.ZipFile(self.path) as archive:
-            file = archive.open(self.members[name])
+        with _reading(f"{self.path}: {name}"), self._archive.open(f"{name}.npy") as file:
             is_first_version = npy.read_magic(file) == (1, 0)
             return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)[0]
 
@@ -77,20 +75,21 @@ def _reading(where: object) -> Iterator[None]:
 
 def read_npz_source(path: Path, stated: list[Any]) -> Raw:
     file = Npz(path)
-    pairs = _stated_pairs(stated) if stated else _named_pairs(file)
-    raw = Raw([Split(f"{x}, {y}", file.read(x), file.read(y), x, y) for x, y in pairs])
-    unused = [name for name in file.members if not any(name in pair for pair in pairs)]
-    if named := [name for wanted in CLASS_NAMES for name in unused if name.lower() == wanted]:
+    pairs = list(map(_stated_pair, stated)) or _named_pairs(file)
+    require(len(dict(pairs)) == len(pairs), "data.splits names the same samples for train and test")
+    raw, used = Raw([Split(f"{x}, {y}", file.read(x), file.read(y)) for x, y in pairs]), list(chain(*pairs))
+    if named := [
+        name for wanted in CLASS_NAMES for name in file.members if name.lower() == wanted and name not in used
+    ]:
         raw.class_names = dict(enumerate(as_names(file.read(named[0]).flat)))
-        unused.remove(named[0])
+        used.append(named[0])
+    unused = raw.leave_out("the arrays", file.members, used)
     if len(pairs) == 1 and not stated:
         sample = raw.splits[0].x.shape[1:]
         doubtful = [n for n in unused if role_of(n) or "split" in n.lower() or file.shape(n)[1:] == sample != ()]
         require(
             not doubtful, f"{path}: {listed(doubtful)} may hold a test set, which would be ignored: {STATE_SPLITS}"
         )
-    if unused:
-        raw.left_out.append(f"the arrays {listed(unused)}")
     return raw
 
 
@@ -101,13 +100,11 @@ def read_npy(path: Path) -> np.ndarray:
     return array
 
 
-def _stated_pairs(pairs: list[Any]) -> list[tuple[str, str]]:
-    require(
-        all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs),
-        f"each split of an .npz file is two arrays, of samples and of labels: {STATE_SPLITS}",
-    )
-    require(len({str(x) for x, _ in pairs}) == len(pairs), "data.splits names the same samples for train and test")
-    return [(str(x), str(y)) for x, y in pairs]
+def _stated_pair(names: Any) -> tuple[str, str]:
+    match names:
+        case [x, y]:
+            return str(x), str(y)
+    raise UsageError(f"each split of an .npz file is two arrays, of samples and of labels: {STATE_SPLITS}")
 
 
 def _named_pairs(file: Npz) -> list[tuple[str, str]]:
@@ -117,7 +114,8 @@ def _named_pairs(file: Npz) -> list[tuple[str, str]]:
         x, y = file.find("x", used), file.find("y", used)
         if x and y:
             pairs.append((x, y))
-        elif x or role == "train":
-            lacking = "x_train and y_train" if role == "train" else f"the labels of {x}"
-            raise UsageError(f"{file.path} lacks {lacking}; it holds {listed(file.members)}: {STATE_SPLITS}")
+        elif x or not pairs:
+            raise UsageError(
+                f"{file.path} lacks x_{role} or y_{role}; it holds {listed(file.members)}: {STATE_SPLITS}"
+            )
     return pairs

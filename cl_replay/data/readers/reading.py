@@ -1,7 +1,7 @@
 """What a user can state about a source, and what each kind of reader makes of one."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -56,14 +56,13 @@ class Reading:
         return [self.splits[role] for role in ROLES if self.splits and role in self.splits]
 
 
-class Split(NamedTuple):
+@dataclass
+class Split:
     name: str
     """What the source calls it."""
     x: Any
     """An array, or `ImageFiles`."""
     y: np.ndarray
-    x_name: str
-    y_name: str
 
 
 @dataclass
@@ -78,6 +77,18 @@ class Raw:
     left_out: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def leave_out(self, what: str, names: Iterable[str], used: Container[str]) -> list[str]:
+        """Notes and returns those of a source's `names` that are not used."""
+        if unused := [name for name in names if name not in used]:
+            self.left_out.append(f"{what} {listed(unused)}")
+        return unused
+
+
+def require_unset(settings: object, source: object, *names: str) -> None:
+    """Refuses any of these settings, which reading `source` would ignore."""
+    for name in names:
+        require(not getattr(settings, name), f"data.{name} has no meaning for {source}: unset it")
 
 
 def role_of(name: str) -> str | None:
@@ -120,9 +131,8 @@ def choose_splits(where: str, names: Sequence[str]) -> list[str]:
     for candidates in (by_role["train"], by_role["test"] or by_role["validation"]):
         plain = [name for name in candidates if name.lower() in ("train", "test", "val", "valid", "validation")]
         chosen += plain if len(plain) == 1 else candidates
-    roles = [role_of(name) for name in chosen]
     require(
-        roles.count("train") == 1 and len(chosen) == min(2, len(names)),
+        list(map(role_of, chosen)).count("train") == 1 and len(chosen) == min(2, len(names)),
         f"{where}: cannot tell which of {listed(names)} is for training and which for testing: "
         "set data.splits, such as {train: NAME, test: NAME}",
     )
