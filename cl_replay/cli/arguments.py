@@ -1,26 +1,22 @@
 """Reads a command's flags and configs, and words the parser's errors."""
 
 import ast
-import json
 import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from cl_replay import Concurrent, Strategy, migrations
+from cl_replay import migrations
 from cl_replay.checkpoints.run_state import RunState
 from cl_replay.cli.merging import Arguments, Setting
 from cl_replay.common.files import read_yaml
 from cl_replay.common.presets import find_config
 from cl_replay.errors import require
 from cl_replay.extension.stream import inherited_settings, read_finished
-from cl_replay.linear import Truths
-from cl_replay.replay import Buffer
 
 CONFIG_FORMAT = 2
 NOISE = "Does not validate|Subtypes:|Errors:|Given value|Problem with|Expected a <class 'NoneType'>|Expected a path"
@@ -47,7 +43,7 @@ def merge(words: list[str], owner: type, trains: bool) -> Arguments:
     """What these joined flags and their configs give to the arguments of `owner`. A later one beats an earlier."""
     settings = {"model": {"class_path": "Classifier"}, "data": {"class_path": "TaskStream"}, "trainer": {}}
     root = Setting("", owner)
-    for config in _configs(list(map(_flag, words)), trains):
+    for config in _configs(list(map(read_flag, words)), trains):
         if "format" in config:
             root.follows_saved, config = True, _in_todays_format(config)
         settings = root.assign(settings, "", config)
@@ -61,8 +57,8 @@ def _in_todays_format(config: Arguments) -> Arguments:
     return migrations.config(config)
 
 
-def _flag(word: str) -> tuple[str, Any]:
-    """A flag with no value is a switch."""
+def read_flag(word: str) -> tuple[str, Any]:
+    """The name and the value in a joined flag. One with no value is a switch."""
     name, equals, value = word.removeprefix("--").partition("=")
     require(
         not re.match("optimizer|lr_scheduler", name),
@@ -112,28 +108,6 @@ def _read_config(name: str) -> Arguments:
             if Path(source).suffix and not Path(source).exists() and beside.exists():
                 data["source"] = str(beside)
     return config
-
-
-@dataclass
-class TheoryClasses:
-    """The settings of `cl-replay theory` that take a class."""
-
-    replay: Strategy = Concurrent()  # noqa: RUF009 (only its class is read)
-    versus: Strategy | None = None
-    buffer: Buffer | None = None
-    truths: Truths | None = None
-
-
-def spell_flags(arguments: list[str]) -> list[str]:
-    """The flags of `cl-replay theory`, with those for each class merged into one."""
-    classes: Arguments = {}
-    others = []
-    for word in joined(arguments):
-        if re.match(r"--(replay|versus|buffer|truths)\b(?!\.help)", word):
-            classes = Setting("", TheoryClasses).assign(classes, *_flag(word))
-        else:
-            others += word.split("=", 1)
-    return [*(f"--{name}={json.dumps(value)}" for name, value in classes.items()), *others]
 
 
 def plain_message(message: str) -> str:

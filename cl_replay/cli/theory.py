@@ -1,89 +1,115 @@
 """`cl-replay theory`."""
 
 import json
+import re
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from more_itertools import always_iterable, split_before
 
 from cl_replay import linear
-from cl_replay.cli.arguments import plain_message, spell_flags
+from cl_replay.cli.arguments import joined, plain_message, read_flag
+from cl_replay.cli.merging import Arguments, Setting
 from cl_replay.errors import UsageError, require
 from cl_replay.linear.analysis import Row, analyse, curve
-from cl_replay.linear.simulator import Setting
 from cl_replay.linear.thresholds import METRICS
 from cl_replay.replay import Buffer, Everything, TaskBalanced
 from cl_replay.replay.plan import Strategy
-from cl_replay.reporting.theory_plots import AXIS_LABELS, FIGURES, GAPS, describe_setting, save_curves
+from cl_replay.replay.strategies import Concurrent
+from cl_replay.reporting.theory_plots import FIGURES, GAPS, describe_setting, save_curves
 from cl_replay.reporting.theory_table import format_theory
 
 PLOT_TRIALS = 1000
 
 
+@dataclass
+class Flags:
+    """Those of the command that are not arguments of `Problem`.
+
+    Args:
+        memory: The capacity, shared evenly, or all.
+        gap: The squared distance between any two unit true vectors.
+        replay: The strategy.
+        versus: A second strategy, to compare with.
+        truths: In place of --gap: Orthonormal, Clustered or GivenTruths.
+        buffer: In place of --memory: any buffer.
+        no_interference: Use the published form, which lacks that term.
+        trials: Simulate this many runs. By default none, or 1000 in a plot.
+        seed: For the simulation, and for random plans and buffers.
+        json: Print an object, not a table.
+        sweep: Plot against this setting.
+        values: The sweep's values.
+        figure: Redraw a standard figure.
+        output: The plot's file. A CSV file of the same name goes beside it.
+    """
+
+    memory: int | Literal["all"] = 24
+    gap: float = 1.0
+    replay: Strategy = Concurrent()  # noqa: RUF009 (a strategy holds no state)
+    versus: Strategy | None = None
+    truths: linear.Truths | None = None
+    buffer: Buffer | None = None
+    no_interference: bool = False
+    trials: int | None = None
+    seed: int = 0
+    json: bool = False
+    sweep: Literal["gap", "memory", "dim", "noise"] | None = None
+    values: float | list[float] | None = None
+    figure: Literal["strategies", "coefficients", "buffers"] | None = None
+    output: str | None = None
+
+
 def theory(arguments: list[str]) -> None:
     if "" not in sys.path:
         sys.path.append("")
-    parser = _parser()
-    try:
-        args = parser.instantiate(parser.parse_args(spell_flags(arguments)))
-    except (ArgumentError, ValueError) as error:
-        raise UsageError(plain_message(str(error))) from error
+    args, given = _parse(joined(arguments))
+    require("gap" not in given or not args.truths, "give --gap or --truths, not both")
+    require("memory" not in given or not args.buffer, "give --memory or --buffer, not both")
+    buffer = args.buffer or (Everything() if args.memory == "all" else TaskBalanced(args.memory))
+    truths = args.truths or linear.EqualGaps(args.gap)
+    setting = buffer, linear.Problem(args.tasks, args.dim, args.samples, args.noise, truths, args.stored)
     if not (args.figure or args.sweep):
-        require(not (args["values"] or args.output), "--values and --output go with --sweep")
-        _print_analysis(args, _setting(args))
+        require(given.isdisjoint({"values", "output"}), "--values and --output go with --sweep")
+        _print_analysis(args, setting)
         return
     path = Path(args.output or args.figure or f"sweep-{args.sweep}").expanduser()
     path = path if path.suffix else path.with_suffix(".png")
     require(path.suffix in (".png", ".pdf", ".svg"), "--output must end in .png, .pdf or .svg")
     trials = PLOT_TRIALS if args.trials is None else args.trials
     if args.figure:
-        given = {word.split("=")[0] for word in arguments if word.startswith("--")}
-        fixed = sorted(given - {"--figure", "--output", "--trials", "--seed"})
+        fixed = sorted(given - {"figure", "output", "trials", "seed"})
         require(not fixed, f"--figure has its own setting, so {', '.join(fixed)} cannot apply: use --sweep")
         FIGURES[args.figure](path, trials, args.seed)
     else:
-        _save_sweep(args, _setting(args), path, trials)
+        _save_sweep(args, setting, path, trials)
     print(f"Saved {path} and {path.with_suffix('.csv')}")
 
 
-def _parser() -> ArgumentParser:
+def _parse(words: list[str]) -> tuple[Namespace, set[str]]:
+    """All settings, and the names of those that were given. Several values after one flag make a list."""
     parser = ArgumentParser(
         prog="cl-replay theory",
         description="Exact and simulated forgetting F and generalization error G in linear regression.",
         exit_on_error=False,
     )
-    parser.add_class_arguments(linear.Problem, skip={"truths", "stored"}, as_group=False)
-    add = parser.add_argument
-    add("--memory", type=int | Literal["all"] | None, help="The capacity, shared evenly (24), or all.")
-    add("--gap", type=float | None, help="The squared distance between any two unit true vectors (1).")
-    add("--replay", type=Strategy, default={"class_path": "cl_replay.Concurrent"}, help="The strategy.")
-    add("--versus", type=Strategy | None, help="A second strategy, to compare with.")
-    add("--truths", type=linear.Truths | None, help="In place of --gap: Orthonormal, Clustered or GivenTruths.")
-    add("--buffer", type=Buffer | None, help="In place of --memory: any buffer.")
-    add("--stored", action="store_true", help="Replay the samples that were trained on, not fresh ones.")
-    add("--no_interference", action="store_true", help="Use the published form, which lacks that term.")
-    add("--trials", type=int, help=f"Simulate this many runs (none; {PLOT_TRIALS} in a plot).")
-    add("--seed", type=int, default=0, help="For the simulation, and for random plans and buffers.")
-    add("--json", action="store_true", help="Print an object, not a table.")
-    add("--sweep", choices=list(AXIS_LABELS), help="Plot against this setting.")
-    add("--values", type=float, nargs="+", help="The sweep's values.")
-    add("--figure", choices=list(FIGURES), help="Redraw a standard figure.")
-    add("--output", help="The plot's file. A CSV file of the same name goes beside it.")
-    return parser
+    parser.add_class_arguments(linear.Problem, skip={"truths"}, as_group=False)
+    parser.add_class_arguments(Flags, as_group=False)
+    try:
+        parser.parse_args([word for word in words if re.match(r"-h$|[^=]*\bhelp(=|$)", word)])  # Help exits here.
+        given: Arguments = {}
+        for flag, *more in split_before(words, lambda word: word.startswith("--")):
+            name, value = read_flag(flag)
+            given = Setting("", Flags).assign(given, name, [value, *more] if more else value)
+        return parser.instantiate(parser.parse_object(given)), set(given)
+    except (ArgumentError, ValueError) as error:
+        raise UsageError(plain_message(str(error))) from error
 
 
-def _setting(args: Namespace) -> Setting:
-    require(args.gap is None or args.truths is None, "give --gap or --truths, not both")
-    require(args.memory is None or args.buffer is None, "give --memory or --buffer, not both")
-    truths = args.truths or linear.EqualGaps(1.0 if args.gap is None else args.gap)
-    memory = 24 if args.memory is None else args.memory
-    buffer = args.buffer or (Everything() if memory == "all" else TaskBalanced(memory))
-    return buffer, linear.Problem(args.tasks, args.dim, args.samples, args.noise, truths, args.stored)
-
-
-def _print_analysis(args: Namespace, setting: Setting) -> None:
-    strategies, options = list(filter(None, (args.replay, args.versus))), (not args.no_interference, args.seed)
+def _print_analysis(args: Namespace, setting: tuple[Buffer, linear.Problem]) -> None:
+    strategies, options = filter(None, (args.replay, args.versus)), (not args.no_interference, args.seed)
     rows = [analyse(strategy, [setting], args.trials, *options)[0] for strategy in strategies]
     if unknown := [row for row in rows if row["generalization"] is None]:
         require(args.trials, f"{'; '.join(unknown[0]['notes'])}. To simulate it, add --trials 1000")
@@ -95,17 +121,18 @@ def _print_analysis(args: Namespace, setting: Setting) -> None:
     if args.json:
         print(json.dumps(rows[0] | {"versus": rows[1]} if args.versus else rows[0]))
     else:
-        print(describe_setting(*setting), *map(format_theory, rows), sep="\n\n")
+        title = f"{describe_setting(*setting)}\nAny random plan or buffer is the one draw of seed {args.seed}."
+        print(title, *map(format_theory, rows), sep="\n\n")
 
 
-def _save_sweep(args: Namespace, setting: Setting, path: Path, trials: int) -> None:
-    values = args["values"] or (GAPS if args.sweep == "gap" else [])
-    require(values, f"--sweep {args.sweep} needs --values")
+def _save_sweep(args: Namespace, setting: tuple[Buffer, linear.Problem], path: Path, trials: int) -> None:
+    values = sorted(always_iterable(args["values"]))
+    require(values or args.sweep == "gap", f"--sweep {args.sweep} needs --values")
     require(not args.json, "a sweep is written as CSV, not JSON")
     curves: dict[str, list[Row]] = {}
     for strategy in filter(None, (args.replay, args.versus)):
         name = type(strategy).__name__
-        rows = curve(strategy, setting, args.sweep, sorted(values), trials, not args.no_interference, args.seed)
+        rows = curve(strategy, setting, args.sweep, values or GAPS, trials, not args.no_interference, args.seed)
         curves[f"{name} (versus)" if name in curves else name] = rows
         for note in dict.fromkeys(note for row in rows for note in row["notes"]):
             print(f"Note on {name}: {note}")

@@ -57,17 +57,15 @@ def _theory(strategy: Strategy, buffer: Buffer, problem: Problem, interference: 
         "strategy": type(strategy).__name__,
         "form": EXACT if interference else PUBLISHED,
         **dict.fromkeys(METRICS),
+        "replayed_samples": "stored" if problem.stored else "fresh",
+        "seed": seed,
+        "notes": notes,
     }
-    row |= {"replayed_samples": "stored" if problem.stored else "fresh", "notes": notes}
-    if (used := strategy.buffer_for(buffer)) is not buffer:
-        notes.append(f"{row['strategy']} keeps {type(used).__name__}, whatever the memory")
     try:
         expected = expected_errors(strategy, buffer, problem, interference, seed)
     except NoFormula as reason:
         notes.append(f"there is no formula: {reason}")
         return row
-    if expected.depends_on_seed:
-        notes.append(f"plans or memory are random: this is the draw of seed {seed}")
     for metric in METRICS:
         row[metric] = _finite(getattr(expected, metric))
         row |= {f"{metric}_{name}": _finite(getattr(part, metric)) for name, part in expected.parts.items()}

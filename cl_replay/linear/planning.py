@@ -1,35 +1,23 @@
 """Plans that can be made before any sample is drawn."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from cl_replay.errors import UsageError
 from cl_replay.linear.problem import Problem
+from cl_replay.linear.solver import LinearProbe
 from cl_replay.replay.buffers import Buffer, FixedCapacity, Memory
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.plan import Plan, Strategy
-from cl_replay.replay.similarity import GroundTruth, Probe
+from cl_replay.replay.similarity import Probe
 
 NO_NETWORK = "linear tasks have none, so use a buffer that chooses at random"
 
 
 class NoFormula(UsageError):
     """The setting is outside the exact theory. The simulator still serves it."""
-
-
-class Oracle(Probe):
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
-
-    def gradient(self, task: int) -> Tensor:
-        raise NoFormula("this plan depends on the drawn samples, unlike one by the similarity TrueGap")
-
-    features = gradient
-
-    def ground_truth(self) -> GroundTruth:
-        return self.problem.ground_truth
 
 
 class FractionalMemory(Memory):
@@ -63,7 +51,12 @@ def no_labels(size: int) -> Tensor:
 
 
 def plan_ahead(learner: Learner, problem: Problem) -> list[Plan]:
+    probe = LinearProbe(problem.ground_truth, torch.empty(0), _no_samples)
     for size in problem.sizes:
-        learner.plan(size, Oracle(problem))
+        learner.plan(size, probe)
         learner.store(no_labels(size), Probe(NO_NETWORK))
     return learner.plans
+
+
+def _no_samples(task: int) -> NoReturn:
+    raise NoFormula("this plan depends on the drawn samples, unlike one by the similarity TrueGap")

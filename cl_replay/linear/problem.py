@@ -37,7 +37,6 @@ class Problem:
 
     def __post_init__(self) -> None:
         require(0 < self.tasks <= MAX_TASKS, f"tasks must be from 1 to {MAX_TASKS}, not {self.tasks}")
-        require(self.dim > 0, f"dim must be above 0, not {self.dim}")
         require(0 <= self.noise <= MAX_MAGNITUDE, f"noise runs from 0 to {MAX_MAGNITUDE:g}, not {self.noise}")
         require(len(self.sizes) == self.tasks, f"samples lists {len(self.sizes)} sizes for {self.tasks} tasks")
         require(min(self.sizes) > 0, f"samples must be above 0, not {self.samples}")

@@ -1,6 +1,5 @@
 """Many runs of continual linear regression at once, in float64."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +18,7 @@ from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.similarity import Probe
-from cl_replay.results.metric_table import METRICS
+from cl_replay.results.metric_table import average_accuracy, final_backward_transfer
 
 CHUNK_NUMBERS = 2**22
 """About how many numbers the trials in flight may hold: 32 MiB."""
@@ -30,15 +29,12 @@ Setting = tuple[Buffer, Problem]
 
 @dataclass
 class Simulation:
-    """Means over the trials, each with its standard error. `matrix` is as in the theory."""
+    """The means of F and G over the trials, and their standard errors."""
 
-    matrix: np.ndarray
-    matrix_se: np.ndarray
     forgetting: float
-    forgetting_se: float
     generalization: float
+    forgetting_se: float
     generalization_se: float
-    trials: int
     heavy_tailed: bool
     """A stage has within 3 of `dim` samples, where the error's mean or variance can be infinite."""
 
@@ -60,26 +56,19 @@ def simulate_all(strategy: Strategy, settings: Sequence[Setting], trials: int, s
     numbers = sum(first.sizes) * (first.dim + len(problems)) + first.tasks**2 * len(problems)
     # The trials of a chunk follow the same plans, so plans that depend on the samples need a chunk for each trial.
     chunk = max(1, CHUNK_NUMBERS // numbers) if layouts[0] else 1
-    sums: dict[str, Any] = defaultdict(float)
-    squares: dict[str, Any] = defaultdict(float)
-    heavy_tailed = False
+    figures, heavy_tailed = [], False
     for done in range(0, trials, chunk):
         learner = linear_learner(strategy, buffer, first.tasks, seed)
         runs = _Trials(learner, problems, min(chunk, trials - done), derive_seed(seed, "simulation", done))
-        errors = runs.train()
-        outcomes = {m.key: vmap(vmap(m.formula))(errors) for m in METRICS["error"] if m.stored}
-        for name, values in (outcomes | {"matrix": errors}).items():
-            sums[name] += values.sum(0).numpy()
-            squares[name] += values.square().sum(0).numpy()
+        figures.append(vmap(vmap(_f_and_g))(runs.train()))
         heavy_tailed |= runs.heavy_tailed
-    figures = {}
-    for name, total in sums.items():
-        figures[name] = mean = total / trials
-        figures[f"{name}_se"] = np.sqrt((squares[name] / trials - mean**2).clip(0) / (trials - 1))
-    return [
-        Simulation(**{name: x[index] for name, x in figures.items()}, trials=trials, heavy_tailed=heavy_tailed)
-        for index in range(len(problems))
-    ]
+    deviations, means = torch.std_mean(torch.cat(figures), 0)
+    rows = torch.cat([means, deviations / trials**0.5], 1).tolist()
+    return [Simulation(*row, heavy_tailed) for row in rows]  # type: ignore[call-arg]
+
+
+def _f_and_g(errors: Tensor) -> Tensor:
+    return torch.stack([final_backward_transfer(errors), average_accuracy(errors)])
 
 
 def _layout(strategy: Strategy, buffer: Buffer, problem: Problem, seed: int) -> tuple[Any, ...] | None:

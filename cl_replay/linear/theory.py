@@ -1,10 +1,11 @@
 """The exact expected error after any plan. docs/linear.md states the recursion."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from more_itertools import all_unique
 
 from cl_replay.linear.planning import FractionalMemory, NoFormula, linear_learner, plan_ahead
 from cl_replay.linear.problem import Problem
@@ -37,45 +38,35 @@ class Expectation(Errors):
     parts: dict[str, Errors]
     """The shares of the true vectors' norms, the task gaps, interference and noise. They add up to the whole."""
     plans: list[Plan]
-    depends_on_seed: bool
-    """The plans or the buffer's shares were drawn at random, and the errors are those expected of this draw."""
 
 
 def expected_errors(
     strategy: Strategy, buffer: Buffer, problem: Problem = Problem(), interference: bool = True, seed: int = 0
 ) -> Expectation:
-    """Raises `NoFormula` where the theory does not hold.
+    """Raises `NoFormula` where the theory does not hold. Random plans and buffers are the one draw of `seed`.
 
     `interference=False` is not exact. It is the form published in "Towards Understanding Memory Buffer Based
     Continual Learning", which lacks that term and divides a capacity into fractions.
     """
     learner = linear_learner(strategy, buffer, problem.tasks, seed)
     buffer = learner.memory.buffer
-    random_shares = buffer.random_shares
     if not interference and isinstance(buffer, FixedCapacity):
-        learner.memory, random_shares = FractionalMemory(buffer, seed), False
+        learner.memory = FractionalMemory(buffer, seed)
     plans = plan_ahead(learner, problem)
-    truth = problem.ground_truth
-    if problem.stored and not all(_fits_nothing_twice(plan) for plan in plans):
-        _require_full_rehearsal(plans, problem)
-        # Each fit keeps all earlier constraints, so it ends where one fit from zero would.
-        rows = [error_parts([plan], truth)[:, 0] for plan in plans]
-        parts = np.stack(rows, axis=1)
-    else:
-        parts = error_parts(plans, truth)
+    with_fresh_samples = [_for_fresh_samples(plan, problem) for plan in plans] if problem.stored else plans
+    parts = error_parts(with_fresh_samples, problem.ground_truth)
     if not interference:
         parts[PARTS.index("interference")] = 0
     parts[:, [not plan.trains for plan in plans]] = np.nan  # Nothing was learned, so nothing can be forgotten.
-    random = learner.drew_randomly or random_shares
-    return Expectation(parts.sum(0), dict(zip(PARTS, map(Errors, parts), strict=True)), plans, random)
+    return Expectation(parts.sum(0), dict(zip(PARTS, map(Errors, parts), strict=True)), plans)
 
 
 def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
     """An array of shape (part, plan, task)."""
     errors = np.zeros((len(PARTS), len(truth.norms)))
     errors[0] = truth.norms
-    after = np.empty((len(PARTS), len(plans), len(truth.norms)))
-    for number, plan in enumerate(plans):
+    after = []
+    for plan in plans:
         if plan.from_scratch:
             errors[0], errors[1:] = truth.norms, 0
         for stage in plan.all_stages:
@@ -91,22 +82,18 @@ def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
             errors[1] += counts @ gaps / truth.dim
             errors[2] += counts @ gaps[:, stage.tasks] @ counts / 2 / (truth.dim * room)
             errors[3] += total * truth.noise**2 / room
-        after[:, number] = errors
-    return after
+        after.append(errors.copy())
+    return np.stack(after, 1)
 
 
-def _fits_nothing_twice(plan: Plan) -> bool:
-    """Whether no sample is fitted twice, so that stored ones are as independent of the weights as fresh ones."""
-    trained = [task for stage in plan.all_stages for task in stage.tasks]
-    if plan.from_scratch:
-        return len(set(trained)) == len(trained)
-    return trained == [len(plan.sizes) - 1]
-
-
-def _require_full_rehearsal(plans: list[Plan], problem: Problem) -> None:
-    for task, plan in enumerate(plans):
-        if not plan.trains:
-            continue
-        together = [len(stage) for stage in plan.stages] == [task + 1] and not plan.memory_stages
-        if not together or plan.sizes != problem.sizes[: task + 1]:
-            raise NoFormula("a stored buffer has a formula only for concurrent replay of everything, and for GDumb")
+def _for_fresh_samples(plan: Plan, problem: Problem) -> Plan:
+    """The plan that does with fresh samples what this one does with stored ones."""
+    new, trained = len(plan.sizes) - 1, [task for stage in plan.all_stages for task in stage.tasks]
+    # A stored sample that the weights have not been fitted to is as independent of them as a fresh one.
+    if all_unique(trained) and (plan.from_scratch or set(trained) <= {new}):
+        return plan
+    # The weights lie in the span of the stored samples, so a fit to all of them ends where one from zero would.
+    is_one_stage = [len(trained)] == list(map(len, plan.stages)) == [new + 1]
+    if is_one_stage and plan.sizes == problem.sizes[: new + 1]:
+        return replace(plan, from_scratch=True)
+    raise NoFormula("a stored buffer has a formula only for concurrent replay of everything, and for GDumb")

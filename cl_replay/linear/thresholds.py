@@ -1,6 +1,7 @@
 """Where one way to replay starts to beat another."""
 
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Literal
 
 import numpy as np
@@ -39,14 +40,11 @@ def crossing_gap(
         one, other = (expected_errors(each, buffer, at_gap, interference, seed) for each in (first, second))
         return getattr(one, metric) - getattr(other, metric)
 
-    before: tuple[float, float] | None = None
-    for gap in np.linspace(0, largest_gap(problem.tasks), 17):
-        value = difference(gap)
-        if not abs(value) > 1e-14:
-            continue
-        if before and value * before[1] < 0:
-            return float(brentq(difference, before[0], gap, xtol=1e-12))
-        before = gap, value
+    gaps = np.linspace(0, largest_gap(problem.tasks), 17)
+    signs = ((gap, value > 0) for gap in gaps if abs(value := difference(gap)) > 1e-14)
+    for (low, before), (high, after) in pairwise(signs):
+        if before != after:
+            return brentq(difference, low, high, xtol=1e-12)
     return None
 
 

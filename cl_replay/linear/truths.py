@@ -30,11 +30,6 @@ class EqualGaps(Truths):
         self.gap = gap
 
     def vectors(self, tasks: int, dim: int) -> np.ndarray:
-        most = largest_gap(tasks)
-        require(
-            0 <= self.gap <= most + 1e-12,
-            f"{tasks} unit vectors cannot all have the gap {self.gap:g}: it runs from 0 to 2T/(T-1) = {most:g}",
-        )
         return _on_unit_sphere(np.full((tasks, tasks), float(self.gap)), dim)
 
 
@@ -61,7 +56,6 @@ class Clustered(Truths):
 
     def vectors(self, tasks: int, dim: int) -> np.ndarray:
         require_tasks("truths.outliers", self.outliers, tasks)
-        require(0 <= self.gap <= 4 and 0 <= self.outlier_gap <= 4, "gaps of unit vectors run from 0 to 4")
         gaps = np.full((tasks, tasks), float(self.gap))
         gaps[self.outliers, :] = gaps[:, self.outliers] = self.outlier_gap
         return _on_unit_sphere(gaps, dim)
@@ -101,10 +95,12 @@ def largest_gap(tasks: int) -> float:
 
 def _on_unit_sphere(gaps: np.ndarray, dim: int) -> np.ndarray:
     tasks = len(gaps)
-    require(dim >= tasks, f"these {tasks} true vectors need at least {tasks} dimensions, not {dim}")
+    require(dim >= tasks, f"these {tasks} true vectors need a dim of at least {tasks}, not {dim}")
     products = 1 - gaps / 2
     np.fill_diagonal(products, 1)
+    problem = f"no {tasks} unit vectors have these gaps: equal ones run from 0 to 2T/(T-1) = {largest_gap(tasks):g}"
+    require(np.isfinite(products).all(), problem)
     values, directions = np.linalg.eigh(products)
-    require(values[0] > -1e-9, f"no {tasks} unit vectors have these gaps: lower the largest")
+    require(values[0] > -1e-9, problem)
     # The symmetric root, which does not depend on the signs that eigh happens to choose.
     return (directions * np.sqrt(np.where(values > 1e-12, values, 0))) @ directions.T

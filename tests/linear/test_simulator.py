@@ -36,7 +36,6 @@ def test_simulation_agrees_with_theory_and_not_without_interference():
         case = random_case(seed)
         run, theory = simulate(*case, trials=1000, seed=seed), expected_errors(*case, seed=seed)
         assert np.abs(distances(run, theory)).max() < 4
-        assert (np.abs(run.matrix - theory.matrix) < 4.5 * run.matrix_se).all()
         theory.matrix = theory.matrix - theory.parts["interference"].matrix
         without_term.append(np.abs(distances(run, theory)).max())
     assert np.mean(np.array(without_term) > 4) > 0.5
@@ -53,6 +52,12 @@ def test_stored_buffers():
     stored = replace(FAR, stored=True)
     assert simulate(Concurrent(), TaskBalanced(24), stored, 200).generalization == pytest.approx(1.154, abs=0.008)
     case = (Concurrent(), Everything(), replace(random_problem(0, 4, 50, [5, 9, 4, 7], 0.3), stored=True))
+    assert np.abs(distances(simulate(*case, trials=1000), expected_errors(*case))).max() < 4
+
+
+def test_a_stored_full_rehearsal_has_a_formula_between_tasks_without_replay():
+    plans = [[[0]], [[1]], [[2, 0, 1]], [[3]]]
+    case = (Scripted(plans), Everything(), replace(random_problem(0, 4, 50, [5, 9, 4, 7], 0.3), stored=True))
     assert np.abs(distances(simulate(*case, trials=1000), expected_errors(*case))).max() < 4
 
 
@@ -107,5 +112,7 @@ def test_trials_run_in_bounded_chunks_whose_statistics_add_up(monkeypatch):
     errors = np.concatenate([chunk[:, 0].numpy() for chunk in chunks])
     assert (len(errors), max(map(len, chunks))) == (103, 9)
     assert len(np.unique(errors[:, 0, 0])) == 103
-    np.testing.assert_allclose(found.matrix, errors.mean(0))
-    np.testing.assert_allclose(found.matrix_se, errors.std(0, ddof=1) / 103**0.5)
+    last, first = errors[:, -1], errors[:, 0, 0]
+    for metric, values in {"generalization": last.mean(1), "forgetting": last[:, 0] - first}.items():
+        assert getattr(found, metric) == pytest.approx(values.mean())
+        assert getattr(found, f"{metric}_se") == pytest.approx(values.std(ddof=1) / 103**0.5)

@@ -156,7 +156,6 @@ def test_the_published_form_equals_recursions_14_and_21(seed, tasks, memory, ful
         rows.append(error)
     ours = expected_errors(Concurrent(), Everything() if full else Reservoir(memory), problem, interference=False)
     np.testing.assert_allclose(ours.matrix, rows, atol=1e-12)
-    assert not ours.depends_on_seed
 
 
 @given(st.integers(2, 8), st.integers(100, 900), st.integers(1, 12))
@@ -218,10 +217,17 @@ def test_equal_gaps_are_equal_and_on_the_sphere(tasks, share):
     np.testing.assert_allclose(((w[:, None] - w) ** 2).sum(2), gap * (1 - np.eye(tasks)), atol=1e-9)
 
 
-def test_random_plans_and_buffers_are_flagged():
-    assert expected_errors(Sequential(RandomOrder()), TaskBalanced(24)).depends_on_seed
-    assert expected_errors(Concurrent(), Reservoir(24)).depends_on_seed
-    assert not expected_errors(Sequential(), TaskBalanced(24)).depends_on_seed
+@pytest.mark.parametrize(
+    ("strategy", "buffer", "outcomes"),
+    [
+        (Sequential(RandomOrder()), TaskBalanced(24), 2),
+        (Concurrent(), Reservoir(24), 2),
+        (Sequential(), Everything(), 1),
+    ],
+)
+def test_random_plans_and_buffers_follow_the_seed(strategy, buffer, outcomes):
+    problem = Problem(truths=Clustered())
+    assert len({expected_errors(strategy, buffer, problem, seed=seed).forgetting for seed in (0, 0, 1)}) == outcomes
 
 
 def test_limits_are_named():

@@ -139,8 +139,8 @@ def test_gdumb_in_theory_is_one_fit_of_the_memory_from_zero():
 def test_the_simulator_agrees_with_the_theory(strategy, stored):
     setting = strategy, TaskBalanced(24), Problem(tasks=3, dim=80, noise=0.3, stored=stored)
     theory, run = expected_errors(*setting), simulate(*setting, trials=600)
-    known = np.isfinite(run.matrix_se)
-    assert (np.abs(run.matrix - theory.matrix)[known] < 4 * run.matrix_se[known]).all()
+    assert run.forgetting == pytest.approx(theory.forgetting, abs=4 * run.forgetting_se)
+    assert run.generalization == pytest.approx(theory.generalization, abs=4 * run.generalization_se)
 
 
 @pytest.mark.parametrize("strategy", [BalancedReview(), GDumb()])

@@ -118,6 +118,32 @@ def test_outside_the_theory_the_command_names_the_limit_and_still_simulates(caps
     assert found["simulated_generalization"] > 0
 
 
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--gap", 1, "--truths", "orthonormal"], "--truths"),
+        (["--memory", 24, "--buffer", "Everything"], "--buffer"),
+        (["--figure", "buffers", "--dim", 9], "dim"),
+        (["--values", 0], "--sweep"),
+        (["--truths", "Clustered", "--truths.gap", 5], "gaps"),
+        (["--gap", "nan"], "gap"),
+        (["--dim", 0], "dim"),
+        (["--tasks", 3, "stray"], "tasks"),
+        (["stray"], "stray"),
+        (["--gapp", 1], "gapp"),
+    ],
+)
+def test_the_theory_command_refuses_mistakes(capsys, flags, named):
+    assert named in refused(capsys, "theory", *flags)
+
+
+@pytest.mark.parametrize(("flags", "shown"), [(["-h"], "--stored"), (["--replay.help", "Hybrid"], "max_reviews")])
+def test_the_theory_commands_help(capsys, flags, shown):
+    with pytest.raises(SystemExit, match="0"):
+        cli("theory", "--json", *flags)
+    assert shown in capsys.readouterr().out
+
+
 def rows(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 

@@ -43,8 +43,6 @@ class Buffer(Configurable):
     """Whether it uses `Offer.probe`. An engine with no network then refuses it before training."""
     is_online = False
     """Whether it is offered each sample after its step, through `observe`."""
-    random_shares = False
-    """Whether chance decides how many samples each task keeps. The theory then says that it used one draw."""
 
     def choose(self, offer: Offer) -> list[Tensor]:
         """The positions to keep in each task's training set, the new task last."""
@@ -67,7 +65,7 @@ class FixedCapacity(Buffer):
 class OnlineBuffer(FixedCapacity):
     """Define `observe` or `observe_step`."""
 
-    is_online = random_shares = True
+    is_online = True
 
     @property
     def sees_steps(self) -> bool:

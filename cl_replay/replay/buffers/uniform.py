@@ -27,8 +27,6 @@ class PerClass(Buffer):
 class Reservoir(FixedCapacity):
     """A uniform sample of everything seen, as reservoir sampling gives, drawn once at the end of a task."""
 
-    random_shares = True
-
     def choose(self, offer: Offer) -> list[Tensor]:
         kept, seen, rng = offer.kept, offer.seen, offer.generator
         winners = torch.randperm(seen + len(offer.labels(offer.task)), generator=rng)[: self.capacity]
