@@ -14,7 +14,6 @@ from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
 from cl_replay.common.devices import send
-from cl_replay.data.augment import pick_pixels
 from cl_replay.data.transform_settings import is_torchvisions
 
 Boxes = tuple[Tensor, Tensor, Tensor, Tensor]
@@ -43,7 +42,8 @@ def can_batch(step: Any) -> bool:
 
 def apply_batched(steps: Sequence[Any], x: Tensor, rng: Generator) -> Tensor:
     for step in steps:
-        x = FORMS[type(step).__name__](step, x, rng)
+        form = partial(FORMS[type(step).__name__], step, rng=rng)
+        x = _change_some(x, torch.rand(len(x), generator=rng) < step.p, form) if hasattr(step, "p") else form(x)
     return x
 
 
@@ -140,23 +140,17 @@ def _change_some(x: Tensor, chosen: Tensor, change: Callable[[Tensor], Tensor]) 
     return x.index_copy(0, rows, change(x.index_select(0, rows)))
 
 
-def _by_chance(change: Callable[[Any, Tensor, Generator], Tensor]) -> Callable[[Any, Tensor, Generator], Tensor]:
-    def form(step: Any, x: Tensor, rng: Generator) -> Tensor:
-        return _change_some(x, torch.rand(len(x), generator=rng) < step.p, lambda some: change(step, some, rng))
-
-    return form
-
-
 def _random_crop(step: Any, x: Tensor, rng: Generator) -> Tensor:
     if padding := step.padding:
         # v2 holds them as left, right, top and bottom.
         padding = [padding[side] for side in (0, 2, 1, 3)] if isinstance(step, v2.RandomCrop) else padding
         x = functional.pad(x, padding, step.fill, step.padding_mode)
     rows, columns = (
-        torch.randint(before - after + 1, (len(x), 1), generator=rng) + torch.arange(after)
+        send(torch.randint(before - after + 1, (len(x), 1), generator=rng) + torch.arange(after), x.device)
         for before, after in zip(x.shape[2:], step.size, strict=True)
     )
-    return pick_pixels(x, rows, columns)
+    images = torch.arange(len(x), device=x.device).view(-1, 1, 1)
+    return x[images, :, rows.unsqueeze(2), columns.unsqueeze(1)].movedim(3, 1)
 
 
 def _random_resized_crop(step: Any, x: Tensor, rng: Generator) -> Tensor:
@@ -177,12 +171,13 @@ def _color_jitter(step: Any, x: Tensor, rng: Generator) -> Tensor:
     return x
 
 
-FORMS = {
+FORMS: dict[str, Callable[..., Tensor]] = {
     "RandomCrop": _random_crop,
     "RandomResizedCrop": _random_resized_crop,
     "ColorJitter": _color_jitter,
-    "RandomApply": _by_chance(lambda step, x, rng: apply_batched(step.transforms, x, rng)),
-    "RandomHorizontalFlip": _by_chance(lambda step, x, rng: x.flip(3)),
-    "RandomGrayscale": _by_chance(lambda step, x, rng: functional.rgb_to_grayscale(x).expand_as(x)),
-    "RandomErasing": _by_chance(_random_erasing),
+    "RandomApply": lambda step, x, rng: apply_batched(step.transforms, x, rng),
+    "RandomHorizontalFlip": lambda step, x, rng: x.flip(3),
+    "RandomGrayscale": lambda step, x, rng: functional.rgb_to_grayscale(x).expand_as(x),
+    "RandomErasing": _random_erasing,
 }
+"""What each transform does to a batch. One with a probability `p` gets only the images that it has drawn."""

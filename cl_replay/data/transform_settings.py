@@ -1,7 +1,6 @@
 """Transforms between their two forms: objects, and the plain data that configs and checkpoints hold."""
 
 import inspect
-import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
@@ -22,12 +21,13 @@ ENUMS = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}
 
 def read_transforms(setting: Any, field: str) -> tuple[list[Callable], list[dict[str, Any]]]:
     """A setting's transforms in order, and their description, which is the same however they were given."""
-    steps, described = [], []
+    steps: list[Callable] = []
+    described: list[Any] = []
     for given in _unchained(setting):
-        step = _built(given, field)
-        for each in _unchained(step):
-            steps.append(each)
-            described.append(_by_attributes(each) or _as_given(given if each is step else each, field))
+        built = _unchained(_built(given, field))
+        by_attributes = list(map(_by_attributes, built))
+        steps += built
+        described += by_attributes if all(by_attributes) else [_as_given(given, field)]
     return steps, described
 
 
@@ -45,15 +45,11 @@ def is_torchvisions(step: Any) -> bool:
 
 
 def _unchained(value: Any) -> list[Any]:
-    """Returns the steps of any lists and chains, whether these are objects or written in a config."""
+    """Returns the steps of any lists and chains."""
     if type(value) in CHAINS:
         value = list(getattr(value, "transforms", value))
-    match value:
-        case list() | tuple() | nn.ModuleList():
-            return [step for each in value for step in _unchained(each)]
-        case {"class_path": str(path), "init_args": {"transforms": steps, **others}} if not others:
-            if re.fullmatch(r"(torchvision\.(.*\.)?)?Compose", path):
-                return _unchained(steps)
+    if isinstance(value, list | tuple | nn.ModuleList):
+        return [step for each in value for step in _unchained(each)]
     return [value]
 
 
@@ -83,8 +79,6 @@ def _constructed(path: str, arguments: Any, field: str) -> Callable:
     try:
         parameters = inspect.signature(cls).parameters
         return cls(**{name: _argument(x, parameters.get(name), field) for name, x in {**arguments}.items()})
-    except UsageError:
-        raise
     except (TypeError, ValueError) as error:
         raise UsageError(f"{field}: cannot build {path}: {error}") from error
 

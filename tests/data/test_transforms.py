@@ -189,7 +189,8 @@ def test_transforms_are_the_same_only_if_they_do_the_same():
     first, second = ([Transforms(step, "").described for step in different()] for _ in range(2))
     assert first == second and len(set(map(str, first))) == len(first)
     assert all("object" not in own[0] for own in first[:11] + first[-2:])
-    spellings = (contrastive(), v2.Compose(contrastive()), yaml.safe_load(WRITTEN))
+    chain = {"class_path": "Compose", "init_args": {"transforms": yaml.safe_load(WRITTEN)}}
+    spellings = (contrastive(), v2.Compose(contrastive()), yaml.safe_load(WRITTEN), chain)
     [text] = {yaml.safe_dump(Transforms(spelling, "").described) for spelling in spellings}
     assert Transforms(yaml.safe_load(text), "").described == yaml.safe_load(text)
 
