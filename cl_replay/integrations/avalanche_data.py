@@ -8,30 +8,28 @@ import torch
 from more_itertools import split_into
 from torch import Tensor
 
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import require
 from cl_replay.replay.learner import Learner
-from cl_replay.replay.loop.base import online_steps
-from cl_replay.replay.loop.input_checks import NOT_INDEXED, as_classes, require_samples
+from cl_replay.replay.loop.base import ClassNumbers, online_steps
+from cl_replay.replay.loop.input_checks import as_classes, require_samples
 from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.retrieval import Retrieval
 
 
 class TaskData:
-    """One experience, or the pieces into which an online stream has cut one."""
+    """One experience, or the pieces into which an online stream has cut one.
 
-    def __init__(self, experience: Any, needs_labels: bool) -> None:
+    Args:
+        numbers: Those of the classes so far, which it adds to. With None, all samples are of class 0.
+    """
+
+    def __init__(self, experience: Any, numbers: ClassNumbers | None) -> None:
         require_samples(experience.dataset, "an experience")
-        try:
-            with torch.random.fork_rng(devices=[]):  # A transform may draw.
-                experience.dataset.eval()[0]
-        except NotImplementedError as error:  # Avalanche's wrapper hides an IterableDataset's type.
-            raise UsageError(NOT_INDEXED) from error
-        self.origin, self.needs_labels = origin_of(experience), needs_labels
-        self.size = len((experience if self.origin is None else self.origin).dataset)
+        self.origin, self.numbers = origin_of(experience), numbers
+        self.size = len((self.origin or experience).dataset)
         self.pieces: dict[str, list[Any]] = {"train": [], "eval": []}
         """With each of Avalanche's two groups of transforms."""
-        self.classes: list[tuple[int, Any]] = []
-        """Each sample's task label and target. They are all the same if the buffer needs no labels."""
+        self.labels: list[int] = []
         self.add(experience)
 
     def add(self, experience: Any) -> None:
@@ -39,16 +37,21 @@ class TaskData:
         self.pieces["train"].append(data.train())
         self.pieces["eval"].append(data.eval())
         self.collate = data.collate_fn
-        if self.needs_labels:
-            self.classes += as_classes(_heads_and_targets(data), "give the data set `targets`")
-        else:
-            self.classes += [(0, 0)] * len(data)
+        self.labels += [0] * len(data) if self.numbers is None else _labels(data, self.numbers)
         # Avalanche does not mark the last piece where the size of a piece divides that of the experience.
         self.is_complete = (
             self.origin is None
             or (piece := experience.logging()).is_last_subexp
             or len(self.pieces["train"]) == piece.sub_stream_length
         )
+
+
+def _labels(data: Any, numbers: ClassNumbers) -> list[int]:
+    """A target is another class under another task label."""
+    classes = as_classes(_heads_and_targets(data), "give the data set `targets`")
+    for each in sorted(set(classes)):
+        numbers.setdefault(each, len(numbers))
+    return [numbers[each] for each in classes]
 
 
 def _heads_and_targets(data: Any) -> Iterator[tuple[int, Any]]:

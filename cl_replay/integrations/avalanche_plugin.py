@@ -20,12 +20,13 @@ from cl_replay.integrations.avalanche_data import Batches, OnlineBatches, TaskDa
 from cl_replay.replay.buffers import Buffer, PerClass
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import TaskHooks
-from cl_replay.replay.loop.base import ClassNumbers, ReplayBase, probe_of
+from cl_replay.replay.loop.base import ReplayBase, probe_of
 from cl_replay.replay.plan import Strategy
-from cl_replay.replay.recipe import Recipe, ReviewRecipe, step_schedule
+from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
 from cl_replay.settings.type_checks import checked
+from cl_replay.training.optimization import StageOptimizer
 
 # These count or report the epochs of the experience itself.
 RESTING_IN_EXTRA_STAGES = (
@@ -70,7 +71,7 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
         self.review = review
         self._mixing = Recipe(mixing=mixing, memory_share=memory_share)
         self._tasks: list[TaskData] = []
-        self._review_state: dict[str, Any] = {}
+        self._review_optimizer = StageOptimizer()
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
         require("ffcv_args" not in kwargs, "StrategyPlugin makes its own loaders: leave out ffcv_args")
@@ -102,7 +103,8 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
                     other.do_final = other.eval_every > -1
 
     def _start_task(self, host: Any, options: dict[str, Any]) -> None:
-        self._tasks[len(self.memory.kept) :] = [TaskData(host.experience, self.memory.buffer.needs_labels)]
+        numbers = self._class_numbers if self.memory.buffer.needs_labels else None
+        self._tasks[len(self.memory.kept) :] = [TaskData(host.experience, numbers)]
         self._shuffles: dict[int, torch.Generator] = {}
         for number, stage in self.learner.stages(self._hooks(host)):
             if not stage.is_review:
@@ -129,14 +131,12 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
     def _restart(self, host: Any) -> None:
         restart(host.model, self._initial_weights)
         host.optimizer.state.clear()
-        self._review_state = {}
+        self._review_optimizer.forget()
 
     def _store(self, host: Any) -> None:
-        numbers = self._numbering()
-
         def labels(task: int) -> torch.Tensor:
-            classes = self._tasks[task].classes
-            return _numbered(classes, numbers)[self.learner.positions(task, len(classes))]
+            whole = torch.tensor(self._tasks[task].labels)
+            return whole[self.learner.positions(task, len(whole))]
 
         self._store_task(labels(len(self.plans) - 1), self._probe(host), labels)
 
@@ -152,7 +152,7 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
         sampler: Any
         if has_new and self.memory.slots is not None:
             parts: list[Any] = [ConcatDataset(each.pieces["train"]) for each in self._tasks]
-            size = len(task.classes)
+            size = len(task.labels)
             first = size - len(host.experience.dataset) if number == self._main_stage else 0
             sampler = OnlineBatches(
                 self.learner,
@@ -160,7 +160,7 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
                 self.retrieval or Uniform(recipe.batch_size),
                 [0, *itertools.accumulate(map(len, parts[:-1]))],
                 torch.arange(first, size),
-                _numbered(task.classes[first:], self._class_numbers),
+                torch.tensor(task.labels[first:]),
                 Batches(recipe, size - first, 0, rng, options),
             )
         else:
@@ -193,13 +193,12 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
         host.model.train()
 
     def _review(self, host: Any, options: dict[str, Any]) -> None:
-        recipe, loader = self.review, host.dataloader
-        trained = {name: value for name, value in host.model.named_parameters() if value.requires_grad}
-        host.optimizer = recipe.build_optimizer(trained.values())
-        schedule = recipe.build_scheduler(host.optimizer, len(loader))
-        for name, (shape, state) in self._review_state.items():
-            if name in trained and trained[name].shape == shape:  # A head that has grown starts afresh.
-                host.optimizer.state[trained[name]] = state
+        recipe, loader, optimizer = self.review, host.dataloader, self._review_optimizer
+        by_name = dict(host.model.named_parameters())
+        trained = [each for each in by_name.values() if each.requires_grad]
+        optimizer.grow(by_name, lambda kind: [])  # Avalanche may have added outputs since the last review.
+        optimizer.start("review", recipe, [{"params": trained}], by_name, len(loader), fuse=False)
+        host.optimizer = optimizer.optimizer
         norms = torch.nn.ModuleList(layer for layer in host.model.modules() if isinstance(layer, _BatchNorm))
         for _ in range(recipe.epochs):
             losses = []
@@ -209,12 +208,8 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
                 host.dataloader = [batch]
                 host.training_epoch(**options)
                 losses.append(host.loss.detach())
-                if recipe.scheduler_interval == "step":
-                    step_schedule(schedule, losses[-1])
-            if recipe.scheduler_interval == "epoch":
-                step_schedule(schedule, torch.stack(losses).mean())
-        if recipe.keep_optimizer_state:
-            self._review_state = {name: (x.shape, host.optimizer.state[x]) for name, x in trained.items()}
+                optimizer.end_step(losses[-1])
+            optimizer.end_epoch(float(torch.stack(losses).mean()))
 
     def _probe(self, host: Any) -> Probe:
         sets = [self._data(task, "eval") for task in range(len(self._tasks))]
@@ -239,10 +234,3 @@ def _restoring(host: Any, *names: str) -> Iterator[None]:
     finally:
         for name, value in before.items():
             setattr(host, name, value)
-
-
-def _numbered(classes: list[tuple[int, Any]], numbers: ClassNumbers) -> torch.Tensor:
-    """Classes by their `numbers`, which grow. A target is another class under another task label."""
-    for each in sorted(set(classes)):
-        numbers.setdefault(each, len(numbers))
-    return torch.tensor([numbers[each] for each in classes], dtype=torch.long)

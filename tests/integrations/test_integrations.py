@@ -6,7 +6,7 @@ import pytest
 import torch
 from lightning.pytorch import LightningModule
 from support import fit, same_weights, tiny_stream
-from support_avalanche import Steps, avalanche, learner, plugins, tiny_benchmark
+from support_avalanche import Steps, avalanche, host_of, learner, nc, plugins, tiny_benchmark
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import IterableDataset, TensorDataset
@@ -48,6 +48,20 @@ def test_reviews_have_their_own_recipe_beside_ewc_and_a_scheduler():
     assert reviews[-1]["penalty"] > 0
     assert torch.equal(ewc.saved_params[2]["body.0.weight"].data, host.model.body[0].weight)
     assert host.eval(tiny_benchmark().test_stream)
+
+
+@pytest.mark.parametrize(("keeps", "steps"), [(False, 1), (True, 3)])
+def test_reviews_can_keep_their_optimizers_state_while_the_head_grows(keeps, steps):
+    class LastState(avalanche.core.SupervisedPlugin):
+        def after_update(self, host, **kwargs):
+            self.state = host.optimizer.state[host.model.classifier.weight]
+
+    review = ReviewRecipe(epochs=1, optimizer="Adam", keep_optimizer_state=keeps)
+    model = avalanche.models.IncrementalClassifier(8, masking=False)
+    host_of(model, [StrategyPlugin(Sequential(), PerClass(2), review), last := LastState()]).train(
+        nc(class_ids_from_zero_from_first_exp=True).train_stream
+    )
+    assert (last.state["step"], len(last.state["exp_avg"])) == (steps, 6)
 
 
 def test_concurrent_replay_trains_each_sample_once_an_epoch():
@@ -238,8 +252,6 @@ def test_an_iterable_dataset_is_refused():
     for data in (Endless(), Counted()):
         with pytest.raises(UsageError, match="read it into a list"):
             next(ReplayLoop(Concurrent()).stages(data))
-    with pytest.raises(UsageError, match="read it into a list"):
-        plugin_on(Counted(), StrategyPlugin(Concurrent()))
 
 
 def test_the_plugin_with_dict_samples():
