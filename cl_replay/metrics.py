@@ -29,6 +29,7 @@ class AccuracyMatrix(Metric):
     """Counts predictions into `R`. `compute` gives the rows so far, with NaN where nothing was counted."""
 
     full_state_update = False
+    higher_is_better = True
     correct: Tensor
     total: Tensor
 
@@ -58,21 +59,18 @@ class AccuracyMatrix(Metric):
 class AverageAccuracy(AccuracyMatrix):
     """ACC."""
 
-    higher_is_better = True
     reduce = staticmethod(average_accuracy)
 
 
 class BackwardTransfer(AccuracyMatrix):
     """BWT over all pairs of tasks."""
 
-    higher_is_better = True
     reduce = staticmethod(backward_transfer)
 
 
 class FinalBackwardTransfer(AccuracyMatrix):
     """BWT over the last row."""
 
-    higher_is_better = True
     reduce = staticmethod(final_backward_transfer)
 
 
@@ -85,8 +83,6 @@ class Forgetting(AccuracyMatrix):
 
 class ForwardTransfer(AccuracyMatrix):
     """The gain on each task just before it is trained, over the `untrained` network's accuracy on it."""
-
-    higher_is_better = True
 
     def __init__(self, untrained: Sequence[float], **kwargs: Any) -> None:
         super().__init__(len(untrained), **kwargs)

@@ -26,14 +26,8 @@ def build_trainer(options: dict[str, Any], needs_float64: bool) -> Trainer:
         options["plugins"] = [*plugins, LightningEnvironment()]
     try:
         return Trainer(**options)
-    except (MisconfigurationException, ValueError, RuntimeError) as error:
+    except (MisconfigurationException, ValueError, RuntimeError, TypeError) as error:
         raise UsageError(f"trainer: {error}") from error
-    except TypeError as error:
-        if "CPUAccelerator" not in str(error):
-            raise
-        raise UsageError(
-            f"trainer.devices: no GPU is in use, so it counts processes and must be 1 or more, not {devices}"
-        ) from error
 
 
 def inference_trainer(options: Any, needs_float64: bool, precision: str = "32-true") -> Trainer:

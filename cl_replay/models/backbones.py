@@ -2,9 +2,10 @@
 
 import copy
 import math
-import pickle
+import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +23,15 @@ from cl_replay.settings.description import Configurable, import_object
 
 class MissingWeights(UsageError):
     """A backbone cannot be loaded. A run that goes on from a checkpoint does not need it to be."""
+
+
+@contextmanager
+def failing_as(problem: str) -> Iterator[None]:
+    """Turns any error into one line. Libraries have many classes for a failed download or a wrong size."""
+    try:
+        yield
+    except Exception as error:
+        raise MissingWeights(f"{problem}: {textwrap.shorten(str(error) or repr(error), 400)}") from error
 
 
 class Backbone(Configurable, ABC):
@@ -183,16 +193,11 @@ class Imported(Backbone):
 
     def build(self, shape: Sequence[int]) -> nn.Module:
         create = import_object("backbone.path", self.path)
-        try:
+        with failing_as(f"cannot load the backbone {self.path}"):
             module = create(**self.args)
             if self.weights and not self._is_for_checkpoint:
-                module.load_state_dict(torch.load(Path(self.weights).expanduser(), "cpu", weights_only=True))
+                with failing_as("backbone.weights must be a file with its state dict"):
+                    module.load_state_dict(torch.load(Path(self.weights).expanduser(), "cpu", weights_only=True))
             if self.drop:
                 module.set_submodule(self.drop, nn.Identity(), strict=True)
-        except FileNotFoundError as error:
-            raise MissingWeights(f"backbone.weights: there is no file at {error.filename}") from error
-        except (pickle.UnpicklingError, EOFError) as error:
-            raise UsageError(f"backbone.weights: {self.weights} does not hold a plain state dict") from error
-        except (TypeError, AttributeError, RuntimeError) as error:
-            raise UsageError(f"backbone {self.path}: {error}") from error
         return module

@@ -55,7 +55,7 @@ def test_a_checkpoint_outlives_the_file_of_its_initial_weights(npz):
     assert same_weights(fit(model(), tiny_stream(npz), RunFolder(), ckpt_path="run/last.ckpt"), whole)
     assert results("run")["content"] == results("whole")["content"]
     assert same_weights(Classifier.load_from_checkpoint("run/last.ckpt"), whole)
-    with pytest.raises(UsageError, match=r"there is no file at start\.pt"):
+    with pytest.raises(UsageError, match=r"backbone\.weights.*start\.pt"):
         fit(model(), tiny_stream(npz), RunFolder("new"))
     assert not Path("new").exists()
 

@@ -2,10 +2,8 @@
 
 import importlib
 import json
-import textwrap
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,7 +11,7 @@ from PIL import Image
 from torch import Tensor, nn
 
 from cl_replay.errors import require
-from cl_replay.models.backbones import Backbone, MissingWeights
+from cl_replay.models.backbones import Backbone, failing_as
 
 Blueprint = dict[str, Any]
 """All that is needed to build a network again without its files, as JSON."""
@@ -55,15 +53,6 @@ class LibraryBackbone(Backbone):
             module.get_parameter(name).requires_grad_(False)
         module.blueprint = self._blueprint or json.dumps(blueprint)  # type: ignore[assignment]
         return module.train()  # As any other new module is.
-
-
-@contextmanager
-def failing_as(problem: str) -> Iterator[None]:
-    """Turns any error into one line. Libraries have many classes for a failed download or a wrong size."""
-    try:
-        yield
-    except Exception as error:
-        raise MissingWeights(f"{problem}: {textwrap.shorten(str(error) or repr(error), 400)}") from error
 
 
 def import_library(module: str, extra: str = "huggingface") -> Any:

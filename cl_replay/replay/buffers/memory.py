@@ -14,9 +14,6 @@ from cl_replay.replay.buffers.slots import Slots
 from cl_replay.replay.parts.access import Step
 from cl_replay.replay.similarity import Probe
 
-MANY_TASKS = 20
-"""Past this the positions are saved as one tensor, since saving each would slow every checkpoint."""
-
 
 class Memory:
     """The positions that a buffer has kept of each finished task."""
@@ -89,17 +86,14 @@ class Memory:
         self.kept = [slots.kept(task) for task in range(len(self.kept) + 1)]
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"seen": self.seen}
-        if self.slots is not None:
-            state["slots"] = self.slots.state_dict()
-        if len(self.kept) > MANY_TASKS:
-            return {**state, "kept": torch.cat(self.kept), "sizes": self.sizes}
-        return {**state, "kept": [positions.clone() for positions in self.kept]}
+        state = {"seen": self.seen, "kept": [positions.clone() for positions in self.kept]}
+        return state if self.slots is None else state | {"slots": self.slots.state_dict()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.slots is not None:
             require("slots" in state, "this state is not from an online buffer")
             self.slots.load_state_dict(state["slots"])
+        # An earlier release joined the positions of many tasks.
         kept = state["kept"].split(state["sizes"]) if "sizes" in state else state["kept"]
         self.kept = [positions.to("cpu", copy=True) for positions in kept]
         self.seen = state["seen"]

@@ -13,12 +13,10 @@ class OnlineReservoir(OnlineBuffer):
     """A uniform sample of all seen so far, as in "On Tiny Episodic Memories in Continual Learning"."""
 
     def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
-        chances, places = torch.rand(len(labels), generator=rng, dtype=torch.float64).tolist(), list[int]()
-        for before, chance in enumerate(chances, slots.seen):
-            empty = len(slots) + len(places)  # Fewer than were seen, once samples have been removed.
-            place = empty if empty < self.capacity else int(chance * (before + 1))
-            places.append(place if place < self.capacity else NOT_KEPT)
-        return np.array(places, np.int64)
+        chances, rows = torch.rand(len(labels), generator=rng, dtype=torch.float64).numpy(), np.arange(len(labels))
+        empty = len(slots) + rows  # Fewer than were seen, once samples have been removed.
+        places = np.where(empty < self.capacity, empty, chances * (slots.seen + rows + 1)).astype(np.int64)
+        return np.where(places < self.capacity, places, NOT_KEPT)
 
 
 class OnlineClassBalanced(OnlineBuffer):
