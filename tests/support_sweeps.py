@@ -10,7 +10,7 @@ def train_in_this_process(monkeypatch):
     """Returns a list, to which the folder of each run that is started is added."""
     folders = []
 
-    def train(runs, jobs, announce):
+    def train(runs, jobs):
         for run in runs:
             folders.append(run.folder)
             run.folder.mkdir(parents=True, exist_ok=True)

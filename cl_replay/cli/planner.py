@@ -9,18 +9,20 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from more_itertools import always_iterable
 
 from cl_replay import migrations
-from cl_replay.cli.arguments import configs_first
-from cl_replay.errors import UsageError, require
-from cl_replay.experiments.function import resolve_function, settings_of
+from cl_replay.cli.arguments import configs_first, joined
+from cl_replay.common.files import read_yaml_value
+from cl_replay.errors import UsageError, require, require_choice
+from cl_replay.experiments.function import resolve_function
 from cl_replay.experiments.grid import Settings, as_text
-from cl_replay.experiments.identity import Config, Folders, Resolved, ResolvedFit
+from cl_replay.experiments.identity import Folders, Resolved, ResolvedFit
 from cl_replay.experiments.job import Run
-from cl_replay.experiments.runs import TUNING
-from cl_replay.experiments.selection import Choice
-from cl_replay.experiments.sweep import MAX_RUNS, Sweep
-from cl_replay.results.metric_table import METRICS, metrics_for
+from cl_replay.experiments.naming import full_name
+from cl_replay.experiments.runs import TUNING, Choice
+from cl_replay.experiments.sweep import Sweep
+from cl_replay.results.metric_table import metrics_for
 
 
 @dataclass
@@ -48,12 +50,10 @@ class Planner:
     def _runs(self, variants: dict[str, Settings], chosen: dict[Any, Settings], is_tuning: bool) -> list[Run]:
         """The runs of these variants in every condition. They come seed by seed, so that pairs finish early."""
         seeds = self.sweep.tuning_seeds if is_tuning else self.sweep.seeds
-        cells = list(product(self.sweep.conditions, variants))
-        require(len(cells) * len(seeds) <= MAX_RUNS, f"a sweep has at most {MAX_RUNS:,} runs")
         folders, runs = Folders(self.root / TUNING if is_tuning else self.root), []
-        for condition, variant in cells:
+        for condition, variant in product(self.sweep.conditions, variants):
             own = variants[variant] | chosen.get((condition, variant), {})
-            name = " / ".join(filter(None, [condition, variant]))
+            name = full_name(condition, variant)
             label = re.sub(r"[^\w.]+", "-", name).strip("-.")[:60] or "run"
             try:
                 found = self._resolve(name, self.sweep.conditions[condition], own, is_tuning)
@@ -69,7 +69,7 @@ class Planner:
         file = self.sweep.file
         if not file.function:
             return self._resolve_fit(name, [{"config": file.base} | file.set, condition, own], is_tuning)
-        settings = file.set | condition | own | settings_of(self.sweep.flags)
+        settings = file.set | condition | own | _settings_of(self.sweep.flags)
         validation = self.sweep.select.validation if is_tuning else None
         return resolve_function(file.function, self.sweep.path.parent, settings, validation)
 
@@ -81,18 +81,12 @@ class Planner:
         flags = [flag for layer in layers for flag in self._flags(layer)]
         cli = StreamCLI("fit", "", flags + configs_first(self.sweep.flags), in_order=True)
         self._require_sweepable(cli.config)
-        data = cli.config["data"]
-        # Another seed of a RegressionStream draws other samples, and its errors are exact.
-        if is_tuning and data["class_path"] != "cl_replay.data.RegressionStream":
-            require(
-                "init_args.validation" in data, f"select needs a validation split, which {data.class_path} lacks"
-            )
-            data["init_args.validation"] = self.sweep.select.validation
+        model = cli.build("model")  # Bad settings are refused before any run starts.
+        if is_tuning:
+            self._prepare_tuning(cli.config["data"], model)
         config = yaml.safe_load(cli.config_text())
         if self.keeps_earlier_defaults:
             config = migrations.settings(config, replaces_new_defaults=True)
-        if is_tuning:
-            _require_measured(self.sweep.select.metric, config)
         job_type = f"{self.sweep.path.stem} tuning" if is_tuning else self.sweep.path.stem
         config["wandb_args"] = {"group": name, "job_type": job_type} | config["wandb_args"]
 
@@ -100,14 +94,33 @@ class Planner:
             seed_everything(seed, verbose=False)
             return cli.build("data")
 
-        cli.build("model")  # Only to refuse bad settings before any run starts.
         return ResolvedFit(config, build_stream)
+
+    def _prepare_tuning(self, data: Any, model: Any) -> None:
+        """Holds out the validation split, and refuses a metric that the settings rule out."""
+        select, scenario = self.sweep.select, data.get("init_args.scenario")
+        # Another seed of a RegressionStream draws other samples, and its errors are exact.
+        if data.class_path != "cl_replay.data.RegressionStream":
+            require(
+                "init_args.validation" in data, f"select needs a validation split, which {data.class_path} lacks"
+            )
+            data["init_args.validation"] = select.validation
+        require(model.evaluate != "never", "select needs model.evaluate, which is never")
+        measured = [
+            metric.key
+            for metric in metrics_for(model.measure, model.asked_metrics)
+            # If the scenario is unset, the data chooses it.
+            if (not scenario or metric.exists_in(scenario))
+            and (metric.also_takes != "during" or model.evaluate_every)
+        ]
+        if select.metric:
+            require_choice("select.metric, among those that runs with these settings have", select.metric, measured)
 
     def _flags(self, layer: Settings) -> list[str]:
         """Configs come first, so that flags beat them."""
         require("seed_everything" not in layer, "a sweep sets seed_everything itself")
-        configs, flags = layer.get("config") or [], []
-        for name in configs if isinstance(configs, list) else [configs]:
+        flags = []
+        for name in always_iterable(layer.get("config")):
             beside = self.sweep.path.parent / str(name)
             flags.append(f"--config={beside if beside.is_file() else name}")
         return flags + [f"--{key}={as_text(value)}" for key, value in layer.items() if key != "config"]
@@ -141,19 +154,11 @@ def require_distinct(runs: list[Run]) -> None:
         require(folders[first] != folders[second], f"the conditions {first} and {second} come to the same runs")
 
 
-def _require_measured(key: str | None, config: Config) -> None:
-    """Refuses a metric that the settings rule out. A benchmark chooses its own scenario."""
-    model, scenario = config["model"]["init_args"], config["data"]["init_args"].get("scenario")
-    require(model.get("evaluate") != "never", "select needs model.evaluate, which is never")
-    asked = dict.fromkeys(re.findall(r"\w+", str(model.get("metrics") or "")), True)
-    measured = [
-        metric.key
-        for metric in (*metrics_for("accuracy", asked), *METRICS["error"])
-        if (not scenario or metric.exists_in(scenario))
-        and (metric.also_takes != "during" or model.get("evaluate_every"))
-    ]
-    require(
-        key in (None, *measured),
-        f"select.metric: with this data.scenario, model.metrics and model.evaluate_every, runs do not measure "
-        f"{key}. Choose from {', '.join(measured)}",
-    )
+def _settings_of(flags: list[str]) -> Settings:
+    """A function's arguments, from the command's flags."""
+    settings = {}
+    for flag in joined(flags):
+        require(re.match("--[^=]+=", flag), f"give a function's settings as --name value: {flag}")
+        name, value = flag[2:].split("=", 1)
+        settings[name] = read_yaml_value(value)
+    return settings

@@ -3,14 +3,14 @@
 import argparse
 import re
 import sys
-from dataclasses import replace
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cl_replay.common.files import atomic_file
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.runs import find_runs
-from cl_replay.experiments.statistics import Report, compare, only
+from cl_replay.experiments.statistics import Report, compare
 from cl_replay.reporting import tables
 from cl_replay.reporting.layout import Style
 
@@ -25,7 +25,7 @@ NOTHING_TO_PLOT = "there is nothing to plot, since no run has finished"
 def report(arguments: list[str]) -> None:
     args = _report_parser().parse_args(arguments)
     form = args.format or (FORMATS.get(args.output.suffix.lower(), "") if args.output else "terminal")
-    style = Style(args.columns, args.side_by_side, args.bold, args.caption, args.label, args.detect, args.classes)
+    style = Style(**{field.name: getattr(args, field.name) for field in fields(Style)})
     require(form, f"--output must end in {', '.join(FORMATS)}, or give --format")
     require(args.output or form != "pdf", "a PDF needs --output")
     require(
@@ -41,9 +41,7 @@ def report(arguments: list[str]) -> None:
         not args.x or args.figures or form in ("pdf", "html"),
         "--x draws a plot: add --figures FOLDER, or an --output that ends in .pdf or .html",
     )
-    found = compare(find_runs(args.folders), args.baseline)
-    if args.only:
-        found = only(found, args.only)
+    found = compare(find_runs(args.folders), args.baseline, args.only)
     by_setting = None
     if args.x:
         from cl_replay.reporting.by_setting import against_setting
@@ -54,7 +52,7 @@ def report(arguments: list[str]) -> None:
     if form == "pdf":
         _save_pdf(found, by_setting, args.output)
     else:
-        text = _text(form, replace(found, notes=[], choices=[]) if args.table_only else found, style, by_setting)
+        text = _text(form, Report(found.comparisons, []) if args.table_only else found, style, by_setting)
         if args.output:
             _save(args.output, text.encode())
         else:
@@ -69,7 +67,7 @@ def _report_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("folders", type=_path, nargs="+", help="sweeps, runs, or folders that hold them")
     add("--baseline", help="the variant to compare with (the sweep's, or Concurrent, or the first)")
-    add("--only", nargs="+", metavar="VARIANT", help="show only these, and the baseline")
+    add("--only", nargs="+", default=[], metavar="VARIANT", help="show only these, and the baseline")
     add("--format", choices=FORMATS.values(), help="by default, that of --output's ending")
     add("--output", type=_path, help=f"a file ending in {', '.join(FORMATS)}")
     add = parser.add_argument_group("the table").add_argument

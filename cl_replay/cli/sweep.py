@@ -2,7 +2,6 @@
 
 import argparse
 import sys
-from functools import partial
 from pathlib import Path
 
 from cl_replay.cli.planner import Planner, require_distinct
@@ -13,7 +12,7 @@ from cl_replay.errors import require
 from cl_replay.experiments import slurm
 from cl_replay.experiments.identity import decisive, require_unchanged
 from cl_replay.experiments.job import Run
-from cl_replay.experiments.naming import distinguishing, flatten_parts
+from cl_replay.experiments.naming import distinguishing, flatten
 from cl_replay.experiments.runs import (
     MANIFEST,
     MANIFEST_FORMAT,
@@ -30,8 +29,6 @@ from cl_replay.reporting.layout import Style
 from cl_replay.reporting.tables import as_terminal
 from cl_replay.results.file import RESULTS
 from cl_replay.settings.description import describe
-
-announce = partial(print, flush=True)
 
 
 def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
@@ -56,32 +53,33 @@ def sweep(arguments: list[str], columns: list[str] | None = None) -> None:
             runs = planner.reported_runs(choose(spec, tuning))
         return _list(runs, "")
 
+    def start(due: list[Run], of: str) -> None:
+        print(f"{len(due)} of {of} to do, in {root}", flush=True)
+        if args.slurm:
+            slurm.submit(due, root, spec.file.slurm)
+        else:
+            run_locally(due, args.jobs)
+
     # From here on, a report shows no run that was chosen under earlier settings.
     (root / SELECTION).unlink(missing_ok=True)
     _write_manifest(root, runs, spec.baseline)
     if tuning:
         _write_manifest(root / TUNING, tuning, tuning[0].variant)
         if due and not args.tuning_is_over:
-            announce(f"{len(due)} of {len(tuning)} tuning runs to do, in {root / TUNING}")
+            start(due, f"{len(tuning)} tuning runs")
             if args.slurm:
-                announce(slurm.submit(due, root, spec.file.slurm))
-                slurm.submit_after(due, root, spec.file.slurm, ["sweep", *arguments, "--tuning_is_over"])
-                return announce("A further job will choose, and submit the chosen runs.")
-            run_locally(due, args.jobs, announce)
+                return slurm.submit_after(due, root, spec.file.slurm, ["sweep", *arguments, "--tuning_is_over"])
         require_unchanged({file: stamp for run in tuning for file, stamp in run.stamps.items()})
         choices = choose(spec, tuning)
         runs = planner.reported_runs(choices)
         _write_manifest(root, runs, spec.baseline)
         write_json(root / SELECTION, {"format": SELECTION_FORMAT, "choices": describe(choices)})
 
-    due = _due(runs, "finished")
-    announce(f"{len(due)} of {len(runs)} runs to do, in {root}")
-    if args.slurm:
-        return announce(slurm.submit(due, root, spec.file.slurm))
-    run_locally(due, args.jobs, announce)
-    print(f"\n{as_terminal(compare(find_runs([root])), Style(columns))}", end="")
-    if failed := _due(due, "finished"):
-        sys.exit(f"error: {len(failed)} of {len(due)} runs did not finish. The same command tries them again.")
+    start(due := _due(runs, "finished"), f"{len(runs)} runs")
+    if not args.slurm:
+        print(f"\n{as_terminal(compare(find_runs([root])), Style(columns))}", end="")
+        if failed := _due(due, "finished"):
+            sys.exit(f"error: {len(failed)} of {len(due)} runs did not finish. The same command tries them again.")
 
 
 def demo(arguments: list[str]) -> None:
@@ -126,6 +124,6 @@ def _write_manifest(folder: Path, runs: list[Run], baseline: str) -> None:
 def _list(runs: list[Run], prefix: str) -> None:
     """A line for each run, with the settings that it has set and that are not the same in all."""
     settings = [run.config["settings"] if "function" in run.config else decisive(run.config) for run in runs]
-    for run, differing in zip(runs, distinguishing(list(map(flatten_parts, settings))), strict=True):
+    for run, differing in zip(runs, distinguishing(list(map(flatten, settings))), strict=True):
         own = " ".join(f"{key}={value}" for key, value in differing.items() if value is not None)
         print(f"{run.state:<11} {prefix}{run.name}  {own}  ({run.folder.name})")

@@ -1,6 +1,6 @@
 """The built-in parts whose numbers a release has corrected, so that older runs of them may have to be repeated."""
 
-from cl_replay.experiments.naming import flatten_parts
+from cl_replay.experiments.naming import flatten
 from cl_replay.results.file import Results
 
 # The `revision` in results.json that brought a correction, a setting, and the value of it that was affected.
@@ -15,7 +15,7 @@ CORRECTIONS = [
 
 def corrected_since(results: Results) -> list[str]:
     """What a run used that has been corrected since it was trained."""
-    settings = flatten_parts(results["settings"])
+    settings = flatten(results["settings"])
     return [
         value
         for revision, name, value in CORRECTIONS

@@ -36,7 +36,7 @@ class Estimate:
         if count < 2:
             return cls(values, values[0] if values else math.nan)
         mean, deviation = float(np.mean(values)), float(np.std(values, ddof=1))
-        noise = ROUNDING * max(scale, abs(mean))
+        noise = ROUNDING * np.fmax(scale, abs(mean))
         mean, deviation = (0.0 if abs(x) < noise else x for x in (mean, deviation))
         error = deviation / math.sqrt(count)
         p = 2 * stdtr(count - 1, -abs(mean) / error) if error else math.nan

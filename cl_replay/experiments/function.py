@@ -5,7 +5,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cl_replay.common.files import read_yaml_value
 from cl_replay.errors import UsageError, require
 from cl_replay.experiments.grid import Settings
 from cl_replay.experiments.identity import Config, Resolved
@@ -33,17 +32,6 @@ def resolve_function(name: str, home: Path, settings: Settings, validation: floa
     except TypeError as error:
         raise UsageError(f"{name}(seed=, folder=, **settings) cannot be called: {error}") from error
     return Resolved(config | {"settings": settings}, settings, function=function)
-
-
-def settings_of(flags: list[str]) -> Settings:
-    """From `--name value` or `--name=value`."""
-    settings, words = {}, iter(flags)
-    for word in words:
-        name, equals, given = word.partition("=")
-        value = given if equals else next(words, None)
-        require(name.startswith("--") and value is not None, f"give a function's settings as --name value: {word}")
-        settings[name[2:]] = read_yaml_value(str(value))
-    return settings
 
 
 def call_function(config: Config, seed: int, folder: Path) -> None:

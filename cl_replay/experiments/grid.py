@@ -7,14 +7,13 @@ import re
 from typing import Any
 
 from cl_replay.errors import require
+from cl_replay.experiments.naming import WHOLE
 
 MAX_POINTS = 1000
 Settings = dict[str, Any]
 """Values by their flags. A point of a grid is one too."""
 Grid = dict[str, list[Any]]
 """The values to try for each flag."""
-WHOLE = ("corruptions", "args")
-"""A mapping under such a name is one value: a later one replaces it, and is not merged into it."""
 
 
 def points(grid: Grid) -> list[Settings]:
@@ -37,12 +36,12 @@ def point_name(variant: str, point: Settings) -> str:
 def edges(grid: Grid, point: Settings) -> dict[str, str]:
     """The flags whose number is the `lowest` or the `highest` tried. Nothing lies below a lowest of 0."""
     found = {}
-    for flag, values in grid.items():
-        numbers = [value for value in values if type(value) in (int, float)]
-        if len(numbers) > 1 and point[flag] == max(numbers):
-            found[flag] = "highest"
-        elif len(numbers) > 1 and point[flag] == min(numbers) != 0:
-            found[flag] = "lowest"
+    for flag, chosen in point.items():
+        match sorted(value for value in grid[flag] if type(value) in (int, float)):
+            case [_, *_, highest] if chosen == highest:
+                found[flag] = "highest"
+            case [lowest, _, *_] if chosen == lowest != 0:
+                found[flag] = "lowest"
     return found
 
 

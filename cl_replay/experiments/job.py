@@ -20,6 +20,7 @@ from cl_replay.common.files import write_text
 from cl_replay.errors import DivergedError
 from cl_replay.experiments.function import call_function
 from cl_replay.experiments.identity import Config, Stamps, require_unchanged
+from cl_replay.experiments.naming import full_name
 from cl_replay.experiments.runs import DIVERGED, LOG, state_of
 
 
@@ -34,7 +35,7 @@ class Run:
 
     @property
     def name(self) -> str:
-        return " / ".join(filter(None, [self.condition, self.variant, f"seed {self.seed}"]))
+        return full_name(self.condition, self.variant, f"seed {self.seed}")
 
     @property
     def state(self) -> str:

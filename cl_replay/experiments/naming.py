@@ -1,5 +1,6 @@
 """Telling runs apart by the settings in which they differ."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,24 +9,27 @@ from more_itertools import all_equal
 from cl_replay.migrations import ADDED_DEFAULTS
 
 Flat = dict[str, Any]
+WHOLE = ("corruptions", "args")
+"""A mapping under such a name is one value: a later one replaces it, and is not merged into it."""
 
 
-def flatten(value: Any, name: str) -> Flat:
+def full_name(*parts: str) -> str:
+    """Joins the names of a sweep, a condition, a variant and so on. Empty ones are left out."""
+    return " / ".join(filter(None, parts))
+
+
+def flatten(value: Any, name: str = "") -> Flat:
     """Described settings or a config, by the dotted names of their flags. A class is given by its name."""
-    if isinstance(value, dict) and "class_path" in value:
-        path = value["class_path"]
-        own = {name: path.rpartition(".")[2] if path.startswith("cl_replay.") else path}
-        return own | flatten(value.get("init_args") or {}, name)
-    if isinstance(value, dict) and "object" not in value and not name.endswith(("corruptions", "_args", ".args")):
-        return {key: x for part, item in value.items() for key, x in flatten(item, f"{name}.{part}").items()}
-    if isinstance(value, list) and value and isinstance(value[0], dict) and "class_path" in value[0]:
-        flat = flatten(dict(enumerate(value)), name)
-        return {name: " + ".join(str(flat.pop(f"{name}.{number}", "?")) for number in range(len(value)))} | flat
+    match value:
+        case {"class_path": path}:
+            return {name: re.sub(r"^cl_replay\.(.*\.)?", "", path)} | flatten(value.get("init_args") or {}, name)
+        case [{"class_path": _}, *_]:
+            flat = flatten(dict(enumerate(value)), name)
+            return {name: " + ".join(str(flat.pop(f"{name}.{n}", "?")) for n in range(len(value)))} | flat
+        case dict() if "object" not in value and not name.endswith(WHOLE):
+            parts = (flatten(item, f"{name}.{part}".lstrip(".")) for part, item in value.items())
+            return {key: x for part in parts for key, x in part.items()}
     return {name: value}
-
-
-def flatten_parts(parts: dict[str, Any]) -> Flat:
-    return {key: x for name, part in parts.items() for key, x in flatten(part, name).items()}
 
 
 def varying(flats: Sequence[Flat]) -> list[str]:
@@ -57,19 +61,21 @@ def _owner(flat: Flat, name: str) -> str | None:
 
 def flatten_results(results: dict[str, Any]) -> Flat:
     """All that decided a run, apart from its seed."""
-    flat: Flat = {"forks": [fork["at_task"] for fork in results.get("forks", [])]}
-    flat |= flatten_parts({part: results["settings"][part] for part in ("model", "data", "trainer")})
-    flat |= {name: value for name, value in ADDED_DEFAULTS.items() if name not in flat}
-    flat["processes"] = results.get("processes", 1)
+    flat: Flat = {
+        "forks": [fork["at_task"] for fork in results.get("forks", [])],
+        "model": "own code",  # The settings of a `Scorecard` name no class.
+        "processes": results.get("processes", 1),
+        **ADDED_DEFAULTS,
+        **flatten(results["settings"]),
+    }
     flat |= {f"{name} content": digest for name, digest in results.get("content", {}).items()}
     for number, parent in enumerate(results.get("before_forks", [])):
         flat |= flatten(parent["model"], f"parent{number}")
         flat |= {f"parent{number} {name} content": digest for name, digest in parent["content"].items()}
-    if results.get("source_fingerprint"):
-        flat["data content"] = results["source_fingerprint"]
+    if fingerprint := results.get("source_fingerprint"):
+        flat["data content"] = fingerprint
     elif summary := results.get("data_summary"):
         flat["data size"] = summary["used"]["tasks"], summary["splits"]["train"]["samples"]
     if flat["data.seed"] == results["seed"]:
         flat["data.seed"] = "the run's"
-    seeds = {"model.seed", "data.run", *(f"parent{number}.seed" for number in range(len(flat["forks"])))}
-    return {key: value for key, value in flat.items() if key not in seeds}
+    return {name: x for name, x in flat.items() if not re.fullmatch(r"(model|parent\d+)\.seed|data\.run", name)}

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -39,13 +38,13 @@ class SlurmJob:
         return DelayedSubmission(self, run)
 
 
-def submit(runs: list[Run], root: Path, settings: dict[str, Any]) -> str:
-    """Submits the runs that are not in the queue as one array, and says how many they are."""
+def submit(runs: list[Run], root: Path, settings: dict[str, Any]) -> None:
+    """Submits the runs that are not in the queue as one array."""
     queued = _queued()
     due = {run.folder: run for run in runs if _job_of(run.folder) not in queued}
     if due:
         _submit(root, settings, SlurmJob(), due)
-    return f"Submitted {len(due)} runs; {len(runs) - len(due)} were in the queue already."
+    print(f"Submitted {len(due)} runs; {len(runs) - len(due)} were in the queue already.")
 
 
 def submit_after(runs: list[Run], root: Path, settings: dict[str, Any], arguments: list[str]) -> None:
@@ -56,6 +55,7 @@ def submit_after(runs: list[Run], root: Path, settings: dict[str, Any], argument
     arrays = {job.partition("_")[0] for run in runs if (job := _job_of(run.folder)) in queued}
     after = {"dependency": f"afterany:{':'.join(arrays)}"} if arrays else {}
     _submit(root, settings | after, _command, {root: arguments})
+    print("A further job will choose, and submit the chosen runs.")
 
 
 def _command(arguments: list[str]) -> None:
@@ -81,7 +81,6 @@ def _submit(root: Path, settings: dict[str, Any], job: Callable[[Any], None], in
 
 
 def _queued() -> set[str]:
-    require(shutil.which("sbatch") and shutil.which("squeue"), "--slurm needs sbatch and squeue on the PATH")
     command = ["squeue", "--me", "--array", "--noheader", "--format=%i"]
     queue = subprocess.run(command, capture_output=True, text=True)
     require(queue.returncode == 0, f"squeue failed: {queue.stderr}")

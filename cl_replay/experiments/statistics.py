@@ -2,19 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from more_itertools import map_reduce
+from more_itertools import all_equal, map_reduce
 
 from cl_replay.errors import require_choice
 from cl_replay.experiments.corrections import corrected_since
 from cl_replay.experiments.estimates import Estimate, holm
-from cl_replay.experiments.naming import flatten, flatten_parts, varying
-from cl_replay.experiments.runs import Found, Record, has_diverged
+from cl_replay.experiments.naming import flatten, full_name, varying
+from cl_replay.experiments.runs import Choice, Found, Record, state_of
 from cl_replay.results.file import Results
 from cl_replay.results.metric_table import Metric, metrics_of
 
@@ -55,6 +55,7 @@ class Variant:
     """By seed. Each also says how many `tasks` it has, and how many samples it `kept` (None if it read none)."""
     estimates: dict[str, Estimate]
     """For each metric and each cost."""
+    choice: Choice | None
     differences: dict[str, Estimate] = field(default_factory=dict)
     """For each metric. They have no values if this is the baseline, or cannot be compared with it."""
     is_comparable: bool = True
@@ -84,38 +85,22 @@ class Comparison:
 class Report:
     comparisons: list[Comparison]
     notes: list[str]
-    choices: list[dict[str, Any]]
-    """What `select` tried and chose for each variant."""
 
 
-def compare(found: Found, baseline: str | None = None) -> Report:
+def compare(found: Found, baseline: str | None = None, only: Sequence[str] = ()) -> Report:
+    """With `only`, the report has those variants and the baseline. Holm's correction stays that over all."""
     records = [row for record in found.records for row in _rows_of(record)]
-    if baseline is not None:
-        require_choice("--baseline", baseline, dict.fromkeys(record.variant for record in records))
-    report = Report([], [*found.problems, *_doubts_of_choices(found.choices)], found.choices)
+    for name in filter(None, [baseline, *only]):
+        require_choice("--baseline or --only", name, dict.fromkeys(record.variant for record in records))
+    report = Report([], list(found.problems))
     for condition, own in map_reduce(records, attrgetter("condition")).items():
         notes: list[str] = []
-        preferred = [baseline] if baseline else [found.baseline, "Concurrent", own[0].variant]
-        report.comparisons.append(_compare_variants(condition, own, preferred, notes))
-        report.notes += [f"{condition} / {note}" if condition else note for note in notes]
-    runs = [run for comparison in report.comparisons for run in comparison.runs]
-    devices = [{"device": run["device"]} for run in runs if run.get("device")]
-    if mixed := varying([*devices, *(run.get("versions", {}) for run in runs)]):
-        report.notes.append(
-            f"These runs did not all use the same device and versions: they differ in {', '.join(mixed)}."
-        )
+        comparison = _compare_variants(found, condition, own, baseline, notes)
+        if only:
+            comparison.variants = [v for v in comparison.variants if v.name in (*only, comparison.baseline)]
+        report.comparisons.append(comparison)
+        report.notes += [full_name(condition, note) for note in notes]
     return report
-
-
-def only(report: Report, names: list[str]) -> Report:
-    """These variants and the baseline. Holm's correction stays that over all which were tested."""
-    known = dict.fromkeys(variant.name for each in report.comparisons for variant in each.variants)
-    for name in names:
-        require_choice("--only", name, known)
-    for each in report.comparisons:
-        each.variants = [variant for variant in each.variants if variant.name in (*names, each.baseline)]
-    choices = [each for each in report.choices if each["variant"] in (*names, report.comparisons[0].baseline)]
-    return Report([each for each in report.comparisons if each.variants], report.notes, choices)
 
 
 def value(results: Results, metric: Metric | Quantity) -> float:
@@ -126,137 +111,131 @@ def value(results: Results, metric: Metric | Quantity) -> float:
     return math.nan if stored is None else stored
 
 
-def _doubts_of_choices(choices: list[dict[str, Any]]) -> Iterator[str]:
-    for choice in choices:
-        name = " / ".join(filter(None, [choice["condition"], choice["variant"]]))
-        if choice.get("evaluated_on") == "test":
-            yield f"{name}: It was tuned on test data, since its function held none out: give that a `validation`."
-        if choice["is_tie"]:
-            yield f"{name}: Every point scored the same, so the grid may have no effect on this variant."
-        for flag, edge in choice["edges"].items():
-            chosen = choice["tried"][choice["chosen"]]["settings"][flag]
-            yield f"{name}: The chosen {flag}, {chosen}, is the {edge} tried. A better one may lie beyond."
-
-
-def _rows_of(record: Record) -> list[Record]:
+def _rows_of(record: Record) -> Iterator[Record]:
     """A run, and then each of its further readouts as a variant of its own."""
-    if record.results is None:
-        return [record]
-    run: Results = record.results | {
-        "tasks": len(record.results["matrix"]),
-        "kept": sum(record.results.get("memory") or []),
-    }
+    if not (run := record.results):
+        yield record
+        return
+    run = run | {"tasks": len(run["matrix"]), "kept": sum(run.get("memory") or [])}
     if _never_reads_its_buffer(run):
         run |= {"kept": None, "memory_bytes": 0}
-    rows = [replace(record, results=run)]
-    if run.get("readouts"):
-        (first, _), *further = run["readouts"].items()
-        run["notes"] = [*run["notes"], f"The row with no readout in brackets is by {first}."]
-        for name, own in further:
-            results = run | own | {"readout": name, "notes": [], "during": [], "per_class": []}
-            rows.append(replace(record, variant=f"{record.variant} ({name})", results=results))
-    return rows
+    yield replace(record, results=run)
+    for name, own in list(run.get("readouts", {}).items())[1:]:
+        results = run | own | {"notes": [], "during": [], "per_class": []}
+        yield replace(record, variant=f"{record.variant} ({name})", results=results)
 
 
 def _never_reads_its_buffer(run: Results) -> bool:
-    settings = flatten(run["settings"].get("model"), "model")
+    settings = flatten(run["settings"])
     has_parent = run.get("forks") or run.get("inherited_tasks")
     return not has_parent and all(settings.get(name) == plain for name, plain in NO_REPLAY.items())
 
 
-def _compare_variants(condition: str, records: list[Record], preferred: list[Any], notes: list[str]) -> Comparison:
+def _compare_variants(
+    found: Found, condition: str, records: list[Record], baseline: str | None, notes: list[str]
+) -> Comparison:
+    by_name = map_reduce(records, attrgetter("variant"))
+    if not baseline:
+        baseline = str(next(name for name in (found.baseline, "Concurrent", *by_name) if name in by_name))
+    by_name.setdefault(baseline, [])  # If this condition lacks it, all of its seeds are missing.
     readable = [record.results for record in records if record.results]
     measure = readable[0]["measure"] if readable else "accuracy"
     metrics = metrics_of([run for run in readable if run["measure"] == measure])
     measured: list[Metric | Quantity] = [*metrics, *COSTS.values()]
     variants = {}
-    for name, own in map_reduce(records, attrgetter("variant")).items():
-        runs = _usable_runs(own, {record.seed for record in records}, measure, notes)
+    for name, own in by_name.items():
+        runs = _usable_runs(name, own, {record.seed for record in records}, measure, notes)
         estimates = {x.key: Estimate.of([value(run, x) for run in runs.values()]) for x in measured}
-        variants[name] = Variant(name, runs, estimates)
-    baseline = next((name for name in preferred if name in variants), "")
-    if not baseline:
-        notes.append(f"There is no variant {preferred[0]} to compare with.")
+        variants[name] = Variant(name, runs, estimates, found.choices.get((condition, name)))
     for name, variant in variants.items():
-        pairs = _pairs(variant, variants[baseline], notes) if baseline and name != baseline else []
-        # Every metric inherits the rounding of the matrix's cells, however small it is itself.
-        scale = max((abs(x or 0) for _, base in pairs for x in base["matrix"][-1]), default=0)
-        variant.differences = {
-            m.key: Estimate.of([value(a, m) - value(b, m) for a, b in pairs], scale) for m in metrics
-        }
-        if variant.differences[metrics[0].key].deviation == 0:
-            notes.append(
-                f"{name}: Every seed differs from {baseline} by the same {metrics[0].label}, so there is no "
-                "spread to test against, and the interval means nothing."
-            )
+        doubts = [*_doubts_of_choice(variant.choice), *_subtract(variant, variants[baseline], metrics)]
+        notes += [f"{name}: {doubt}" for doubt in doubts]
     for metric in metrics:
         holm(variant.differences[metric.key] for variant in variants.values())
+    if mixed := varying([{"device": run.get("device"), **run.get("versions", {})} for run in readable]):
+        notes.append(f"These runs did not all use the same device and versions: they differ in {', '.join(mixed)}.")
     return Comparison(condition, measure, baseline, list(variants.values()), metrics)
 
 
-def _usable_runs(records: list[Record], seeds: set[int], measure: str, notes: list[str]) -> dict[int, Results]:
+def _usable_runs(
+    name: str, records: list[Record], seeds: set[int], measure: str, notes: list[str]
+) -> dict[int, Results]:
     """One variant's runs by their seeds. Notes name those that are missing, left out or in doubt."""
     runs: dict[int, Results] = {}
     remarks = defaultdict(list)
     for record in records:
-        if (run := record.results) is None:
+        if not (run := record.results):
             continue
-        reason = _reason_to_leave_out(record, run, runs, measure)
-        for remark in [reason] if reason else _doubts(run, list(runs.values())):
-            remarks[remark].append(record.seed)
-        if not reason:
+        if reason := _reason_to_leave_out(record, run, runs, measure):
+            remarks[reason].append(record.seed)
+        else:
             runs[record.seed] = run
+            for doubt in _doubts_of_run(run, runs):
+                remarks[doubt].append(record.seed)
     if missing := seeds - {record.seed for record in records if record.results}:
         remarks["Missing."] = sorted(missing)
     for remark, which in remarks.items():
-        notes.append(f"{records[0].variant}, seed{'s' if which[1:] else ''} {', '.join(map(str, which))}: {remark}")
+        notes.append(f"{name}, seed{'s' if which[1:] else ''} {', '.join(map(str, which))}: {remark}")
     return dict(sorted(runs.items()))
 
 
 def _reason_to_leave_out(record: Record, run: Results, earlier: dict[int, Results], measure: str) -> str | None:
     if not run["complete"]:
         diverged = "Diverged, and left out, which flatters the mean of the other seeds."
-        return diverged if has_diverged(record.folder) else "Unfinished, and left out."
+        return diverged if state_of(record.folder) == "diverged" else "Unfinished, and left out."
     if run["measure"] != measure:
         return f"Not comparable, and left out: it measures {run['measure']}, not {measure}."
     if record.seed in earlier:
         return "Run more than once; only the first counts."
     for key, what in (("source_fingerprint", "data"), ("content", "code")):
-        if key in run and any(other.get(key, run[key]) != run[key] for other in earlier.values()):
+        if not all_equal(each[key] for each in (run, *earlier.values()) if key in each):
             return f"Left out: its {what} differs from that of the earlier seeds."
     return None
 
 
-def _doubts(run: Results, earlier: list[Results]) -> Iterator[str]:
+def _doubts_of_run(run: Results, seeds: dict[int, Results]) -> Iterator[str]:
     yield from run.get("notes", [])
-    if None in run["matrix"][-1]:
-        yield "Not evaluated on every task."
     for part in corrected_since(run):
         yield f"From before a correction to {part}. The manual's 'Runs to repeat' says whether to train it again."
-    if any(("content" in run) != ("content" in other) for other in earlier):
-        yield "Only some seeds record their data's and their code's content, so a change would go unnoticed."
-    is_object = isinstance(flatten_parts(run["settings"]).get("data.benchmark"), dict)
-    if is_object and any(other.get("data_fingerprint") != run.get("data_fingerprint") for other in earlier):
+    is_object = isinstance(flatten(run["settings"]).get("data.benchmark"), dict)
+    if is_object and not all_equal(each.get("data_fingerprint") for each in seeds.values()):
         yield "Its benchmark object holds other data than the earlier seeds', and may differ in more than its seed."
 
 
-def _pairs(variant: Variant, base: Variant, notes: list[str]) -> list[tuple[Results, Results]]:
-    """The two variants' runs for each seed that both have, or none if they cannot be compared."""
-    pairs = [(run, base.runs[seed]) for seed, run in variant.runs.items() if seed in base.runs]
+def _doubts_of_choice(choice: Choice | None) -> Iterator[str]:
+    if not choice:
+        return
+    if choice.get("evaluated_on") == "test":
+        yield "It was tuned on test data. To hold out other data, set select.validation."
+    if choice["is_tie"]:
+        yield "Every point scored the same, so the grid may have no effect on this variant."
+    for flag, edge in choice["edges"].items():
+        chosen = choice["tried"][choice["chosen"]]["settings"][flag]
+        yield f"The chosen {flag}, {chosen}, is the {edge} tried. A better one may lie beyond."
 
-    def differ(key: str) -> bool:
-        return any(a.get(key) != b.get(key) for a, b in pairs)
 
-    if reasons := list(filter(differ, QUESTION)):
-        notes.append(f"{variant.name}: Not comparable with {base.name}: they differ in {', '.join(reasons)}.")
-        variant.is_comparable = False
-        return []
-    if differ("data_fingerprint"):
-        notes.append(f"{variant.name}: Its data differs from that of {base.name}, so the difference includes that.")
+def _subtract(variant: Variant, base: Variant, metrics: list[Metric]) -> Iterator[str]:
+    """Sets the variant's differences from the baseline, over the seeds that both have. Yields doubts of them."""
+    pairs = [
+        (run, base.runs[seed]) for seed, run in variant.runs.items() if seed in base.runs and variant is not base
+    ]
+    if reasons := [key for key in QUESTION if any(a.get(key) != b.get(key) for a, b in pairs)]:
+        yield f"Not comparable with {base.name}: they differ in {', '.join(reasons)}."
+        variant.is_comparable, pairs = False, []
+    if any(a.get("data_fingerprint") != b.get("data_fingerprint") for a, b in pairs):
+        yield f"Its data differs from that of {base.name}, so the difference includes that."
     for a, b in pairs:
         if a["kept"] and b["kept"] and a["kept"] != b["kept"]:
-            notes.append(f"{variant.name}: It keeps {a['kept']:,} samples, and {base.name} {b['kept']:,}.")
+            yield f"It keeps {a['kept']:,} samples, and {base.name} {b['kept']:,}."
             break
-    if len(pairs) < 2 and variant.runs and base.runs:
-        notes.append(f"{variant.name}: An interval needs two or more seeds in common with {base.name}.")
-    return pairs
+    # Every metric inherits the rounding of the matrix's cells, which are about as large as the score.
+    score = metrics[0]
+    scale = abs(base.estimates[score.key].mean)
+    variant.differences = {
+        m.key: Estimate.of([value(a, m) - value(b, m) for a, b in pairs], scale) for m in metrics
+    }
+    if variant.differences[score.key].deviation == 0:
+        yield (
+            f"Every seed differs from {base.name} by the same {score.label}, so there is no spread to test "
+            "against, and the interval means nothing."
+        )

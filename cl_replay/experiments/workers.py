@@ -4,27 +4,23 @@ import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
 from multiprocessing.connection import wait
 from typing import Any
 
 import torch
 
-from cl_replay.errors import require
 from cl_replay.experiments.job import Run
 
-LEAST_GPU_BYTES = 2**30
-"""For a process's CUDA context, its libraries and a small network."""
 # On macOS, system libraries crash in a forked process.
 START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 
 
-def run_locally(runs: list[Run], jobs: int, announce: Callable[[str], None]) -> None:
+def run_locally(runs: list[Run], jobs: int) -> None:
     """Gives each run a process of its own, so that a crash leaves the others."""
     multiprocessing.set_forkserver_preload(["cl_replay.cli.preload"])
     if jobs > 1:
         _divide_cores_and_memory(jobs)
-    waiting, running, free_gpus = list(runs), dict[Any, Any](), _gpus_in_turn(jobs, runs)
+    waiting, running, free_gpus = list(runs), dict[Any, Any](), _gpus_in_turn(jobs)
     previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     try:
         for count in range(1, len(runs) + 1):
@@ -39,12 +35,12 @@ def run_locally(runs: list[Run], jobs: int, announce: Callable[[str], None]) -> 
             outcome = "finished" if run.state == "finished" else f"FAILED: {run.failure(process.exitcode)}"
             if "out of memory" in outcome and jobs > 1:
                 outcome += f". {jobs} runs share this machine: lower --jobs, and run this again"
-            announce(f"[{count}/{len(runs)}] {run.name}: {outcome}")
+            print(f"[{count}/{len(runs)}] {run.name}: {outcome}", flush=True)
     finally:
         signal.signal(signal.SIGTERM, previous)
         for process, run, _ in running.values():
             process.terminate()  # It saves a checkpoint, and Python waits for it before it exits.
-            announce(f"Stopping {run.name}. The same command carries on.")
+            print(f"Stopping {run.name}. The same command carries on.")
 
 
 def _divide_cores_and_memory(jobs: int) -> None:
@@ -56,22 +52,12 @@ def _divide_cores_and_memory(jobs: int) -> None:
     os.environ.setdefault("CL_REPLAY_MEMORY_MB", str(memory_budget() // jobs // 2**20))
 
 
-def _gpus_in_turn(jobs: int, runs: list[Run]) -> list[str]:
+def _gpus_in_turn(jobs: int) -> list[str]:
     """Each job's GPU as `CUDA_VISIBLE_DEVICES` names it, or "" if there is no need to give it one."""
     count, named = torch.cuda.device_count(), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if jobs == 1 or not count or not any(map(_takes_any_gpu, runs)):
+    if jobs == 1 or not count:
         return [""] * jobs
-    gpus = named.replace(" ", "").split(",") if named else list(map(str, range(count)))
-    given = [gpus[job % count] for job in range(jobs)]
-    for number, gpu in enumerate(gpus[:count]):
-        if (sharing := given.count(gpu)) > 1:
-            free = torch.cuda.mem_get_info(number)[0]
-            require(
-                sharing * LEAST_GPU_BYTES <= free,
-                f"--jobs {jobs} puts {sharing} runs on GPU {gpu}, whose {free / 2**30:.1f} GiB of free memory "
-                f"hold at most {max(1, free // LEAST_GPU_BYTES)}: lower it",
-            )
-    return given
+    return [named.split(",")[job % count].strip() if named else str(job % count) for job in range(jobs)]
 
 
 def _takes_any_gpu(run: Run) -> bool:

@@ -67,7 +67,7 @@ def columns_of(comparison: Comparison, bold: bool, detect: float | None) -> dict
 
 def usual_columns(comparison: Comparison, columns: dict[str, Column], everything: bool) -> list[str]:
     """The score and its difference come first, then other metrics and the costs. Empty columns are left out."""
-    score, *others = (metric for metric in comparison.metrics if _is_shown(metric, comparison))
+    score, others = comparison.metrics[0], [x for x in comparison.metrics[1:] if _is_shown(x, comparison)]
     names = ["seeds", score.key, f"delta_{score.key}"]
     if any(pairs not in (EMPTY, columns["seeds"].cells[name]) for name, pairs in columns["pairs"].cells.items()):
         names.append("pairs")

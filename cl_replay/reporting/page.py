@@ -11,7 +11,7 @@ from matplotlib.colors import Normalize
 
 from cl_replay.experiments.statistics import Comparison, Report, Variant
 from cl_replay.replay.plan import format_plan, format_scores
-from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
+from cl_replay.reporting.layout import Style, Table, tables_of
 from cl_replay.reporting.panels import Panel, panels_of
 from cl_replay.reporting.plots import as_svg
 from cl_replay.reporting.tables import render
@@ -27,7 +27,6 @@ figcaption, summary { margin: .3em 0 }
 .maps td, .maps th { border: 0; padding: 0; font-size: 12px }
 .maps td div, .maps th, .maps td:first-child { padding: .3em .6em }
 .maps figcaption, summary { font-weight: 600 }
-details details { margin-left: 1.2em }
 .notes { background: #fff6dd; padding: .8em 2em }
 img { width: 48%; max-width: 700px; min-width: 340px; margin: 1em 1% 0 0; vertical-align: top }
 """
@@ -41,7 +40,7 @@ def as_html(report: Report, style: Style, by_setting: Panel | None) -> str:
     ]
     if report.notes:
         parts += ['<ul class="notes">', *(f"<li>{escape(note)}</li>" for note in report.notes), "</ul>"]
-    parts += map(_table, [*result_tables(report, replace(style, classes=True)), *choice_tables(report)])
+    parts += map(_table, tables_of(report, replace(style, classes=True)))
     if by_setting:
         parts.append(_plot(by_setting))
     for comparison in report.comparisons:
@@ -89,14 +88,10 @@ def _heat_maps(comparison: Comparison) -> Iterator[str]:
 
 
 def _plans(variant: Variant) -> str:
-    seeds: list[str] = []
-    for seed, run in variant.runs.items():
-        rows = [
-            [str(plan["task"]), format_plan(plan), plan["reason"], "; ".join(format_scores(plan))]
-            for plan in run.get("plans", [])[1:]
-        ]
-        table = _table(Table("", ["task", "plan", "reason", "scores"], rows, names=4))
-        seeds.append(
-            f"<details{'' if seeds else ' open'}><summary>seed {escape(str(seed))}</summary>{table}</details>"
-        )
-    return f"<details open><summary>{escape(variant.name)}</summary>{''.join(seeds)}</details>"
+    rows = [
+        [str(seed), str(plan["task"]), format_plan(plan), plan["reason"], "; ".join(format_scores(plan))]
+        for seed, run in variant.runs.items()
+        for plan in run.get("plans", [])[1:]
+    ]
+    table = _table(Table("", ["seed", "task", "plan", "reason", "scores"], rows, names=5))
+    return f"<details><summary>{escape(variant.name)}</summary>{table}</details>"

@@ -50,16 +50,13 @@ def as_svg(panel: Panel) -> bytes:
 
 
 def as_csv(panel: Panel) -> str:
-    header: list[Any] = ["variant", panel.x_label, panel.y.label, f"low ({panel.band})", "high", "seeds"]
-    rows = [
-        [name, x, *panel.point(estimate), len(estimate.values)]
-        for name, series in panel.series.items()
-        for x, estimate in series.items()
-    ]
+    rows: list[list[Any]] = [["variant", panel.x_label, panel.y.label, f"low ({panel.band})", "high", "seeds"]]
+    for name, series in panel.series.items():
+        rows += [[name, x, *panel.point(estimate), len(estimate.values)] for x, estimate in series.items()]
     if not panel.x_label:
-        for row in (header, *rows):
+        for row in rows:
             del row[1]
-    return spreadsheet(header, rows)
+    return spreadsheet(rows)
 
 
 def draw_differences(axes: Axes, panel: Panel, letters: int = 45) -> dict[str, Any]:

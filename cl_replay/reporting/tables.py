@@ -1,26 +1,44 @@
 """A report as text. Whatever users named stays plain text in every format."""
 
+import csv
+import io
 import math
 import re
 import unicodedata
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import zip_longest
 from typing import Any
 
+from more_itertools import run_length
 from pylatexenc.latexencode import unicode_to_latex
 from tabulate import tabulate
 
-from cl_replay.common.files import csv_text, printable
+from cl_replay.common.files import printable
 from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.statistics import Report
 from cl_replay.reporting.columns import Best
-from cl_replay.reporting.layout import Style, Table, choice_tables, result_tables
+from cl_replay.reporting.layout import Style, Table, tables_of
 
 COLUMN_LETTERS = 70
 """A wider table spans both columns of a page, since scaled into one it would be too small to read."""
 CSV_HEADER = [
-    *("condition", "variant", "metric", "seeds", "mean", "deviation", "low", "high", "baseline", "pairs"),
-    *("difference_mean", "difference_deviation", "difference_low", "difference_high", "p", "p_holm"),
+    "condition",
+    "variant",
+    "metric",
+    "seeds",
+    "mean",
+    "deviation",
+    "low",
+    "high",
+    "baseline",
+    "pairs",
+    "difference_mean",
+    "difference_deviation",
+    "difference_low",
+    "difference_high",
+    "p",
+    "p_holm",
 ]
 # pylatexenc has commands for many more characters, but pdflatex would need further packages to set them.
 PDFLATEX_CHARACTERS = re.compile(
@@ -45,29 +63,27 @@ def render(
         return bold.format(figure(cell)) if isinstance(cell, Best) else figure(cell)
 
     rows = [[*map(text, row[: table.names]), *map(marked, row[table.names :])] for row in table.rows]
-    header = list(map(text, table.header))
+    header = [
+        text(f"{group}: {title}" if group else title) for group, title in zip_longest(table.groups, table.header)
+    ]
     return tabulate(rows, header, form, disable_numparse=True, stralign="right", colalign=["left"] * table.names)
 
 
-def as_terminal(report: Report, style: Style = Style()) -> str:
-    tables = [*choice_tables(report), *result_tables(report, style)]
-    blocks = [f"{printable(table.caption)}\n{render(table, 'plain', printable, '*{}')}\n" for table in tables]
-    return _with_notes(blocks, [f"Note: {printable(note)}\n" for note in report.notes])
+def as_terminal(report: Report, style: Style) -> str:
+    tables = tables_of(report, style)
+    blocks = [f"{printable(table.caption)}\n{render(table, 'plain', printable, '*{}')}\n\n" for table in tables]
+    return "".join(blocks + [f"Note: {printable(note)}\n" for note in report.notes])
 
 
 def as_markdown(report: Report, style: Style) -> str:
-    tables = [*result_tables(report, style), *choice_tables(report)]
-    blocks = [f"{_markdown(table.caption)}\n\n{render(table, 'pipe', _markdown, '**{}**')}\n" for table in tables]
-    return _with_notes(blocks, [f"- {_markdown(note)}\n" for note in report.notes])
+    tables = tables_of(report, style)
+    blocks = [f"{_markdown(table.caption)}\n\n{render(table, 'pipe', _markdown, '**{}**')}\n\n" for table in tables]
+    return "".join(blocks + [f"- {_markdown(note)}\n" for note in report.notes])
 
 
 def as_latex(report: Report, style: Style) -> str:
-    blocks, results = ["% Needs the packages booktabs and graphicx.\n"], result_tables(report, style)
-    for number, table in enumerate(results, 1):
-        label = f"{style.label}-{number}" if len(results) > 1 else style.label
-        blocks.append(_latex_table(table, rf"\label{{{label}}}" if style.label else ""))
-    blocks += map(_latex_table, choice_tables(report))
-    return _with_notes(blocks, [f"\\par Note: {_latex(note)}\n" for note in report.notes])
+    blocks = ["% Needs the packages booktabs and graphicx.\n", *map(_latex_table, tables_of(report, style))]
+    return "\n".join(blocks + [f"\\par Note: {_latex(note)}\n" for note in report.notes])
 
 
 def as_csv(report: Report) -> str:
@@ -76,7 +92,7 @@ def as_csv(report: Report) -> str:
     def figures(estimate: Estimate) -> list[float]:
         return [len(estimate.values), estimate.mean, estimate.deviation, *estimate.interval]
 
-    rows = []
+    rows: list[Any] = [CSV_HEADER]
     for comparison in report.comparisons:
         for variant in comparison.variants:
             for key, estimate in variant.estimates.items():
@@ -84,10 +100,10 @@ def as_csv(report: Report) -> str:
                     gain = variant.differences.get(key, Estimate([]))
                     own = [comparison.condition, variant.name, key, *figures(estimate)]
                     rows.append([*own, comparison.baseline, *figures(gain), gain.p, gain.adjusted_p])
-    return spreadsheet(CSV_HEADER, rows)
+    return spreadsheet(rows)
 
 
-def spreadsheet(header: list[str], rows: list[list[Any]]) -> str:
+def spreadsheet(rows: list[list[Any]]) -> str:
     """CSV in which NaN is an empty cell, and no text is a formula."""
 
     def cell(value: Any) -> Any:
@@ -95,8 +111,8 @@ def spreadsheet(header: list[str], rows: list[list[Any]]) -> str:
             return spreadsheet_text(value)
         return None if value is None or math.isnan(value) else value
 
-    header = list(map(cell, header))
-    return csv_text([dict(zip(header, map(cell, row), strict=True)) for row in rows], header)
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(cell, row) for row in rows)
+    return text.getvalue()
 
 
 def spreadsheet_text(words: str) -> str:
@@ -105,25 +121,21 @@ def spreadsheet_text(words: str) -> str:
     return f"'{printable(words)}" if is_formula else printable(words)
 
 
-def _with_notes(blocks: list[str], notes: list[str]) -> str:
-    return "\n".join([*blocks, "".join(notes)] if notes else blocks)
-
-
 def _markdown(words: str) -> str:
     return re.sub(r"([\\`*_\[\]<>|&$~#])", r"\\\1", printable(words))
 
 
-def _latex_table(table: Table, label: str = "") -> str:
-    group_row = ""
-    if table.groups:
-        header, rules = table.header[:1], ""
-        for condition, titles in table.groups.items():
-            group_row += rf" & \multicolumn{{{len(titles)}}}{{c}}{{{_latex(condition)}}}"
-            rules += rf" \cmidrule(lr){{{len(header) + 1}-{len(header) + len(titles)}}}"
-            header += titles
-        table, group_row = replace(table, header=header), f"\n{group_row} \\\\{rules}"
+def _latex_table(table: Table) -> str:
+    spans, rules, last = "", "", 1
+    for condition, count in run_length.encode(table.groups[1:]):
+        spans += rf" & \multicolumn{{{count}}}{{c}}{{{_latex(condition)}}}"
+        rules += rf" \cmidrule(lr){{{last + 1}-{last + count}}}"
+        last += count
+    group_row = f"\n{spans} \\\\{rules}" if spans else ""
+    label = rf"\label{{{table.label}}}" if table.label else ""
     # tabulate's booktabs format would escape our commands, so its plain one gets the rules of booktabs.
-    begin, head, body, end = render(table, "latex_raw", _latex, r"{{\boldmath{}}}", _latex_figure).split(r"\hline")
+    tabular = render(replace(table, groups=[]), "latex_raw", _latex, r"{{\boldmath{}}}", _latex_figure)
+    begin, head, body, end = tabular.split(r"\hline")
     letters = sum(max(map(len, column)) + 3 for column in zip(table.header, *table.rows, strict=True))
     kind = "table*" if letters > COLUMN_LETTERS else "table"
     return (

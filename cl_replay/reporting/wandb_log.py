@@ -7,6 +7,7 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -26,52 +27,47 @@ START_SECONDS = 30
 FINISH_SECONDS = 120
 TEARDOWN_SECONDS = 10
 ARTIFACT_FILES = ("results.json", "config.yaml", "last.ckpt")
-SUMMARY = (
-    "complete",
-    "samples_trained",
-    "train_seconds",
-    "memory_bytes",
-    "state_bytes",
-    "parameters",
-    "train_flops",
-    "device_name",
-)
+LOGS = "wandb/*run-2*"
+"""In the run's folder."""
 LABEL_LETTERS = {"job_type": 64, "group": 128}
 """The most that W&B's server takes."""
 
 
+@dataclass(eq=False)
 class WandbLog(Logger, Checkpoint):
     """A trainer takes it as a logger, and as a callback after `folder`.
 
     It is a `Checkpoint` only because Lightning calls those last, when the run's folder is open.
     """
 
+    folder: RunFolder
+    config: dict[str, Any]
+    options: dict[str, Any]
+    """For `wandb.init`."""
+    artifact: bool = False
+    run: Any = None
+    is_logging: bool = False
+    """From the start of a fit until its end, or until W&B's first error."""
+
     name = "wandb"
     version = ""
-
-    def __init__(
-        self, folder: RunFolder, config: dict[str, Any], options: dict[str, Any], artifact: bool = False
-    ) -> None:
-        super().__init__()
-        self.folder, self.config, self.options = folder, config, options
-        self.artifact = artifact
-        self.run: Any = None
-        self._broken = False
 
     def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
         """The whole config is sent at the start."""
 
     def log_metrics(self, metrics: dict[str, Any], step: int | None = None) -> None:
-        if self.run is not None and not self._broken:
+        if self.is_logging:
             with self._guarded():
                 self.run.log(dict(metrics) if step is None else {**metrics, STEP: step})
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.is_global_zero and self.folder.is_open:
-            self._start(pl_module)
+            self.is_logging = True
+            with self._guarded():
+                self._start(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Any) -> None:
-        if self.run is not None and not self._broken:
+        if self.is_logging:
             with self._guarded():
                 self._log_results(pl_module)
         self._close(0)
@@ -80,18 +76,16 @@ class WandbLog(Logger, Checkpoint):
         self._close(1)
 
     def _start(self, module: Any) -> None:
-        with self._guarded():
-            self.run = self._connect()
-            # Our own axes, because W&B's step starts again when an offline run resumes.
-            further = [f"{prefix}*" for prefix in module.run_metrics.prefixes[1:]]
-            axes = {
-                STEP: ["train/*", "anytime/*", f"{module.evaluated_split}/*"],
-                "task": [*module.metrics(), f"{module.measure}/*", *further],
-            }
-            for axis, names in axes.items():
-                self.run.define_metric(axis)
-                for name in names:
-                    self.run.define_metric(name, step_metric=axis)
+        self.run = self._connect()
+        # Our own axes, because W&B's step starts again when an offline run resumes.
+        axes = {
+            STEP: ["train/*", "anytime/*", f"{module.evaluated_split}/*"],
+            "task": [*module.metrics(), *(f"{name}/*" for name in (module.measure, *module.readout_names[1:]))],
+        }
+        for axis, names in axes.items():
+            self.run.define_metric(axis)
+            for name in names:
+                self.run.define_metric(name, step_metric=axis)
         # After a kill these may never have been sent, and a fork has not sent them at all.
         for task in range(len(module.history.matrix)):
             self.log_metrics(module.run_metrics.after_task(task))
@@ -99,21 +93,19 @@ class WandbLog(Logger, Checkpoint):
     def _log_results(self, module: Any) -> None:
         import wandb
 
-        results = collect_results(module)
-        columns: list[str | int] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
-        further = {f"{name}/": results["readouts"][name] for name in module.readout_names[1:]}
-        summary, tables = {name: results[name] for name in SUMMARY}, {}
-        for prefix, fields in {"": results, **further}.items():
-            summary |= {prefix + key: fields[key] for key in module.metrics()}
-            for name in ("matrix", *(f"matrix_{asked}" for asked in module.asked_metrics)):
-                tables[prefix + name] = wandb.Table(
-                    columns, [[task, *row] for task, row in enumerate(fields[name])]
-                )
+        results, metrics = collect_results(module), module.run_metrics
+        summary = {name: x for name, x in results.items() if not isinstance(x, list | dict)}
+        summary |= {prefix + key: x for prefix in metrics.prefixes for key, x in metrics.of(prefix).items()}
+        self.run.summary.update(summary)
+        columns: list[Any] = ["after task", *(f"task {task}" for task in range(len(module.stream.sizes)))]
+        plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
+        tables = {
+            "matrix": wandb.Table(columns, [[task, *row] for task, row in enumerate(results["matrix"])]),
+            "plans": wandb.Table(["task", "plan", "reason", "scores"], plans),
+        }
         if classes := results["per_class"]:
             tables["per_class"] = wandb.Table(list(classes[0]), [list(each.values()) for each in classes])
-        plans = [[p["task"], format_plan(p), p["reason"], str(p["scores"] or "")] for p in results["plans"]]
-        self.run.summary.update(summary)
-        self.run.log({**tables, "plans": wandb.Table(["task", "plan", "reason", "scores"], plans)})
+        self.run.log(tables)
         if self.artifact and module.finished:
             artifact = wandb.Artifact(re.sub(r"[^\w.-]", "-", f"run-{self.run.id}"), "model", metadata=summary)
             for path in filter(Path.exists, map(self.folder.file, ARTIFACT_FILES)):
@@ -121,15 +113,14 @@ class WandbLog(Logger, Checkpoint):
             self.run.log_artifact(artifact)
 
     def _close(self, exit_code: int) -> None:
-        run, self.run = self.run, None
-        if run is None:
-            return
-        with self._guarded():
-            try:
-                run.finish(exit_code)
-            except TimeoutError:
-                _say(f"W&B has not finished uploading. To send the rest: wandb sync {self._sync_path()}")
-                _end_service()
+        if self.run is not None:
+            with self._guarded():
+                try:
+                    self.run.finish(exit_code)
+                except TimeoutError:
+                    _say(f"W&B has not finished uploading. To send the rest: wandb sync {self.folder.path}/{LOGS}")
+                    _end_service()
+        self.run, self.is_logging = None, False
 
     def _connect(self) -> Any:
         import wandb
@@ -156,7 +147,7 @@ class WandbLog(Logger, Checkpoint):
                 else:
                     _say(f"W&B: {run.url}")
                     return run
-        _say(f"{reason}. To upload this run later: wandb sync {self._sync_path()}")
+        _say(f"{reason}. To upload this run later: wandb sync {self.folder.path}/{LOGS}")
         return wandb.init(**options, mode="offline")
 
     def _identity(self) -> dict[str, Any]:
@@ -165,34 +156,34 @@ class WandbLog(Logger, Checkpoint):
 
         environment = wandb.setup().settings
         id_file, place_file = map(self.folder.file, ("wandb-id", "wandb-run.json"))
-        # An agent has made the run already, and W&B then ignores all that is given here.
-        given = {} if environment.sweep_id else self.options
+        identity: dict[str, Any] = {
+            "id": environment.run_id or uuid.uuid4().hex[:12],
+            "entity": environment.entity,
+            "project": environment.project or PROJECT,
+            "name": environment.run_name or id_file.parent.name,
+        }
+        # An agent has made the run already, and W&B then lets only its name be changed.
+        free = ["name"] if environment.sweep_id else identity
+        given = {key: str(x) for key, x in self.options.items() if x and key in free}
+        identity |= given
         if not id_file.exists():
-            write_text(id_file, str(given.get("id") or environment.run_id or uuid.uuid4().hex[:12]))
+            write_text(id_file, identity["id"])
         if not place_file.exists():
-            place = {
-                "entity": given.get("entity") or environment.entity,
-                "project": given.get("project") or environment.project or PROJECT,
-                "name": str(self.options.get("name") or environment.run_name or id_file.parent.name),
-            }
-            write_json(place_file, {"format": 1, **place})
-        place = json.loads(place_file.read_bytes())
-        identity = {"id": id_file.read_text("utf-8"), **{key: place[key] for key in ("entity", "project", "name")}}
-        if any(key in given and str(given[key]) != value for key, value in identity.items()):
+            write_json(place_file, {"format": 1, **identity})
+        identity = json.loads(place_file.read_bytes()) | {"id": id_file.read_text("utf-8")}
+        del identity["format"]
+        if not given.items() <= identity.items():
             _say(f"This folder goes on in its own W&B run. For another, delete {id_file} and {place_file}.")
         return identity
-
-    def _sync_path(self) -> str:
-        return f"{self.folder.file('wandb')}/*run-2*"
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not self._broken:
+            if self.is_logging:
                 _say(f"W&B failed ({error}). Training carries on, and {self.folder.path} gets all results.")
-            self._broken = True
+            self.is_logging = False
 
 
 def has_login() -> bool:

@@ -147,6 +147,9 @@ def test_a_sweep_with_a_selection_is_finished_and_chooses_the_same(release, caps
     now, then = (
         json.loads((each / "selection.json").read_text()) for each in (Path("sweep"), release / "selecting")
     )
+    for choice in then["choices"]:  # Reports take these from the runs.
+        del choice["measure"]
+        choice.pop("further_metrics", None)
     assert_holds(now, then)
 
 

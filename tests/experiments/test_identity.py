@@ -141,7 +141,7 @@ def test_all_that_changes_a_result_makes_a_new_run(config, write_mine, capsys):
 
 @pytest.mark.parametrize("edit", [lambda: Path("mine.py").write_text(f"{MINE}KEEP = [2]"), Path("data.npz").unlink])
 def test_a_run_does_not_start_once_its_code_or_data_has_changed(config, npz, write_mine, monkeypatch, capsys, edit):
-    def train(runs, jobs, announce):
+    def train(runs, jobs):
         edit()
         runs[0].folder.mkdir()
         runs[0].train()

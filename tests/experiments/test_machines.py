@@ -55,25 +55,20 @@ def test_a_redirected_report_and_sweep_work_as_on_windows():
 @pytest.fixture
 def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (8 * 2**30, 0))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
 
-@pytest.mark.parametrize(
-    ("visible", "trainer", "given"),
-    [
-        (None, {}, ["0", "1", "0"]),
-        ("5, GPU-ab", {}, ["5", "GPU-ab", "5"]),
-        (None, {"devices": 2}, [""] * 3),
-        (None, {"devices": [1]}, [""] * 3),
-        (None, {"accelerator": "cpu"}, [""] * 3),
-    ],
-)
-def test_jobs_take_the_visible_gpus_in_turn(two_gpus, monkeypatch, visible, trainer, given):
+@pytest.mark.parametrize(("visible", "given"), [(None, ["0", "1", "0"]), ("5, GPU-ab", ["5", "GPU-ab", "5"])])
+def test_jobs_take_the_visible_gpus_in_turn(two_gpus, monkeypatch, visible, given):
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert workers._gpus_in_turn(3) == given
+
+
+@pytest.mark.parametrize("trainer", [{}, {"devices": 2}, {"devices": [1]}, {"accelerator": "cpu"}])
+def test_a_run_that_names_its_devices_keeps_them(trainer):
     run = SimpleNamespace(config={"trainer": {"devices": 1, "accelerator": "auto"} | trainer})
-    assert workers._gpus_in_turn(3, [run]) == given
+    assert workers._takes_any_gpu(run) == (not trainer)
 
 
 SPY = """

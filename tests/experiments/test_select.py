@@ -123,7 +123,7 @@ def test_a_variants_grid_beats_its_settings_and_the_common_grid_in_any_spelling(
 def test_a_point_that_diverges_is_marked_and_never_chosen_or_tried_again(config, trained, capsys):
     text = "select: {seeds: 1}\nvariants: {a: {model.replay: Finetune, grid: {model.learning.lr: [1e30, 0.1]}}}"
     cli("sweep", write(text), "--seeds=0")
-    [choice] = find_runs([Path("runs/study")]).choices
+    [choice] = find_runs([Path("runs/study")]).choices.values()
     assert (choice["chosen"], choice["tried"][0]["scores"]) == (1, None)
     assert [(folder / "diverged").exists() for folder in trained] == [True, False, False]
     assert [state for state, _ in listed(capsys, "study.yaml", "--seeds=0")] == ["diverged", "finished", "finished"]
@@ -173,14 +173,14 @@ def tune(trained, monkeypatch, tmp_path):
 def test_a_function_is_tuned_on_its_test_data_only_on_request(tune, trained, capsys):
     assert "validation" in refused(capsys, *tune("on_test", "[2, 1]")) and not Path("runs").exists()
     cli(*tune("on_test", "[2, 1]", "{validation: 0}"))
-    [choice] = find_runs([Path("runs/study")]).choices
+    [choice] = find_runs([Path("runs/study")]).choices.values()
     assert (choice["chosen"], choice["evaluated_on"], results(trained[-1])["loss"]) == (1, "test", 1)
     assert "evaluated_on" in refused(capsys, *tune("ignoring", "[2, 1]"))
 
 
 def test_only_divergence_puts_a_point_out_and_no_report_shows_an_outdated_choice(tune, trained, capsys):
     cli(*tune("held_out", "[.nan, 3, 2]"))
-    assert find_runs([Path("runs/study")]).choices[0]["chosen"] == 2
+    assert find_runs([Path("runs/study")]).choices["", "a"]["chosen"] == 2
     trained.clear()
     assert "loss=-1 / seed 1000" in refused(capsys, *tune("held_out", "[.nan, 3, 2, -1]"))
     assert len(trained) == 2 and "found no runs" in refused(capsys, "report", "runs/study")
@@ -211,8 +211,8 @@ def test_edges():
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: {seeds: [1, 7]}", "select.seeds"),
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: accuracy", "select.metric"),
         ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: true\nset: {data.validation: 0.2}", "select.validation"),
-        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: fwt\nset: {data.scenario: class}", "do not measure fwt"),
-        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: stability_gap", "do not measure stability_gap"),
+        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: fwt\nset: {data.scenario: class}", "'fwt' is unknown"),
+        ("grid: {model.learning.lr: [0.1, 0.2]}\nselect: stability_gap", "'stability_gap' is unknown"),
         (
             "grid: {data.augment: [true]}\nconditions: {b: {data.augment: false}}",
             "the condition b",

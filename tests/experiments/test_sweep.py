@@ -185,7 +185,7 @@ def test_the_demo_ends_with_a_table_and_a_page(capsys):
     cli("demo")
     out = capsys.readouterr().out
     assert out.endswith(f"Saved {Path('runs/digits/report.html')}\n") and "balanced review" in out
-    assert "Paired differences" in Path("runs/digits/report.html").read_text("utf-8")
+    assert 'alt="acc-differences"' in Path("runs/digits/report.html").read_text("utf-8")
     acc = {row["variant"]: float(row["mean"]) for row in table(capsys, "runs/digits") if row["metric"] == "acc"}
     assert acc["no replay"] + 0.1 < acc["concurrent"] < acc["nearest mean"]
 

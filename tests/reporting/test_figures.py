@@ -10,8 +10,8 @@ from support import BASE, OTHER, ROOT, cli, read_rows, refused, write_sweep
 
 SCORES = {
     "base": BASE,
-    "ER of10": OTHER,
-    "ER of200": BASE,
+    "ER 10": OTHER,
+    "ER 200": BASE,
     "=DER, capacity=200": OTHER[::-1],
     "=DER 10": BASE,
 }
@@ -30,8 +30,8 @@ def test_a_score_against_a_setting_has_a_line_for_each_method(capsys):
     rows = [list(row.values()) for row in read_rows("size-numbers.csv")]
     assert [row[:2] for row in rows] == [
         ["base", ""],
-        ["ER of10 / ER of200", "10"],
-        ["ER of10 / ER of200", "200"],
+        ["ER", "10"],
+        ["ER", "200"],
         ["'=DER", "10"],
         ["'=DER", "200"],
     ]
@@ -39,7 +39,7 @@ def test_a_score_against_a_setting_has_a_line_for_each_method(capsys):
         mean, deviation = 100 * np.mean(scores), 100 * np.std(scores, ddof=1)
         assert list(map(float, row[2:])) == pytest.approx([mean, mean - deviation, mean + deviation, 5])
     assert re.search(rb"/MediaBox \[ 0 0 234 ", Path("size.pdf").read_bytes())  # 3.25 inches
-    assert "is unknown" in refused(capsys, "report", "sweep", "--x=width", "--output=x.pdf")
+    assert "buffer.capacity" in refused(capsys, "report", "sweep", "--x=width", "--output=x.pdf")
     assert "add --figures" in refused(capsys, "report", "sweep", "--x=capacity")
 
 
@@ -101,7 +101,7 @@ def test_a_grid_of_sizes_gives_lines_and_a_level_for_a_buffer_that_nothing_reads
     assert "It keeps" not in capsys.readouterr().out
 
 
-def test_variants_that_differ_in_the_setting_alone_make_a_line_whatever_their_names(capsys):
+def test_variants_whose_names_differ_in_the_setting_alone_make_a_line(capsys):
     sweep_of_sizes(
         {
             "base": ("Finetune", 1),
@@ -110,10 +110,10 @@ def test_variants_that_differ_in_the_setting_alone_make_a_line_whatever_their_na
             "one (small)": ("Concurrent", 2),
         }
     )
-    assert plotted("--x=samples") == ["base", "LwF-2 / LwF-20 2", "LwF-2 / LwF-20 20", "one (small) 2"]
+    assert plotted("--x=samples") == ["base", "LwF 2", "LwF 20", "one (small) 2"]
     assert plotted("--x=lr", "--only", "LwF-2")[0] == "base 0.1"  # The review's rate does not vary.
     for flag, cause in {
-        "--x=sampels": "did you mean 'samples'",
+        "--x=sampels": "buffer.samples",
         "--y=fwt": "have no fwt",
         "--only=LwF-3": "is unknown",
     }.items():

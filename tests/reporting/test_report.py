@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from cl_replay import Concurrent, Sequential
 from cl_replay.data import RegressionStream
 from cl_replay.experiments.estimates import Estimate, holm, seeds_needed
 from cl_replay.replay import TaskBalanced
+from cl_replay.results.metric_table import METRICS
 from cl_replay.training import Regressor, RunFolder
 
 HOSTILE = "=1+1 <script>x</script> a|b $\\bad{_&%#}$"
@@ -39,7 +41,7 @@ def test_a_sweep_without_the_baseline_does_not_claim_a_difference(capsys):
     shutil.copytree("sweep", "second")
     Path("second/sweep.json").write_text(Path("sweep/sweep.json").read_text().replace('"base"', '"renamed"'))
     out = report(capsys, "second", "--baseline=base", "--columns", "acc", "delta_acc")
-    assert "There is no variant base" in out
+    assert "second / base, seeds 0, 1, 2, 3, 4: Missing" in out
     assert out.count("Δ is the difference from") == 1
 
 
@@ -70,7 +72,6 @@ def test_unfinished_and_missing_seeds_are_named_and_left_out_of_pairs(capsys):
         out = report(capsys, f"--format={form}")
         assert "base, seed 0: Unfinished, and left out." in out
         assert "other, seed 4: Missing." in out
-        assert "lone: An interval needs two or more seeds" in out
 
 
 @pytest.mark.parametrize("key", ["evaluated_on", "class_order", "scenario"])
@@ -149,6 +150,31 @@ def test_loose_linear_runs_are_grouped_by_their_settings(capsys):
     assert "'Concurrent, buffer.capacity=8'" in refused(capsys, "report", "runs", "--baseline=nothing")
     assert "Concurrent, buffer.capacity=8, seed 1: Run more than once" in out
     assert "Mean error on each task" in report(capsys, "--format=html", folder="runs")
+
+
+def test_a_setting_that_only_some_runs_of_own_code_have_sets_them_apart(capsys):
+    def change(variant, seed, results):
+        model = {"replay": "Concurrent"} | ({"decay": 3} if seed else {})
+        results["settings"] = {"model": model, "data": {"seed": seed}, "trainer": {}}
+
+    write_sweep({"base": BASE}, change)
+    Path("sweep/sweep.json").unlink()
+    seeds = {variant: row["seeds"] for (variant, metric), row in figures(capsys).items() if metric == "acc"}
+    assert seeds == {"Concurrent, decay=None": "1", "Concurrent, decay=3": "4"}
+
+
+def test_the_first_metric_is_the_score_even_where_acc_is_null(capsys, monkeypatch):
+    def change(variant, seed, results):
+        results |= {"acc_next": results["acc"], "acc": None, "bwt": None, "matrix": [[0.8, None], [None, None]]}
+
+    def metrics_of(runs):
+        return [replace(METRICS["accuracy"][0], key="acc_next", label="next ACC"), *METRICS["accuracy"]]
+
+    monkeypatch.setattr("cl_replay.experiments.statistics.metrics_of", metrics_of)
+    write_sweep({"base": BASE, "other": OTHER}, change)
+    out = report(capsys, "--format=markdown", "--bold")
+    assert "| variant | seeds | next ACC | Δ next ACC | seconds |" in out and "+0.76 [-0.20, +1.72]" in out
+    assert 'alt="acc_next-differences"' in report(capsys, "--format=html")
 
 
 def test_mistakes_are_named(capsys):

@@ -2,11 +2,9 @@
 
 import runpy
 import signal
-from pathlib import Path
 
 import pytest
-import torch
-from support import ROOT, fit, on, outcome, refused, results, run_python, tiny_model, tiny_stream
+from support import ROOT, fit, on, outcome, tiny_model, tiny_stream
 
 from cl_replay import Concurrent
 from cl_replay.checkpoints.run_state import AtomicCheckpointIO
@@ -87,38 +85,3 @@ def test_no_presets_step_waits_for_a_gpu_or_makes_more_calls_than_the_manual_say
     for name in counter["PRESETS"]:
         calls, waits = counter["step_of_preset"](name, ".")
         assert not waits and calls <= 1.02 * int(stated[name].replace(",", "")), name
-
-
-def test_more_runs_than_a_gpu_can_hold_are_refused(capsys, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: ([8, 2.5][gpu] * 2**30, 0))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv("CL_REPLAY_MEMORY_MB", "500")
-    Path("study.yaml").write_text("base: demo\nset: {trainer.accelerator: auto}\nseeds: 6\nvariants: {a: }")
-    assert "--jobs 6 puts 3 runs on GPU 1" in refused(capsys, "sweep", "study.yaml", "--jobs=6")
-
-
-@pytest.mark.slow
-def test_the_gpu_study_stops_in_time_and_goes_on(config, npz):
-    Path("tiny.yaml").rename("base.yaml")
-    Path("study.yaml").write_text("base: base.yaml\nseeds: 3\nvariants: {a: {}, b: {model.replay: Concurrent}}")
-    command = ROOT / "scripts" / "gpu_study.py", "--rehearse", "--studies", "study.yaml"
-    assert "Time is up" in run_python(*command, "--minutes=0.43")[0]
-    assert "2 of 2 runs are in" in run_python(*command)[0]
-    assert [results(each)["complete"] for each in Path("runs/rehearsal-results/study").glob("*-seed0-*")] == [
-        True
-    ] * 2
-
-
-def test_a_run_that_stops_before_the_signals_thread_wakes_is_left_to_end():
-    """The thread finds no training under way, and must not cut off the run's last words."""
-    script = """
-import signal, time
-from cl_replay.cli import sigterm
-sigterm.LAG_SECONDS = 30
-with sigterm.ending_on_sigterm():
-    signal.raise_signal(signal.SIGTERM)
-    time.sleep(0.2)
-    print("Stopped.")
-"""
-    assert "Stopped." in run_python("-c", script)[0]
