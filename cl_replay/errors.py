@@ -31,3 +31,10 @@ def require_choice(field: str, value: object, choices: Iterable[str]) -> None:
 def require_tasks(field: str, tasks: Iterable[int], num_tasks: int) -> None:
     for task in tasks:
         require(0 <= task < num_tasks, f"{field} names task {task}, but tasks run from 0 to {num_tasks - 1}")
+
+
+def listed(names: Iterable[object], most: int = 8) -> str:
+    """For a message, which must stay short whatever the data holds."""
+    texts = [str(name) for name in names]
+    shown = ", ".join(text if len(text) <= 40 else f"{text[:37]}..." for text in texts[:most])
+    return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown or "nothing"

@@ -23,6 +23,8 @@ EARLIER_DEFAULTS: dict[str, dict[str, tuple[Any, Any]]] = {
     "Classifier": {"reestimate_batch_norm": (False, None)},
     "AGEM": {"projects": ("gradient", "step")},
     "Ridge": {"class_weight": (None, "auto")},
+    "TaskStream": {"holdout": ("rows", None)},
+    "ExtendedStream": {"holdout": ("rows", None)},
 }
 """For each of our classes, the arguments whose default has changed: what it was, and what it is."""
 ADDED_DEFAULTS: dict[str, Any] = {
@@ -44,12 +46,15 @@ def settings(stored: Any, replaces_new_defaults: bool = False) -> Any:
     With `replaces_new_defaults`, they are today's settings for a sweep that an earlier release began.
     """
     stored = copy.deepcopy(stored)
-    for kind, described in _our_objects(stored):
+    objects = list(_our_objects(stored))
+    for kind, described in objects:
         described["class_path"] = MOVED.get(kind, described["class_path"])
         for name, (earlier, today) in EARLIER_DEFAULTS.get(kind, {}).items():
             arguments = described.setdefault("init_args", {})
             if name not in arguments or (replaces_new_defaults and arguments[name] == today):
                 arguments[name] = earlier
+        if kind == "TaskStream" and "Pretrained" not in dict(objects):  # That backbone normalises its own input.
+            _standardize_by_all(described["init_args"])
     return stored
 
 
@@ -72,6 +77,13 @@ def config(stored: Stored) -> Stored:
 
 def results(stored: Stored) -> Stored:
     return stored if stored.get("revision", 0) > 1 else stored | {"settings": settings(stored["settings"])}
+
+
+def _standardize_by_all(data: Stored) -> None:
+    """That was the default, for all samples that were standardised."""
+    is_unset = all(data.get(name) is None for name in ("standardize", "mean", "benchmark", "text"))
+    if is_unset and str(data.get("axes")).upper() != "NT":
+        data["standardize"] = "all"
 
 
 def _our_class(value: Any) -> str | None:
@@ -135,6 +147,7 @@ def _from_format_3(saved: Stored) -> None:
     saved["layout"], count = _OBJECT_DIGEST.subn(INCOMPARABLE, saved.get("layout", "null"))
     if count:
         saved["fingerprint"] = None  # That of lazy images depends on their test transform's digest.
+    saved["layout"] = json.dumps(_layout(json.loads(saved["layout"])))
     saved.setdefault("buffer", saved["settings"]["model"]["init_args"].get("buffer"))
     saved["history"] = json.dumps({"revision": 0} | json.loads(saved["history"]))
     # Code and folders were digested in another way, so only those of single files still compare.
@@ -156,6 +169,18 @@ def _from_format_3(saved: Stored) -> None:
             "teacher": constants["teacher"],
         }
     saved["format"] = 4
+
+
+def _layout(layout: Stored | None) -> Stored | None:
+    """A table's encoding could not grow, and listed its inputs by kind."""
+    if not layout or "numbers" not in (old := layout.get("encoding") or {}):
+        return layout
+    inputs = [[name, "number", *scale] for name, scale in old["numbers"].items()]
+    inputs += [[name, "missing"] for name in old["flags"]]
+    inputs += [[name, "is", value] for name, values in old["categories"].items() for value in values]
+    kinds = dict.fromkeys(old["numbers"], "number") | dict.fromkeys(old["categories"], "category")
+    widths = [len(inputs)] * len(layout["outputs"])
+    return layout | {"encoding": {"kinds": kinds, "inputs": inputs, "constants": {}, "widths": widths}}
 
 
 def _columns(by_task: Iterable[tuple[Any, tuple[Any, Stored]]]) -> list[Stored]:
@@ -198,8 +223,15 @@ def is_same_run(
 
 
 def stored_memory(content: Stored) -> Stored:
-    """A `memory.pt`. Formats 1 and 2 held no ids and no lazy images."""
-    return {"file_sizes": None, "ids": 0 * content["y"], "trained_ids": content["y"][:0], **content}
+    """A `memory.pt`. Formats 1 and 2 held no ids and no lazy images, and format 3 no ids of test rows."""
+    if content["format"] < 4:
+        content["increments"] = content.pop("deliveries")
+        content["seen"] = {
+            name: content.pop(name) for name in content.keys() & {"trained", "tested", "trained_ids"}
+        }
+        for increment in content["increments"]:
+            increment["settings"]["holdout"] = "rows"
+    return {"file_sizes": None, "ids": 0 * content["y"], **content}
 
 
 def loop_state(state: Stored) -> Stored:

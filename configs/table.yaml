@@ -4,11 +4,11 @@ model:
   replay: Concurrent
   backbone:
     class_path: MLP
-    init_args: {hidden: [128, 128]}
+    init_args: {hidden: [128, 128], dropout: 0.2, frequencies: 8}
   buffer:
     class_path: Reservoir
     init_args: {capacity: 5000}
-  learning: {epochs: 20, batch_size: 64, optimizer: AdamW, lr: 0.001}
+  learning: {epochs: 15, batch_size: 128, optimizer: AdamW, lr: 0.005, scheduler: CosineAnnealingLR}
   metrics: [macro_f1]
 data:
   scenario: class

@@ -1,6 +1,6 @@
-"""Training images a second: `cl-replay fit`, Avalanche's replay and a bare PyTorch loop, taking turns.
+"""Training images a second: `cl-replay fit`, Avalanche's replay, a bare PyTorch loop and stock Lightning, in turns.
 
-All three train the same network with one head, for one epoch of each task. Each has its own process, so that none
+All four train the same network with one head, for one epoch of each task. Each has its own process, so that none
 tunes another's, and warms up before it is timed. The images are generated, unless you name a source.
 """
 
@@ -14,12 +14,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from benchmark_contestants import Work, avalanche, bare, ours
+from benchmark_contestants import Work, avalanche, bare, lightning, ours
 
 from cl_replay.common.devices import device_name
-from cl_replay.data.sources import load_source
+from cl_replay.data import TaskStream
 
-CONTESTANTS = (ours, avalanche, bare)
+CONTESTANTS = (ours, avalanche, bare, lightning)
 # Avalanche would need minutes for a round of the whole stream, so it gets this share of it.
 AVALANCHES_SHARE = {"online": 0.1, "mlp": 0.25, "resnet": 1}
 WARM_UP_IMAGES = 5
@@ -28,8 +28,8 @@ WARM_UP_IMAGES = 5
 
 def images_by_class(source: str | None, classes: int, count: int, shape: tuple[int, ...]) -> list[np.ndarray]:
     if source is not None:
-        found = load_source(source)
-        return [found.x_train[found.y_train == label][:count].numpy() for label in range(classes)]
+        x, y = TaskStream(source).read().halves()[0]
+        return [x[y == label][:count].numpy() for label in range(classes)]
     rng = np.random.default_rng(0)
     patterns = rng.integers(0, 60, (classes, *shape), dtype=np.uint8)
     return [pattern + rng.integers(0, 60, (count, *shape), dtype=np.uint8) for pattern in patterns]
@@ -50,11 +50,11 @@ def race(pools: dict, works: dict, warm_up: Work, rounds: int) -> list[str]:
     for run in CONTESTANTS:
         pools[run].submit(run, warm_up).result()
     for turn in range(rounds):
-        for run in CONTESTANTS[turn % 3 :] + CONTESTANTS[: turn % 3]:
+        for run in CONTESTANTS[turn % 4 :] + CONTESTANTS[: turn % 4]:
             images, seconds = pools[run].submit(run, works[run]).result()
             speeds[run].append(images / seconds)
     cells = [f"{statistics.median(speeds[run]):,.0f}" for run in CONTESTANTS]
-    for other in (avalanche, bare):
+    for other in CONTESTANTS[1:]:
         ratios = [mine / theirs for mine, theirs in zip(speeds[ours], speeds[other], strict=True)]
         cells.append(f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})")
     return cells
@@ -76,8 +76,9 @@ def main() -> None:
     args = parser.parse_args()
     device = "cpu" if args.device == "cpu" else device_name(torch.device(args.device))
     print(f"{device}, torch {torch.__version__}: median (range) of {args.rounds} rounds\n")
-    print("| network | threads | ours | Avalanche | bare loop | ours / Avalanche | ours / bare loop |")
-    print("|---|---:|---:|---:|---:|---:|---:|", flush=True)
+    others = ["Avalanche", "bare loop", "Lightning"]
+    print(f"| network | threads | ours | {' | '.join([*others, *(f'ours / {name}' for name in others)])} |")
+    print("|---|" + "---:|" * 8, flush=True)
     with contextlib.ExitStack() as stack:
         folder, spawn = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")
         pools = {run: stack.enter_context(ProcessPoolExecutor(1, spawn)) for run in CONTESTANTS}
@@ -96,7 +97,7 @@ def main() -> None:
                 )
             whole = Work(network, saved(folder, by_class, count), tasks, len(by_class), args.device)
             shorter = saved(folder, by_class, max(WARM_UP_IMAGES, round(count * AVALANCHES_SHARE[network])))
-            works = {ours: whole, bare: whole, avalanche: replace(whole, source=shorter)}
+            works = {ours: whole, bare: whole, lightning: whole, avalanche: replace(whole, source=shorter)}
             warm_up = replace(whole, source=saved(folder, by_class, WARM_UP_IMAGES))
             for threads in args.threads:
                 for pool in pools.values():

@@ -1,4 +1,4 @@
-"""Three ways to do the same training, for `benchmark.py`. Each returns its training images and its seconds."""
+"""Four ways to do the same training, for `benchmark.py`. Each returns its training images and its seconds."""
 
 import contextlib
 import io
@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from lightning.pytorch import LightningModule, Trainer
 from PIL import Image
 from torch import nn
 from torch.nn.functional import cross_entropy
@@ -113,24 +114,61 @@ def avalanche(work: Work) -> tuple[int, float]:
     return sum(counts), work.clock() - start
 
 
-def bare(work: Work) -> tuple[int, float]:
-    """Standardised in advance and on the device, with all of our tuning, and no checkpoints or logs."""
+def _prepared(work: Work):
+    """Each step's task and batch, standardised in advance and on the device."""
     torch.backends.cudnn.benchmark = True
-    (x, y), model = work.data(), work.model()
+    x, y = work.data()
     tasks = [(y * work.tasks // work.classes == task).nonzero().flatten() for task in range(work.tasks)]
     x = x / 255 if work.network == "online" else (x - x.float().mean()) / x.float().std()
-    x, y, images, task = x.to(work.device), y.to(work.device), 0, None
+    x, y = x.to(work.device), y.to(work.device)
     layout = torch.contiguous_format if work.device == "mps" else torch.channels_last
     x = x.contiguous(memory_format=layout) if work.network == "resnet" else x.flatten(1)
+    batches = (_online_batches if work.network == "online" else _mixed_batches)(tasks, work.device)
+    return (
+        (task, x[rows] if work.network == "resnet" else x.index_select(0, rows), y[rows]) for task, rows in batches
+    )
+
+
+def bare(work: Work) -> tuple[int, float]:
+    """With all of our tuning, and no checkpoints or logs."""
+    batches, model, images, task = _prepared(work), work.model(), 0, None
     start = work.clock()
-    for own_task, rows in (_online_batches if work.network == "online" else _mixed_batches)(tasks, work.device):
+    for own_task, x, y in batches:
         if own_task != task:
             task, optimizer = own_task, work.optimizer(model, fused=work.device != "mps")
         optimizer.zero_grad()
-        cross_entropy(model(x[rows] if work.network == "resnet" else x.index_select(0, rows)), y[rows]).backward()
+        cross_entropy(model(x), y).backward()
         optimizer.step()
-        images += len(rows)
+        images += len(y)
     return images, work.clock() - start
+
+
+class Plain(LightningModule):
+    def __init__(self, work: Work) -> None:
+        super().__init__()
+        self.work, self.model, self.images = work, work.model(), 0
+
+    def training_step(self, batch):
+        self.images += len(batch[2])
+        return cross_entropy(self.model(batch[1]), batch[2])
+
+    def configure_optimizers(self):
+        return self.work.optimizer(self.model, fused=self.work.device != "mps")
+
+    def transfer_batch_to_device(self, batch, *_):
+        return batch
+
+    def on_train_start(self) -> None:
+        self.start = self.work.clock()
+
+
+def lightning(work: Work) -> tuple[int, float]:
+    """The bare loop's steps in a stock `Trainer` with all options off, which shows Lightning's own cost."""
+    off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+    module = Plain(work)
+    with warnings.catch_warnings(record=True), contextlib.redirect_stderr(io.StringIO()):
+        Trainer(accelerator=work.device, devices=1, max_epochs=1, **off).fit(module, _prepared(work))
+    return module.images, work.clock() - module.start
 
 
 def _mixed_batches(tasks: list[torch.Tensor], device: str):

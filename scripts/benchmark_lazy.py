@@ -52,7 +52,7 @@ def speed(root: Path, workers: int, turns: int) -> None:
     rates = []
     for turn in range(turns + 1):  # The first starts the workers.
         rng = torch.Generator().manual_seed(turn)
-        ours = images_a_second(stream.views(torch.randperm(stream.sizes[0], generator=rng).split(BATCH), rng))
+        ours = images_a_second(stream.store.views(torch.randperm(stream.sizes[0], generator=rng).split(BATCH), rng))
         rates.append((ours, *(images_a_second(x for x, _ in loader) for loader in loaders)))
     ours, *bare = zip(*rates[1:], strict=True)
     theirs = max(bare, key=statistics.median)

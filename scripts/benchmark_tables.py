@@ -11,13 +11,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-NUMBERS, CATEGORIES = [f"n{n}" for n in range(24)], [f"c{n}" for n in range(4)]
+NUMBERS, CATEGORIES = "^n.*$", [f"c{n}" for n in range(4)]
 
 
-def write_table(path: Path, rows: int) -> None:
-    """30 columns."""
-    rng = np.random.default_rng(0)
-    columns = {name: rng.normal(size=rows).round(4) for name in NUMBERS}
+def write_table(path: Path, rows: int, width: int = 30) -> None:
+    rng = np.random.default_rng(rows)
+    columns = {f"n{n}": rng.normal(size=rows).round(4) for n in range(width - 6)}
     columns |= {name: rng.choice([f"kind {n}" for n in range(8)], rows) for name in CATEGORIES}
     pl.DataFrame(columns | {"month": rng.integers(1, 13, rows), "y": rng.integers(0, 5, rows)}).write_csv(path)
 
@@ -44,11 +43,14 @@ def measure(load, small: Path, path: Path) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[100_000, 1_000_000])
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument(
+        "--sizes", nargs="+", default=["200000x30", "2000000x30", "20000x300", "20000x3000"], help="rows x columns"
+    )
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     print(
-        "| rows | Polars, s | ours, s | ratio (range) | Polars, MiB | ours, MiB |\n|---:|---:|---:|---:|---:|---:|"
+        "| rows | columns | Polars, s | ours, s | ratio (range) | Polars, MiB | ours, MiB |\n"
+        "|---:|---:|---:|---:|---:|---:|---:|"
     )
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -56,8 +58,8 @@ def main() -> None:
     ):
         small, path = Path(folder, "small.csv"), Path(folder, "rows.csv")
         pool.apply(write_table, (small, 1000))
-        for rows in args.rows:
-            pool.apply(write_table, (path, rows))
+        for rows, width in (map(int, size.split("x")) for size in args.sizes):
+            pool.apply(write_table, (path, rows, width))
             pairs = [
                 [pool.apply(measure, (load, small, path)) for load in (polars_alone, ours)]
                 for _ in range(args.repeats)
@@ -66,7 +68,8 @@ def main() -> None:
             ratios = [own[0] / theirs[0] for theirs, own in pairs]
             ratio = f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
             print(
-                f"| {rows:,} | {their_time:.2f} | {our_time:.2f} | {ratio} | {their_size:,.0f} | {our_size:,.0f} |"
+                f"| {rows:,} | {width:,} | {their_time:.2f} | {our_time:.2f} | {ratio} "
+                f"| {their_size:,.0f} | {our_size:,.0f} |"
             )
 
 

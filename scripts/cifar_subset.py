@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from cl_replay.data.sources import load_source
+from cl_replay.data import TaskStream
 
 
 def main() -> None:
@@ -17,10 +17,9 @@ def main() -> None:
     parser.add_argument("--train", type=int, default=100, help="training images of each class")
     parser.add_argument("--test", type=int, default=100, help="test images of each class")
     args = parser.parse_args()
-    source = load_source(args.cifar)
+    source = TaskStream(args.cifar).read()
     arrays = {"classes": np.array(source.names[: args.classes])}
-    for split in ("train", "test"):
-        x, y = getattr(source, f"x_{split}"), getattr(source, f"y_{split}")
+    for split, (x, y) in zip(("train", "test"), source.halves(), strict=True):
         rows = torch.cat(
             [(y == label).nonzero().flatten()[: getattr(args, split)] for label in range(args.classes)]
         )

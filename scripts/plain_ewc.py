@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
 
-from cl_replay.data.sources import load_source
+from cl_replay.data import TaskStream
 
 
 def fisher_of(network: nn.Sequential, x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
@@ -25,9 +25,8 @@ def fisher_of(network: nn.Sequential, x: torch.Tensor, y: torch.Tensor) -> list[
 
 
 def accuracy(weight: float, seed: int) -> float:
-    data = load_source("mnist")
-    train, test = (x.flatten(1) / 255 for x in (data.x_train, data.x_test))
-    y, y_test = torch.as_tensor(data.y_train), torch.as_tensor(data.y_test)
+    (x, y), (x_test, y_test) = TaskStream("mnist").read().halves()
+    train, test = (each.flatten(1) / 255 for each in (x, x_test))
     torch.manual_seed(seed)
     network = nn.Sequential(nn.Linear(784, 100), nn.ReLU(), nn.Linear(100, 100), nn.ReLU(), nn.Linear(100, 10))
     for layer in network[::2]:

@@ -22,6 +22,9 @@ def isolated(tmp_path, monkeypatch, request):
     monkeypatch.setattr(
         "cl_replay.training.trainer.pacing.WORK_PER_WRITE", 0
     )  # So that a kill in any epoch resumes there.
+    if not request.node.get_closest_marker("counts_flops"):
+        # Counting takes a third of a tiny run's time.
+        monkeypatch.setattr("cl_replay.training.flops.FlopMeter.try_on", lambda meter, network: meter._add(None))
     # statsmodels and each Hugging Face Trainer ask for a full collection, which takes seconds late in the suite.
     monkeypatch.setattr(gc, "collect", lambda generation=2: 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # No test cuts the power.

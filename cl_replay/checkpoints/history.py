@@ -3,7 +3,7 @@
 import itertools
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,6 +37,8 @@ class History:
     revision: int = REVISION
     matrix: list[Row] = field(default_factory=list)
     untrained: list[float] = field(default_factory=list)
+    next_accuracies: Row = field(default_factory=list)
+    """On each task just before it was trained. It is None, or missing at the end, where that was not measured."""
     plans: list[dict[str, Any]] = field(default_factory=list)
     after_stage: list[dict[str, Any]] = field(default_factory=list)
     during: list[dict[str, Any]] = field(default_factory=list)
@@ -60,9 +62,9 @@ class History:
     """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
 
     @staticmethod
-    def padded(row: list[float], count: int) -> Row:
+    def padded(row: Sequence[float | None], count: int) -> Row:
         """With None for NaN, and for the tasks that were not measured."""
-        return list(padded((None if math.isnan(x) else x for x in row), n=count))
+        return list(padded((None if x is None or math.isnan(x) else x for x in row), n=count))
 
     def add_rows(self, measured: dict[str, list[float]], tasks: int) -> None:
         """A task's row of each matrix, by the matrix's name. With none, the task was not evaluated."""
@@ -90,7 +92,6 @@ class TrainingClock:
     """Adds wall time to `history.train_seconds`."""
 
     history: History
-    paused_seconds: float = 0.0
     since: float = field(default_factory=time.perf_counter)
 
     def tick(self) -> None:
@@ -102,5 +103,4 @@ class TrainingClock:
     def paused(self) -> Iterator[None]:
         self.tick()
         yield
-        self.paused_seconds += time.perf_counter() - self.since
         self.since = time.perf_counter()

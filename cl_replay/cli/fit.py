@@ -25,8 +25,6 @@ from cl_replay.training.callbacks.run_folder import LAST
 from cl_replay.training.results import format_results
 from cl_replay.training.trainer.setup import check_trainer
 
-LONG_EVALUATION = 60
-"""In seconds."""
 VALIDATION_FLAG = re.compile(r"--data\.(init_args\.)?validation(=.*)?")
 
 
@@ -39,9 +37,9 @@ class NoProfiler(PassThroughProfiler):
 
 def fit(arguments: list[str]) -> None:
     cli = StreamCLI("fit", "Train on a stream of tasks, or resume a run.", arguments)
-    model, stream, options = cli.build("model"), cli.build("data"), cli.build("trainer")
+    model, stream, options = cli.build("model"), cli.stream, cli.build("trainer")
     config, text = cli.config, cli.config_text()
-    if "WANDB_SWEEP_ID" in os.environ and getattr(stream, "validation", None) == 0 and not config.ckpt_path:
+    if "WANDB_SWEEP_ID" in os.environ and config.get("data.init_args.validation") == 0 and not config.ckpt_path:
         require(
             any(map(VALIDATION_FLAG.fullmatch, arguments)),
             "a W&B sweep would choose by the test set: add --data.validation=0.1 to its command. "
@@ -72,8 +70,6 @@ def fit(arguments: list[str]) -> None:
         sys.exit(143 if isinstance(stop, SIGTERMException) else 130)
     if trainer.is_global_zero:
         print("", *format_results(model), sep="\n")
-        if (seconds := model.clock.paused_seconds) > max(LONG_EVALUATION, model.history.train_seconds / 4):
-            print(f"Evaluation took {seconds:,.0f} s. With --model.evaluate end, only the last row is measured.")
         if folder.is_open:
             print(f"Saved in {folder.path}")
     if not model.finished:

@@ -4,25 +4,26 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterable, Iterator
-from operator import attrgetter
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from more_itertools import all_unique
 
 from cl_replay.checkpoints.comparison import check_for_inference
 from cl_replay.checkpoints.run_state import RunState
-from cl_replay.checkpoints.stored_memory import count_trained
+from cl_replay.checkpoints.stored_memory import is_trained
 from cl_replay.cli.parser import StreamCLI
 from cl_replay.cli.trainers import inference_trainer
 from cl_replay.common.devices import device_name
-from cl_replay.common.files import printable, write_text
+from cl_replay.common.files import printable, write_json, write_text
 from cl_replay.data import TaskStream
-from cl_replay.data.increment import require_matchable
 from cl_replay.data.inputs import Inputs, read_inputs
-from cl_replay.data.readers.reading import listed
-from cl_replay.errors import require
+from cl_replay.data.layout import Layout
+from cl_replay.data.outputs import require_matchable
+from cl_replay.errors import listed, require
 from cl_replay.inference.export import export as write_export
 from cl_replay.inference.prediction import (
     Table,
@@ -41,8 +42,6 @@ from cl_replay.training.results import format_metrics
 
 FAILED = 3
 """The exit status of a model that has lost too much. Errors have 1 and 2."""
-
-_form = attrgetter("layout.shape", "layout.dtype", "layout.encoding")
 
 
 def _flag(text: str, kind: Any = str, default: Any = None) -> dict[str, Any]:
@@ -65,15 +64,16 @@ def test(arguments: list[str]) -> None:
         ),
         task=TASK,
         output=_flag("A CSV file for the rows that were right and are now wrong."),
+        json=_flag("A file for the figures and the verdict, as JSON."),
     )
     config = cli.config
     for flag in ("max_loss", "output"):
         require(config[flag] is None or config.versus, f"--{flag} needs --versus")
     if config.input or config.versus:
         return _test_on_rows(cli)
-    require(config.task is None, "--task needs --input or --versus")
+    require(config.task is None and not config.json, "--task and --json need --input or --versus")
     precision = _checkpoint(cli).settings["trainer"]["precision"]
-    model, stream = cli.build("model"), cli.build("data")
+    model, stream = cli.build("model"), cli.stream
     trainer = inference_trainer(config.trainer, model.needs_float64 or precision == "64-true", precision)
     [values] = trainer.test(model, datamodule=stream, ckpt_path=config.ckpt_path, verbose=False)
     print(f"Device: {device_name(trainer.strategy.root_device)}", file=sys.stderr)
@@ -82,52 +82,74 @@ def test(arguments: list[str]) -> None:
 
 def _test_on_rows(cli: StreamCLI) -> None:
     config, max_loss = cli.config, cli.config.max_loss
-    new, saved = _restored(cli)
-    runs = {"the new model" if config.versus else "the model": (new, saved)}
+    runs = [_restored(cli)]
+    if config.json:
+        Path(config.json).expanduser().unlink(missing_ok=True)  # After an error, no earlier verdict may be read.
     if config.versus:
-        runs["the old model"] = _restored(StreamCLI("test", "", [f"--ckpt_path={config.versus}"]))
+        runs.append(_restored(StreamCLI("test", "", [f"--ckpt_path={config.versus}"])))
+    new, old = runs[0][0], runs[-1][0]
     if max_loss is not None:
         check_max_loss(max_loss, new.further_metrics)
-    if retired := retired_names(new):
-        _warn([f"Rows of the retired classes are left out: {listed(retired)}."])
-    answers = []
-    for who, (model, saved) in runs.items():
+    inputs, answers = _same_rows(cli, runs), []
+    for (model, _), found in zip(runs, inputs, strict=True):
         _move_to_device(model, config)
         task = settle_task(model, config.task)
-        if config.input:
-            found = _read_input(cli, model, saved, is_labelled=True)
-        elif model is new:
-            found = read_test_set(model, saved, cli.build("data"), config.task)
-        else:
-            require(
-                _form(model) == _form(new),
-                "the two models take samples in different forms: give the rows as --input",
-            )
-            found.warnings.clear()  # The same rows serve again, and their warnings have been given.
-        if retired:
-            found = found.without(retired)
-        classes = class_names(model, task)
-        _warn(f"For {who}: {warning}" for warning in _doubts(found, classes, saved))
+        require_matchable(set(found.labels), set(classes := class_names(model, task)))
         answers.append((classes, scores_of(model, found.x, task)))
-    verdict = Verdict(found.labels, answers, new.further_metrics)
+    if unknown := [label for label in inputs[0].labels if label not in answers[0][0]]:
+        _warn([f"{len(unknown):,} rows count as wrong, since the model lacks {listed(dict.fromkeys(unknown))}."])
+    verdict, failures = Verdict(inputs[0].labels, answers, new.further_metrics), []
     print(verdict.text())
     if config.output:
-        _write_table(verdict.broken_rows(found.names), config.output)
+        _write_table(verdict.broken_rows(inputs[0].shown), config.output)
     if max_loss is not None:
-        if failures := verdict.failures(max_loss):
-            print(f"FAILED: {'; '.join(failures)}.")
-            sys.exit(FAILED)
-        print("Passed: no loss is beyond --max_loss.")
+        tested = {each["name"]: each["test_samples"] for each in old.history.per_class}
+        known = set(answers[1][0]).difference(retired_names(new))
+        failures = list(verdict.failures(max_loss, {name: tested.get(name) or 1 for name in known}))
+        if not config.input and (gone := getattr(cli.stream, "unmeasured", None)):
+            failures.append(
+                f"the test rows of task {listed(gone)} are gone: put them back, or give rows as --input"
+            )
+        print(printable(f"FAILED: {'; '.join(failures)}.") if failures else "Passed: no loss is beyond --max_loss.")
+    if config.json:
+        outcome = {"passed": None if max_loss is None else not failures, "failures": failures}
+        write_json(Path(config.json).expanduser(), outcome | verdict.as_plain_data())
+    if failures:
+        sys.exit(FAILED)
 
 
-def _doubts(found: Inputs, classes: list[str], saved: RunState) -> Iterator[str]:
-    """Why a model's figures on these rows may mislead."""
-    require_matchable(sorted(set(found.labels)), classes)
-    yield from found.warnings
-    if unknown := [label for label in found.labels if label not in classes]:
-        yield f"{len(unknown):,} rows count as wrong, since it lacks {listed(dict.fromkeys(unknown))}."
-    if count := count_trained(saved, found.x):
-        yield f"Rows that equal one of its training samples flatter it: {count:,}."
+def _same_rows(cli: StreamCLI, runs: list[tuple[Classifier, RunState]]) -> list[Inputs]:
+    """The rows to measure on, as each model takes them. The first model is the new one."""
+    new, saved = runs[0]
+    if cli.config.input:
+        inputs = [_read_input(cli, *run, is_labelled=True) for run in runs]
+    else:
+        found = read_test_set(new, saved, cli.stream, cli.config.task)
+        inputs = [found, replace(found, x=_as_taken_by(runs[1][0].layout, found.x, new.layout))]
+    _warn(dict.fromkeys(warning for found in inputs for warning in found.warnings))
+    if retired := retired_names(new):
+        _warn([f"Rows of the retired classes are left out: {listed(retired)}."])
+    stays = ~np.isin(inputs[0].labels, retired)
+    by_new, *by_old = (is_trained(saved, found.x).numpy() for (_, saved), found in zip(runs, inputs, strict=True))
+    if by_old and (flatters := by_new & ~by_old[0]).any():
+        _warn([f"{flatters.sum():,} rows are left out, since only the new model was trained on them."])
+        stays &= ~flatters
+    if count := (by_new & stays).sum():
+        _warn([f"{count:,} rows equal a training sample, which makes the figures too high."])
+    require(stays.any(), "no row is left to measure on: give rows that the new model has not seen as --input")
+    return inputs if stays.all() else [found.only(stays.tolist()) for found in inputs]
+
+
+def _as_taken_by(old: Layout, x: Any, new: Layout) -> Any:
+    """The new model's samples for the old one. A table's inputs may have grown since."""
+    inputs = (old.encoding or {}).get("inputs")
+    if inputs and (new.encoding or {}).get("inputs", [])[: len(inputs)] == inputs:
+        return x[:, : len(inputs)]
+    require(
+        (old.shape, old.dtype, old.encoding) == (new.shape, new.dtype, new.encoding),
+        "the two models take samples in different forms: give the rows as --input",
+    )
+    return x
 
 
 def predict(arguments: list[str]) -> None:
@@ -144,12 +166,12 @@ def predict(arguments: list[str]) -> None:
     _move_to_device(model, config)
     if config.input:
         found = _read_input(cli, model, saved, is_labelled=False)
-        table = found.names | predictions(model, {settle_task(model, config.task): found.x})
+        table = found.shown | predictions(model, {settle_task(model, config.task): found.x})
     else:
-        stream = cli.build("data")
+        stream = cli.stream
         found = read_test_set(model, saved, stream, config.task)
-        samples_by_task = {task: stream.test[task].x for task in found.names["task"]}
-        table = found.names | predictions(model, samples_by_task) | {"label": found.labels}
+        samples_by_task = {task: stream.test[task].x for task in found.shown["task"]}
+        table = found.shown | predictions(model, samples_by_task) | {"label": found.labels}
     _warn(found.warnings)
     _write_table(table, config.output)
 
@@ -163,12 +185,13 @@ def export(arguments: list[str]) -> None:
         output=_flag("A file that ends in .pt2 or .onnx.", default="model.pt2"),
     )
     found = write_export(_restored(cli)[0], cli.config.output, cli.config.task)
+    shape = ["length"] if "tokenizer" in (found["encoding"] or {}) else found["shape"]
     print(
-        f"Saved {' and '.join(map(str, found['files']))}. It takes {found['dtype']} samples of shape (N, "
-        f"{', '.join(map(str, found['shape']))}), and scores {len(found['classes'])} classes."
+        f"Saved {' and '.join(map(str, found['files']))}. The model takes {found['dtype']} samples of shape (N, "
+        f"{', '.join(map(str, shape))}), and scores {len(found['classes'])} classes."
     )
     if found["encoding"]:
-        print("Make samples of rows by the file's `encoding`, as the manual's page on tables shows.")
+        print(f"`encode` in {found['files'][0].name} makes those samples of raw rows or texts.")
     if found["test_transform"]:
         print(f"Apply the run's test_transform to a picture first: {json.dumps(found['test_transform'])}")
 
@@ -192,8 +215,8 @@ def _checkpoint(cli: StreamCLI) -> RunState:
     config = cli.config
     require(config.ckpt_path, f"{cli.parser.prog} needs --ckpt_path")
     for flag in ("input", "ckpt_path", "versus"):
-        paths = [Path(path).expanduser().resolve() for path in map(config.get, [flag, "output"]) if path]
-        require(all_unique(paths), f"--output would overwrite --{flag}")
+        paths = [Path(path).expanduser().resolve() for path in map(config.get, [flag, "output", "json"]) if path]
+        require(all_unique(paths), f"--output or --json would overwrite --{flag}, or each other")
     return RunState.read(config.ckpt_path)
 
 

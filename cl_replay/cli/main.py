@@ -5,6 +5,7 @@ import io
 import pkgutil
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from importlib.metadata import version
@@ -45,6 +46,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if isinstance(stream, io.TextIOWrapper):
             # Windows gives a redirected stream a code page that lacks most letters.
             stream.reconfigure(encoding="utf-8", errors=stream.errors)
+    warnings.formatwarning = lambda message, *_: f"Warning: {message}\n"  # Without our source line.
     try:
         with ending_on_sigterm() if command == "fit" else nullcontext():
             pkgutil.resolve_name(f"cl_replay.cli.{COMMANDS[command][0]}")(arguments[1:])

@@ -5,6 +5,7 @@ import re
 import sys
 import warnings
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -12,11 +13,12 @@ from jsonargparse import Namespace
 from lightning.pytorch import Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
+from cl_replay.checkpoints.run_state import RunState
 from cl_replay.cli.arguments import CONFIG_FORMAT, configs_first, joined, merge, plain_message
 from cl_replay.cli.merging import with_defaults
 from cl_replay.common.presets import preset_names
 from cl_replay.data import transforms
-from cl_replay.data.sources import known_name
+from cl_replay.data.readers.named import known_name
 from cl_replay.data.stream import Stream
 from cl_replay.errors import UsageError, require
 from cl_replay.settings.groups import UNSAVED
@@ -145,8 +147,8 @@ class StreamCLI(LightningCLI):
                 data[name] = str(path.absolute())
         for name in transforms.SETTINGS:
             if self.trains and isinstance(data.get(name), list | str):
-                described = transforms.Transforms(data[name], f"data.{name}").described
-                data[name] = described or (False if name == "augment" else None)
+                found = transforms.transforms_of(data[name], name)
+                data[name] = getattr(found, "described", found)
 
     def instantiate_classes(self) -> None:
         """Building is left to `build`, since each command needs other parts."""
@@ -159,6 +161,14 @@ class StreamCLI(LightningCLI):
             while not isinstance(cause, UsageError) and isinstance(cause.__cause__, ValueError):
                 cause = cause.__cause__
             raise UsageError(str(cause) if isinstance(cause, UsageError) else plain_message(str(error))) from error
+
+    @cached_property
+    def stream(self) -> Any:
+        """With a checkpoint, a table is read as that model reads it."""
+        stream = self.build("data")
+        if self.config.ckpt_path and self.config.get("data.init_args.label"):
+            stream.use_encoding(getattr(RunState.read(self.config.ckpt_path).layout, "encoding", None))
+        return stream
 
     def config_text(self) -> str:
         config = self.config.clone()

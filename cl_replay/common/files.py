@@ -7,11 +7,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import yaml
 
+from cl_replay.common.limits import MAX_TABLE_BYTES
 from cl_replay.errors import UsageError, require
 
 MAX_YAML_BYTES = 2**24
@@ -55,6 +58,18 @@ def read_yaml(path: Path, names_under: tuple[str, ...] = ()) -> Any:
         raise UsageError(f"cannot read {path}: {error}") from error
 
 
+def read_text(path: Path) -> str:
+    """From UTF-8, UTF-16 or Windows-1252, which may be compressed as its name says."""
+    import fsspec
+    from bs4 import UnicodeDammit
+
+    with fsspec.compression.compr[fsspec.utils.infer_compression(path.name)](path.open("rb"), mode="rb") as file:
+        size = max(2**26, path.stat().st_size)  # In pieces, since a compressed file may hold far more.
+        content = b"".join(islice(iter(partial(file.read, size), b""), MAX_TABLE_BYTES // size + 1))
+    require(len(content) <= MAX_TABLE_BYTES, f"{path} holds over {MAX_TABLE_BYTES >> 30} GiB")
+    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
 def read_yaml_value(text: str) -> Any:
     try:
         return yaml.load(text, _NoRepeats)
@@ -90,19 +105,19 @@ def read_json(path: Path, version: int, keys: set[str]) -> dict[str, Any]:
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     # Beside the target, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.partial")
+    unfinished = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
+        with unfinished.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        unfinished.replace(path)
     except OSError as error:
         raise OSError(error.errno, f"cannot write {path}: {error.strerror or error}") from error
     finally:
-        if partial.exists():
-            partial.unlink()
+        if unfinished.exists():
+            unfinished.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

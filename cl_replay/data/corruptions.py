@@ -71,7 +71,7 @@ def corrupt(samples: Samples, chain: Sequence[Corruption], seed: int, num_classe
         return x[None]
 
     with isolate_rng(include_cuda=False):
-        return Samples(storage.collect(itertools.starmap(change, enumerate(samples.x)), len(y)), y)
+        return Samples(storage.collect(itertools.starmap(change, enumerate(samples.x)), len(y)), y, samples.ids)
 
 
 def _noisy_label(label: int, share: float, num_classes: int, seed: int) -> int:

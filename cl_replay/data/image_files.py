@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cl_replay.common.hashing import checksum
 from cl_replay.data.decoding import Decoder, Picture, Request
-from cl_replay.data.transforms import TRIED_IMAGES, Transforms, draw_seeds
+from cl_replay.data.transforms import draw_seeds
 from cl_replay.data.virtual_rows import VirtualRows
 
 
@@ -38,11 +38,6 @@ class ImageFiles(VirtualRows):
             seeds = itertools.repeat(None) if rng is None else draw_seeds(len(rows), rng)
             requests.append([(self.pictures[row], seed) for row, seed in zip(rows.tolist(), seeds, strict=False)])
         return self.decoder.batches(requests)
-
-    def try_out(self, transforms: Transforms, is_random: bool = True) -> None:
-        pictures = self.pictures[:: max(1, len(self) // TRIED_IMAGES)][:TRIED_IMAGES]
-        images = [self.decoder.full_size(picture) for picture in pictures]
-        transforms.check(images, self.decoder.shape, is_random)
 
 
 def in_batches(x: Any, size: int, among: slice = slice(None)) -> Iterator[Tensor]:

@@ -1,5 +1,6 @@
 """The linear setting on real images."""
 
+import os
 from typing import Any
 
 import torch
@@ -7,9 +8,12 @@ from torch import Tensor
 
 from cl_replay.common.limits import MAX_TASKS
 from cl_replay.common.seeding import generator
+from cl_replay.data.loading import load_source
+from cl_replay.data.readers.named import known_name
+from cl_replay.data.readers.reading import Reading
 from cl_replay.data.regression_file import StoredTasks
 from cl_replay.data.setting_types import SourceSetting
-from cl_replay.data.sources import Source, known_name, load_source
+from cl_replay.data.source import Source
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_tasks
@@ -63,11 +67,14 @@ class ImageRegression(StoredTasks):
             self._identify()
         return self._content
 
+    def _read(self) -> Source:
+        return load_source(Reading(os.fspath(self.source) if isinstance(self.source, os.PathLike) else self.source))
+
     def _identify(self, source: Source | None = None) -> None:
         """A named source is always the same, and need not be downloaded to know that."""
         form = self._content = ""
         if not known_name(str(self.source)):
-            source = source or load_source(self.source)
+            source = source or self._read()
             form, self._content = source.form, source.fingerprint
         self.source_form = " ".join([form, *content_of(self.backbone, "data.backbone").values()]).strip()
 
@@ -75,7 +82,7 @@ class ImageRegression(StoredTasks):
         return {"form or backbone": self.source_form}
 
     def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
-        source = load_source(self.source)
+        source = self._read()
         self._identify(source)
         self._warnings = source.summary.warnings
         classes, count = len(source.classes), self.num_tasks * self.samples
@@ -92,17 +99,15 @@ class ImageRegression(StoredTasks):
             test.append(Samples(features[count:], y[count:]))
         return train, test
 
-    def _images(self, source: Source, count: int) -> tuple[Tensor, Tensor]:
+    def _images(self, source: Source, count: int) -> Samples:
         """`count` to train on, then those to measure on."""
-        order = self._shuffled(len(source.y_train), "samples")
+        train, test = source.halves()
+        order = self._shuffled(len(train.y), "samples")
         free = len(order) - round(self.validation * len(order))
         require(count <= free, f"the tasks need {count:,} training images, and {self.source} has {free:,} to give")
-        x, y, rows = source.x_test, source.y_test, self._shuffled(len(source.y_test), "test")
-        if self.validation:
-            x, y, rows = source.x_train, source.y_train, order[free:]
+        test, rows = (train, order[free:]) if self.validation else (test, self._shuffled(len(test.y), "test"))
         require(len(rows), "data.validation holds out no image: raise it")
-        trained, measured = order[:count], rows[: self.test_samples]
-        return torch.cat([source.x_train[trained], x[measured]]), torch.cat([source.y_train[trained], y[measured]])
+        return Samples.joined([train.take(order[:count]), test.take(rows[: self.test_samples])])
 
     @torch.no_grad()
     def _features(self, x: Tensor) -> Tensor:

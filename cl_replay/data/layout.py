@@ -1,14 +1,14 @@
 """What a network must know of a stream. It travels in checkpoints, so that they load without the data."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
-from cl_replay.data.readers.axes import TOKENS
-from cl_replay.data.readers.reading import Form
 from cl_replay.data.scales import Scale
-from cl_replay.data.sources import Label
-from cl_replay.data.tasks import Task
 from cl_replay.errors import require
+
+Label = int | str
+TOKENS = "NT"
 
 
 @dataclass
@@ -41,6 +41,8 @@ class Layout:
     task_names: list[str | None] | None = None
     retired: list[int] | None = None
     """The outputs that are never chosen again."""
+    compresses: bool = False
+    """Whether the network draws in the features that lie far outside the first task's range."""
 
     @property
     def is_text(self) -> bool:
@@ -50,11 +52,35 @@ class Layout:
     def output_count(self) -> int:
         return max(map(max, self.outputs)) + 1
 
-    def sample_form(self) -> Form:
-        return Form(self.unpadded_shape or self.shape, self.dtype, self.axes)
+    @property
+    def shares_outputs(self) -> bool:
+        """Whether a model can answer a task's rows before it is trained on them."""
+        return self.scenario != "task" and len(set(chain(*self.outputs))) < len(self.named_outputs)
+
+    @property
+    def raw_shape(self) -> list[int]:
+        return self.unpadded_shape or self.shape
+
+    @property
+    def named_outputs(self) -> list[tuple[str, int]]:
+        """Of all tasks, in their order."""
+        return list(zip(chain(*self.names), chain(*self.outputs), strict=True))
 
     def training_scale(self) -> Scale:
         return Scale(**self.scale) if self.scale else Scale(self.mean, self.std)
+
+    def check(self, what: str, parts: list[Any]) -> list[str]:
+        """Refuses samples that the model cannot take. Returns any warnings."""
+        shape, dtype = list(parts[0].shape[1:]), str(parts[0].dtype)
+        if self.encoding:
+            return []
+        require(
+            (shape, dtype) == (self.shape, self.dtype),
+            f"{what} has {dtype} samples of shape {shape}, "
+            f"but the model was trained on {self.dtype} of shape {self.shape}",
+        )
+        has_scale = self.axes != TOKENS and (self.scale or not self.from_benchmark)
+        return self.training_scale().check(what, parts) if has_scale else []
 
     def brightest_pixel(self) -> float:
         """For a backbone that takes pixels from 0 to 1."""
@@ -62,7 +88,7 @@ class Layout:
             return 255.0
         scale = self.training_scale()
         require(
-            scale.low is not None and scale.high is not None and scale.low >= 0 and scale.high <= 1,
+            scale.is_known and scale.is_unit,
             f"a pretrained backbone needs bytes or pixels from 0 to 1, not values from {scale.low} to {scale.high}",
         )
         return 1.0
@@ -76,40 +102,5 @@ class Layout:
             "std": self.std,
             "head_of_task": self.heads,
             "takes_tokens": self.axes == TOKENS,
+            "compresses": self.compresses,
         }
-
-
-def shared_heads(tasks: list[Task], scenario: str) -> list[int] | None:
-    numbers: dict[int | None, int] = {}
-    heads = [numbers.setdefault(task.head, len(numbers)) for task in tasks]
-    recur = scenario == "task" and None not in numbers and len(numbers) < len(tasks)
-    return heads if recur else None
-
-
-def assign_outputs(tasks: list[Task], scenario: str) -> list[list[int]]:
-    heads = shared_heads(tasks, scenario) or range(len(tasks))
-    require(
-        len({label for task in tasks for label in task.classes}) > 1,
-        "the stream has one class, so any model is always right",
-    )
-    if scenario != "class":
-        choices: dict[int, set[Label]] = {}
-        for head, task in zip(heads, tasks, strict=True):
-            choices.setdefault(head, set()).update(task.classes)
-        require(
-            min(map(len, choices.values())) > 1,
-            f"a task with one class is always right in the {scenario} scenario: lower data.num_tasks",
-        )
-    first = set(tasks[0].classes)
-    if scenario == "domain" and not tasks[0].name and not any(first & set(task.classes) for task in tasks[1:]):
-        # Tasks with classes of their own: each task's j-th class shares output j.
-        sizes = [len(task.classes) for task in tasks]
-        require(len(set(sizes)) == 1, f"the domain scenario needs as many classes in each task, not {sizes}")
-        # A benchmark's classes count by their labels, since the order of its samples means nothing.
-        orders = [task.classes if task.head is None else sorted(task.classes) for task in tasks]
-        return [[order.index(c) for c in task.classes] for order, task in zip(orders, tasks, strict=True)]
-    outputs: dict[tuple[int, Label], int] = {}
-    return [
-        [outputs.setdefault((head if scenario == "task" else 0, c), len(outputs)) for c in task.classes]
-        for head, task in zip(heads, tasks, strict=True)
-    ]

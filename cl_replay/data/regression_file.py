@@ -13,13 +13,12 @@ from torch import Tensor
 from cl_replay.common.limits import MAX_MAGNITUDE, MAX_TASKS
 from cl_replay.common.seeding import generator
 from cl_replay.data.readers.numpy_files import Npz
-from cl_replay.data.readers.reading import listed
 from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.data.scales import Scale
 from cl_replay.data.setting_types import PathSetting
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples
-from cl_replay.errors import require
+from cl_replay.errors import listed, require
 
 
 class StoredTasks(RegressionTasks):

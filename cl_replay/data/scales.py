@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +15,6 @@ from cl_replay.errors import require
 MOST_VALUES = 2**22
 ENOUGH_SAMPLES = 20
 MOST_DECODED = 2000
-Given = float | list[float] | None
 
 
 @dataclass
@@ -27,8 +27,10 @@ class Scale:
     high: float | None = None
 
     @classmethod
-    def of(cls, parts: list[Tensor]) -> "Scale":
+    def of(cls, parts: list[Tensor], is_encoded: bool = False) -> "Scale":
         """A constant channel gets a deviation of 1. Of many lazy images, an evenly spread sample is measured."""
+        if is_encoded:  # A table's encoding has scaled them already.
+            return cls([0.0], [1.0], float(min(map(torch.min, parts))), float(max(map(torch.max, parts))))
         if storage.is_lazy(parts[0]):
             stride = math.ceil(sum(map(len, parts)) / MOST_DECODED)
             parts = [storage.select(part, torch.arange(0, len(part), stride)) for part in parts]
@@ -48,10 +50,13 @@ class Scale:
         least = (1e-14 if parts[0].dtype == torch.float64 else 1e-6) * mean.abs()
         return cls(mean.tolist(), torch.where(std > least, std, std.clamp_min(1)).tolist(), low, high)
 
-    @classmethod
-    def of_encoded(cls, parts: list[Tensor]) -> "Scale":
-        """A table's encoding has scaled them already."""
-        return cls([0.0], [1.0], float(min(map(torch.min, parts))), float(max(map(torch.max, parts))))
+    @property
+    def is_known(self) -> bool:
+        return self.low is not None
+
+    @property
+    def is_unit(self) -> bool:
+        return (self.low or 0) >= 0 and (self.high or 0) <= 1
 
     def check(self, what: str, parts: list[Tensor]) -> list[str]:
         """Refuses samples that are ten times off. Returns a warning for a lesser difference."""
@@ -67,7 +72,8 @@ class Scale:
         varied = self.low is None or self.low != self.high
         worst = int(z.square().mean(1).argmax())
         message = (
-            f"{what} runs from {x.min():.6g} to {x.max():.6g}, and the training set {self._range()}; "
+            f"{what} runs from {x.min():.6g} to {x.max():.6g}, and the training set from {self.low or 0:.6g} to "
+            f"{self.high or 0:.6g}; "
             f"channel or column {worst} has the mean {x[worst].mean():.6g}, "
             f"against {mean.expand(len(x), 1)[worst, 0]:.6g}"
         )
@@ -76,36 +82,53 @@ class Scale:
             return [f"{message[0].upper()}{message[1:]}. Unless both are on one scale, the results are wrong."]
         return []
 
-    def _range(self) -> str:
-        return "over an unknown range" if self.low is None else f"from {self.low:.6g} to {self.high:.6g}"
-
 
 def _by_channel(x: Tensor) -> Tensor:
     return x.transpose(0, 1).flatten(1).double()
 
 
-def check_standardization(kind: str | None, mean: Given, std: Given) -> None:
-    require((mean is None) == (std is None), "give data.mean and data.std together")
-    if mean is not None and std is not None:
-        require(kind is None, "give data.standardize, or data.mean and data.std, not both")
-        valid = np.isfinite(mean).all() and np.isfinite(std).all() and (np.array(std) > 0).all()
-        require(valid, f"data.mean must be finite and data.std above 0, not {mean} and {std}")
+@dataclass(frozen=True)
+class Standardization:
+    """The settings of `TaskStream` with these names."""
 
+    standardize: str | None = None
+    mean: Any = None
+    std: Any = None
 
-def standardization(
-    kind: str | None, mean: Given, std: Given, whole: Scale, first_task: Tensor
-) -> tuple[list[float], list[float]]:
-    """In the samples' own units."""
-    unit, channels = 255.0 if first_task.dtype == torch.uint8 else 1.0, first_task.shape[1]
-    if kind == "none":
-        return [0.0], [unit]
-    if mean is None or std is None:
-        scale = Scale.of([first_task]) if kind == "first_task" else whole
-        return scale.mean, scale.std
-    means, stds = np.atleast_1d(mean), np.atleast_1d(std)
-    require({len(means), len(stds)} <= {1, channels}, f"data.mean and data.std need one number each, or {channels}")
-    require(
-        unit == 1 or (np.abs(means).max() <= 1 and stds.max() <= 1),
-        "data.mean and data.std count bytes from 0 to 1, as torchvision does: divide them by 255",
-    )
-    return (unit * means).tolist(), (unit * stds).tolist()
+    def __post_init__(self) -> None:
+        require((self.mean is None) == (self.std is None), "give data.mean and data.std together")
+        if self.mean is not None:
+            require(self.standardize is None, "give data.standardize, or data.mean and data.std, not both")
+            is_valid = (
+                np.isfinite(self.mean).all() and np.isfinite(self.std).all() and np.all(np.array(self.std) > 0)
+            )
+            require(is_valid, f"data.mean must be finite and data.std above 0, not {self.mean} and {self.std}")
+
+    def fit(self, layout: Any, first_task: Tensor) -> None:
+        """Gives the layout its `mean` and `std`, in the samples' own units."""
+        unit, channels = 255.0 if first_task.dtype == torch.uint8 else 1.0, first_task.shape[1]
+        is_default = self == Standardization()
+        if layout.axes == "NT":
+            require(is_default, "tokens are not standardised: unset data.standardize, mean and std")
+        elif layout.encoding:
+            is_fitted = self.mean is None and self.standardize != "none"
+            require(is_fitted, "a table's encoding scales its numbers: unset data.mean, std and standardize")
+        elif self.standardize == "none":
+            layout.std = [unit]
+        elif self.mean is not None:
+            means, stds = np.atleast_1d(self.mean), np.atleast_1d(self.std)
+            require(
+                {len(means), len(stds)} <= {1, channels}, f"data.mean and std need one number each, or {channels}"
+            )
+            require(
+                unit == 1 or (np.abs(means).max() <= 1 and stds.max() <= 1),
+                "data.mean and data.std count bytes from 0 to 1, as torchvision does: divide them by 255",
+            )
+            layout.mean, layout.std = (unit * means).tolist(), (unit * stds).tolist()
+        elif not (is_default and layout.from_benchmark):  # A benchmark's transforms have normalised it.
+            scale = layout.training_scale() if self.standardize == "all" else Scale.of([first_task])
+            layout.mean, layout.std = scale.mean, scale.std
+        # A feature that hardly varies in the first task may be thousands of deviations out in a later one.
+        layout.compresses = (
+            is_default and first_task.ndim == 2 and layout.axes != "NT" and not layout.from_benchmark
+        )

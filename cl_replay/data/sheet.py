@@ -12,17 +12,16 @@ from cl_replay.errors import require
 
 def draw_sheet(stream: TaskStream, path: Path, columns: int = 10) -> None:
     """A row of samples for each task, and under a corrupted task the same samples as they are trained on."""
-    tasks, _ = stream.clean_tasks()
-    require(tasks[0].train.x.ndim == 4, "a sheet needs images, and this stream holds feature vectors")
-    rows = []
-    for number, task in enumerate(tasks):
-        by_class = task.train.y.argsort(stable=True)
-        task.train = task.train.take(by_class[torch.linspace(0, len(by_class) - 1, columns).long()])
-        task.test = task.test.take(torch.arange(0))
-        rows.append((f"task {number}", task.train.x[:]))
-        if chain := stream.chains.get(number):
-            steps = [f"{step.name}:{step.strength:g}" for step in chain]
-            rows.append(("\n".join([f"task {number} with", *steps]), stream.corrupted(task, number).train.x))
+    source, rows = stream.read(), []
+    tasks = stream.divide(source)
+    by_class = [torch.cat(task.by_class(source.y)) for task in tasks]
+    shown = [own[torch.linspace(0, len(own) - 1, columns).long()] for own in by_class]
+    for number, samples in enumerate(stream.samples(source, tasks, shown)):
+        require(samples.x.ndim == 4, "a sheet needs images, and this stream holds feature vectors")
+        rows.append((f"task {number}", samples.x[:]))
+        if chain := stream.preparation.chains.get(number):
+            title = "\n".join([f"task {number} with", *(f"{step.name}:{step.strength:g}" for step in chain)])
+            rows.append((title, stream.preparation.corrupted(samples, number, len(source.classes), False).x))
     figure = Figure(figsize=(0.8 * columns + 1.8, 0.85 * len(rows)), layout="constrained")
     for axes, (title, images) in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
         scale = (0, 255) if images.dtype == torch.uint8 else None

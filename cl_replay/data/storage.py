@@ -44,9 +44,9 @@ def cache_folder(size: int = 0) -> Path:
 
 
 @contextmanager
-def shared_by(processes: int) -> Iterator[None]:
-    """Meanwhile this process is one of so many on its machine that each hold the data."""
-    token = _processes.set(processes)
+def shared_by(trainer: Any) -> Iterator[None]:
+    """Meanwhile this process is one of the trainer's on its machine, which each hold the data."""
+    token = _processes.set(getattr(trainer, "num_devices", 1))
     try:
         yield
     finally:

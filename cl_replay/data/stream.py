@@ -28,13 +28,17 @@ class Stream(Configurable, LightningDataModule, ABC):
     """A checksum of what `content_id` leaves out, such as shapes and class names. Known once that is."""
     content_follows_seed = False
     """Whether `content_id` differs between seeds."""
+    looks_forward = False
+    """Whether the tasks are in the order of time, so that a model is judged by the next one."""
 
     def __init__(self, seed: int | None) -> None:
         super().__init__()
         self.seed = resolve_seed(seed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"trainer": None}  # As a LightningModule does, since a running trainer cannot be copied.
+        return vars(self) | {
+            "trainer": None
+        }  # As a LightningModule does, since a running trainer cannot be copied.
 
     def state_dict(self) -> dict[str, Any]:
         """What `fingerprint` leaves out. Lightning keeps it in checkpoints, and older ones lack it."""

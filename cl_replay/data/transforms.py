@@ -14,6 +14,8 @@ from torchvision.transforms.v2.functional import pil_to_tensor
 
 from cl_replay.common.devices import send
 from cl_replay.data.batched_transforms import apply_batched, can_batch
+from cl_replay.data.scales import Scale
+from cl_replay.data.storage import is_lazy
 from cl_replay.data.transform_settings import is_torchvisions, read_transforms, within
 from cl_replay.errors import UsageError, require
 
@@ -63,8 +65,13 @@ class Transforms:
         np.random.seed(seed % 2**32)
         return self._through(self.steps, image, shape)
 
-    def check(self, images: Sequence[Tensor] | Tensor, shape: Sequence[int], is_random: bool = True) -> Tensor:
-        """Tries the transforms on some images, and returns the results."""
+    def try_on(self, samples: Any, scale: Scale | None = None, is_random: bool = True) -> None:
+        """Tries the transforms on some of the samples, whose `scale` matters unless they are bytes."""
+        rows, shape = torch.linspace(0, len(samples) - 1, TRIED_IMAGES).long(), samples.shape[1:]
+        if is_lazy(samples):
+            images = [samples.decoder.full_size(samples.pictures[row]) for row in rows]
+        else:
+            images = samples[rows].cpu()
         with isolated_draws():
             first, second, other = (
                 torch.stack([self.on_image(x.clone(), seed, shape) for seed, x in enumerate(images, start)])
@@ -81,9 +88,10 @@ class Transforms:
             is_random or (torch.equal(first, other) and not any("Random" in type(x).__name__ for x in self.steps)),
             f"{self.field} must not be random: random transforms belong in data.augment",
         )
-        return first
+        if scale and samples.dtype != torch.uint8:
+            self._check_range(images, first, scale.low, scale.high)
 
-    def check_range(self, images: Tensor, results: Tensor, low: float, high: float) -> None:
+    def _check_range(self, images: Any, results: Tensor, low: Any, high: Any) -> None:
         """Refuses transforms that would clip or rescale floats which run from `low` to `high`."""
         if low < 0 or high > 1:
             for step in filter(is_torchvisions, within(self.steps)):
@@ -124,8 +132,13 @@ class Transforms:
         return result.as_subclass(Tensor)
 
 
-def is_flag(setting: Any) -> bool:
-    return isinstance(setting, int | np.bool_) and setting in (0, 1)
+def transforms_of(setting: Any, name: str) -> Any:
+    """For one of `SETTINGS`. `augment` may also be a bool, and is False where `test_transform` would be None."""
+    if name == "augment" and isinstance(setting, int | np.bool_) and setting in (0, 1):
+        return bool(setting)
+    if setting is not None and setting is not False and (found := Transforms(setting, f"data.{name}")).steps:
+        return found
+    return False if name == "augment" else None
 
 
 def draw_seeds(count: int, rng: torch.Generator) -> list[int]:

@@ -15,7 +15,7 @@ from cl_replay.results.file import RESULTS, Results, read_results, results_in
 MANIFEST = "sweep.json"
 MANIFEST_FORMAT = 1
 SELECTION = "selection.json"
-SELECTION_FORMAT = 1
+SELECTION_FORMAT = 2
 TUNING = "tuning"
 """The folder, within a sweep's, of the runs that `select` chooses by."""
 LOG = "output.log"

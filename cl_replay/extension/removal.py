@@ -1,7 +1,7 @@
 """Dropping rows and classes from a run's stored memory."""
 
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import chain, compress
 from pathlib import Path
 
@@ -9,19 +9,15 @@ import torch
 from more_itertools import first
 from torch import Tensor
 
-from cl_replay.checkpoints.stored_memory import StoredMemory, hashes, id_hashes
+from cl_replay.checkpoints.stored_memory import StoredMemory
 from cl_replay.common.files import printable
 from cl_replay.data.inputs import read_inputs
 from cl_replay.data.layout import Layout
-from cl_replay.data.readers.reading import listed
-from cl_replay.data.tables.settings import TableSettings
+from cl_replay.data.seen import sample_hashes
+from cl_replay.data.summary import Summary
+from cl_replay.data.tables.finding import is_table
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.errors import require
-
-
-def named_outputs(layout: Layout) -> Iterator[tuple[str, int]]:
-    """Each class of each task, with its output."""
-    return zip(chain(*layout.names), chain(*layout.outputs), strict=True)
+from cl_replay.errors import listed, require
 
 
 def outputs_of(known: Layout, setting: str, classes: Sequence[int | str] | None) -> set[int]:
@@ -31,8 +27,8 @@ def outputs_of(known: Layout, setting: str, classes: Sequence[int | str] | None)
         wanted <= names,
         f"data.{setting}: the run has no class {listed(wanted - names)}, but {listed(sorted(names))}",
     )
-    outputs = {output for name, output in named_outputs(known) if name in wanted}
-    others = {name for name, output in named_outputs(known) if output in outputs} - wanted
+    outputs = {output for name, output in known.named_outputs if name in wanted}
+    others = {name for name, output in known.named_outputs if output in outputs} - wanted
     require(not others, f"data.{setting}: {listed(sorted(others))} has the same output, so name it too")
     return outputs
 
@@ -45,27 +41,29 @@ def check_retiring(known: Layout, new: Layout, retiring: set[int]) -> None:
         require(len(left) > 1, "data.retire_classes would leave a head with fewer than two classes")
 
 
-def find_rows(path: Path, stream: TaskStream, known: Layout, kept: StoredMemory, test_ids: list[str]) -> Tensor:
+def find_rows(path: Path, stream: TaskStream, known: Layout, kept: StoredMemory) -> Tensor:
     """Which kept samples the file names: by their ids if the run has some, and otherwise by their content.
 
     `kept` forgets that the named rows were ever trained on. `stream` has the new data, and gets any warnings.
     """
-    if stream.id and TableSettings().is_table(path):
-        from cl_replay.data.tables.table import Table
+    seen = kept.seen
+    if stream.reading.id and is_table(path, has_label=True):
+        from cl_replay.data.tables.files import read_table
 
-        require(
-            kept.ids.all(), "data.remove: some stored rows have no id. Set data.id to null, and give whole rows"
-        )
-        names = Table.read(path, TableSettings.of(vars(stream))).words(stream.id, "id").to_list()
-        named, arriving, tested = map(id_hashes, (names, stream.ids or [], test_ids))
-        held, trained = kept.ids, kept.trained_ids
-        kept.trained_ids = trained[~torch.isin(trained, named)]
+        has_ids = all(increment["settings"].get("id") for increment in kept.increments)
+        require(has_ids, "data.remove: some stored rows have no id. Set data.id to null, and give whole rows")
+        names = read_table(path, stream.reading, Summary()).words(stream.reading.id).to_list()
+        names = list(filter(None, names))  # A blank names nobody, and not all rows that have no id.
+        named, arriving = seen.id_hashes(names), seen.id_hashes(stream.train.ids)
+        held, trained, tested = kept.ids, seen.trained_ids, seen.tested_ids
+        seen.trained_ids = trained[~torch.isin(trained, named)]
     else:
-        found = read_inputs(known, vars(stream), path)
-        names = first(found.names.values(), list(range(len(found.x))))
-        named, arriving, held = map(hashes, (found.x, stream.train.x, kept.inputs(like=stream.train.x)))
-        trained, tested = kept.trained, kept.tested
-        kept.trained = trained[~torch.isin(trained, named)]
+        found = read_inputs(known, stream.arguments(), path)
+        names = first(found.shown.values(), list(range(len(found.x))))
+        parts = found.x, stream.train.x, kept.inputs(like=stream.train.x)
+        named, arriving, held = (sample_hashes([part], known.encoding) for part in parts)
+        trained, tested = seen.trained, seen.tested
+        seen.trained = trained[~torch.isin(trained, named)]
     require(not torch.isin(arriving, named).any(), f"the new data has rows that {path.name} removes: drop them")
     warn = stream.summary.warnings.append
     if count := torch.isin(named, tested).sum():

@@ -12,29 +12,25 @@ from torch import Tensor
 
 from cl_replay import migrations
 from cl_replay.checkpoints.run_state import RunState
-from cl_replay.checkpoints.stored_memory import FILE, StoredMemory, hashes
+from cl_replay.checkpoints.stored_memory import FILE, StoredMemory
 from cl_replay.common.files import printable
 from cl_replay.common.limits import MAX_TASKS
 from cl_replay.data.decoding import Decoder
 from cl_replay.data.image_files import ImageFiles
 from cl_replay.data.layout import Layout
-from cl_replay.data.readers.reading import listed
 from cl_replay.data.setting_types import PathSetting, SourceSetting
+from cl_replay.data.store import Store
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.summary import Summary
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import UsageError, listed, require
 from cl_replay.extension import removal
-from cl_replay.extension.old_tests import TestSet, find_tests, stream_arguments
+from cl_replay.extension.old_tests import find_tests, stream_arguments
 from cl_replay.replay.buffers import Everything, Memory
-from cl_replay.results.file import results_in
+from cl_replay.replay.initial_weights import grown
 from cl_replay.settings.description import describe, import_object
 from cl_replay.settings.groups import INHERITED_DATA
-
-ONCE = ("Removed ", "Of the rows to remove", "Nothing was trained")
-"""The beginnings of the warnings that a later extension does not repeat."""
-TOO_HIGH = "which makes the accuracy too high."
 
 
 def read_finished(run: str | os.PathLike) -> tuple[Path, RunState]:
@@ -54,7 +50,9 @@ def read_finished(run: str | os.PathLike) -> tuple[Path, RunState]:
 
 
 def inherited_settings(parent: RunState) -> dict[str, Any]:
-    return {name: value for name, value in parent.arguments("data").items() if name in INHERITED_DATA}
+    settings = {name: value for name, value in parent.arguments("data").items() if name in INHERITED_DATA}
+    # Every fifth row would put an earlier test row on the training side.
+    return settings | {"holdout": None} if settings.get("holdout") == "rows" else settings
 
 
 class ExtendedStream(TaskStream):
@@ -106,86 +104,84 @@ class ExtendedStream(TaskStream):
         self.setup()
         return self.fingerprint
 
-    def _lay_out(self) -> None:
+    def lay_out(self) -> None:
         self._read_parent()
-        kept = self.earlier = self._read_kept()
-        self._check_inherited_settings()
+        known, kept, first = self.known, self.earlier, self.split.first_task
         if self._has_tasks:
-            super()._lay_out()
-            require(self.first_task + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
-            self._warn_of_leaks()
+            super().lay_out()
+            require(first + len(self.sizes) <= MAX_TASKS, f"a run has at most {MAX_TASKS:,} tasks")
         else:
             self._lay_out_nothing()
-        self._inherit_warnings()
-        tests = find_tests(kept.increments, self.known, self.test_transform)
-        self.unmeasured = [task for task in range(self.first_task) if task not in tests]
-        retired = self._remove([each for test in tests.values() for each in test.ids or ()])
-        self._put_first(tests, retired)
-        self._hold(
-            Samples.joined([Samples(kept.inputs(like=self.train.x), kept.y), self.train]),
+        found = find_tests(kept, known, self._transforms["test_transform"])
+        self.unmeasured = [task for task in range(first) if task not in found]
+        retired, new = self._remove(), self.train
+        tests = [
+            self._as_today(found[task], retired) if task in found else new.take(new.y[:0]) for task in range(first)
+        ]
+        self.store = Store(
+            Samples.joined([Samples(kept.inputs(like=new.x), kept.y), new]),
             [*map(len, kept.positions), *self.sizes],
+            tests + self.store.test,
+            tests + self.store.next,
         )
         self.sizes = kept.sizes + self.sizes
         # The old test sets are not in it, so a run resumes whether or not they are still there.
         self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
-        self._source_fingerprint = fingerprint([], kept.source_fingerprint + self._source_fingerprint)
-        self.layout = _joined(self.known, self.layout, retired)
-        first = (
-            f"The new tasks count from {self.first_task}, and the earlier ones" if self._has_tasks else "The tasks"
-        )
-        self.summary.notes.append(f"{first} have {len(kept.y):,} kept samples.")
+        self.source_fingerprint = fingerprint([], kept.source_fingerprint + self.source_fingerprint)
+        self.layout = _joined(known, self.layout, retired)
+        self.summary.notes.append(f"The earlier tasks, up to task {first - 1}, have {len(kept.y):,} kept samples.")
 
     def _check_inherited_settings(self) -> None:
         known, kept, given = self.known, self.earlier, describe(self.arguments())
-        for name in ("standardize", "mean", "std"):
+        for name in ("standardize", "mean", "std", "image_size"):
             require(
                 given[name] in (None, kept.increments[0]["settings"].get(name)),
-                f"an extension keeps its run's standardisation: unset data.{name}",
+                f"an extension cannot change how its run scales samples: unset data.{name}",
             )
         before, now = known.test_transform, given["test_transform"]
         is_same = before == now or (now and migrations.INCOMPARABLE in str(before))
         require(
-            is_same and bool(self.lazy) == (kept.file_sizes is not None),
+            is_same and bool(given["lazy"]) == (kept.file_sizes is not None),
             "an extension reads images as its run did: leave data.lazy and data.test_transform as they were",
         )
         if encoding := known.encoding:
             for name in ("text", "features", "categories"):
                 require(
-                    given[name] == self.parent.arguments("data").get(name) or (name == "text" and self.text),
+                    given[name] == self.parent.arguments("data").get(name) or (name == "text" and given[name]),
                     f"an extension reads its run's columns: leave data.{name} as it was",
                 )
-            used = {*encoding.get("numbers", ()), *encoding.get("categories", ())}
-            require(used.isdisjoint(self.ignore or ()), "data.ignore names a column that the model was trained on")
+            used = set(encoding.get("kinds", ()))
+            require(
+                used.isdisjoint(given["ignore"] or ()), "data.ignore names a column that the model was trained on"
+            )
 
     def _lay_out_nothing(self) -> None:
         """In place of new data."""
-        known, kept = self.known, self.earlier
-        x = ImageFiles([], Decoder(known.shape, self._test_transform)) if self.lazy else kept.x[:0]
-        self.train, self.sample_bytes = Samples(x, kept.y[:0]), x.element_size() * math.prod(known.shape)
-        self.sizes = []
-        self.test = []
-        self.test_ids = []
-        self.fingerprint = ""
+        known, kept, reading = self.known, self.earlier, self.reading
+        x = ImageFiles([], Decoder(known.shape, reading.test_transform)) if reading.lazy else kept.x[:0]
+        self.store = Store(Samples(x, kept.y[:0]), [], [], [])
+        self.sizes, self.sample_bytes = [], x.element_size() * math.prod(known.shape)
+        self.fingerprint = self.source_fingerprint = ""
         self.layout = replace(known, outputs=[], classes=[], names=[], task_names=None)
         warning = (
             "Nothing was trained or measured, so these figures are from before the removal: see cl-replay test."
         )
-        self.summary = Summary({}, 0, [], known.axes, [], [], [warning])
+        self.summary = Summary(warnings=[warning])
 
-    def _remove(self, test_ids: list[str]) -> list[int]:
+    def _remove(self) -> list[int]:
         """Drops what the settings name from the stored memory. Returns all retired outputs, earlier ones too."""
         known, kept, warn = self.known, self.earlier, self.summary.warnings.append
         if retiring := removal.outputs_of(known, "retire_classes", self.retire_classes):
             removal.check_retiring(known, self.layout, retiring)
             warn(
                 f"Retired: {listed(self.retire_classes or ())}. Such samples count in the matrix up to task "
-                f"{self.first_task - 1} and not after it, which transfer and forgetting include. "
+                f"{self.split.first_task - 1} and not after it, which transfer and forgetting include. "
                 "A task with no other class is null."
             )
         outputs = retiring | removal.outputs_of(known, "remove_classes", self.remove_classes)
         is_removed = torch.isin(kept.y, torch.tensor(list(outputs)))
         if self.remove:
-            is_removed |= removal.find_rows(Path(self.remove).expanduser(), self, known, kept, test_ids)
+            is_removed |= removal.find_rows(Path(self.remove).expanduser(), self, known, kept)
         kept.keep(~is_removed)
         if self.remove or outputs:
             count, stored = int(is_removed.sum()), len(is_removed)
@@ -198,26 +194,23 @@ class ExtendedStream(TaskStream):
             warn(f"{done}{parent} The weights do not forget: only training anew does that.")
         return sorted(retiring.union(known.retired or ()))
 
-    def _put_first(self, tests: dict[int, TestSet], retired: list[int]) -> None:
-        """The earlier tasks' test sets, without the retired classes. One that is gone is empty."""
-        nothing = TestSet(self.train.take(torch.arange(0)))
-        for task in range(self.first_task):
-            test = tests.get(task, nothing)
-            samples, ids = test.where(~torch.isin(test.samples.y, torch.tensor(retired))) if retired else test
-            if self.lazy:  # With one decoder for all, so that they share its workers.
-                samples = Samples(ImageFiles(samples.x.pictures, self.train.x.decoder), samples.y)
-            self.test.insert(task, samples)
-            self.test_ids.insert(task, ids)
+    def _as_today(self, test: Samples, retired: list[int]) -> Samples:
+        """An earlier test set without the retired classes, and with the inputs that a table has gained since."""
+        if retired:
+            test = test.take(~torch.isin(test.y, torch.tensor(retired)))
+        if self.store.files is not None:  # With one decoder for all, so that they share its workers.
+            return replace(test, x=ImageFiles(test.x.pictures, self.store.files.decoder))
+        return replace(test, x=grown(test.x, [len(test.x), *self.layout.shape])) if self.layout.encoding else test
 
     def summary_text(self) -> str:
         return super().summary_text() if self._has_tasks else "\n".join(map(printable, self.summary.notes))
 
     def positions(self, task: int) -> Tensor:
-        return super().positions(task) if task >= self.first_task else self.earlier.positions[task]
+        return super().positions(task) if task >= self.split.first_task else self.earlier.positions[task]
 
     def labels(self, task: int) -> Tensor:
         held = super().labels(task)
-        if task >= self.first_task:
+        if task >= self.split.first_task:
             return held
         labels = held.new_full((self.sizes[task],), -1)
         labels[self.positions(task)] = held
@@ -239,9 +232,11 @@ class ExtendedStream(TaskStream):
                 warnings.append(
                     "Anytime ACC and the stability gap are null, since they need every task's test data."
                 )
-            elif first := during[0]["task"] if during else self.first_task:
+            elif first := during[0]["task"] if during else self.split.first_task:
                 warnings.append(f"Anytime ACC and the stability gap leave out the tasks before task {first}.")
-        if any(bool(x["settings"].get("validation")) != bool(self.validation) for x in self.earlier.increments):
+        if any(
+            bool(x["settings"].get("validation")) != bool(self.split.validation) for x in self.earlier.increments
+        ):
             warnings.append("Some tasks are measured on validation samples and others on test samples.")
         has_grown = self.layout.output_count > known.output_count
         if has_grown and (known.is_blurry or model.get("outputs") == "all"):
@@ -250,28 +245,16 @@ class ExtendedStream(TaskStream):
             warnings.append("The earlier tasks are blurry, and the new ones are not.")
         return warnings
 
-    def _inherit_warnings(self) -> None:
-        """Those of the earlier tasks' data, such as of a class without test samples, still hold."""
-        for warning in results_in(self.parent.folder).get("data_summary", {}).get("warnings", ()):
-            if not warning.startswith(ONCE):
-                prefix = "" if warning.startswith("Before task") else f"Before task {self.first_task}: "
-                self.summary.warnings.append(prefix + warning)
-
     def facts(self) -> dict[str, Any]:
-        return {**super().facts(), "inherited_tasks": self.first_task}
-
-    def _warn_of_leaks(self) -> None:
-        warn, kept = self.summary.warnings.append, self.earlier
-        if count := torch.isin(hashes(self.train.x), kept.tested).sum():
-            warn(f"{count:,} new training samples are test samples of earlier tasks, {TOO_HIGH}")
-        if count := torch.isin(hashes(*(test.x for test in self.test)), kept.trained).sum():
-            warn(f"{count:,} new test samples were trained on in earlier tasks, {TOO_HIGH}")
+        return {**super().facts(), "inherited_tasks": self.split.first_task}
 
     def _read_parent(self) -> None:
         if not hasattr(self, "known"):
             _, self.parent = read_finished(self.run)
             self.known = self.parent.layout  # type: ignore[assignment]
-            self.follow(self.known, len(self.known.outputs))
+            self.earlier = self._read_kept()
+            self._check_inherited_settings()
+            self.follow(self.known, len(self.known.outputs), self.earlier.seen)
 
     def _read_kept(self) -> StoredMemory:
         saved, memory = self.parent, Memory(Everything(), 0)
@@ -286,8 +269,8 @@ class ExtendedStream(TaskStream):
         try:
             kind = import_object("data", saved.settings["data"]["class_path"])
             require(isinstance(kind, type) and issubclass(kind, TaskStream), f"{kind!r} is no stream")
-            stream = kind(**stream_arguments(saved.arguments("data"), self.test_transform))
-            stream.encoding = self.encoding
+            stream = kind(**stream_arguments(saved.arguments("data"), self._transforms["test_transform"]))
+            stream.use_encoding(self.known.encoding)
             stream.setup()
             require(saved.fingerprint in (None, stream.fingerprint), "its content has changed")
         except UsageError as error:
@@ -305,5 +288,7 @@ def _joined(known: Layout, new: Layout, retired: list[int]) -> Layout:
         names=known.names + new.names,
         heads=known.heads and known.heads + [max(known.heads) + 1 + n for n in range(len(new.outputs))],
         from_benchmark=False,
+        shape=new.shape,
+        encoding=new.encoding,
         retired=retired or None,
     )

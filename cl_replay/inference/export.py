@@ -2,8 +2,10 @@
 
 import copy
 import importlib.util
+import inspect
 import io
 import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,8 @@ from more_itertools import first
 from torch import Tensor, nn
 from torchvision.transforms.functional import center_crop
 
-from cl_replay.common.files import atomic_file
+from cl_replay.common.files import atomic_file, write_text
+from cl_replay.data.tables import serving
 from cl_replay.errors import UsageError, require
 from cl_replay.inference.prediction import class_names, settle_task
 from cl_replay.training.classification.method import Method
@@ -37,11 +40,11 @@ class Standalone(nn.Module):
         self.register_buffer("outputs", (~self.network.hidden[task]).nonzero().flatten())
 
     def forward(self, x: Tensor) -> Tensor:
-        if list(x.shape[1:]) != (shape := self.network.sample_shape):
+        if x.ndim == 4 and list(x.shape[1:]) != (shape := self.network.sample_shape):
             x = center_crop(x.float(), shape[1:])  # To a larger size, this pads with zeros as `data.pad_to` does.
         fitted = dict(zip(self.keys, self.fitted, strict=True))
         features, logits = self.network(x)
-        return self.readout.scores(features, logits, fitted).index_select(1, self.outputs)
+        return self.readout.calibrated_scores(features, logits, fitted).index_select(1, self.outputs)
 
 
 def export(model: Classifier, path: str | Path, task: int | None = None) -> dict[str, Any]:
@@ -52,13 +55,12 @@ def export(model: Classifier, path: str | Path, task: int | None = None) -> dict
     path, layout = Path(path).expanduser(), model.layout
     require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
     task = settle_task(model, task)
-    dtype, shape = layout.dtype.removeprefix("torch."), layout.unpadded_shape or layout.shape
+    dtype, shape = layout.dtype.removeprefix("torch."), layout.raw_shape
     example = torch.zeros(2, *shape, dtype=getattr(torch, dtype))
     model(model.network.example().to(example.dtype), task)  # Refuses a readout that is not fitted.
+    of_any_size = dict.fromkeys([0, 1] if layout.is_text else [0], torch.export.Dim.DYNAMIC)
     try:
-        program = torch.export.export(
-            Standalone(model.method, task), (example,), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}]
-        )
+        program = torch.export.export(Standalone(model.method, task), (example,), dynamic_shapes=[of_any_size])
     except Exception as error:
         raise UsageError(f"torch cannot export this model: {str(error)[:300]}") from error
     _forget_source_lines(program)
@@ -69,8 +71,18 @@ def export(model: Classifier, path: str | Path, task: int | None = None) -> dict
         "encoding": layout.encoding,
     }
     save = _save_onnx if path.suffix == ".onnx" else _save_program
-    files = save(program, {key: json.dumps(value) for key, value in facts.items() if value}, path)
+    files = [_save_encoder(facts, path)] if layout.encoding else []
+    files += save(program, {key: json.dumps(value) for key, value in facts.items() if value}, path)
     return {"shape": shape, "dtype": dtype, **facts, "files": files}
+
+
+def _save_encoder(facts: dict[str, Any], model: Path) -> Path:
+    """A module that makes the model's input of raw rows or texts."""
+    path, code = model.with_name(re.sub(r"\W", "_", model.stem) + "_inputs.py"), inspect.getsource(serving)
+    is_ours = not path.exists() or path.read_bytes().startswith(code[:50].encode())
+    require(is_ours, f"{path} would be lost: choose another --output")
+    write_text(path, f"{code}\n\nCLASSES = {facts['classes']!a}\nENCODING = {facts['encoding']!a}\n")
+    return path
 
 
 def _forget_source_lines(program: torch.export.ExportedProgram) -> None:

@@ -11,11 +11,9 @@ from cl_replay.checkpoints import comparison
 from cl_replay.checkpoints.run_state import RunState
 from cl_replay.data.image_files import in_batches
 from cl_replay.data.inputs import Inputs
-from cl_replay.data.readers.reading import listed
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
-from cl_replay.errors import require, require_tasks
-from cl_replay.extension.removal import named_outputs
+from cl_replay.errors import listed, require, require_tasks
 from cl_replay.settings.description import describe
 from cl_replay.training.classifier import Classifier
 
@@ -38,18 +36,23 @@ def class_names(model: Classifier, task: int) -> list[str]:
 
 
 def retired_names(model: Classifier) -> list[str]:
-    return sorted({name for name, output in named_outputs(model.layout) if output in model.network.retired})
+    return sorted({name for name, output in model.layout.named_outputs if output in model.network.retired})
 
 
 @torch.no_grad()
 def scores_of(model: Classifier, x: Tensor, task: int) -> Tensor:
-    return torch.cat([model(part.to(model.device), task).cpu() for part in in_batches(x, 128)])
+    return torch.cat(
+        [
+            model(part.to(model.device), task).cpu()
+            for part in in_batches(x, 128 if x.ndim > 2 or model.layout.is_text else 4096)
+        ]
+    )
 
 
 def predictions(model: Classifier, samples_by_task: dict[int, Tensor]) -> Table:
     """Each sample's number in its task, its class, and that class's probability or score."""
     table: Table = defaultdict(list)
-    gives_logits = model.method.readouts[model.readout_names[0]].gives_logits
+    gives_logits = model.method.gives_logits(model.readout_names[0])
     for task, x in samples_by_task.items():
         names, scores = class_names(model, task), scores_of(model, x, task)
         values = (scores.softmax(1) if gives_logits else scores).amax(1)
@@ -62,7 +65,6 @@ def predictions(model: Classifier, samples_by_task: dict[int, Tensor]) -> Table:
 def read_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: int | None) -> Inputs:
     """The run's own test samples of `task`, or of all finished tasks. An inherited task's may be gone."""
     tasks = _chosen_tasks(model, task)
-    stream.encoding = model.layout.encoding
     stream.setup()
     comparison.check_for_inference(saved, {"data": describe(stream)}, stream.fingerprint)
     names: Table = defaultdict(list)
@@ -71,10 +73,10 @@ def read_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: 
         y, name_of = stream.test[number].y.tolist(), _output_names(model, number)
         labels += [name_of[output] for output in y]
         names["task"] += [number] * len(y)
-        if stream.id:
-            names["id"] += stream.test_ids[number] or [""] * len(y)
+        if stream.reading.id:
+            names["id"] += stream.test[number].ids.tolist()
         names["sample"] += range(len(y))
-    require(labels, f"the test set of task {listed(tasks)} is gone")
+    require(labels, "the run has no test rows, or they are gone: give rows as --input")
     gone = sorted(set(tasks) - set(names["task"]))
     warnings = [f"There is no test data of task {listed(gone)}."] if gone else []
     return Inputs(Samples.joined([stream.test[number] for number in tasks]).x, warnings, names, labels)
@@ -91,5 +93,5 @@ def _chosen_tasks(model: Classifier, task: int | None) -> Sequence[int]:
 def _output_names(model: Classifier, task: int) -> dict[int, str]:
     """Where tasks share an output, it takes its name from `task`."""
     layout = model.layout
-    names = {output: name for name, output in named_outputs(layout)}
+    names = {output: name for name, output in layout.named_outputs}
     return names | dict(zip(layout.outputs[task], layout.names[task], strict=True))

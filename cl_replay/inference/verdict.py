@@ -1,11 +1,10 @@
-"""Checkpoints on the same labelled rows: each metric with a paired interval, and the rows that turned wrong."""
+"""Models on the same labelled rows: how each metric has changed, and whether the new model may ship."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -14,31 +13,42 @@ from scipy.special import stdtrit
 from torch import Tensor
 
 from cl_replay.common.files import printable
-from cl_replay.data.readers.reading import listed
-from cl_replay.errors import require, require_choice
+from cl_replay.errors import listed, require, require_choice
 from cl_replay.inference.prediction import Table
 from cl_replay.results.metric_table import Metric, metrics_for
 from cl_replay.training.classification.further_metrics import FurtherMetric
 from cl_replay.training.results import text_table
 
-RESAMPLES = 1000
 MOST_CLASSES = 10
+GROUPS = 20
+"""A further metric's interval comes from leaving out each of this many groups of rows in turn."""
+FEWEST_ROWS = 10
+EVIDENCE = 5
+"""A class is lost if the old model got this many of its rows right, and the new model gets none."""
 
 
 @dataclass
 class Change:
-    """`low` and `high` bound the 95% interval of `new - old`."""
-
     metric: Metric
     new: float
     old: float
-    low: float = math.nan
-    high: float = math.nan
+    margin: float = math.nan
+    """Half the width of the 95% interval of `new - old`."""
+
+    def figures(self) -> dict[str, float]:
+        change = self.new - self.old
+        return {
+            "old": self.old,
+            "new": self.new,
+            "change": change,
+            "low": change - self.margin,
+            "high": change + self.margin,
+        }
 
     def cells(self) -> list[str]:
-        shown = self.metric.format
-        interval = f"[{shown(self.low, '+')}, {shown(self.high, '+')}]"
-        return [self.metric.label, shown(self.old), shown(self.new), shown(self.new - self.old, "+"), interval]
+        old, new, *changes = self.figures().values()
+        change, low, high = (self.metric.format(each, "+") for each in changes)
+        return [self.metric.label, self.metric.format(old), self.metric.format(new), change, f"[{low}, {high}]"]
 
 
 class Answers:
@@ -46,17 +56,20 @@ class Answers:
 
     def __init__(self, classes: list[str], scores: Tensor, labels: list[str], numbers: dict[str, int]) -> None:
         require(not scores.isnan().any(), "a model gives NaN as a score")
-        self.guesses = [classes[best] for best in scores.argmax(1).tolist()]
+        self.classes, self.guesses = classes, [classes[best] for best in scores.argmax(1).tolist()]
         self.is_right = np.array(self.guesses) == labels
-        right = Counter(compress(labels, self.is_right))
-        self.recalls = {name: 100 * right[name] / size for name, size in Counter(labels).items()}
+        self.right = Counter(compress(labels, self.is_right))
+        self.recalls = {name: self.right[name] / size for name, size in Counter(labels).items()}
         zeros = torch.zeros(len(labels), len(numbers), dtype=torch.float64)  # For the classes that it lacks.
         columns = torch.tensor([numbers[name] for name in classes])
         self.probabilities = zeros.index_add_(1, columns, scores.double().nan_to_num().softmax(1))
 
 
 class Verdict:
-    """`answers` has each model's class names and scores: the new one's, and then any old one's."""
+    """`answers` has each model's class names and scores: the new one's, and then any old one's.
+
+    Two models are compared on the rows of the old one's classes, so that new classes cannot hide a loss.
+    """
 
     def __init__(
         self, labels: list[str], answers: Sequence[tuple[list[str], Tensor]], further: Sequence[FurtherMetric]
@@ -67,80 +80,124 @@ class Verdict:
         self._targets = torch.tensor([numbers[name] for name in labels])
         models = [Answers(*each, labels, numbers) for each in answers]
         self.new, self.old, self.is_pair = models[0], models[-1], len(models) > 1
+        self.new_classes = sorted(self.sizes.keys() - self.old.classes) if self.is_pair else []
+        self.rows = np.flatnonzero(~np.isin(labels, self.new_classes))
         self.broken = np.flatnonzero(self.old.is_right & ~self.new.is_right).tolist()
         """The rows that were right and are now wrong."""
         known = {each.key: each for each in metrics_for("accuracy", {x.name: x.higher_is_better for x in further})}
-        self.changes = [self._accuracy(known["acc"]), *(self._further(known[each.name], each) for each in further)]
+        self.changes = []
+        if len(self.rows):
+            self.changes = [self._accuracy(known["acc"]), *(self._further(known[x.name], x) for x in further)]
 
-    def failures(self, max_loss: float | dict[str, float]) -> list[str]:
-        found = []
-        for change in self.changes:
-            metric = change.metric
-            if (limit := max_loss.get(metric.key) if isinstance(max_loss, dict) else max_loss) is None:
-                continue
+    def failures(self, max_loss: float | dict[str, float], weights: Mapping[str, int]) -> Iterator[str]:
+        """`weights` has the classes that the old model knew, each with its number of test samples in that run."""
+        limits = max_loss if isinstance(max_loss, dict) else {each.metric.key: max_loss for each in self.changes}
+        if len(self.rows) < FEWEST_ROWS:
+            yield f"only {len(self.rows)} rows are of the old model's classes, which is too few to tell"
+            return
+        for change in (each for each in self.changes if each.metric.key in limits):
+            metric, limit = change.metric, limits[change.metric.key]
             loss = metric.unit * metric.sign * (change.old - change.new)
             if math.isnan(loss):
-                found.append(f"{metric.label} is undefined on these rows")
+                yield f"{metric.label} is undefined on these rows"
             elif loss > limit + 1e-9:
-                found.append(f"{metric.label} is worse by {loss:.4g}, and {limit:g} is allowed")
-        return found
+                yield f"{metric.label} is worse by {loss:.4g}, and {limit:g} is allowed"
+        limit, absent = limits.get("acc", max(limits.values())), sorted(weights.keys() - self.sizes)
+        if absent and (share := 100 * sum(weights[name] for name in absent) / sum(weights.values())) > limit:
+            yield f"no row is of {listed(absent)}, which could hide a loss of {share:.3g} points"
+        lost = [name for name, count in self.old.right.items() if count >= EVIDENCE and not self.new.right[name]]
+        if lost := [name for name in lost if 100 * self.old.recalls[name] > limit]:
+            yield f"the new model gets no row of {listed(lost)} right"
 
     def text(self) -> str:
-        lines = [f"On {len(self.labels):,} rows, in percent:"]
-        lines += self._comparison() if self.is_pair else self._measurement()
+        lines = list(self._comparison() if self.is_pair else self._measurement())
         if missed := self.sizes.keys() - self.new.guesses:
             by_whom = " by the new model" if self.is_pair else ""
             lines.append(printable(f"Never predicted{by_whom}: {listed(sorted(missed))}"))
         return "\n".join(lines)
 
-    def broken_rows(self, names: Table) -> Table:
-        """`names` are the columns that tell the rows apart."""
+    def as_plain_data(self) -> dict[str, Any]:
+        """Values are fractions, as in `results.json`. One that is undefined is None."""
+        shown = ("old", "new", "change", "low", "high") if self.is_pair else ("new",)
+        return {
+            "rows": len(self.rows),
+            "metrics": {
+                each.metric.key: {
+                    key: None if math.isnan(x) else x for key, x in each.figures().items() if key in shown
+                }
+                for each in self.changes
+            },
+            "new_classes": self.new_classes,
+            "classes": {
+                name: {
+                    "rows": size,
+                    "new": self.new.recalls[name],
+                    "old": self.old.recalls[name] if self.is_pair else None,
+                }
+                for name, size in self.sizes.items()
+            },
+        }
+
+    def broken_rows(self, shown: Table) -> Table:
+        """`shown` has the columns that tell the rows apart."""
         classes = {"label": self.labels, "old prediction": self.old.guesses, "new prediction": self.new.guesses}
-        table = {"sample": range(len(self.labels)), **names, **classes}
+        table = {"sample": range(len(self.labels)), **shown, **classes}
         return {heading: [values[row] for row in self.broken] for heading, values in table.items()}
 
     def _measurement(self) -> Iterator[str]:
+        yield f"On {len(self.rows):,} rows, in percent:"
         yield text_table([each.metric.label, each.metric.format(each.new)] for each in self.changes)
-        lowest_first = sorted(self.new.recalls.items(), key=itemgetter(1))
-        yield from self._by_class(["recall"], {name: [f"{recall:.2f}"] for name, recall in lowest_first})
+        yield from self._recalls(
+            "class", sorted(self.sizes, key=self.new.recalls.__getitem__), {"recall": self.new}
+        )
 
     def _comparison(self) -> Iterator[str]:
+        yield f"On {len(self.rows):,} rows of the old model's classes, in percent:"
         yield text_table([["", "old", "new", "change", "95% interval"], *map(Change.cells, self.changes)])
-        mended = (self.new.is_right & ~self.old.is_right).sum()
+        mended = (self.new.is_right & ~self.old.is_right)[self.rows].sum()
         yield f"{len(self.broken):,} rows were right and are now wrong; {mended:,} were wrong and are now right."
-        cells = {
-            name: [f"{count:,}", f"{self.old.recalls[name]:.2f}", f"{self.new.recalls[name]:.2f}"]
-            for name, count in Counter(self.labels[row] for row in self.broken).most_common()
-        }
-        yield from self._by_class(["now wrong", "old recall", "new recall"], cells)
+        worst = [name for name, _ in Counter(self.labels[row] for row in self.broken).most_common()]
+        yield from self._recalls("class", worst, {"old recall": self.old, "new recall": self.new})
+        yield from self._recalls("new class", self.new_classes, {"recall": self.new})
 
-    def _by_class(self, headings: list[str], cells: dict[str, list[str]]) -> Iterator[str]:
-        """A table of the first classes, if there are any."""
-        if rows := [[printable(listed([name])), f"{self.sizes[name]:,}", *row] for name, row in cells.items()]:
-            yield text_table([["class", "rows", *headings], *rows[:MOST_CLASSES]])
-        if len(rows) > MOST_CLASSES:
-            yield f"and {len(rows) - MOST_CLASSES:,} more classes"
+    def _recalls(self, heading: str, names: list[str], models: dict[str, Answers]) -> Iterator[str]:
+        """A table of the first of these classes, if there are any."""
+        rows = [
+            [
+                printable(listed([name])),
+                f"{self.sizes[name]:,}",
+                *(f"{100 * x.recalls[name]:.2f}" for x in models.values()),
+            ]
+            for name in names[:MOST_CLASSES]
+        ]
+        if rows:
+            yield text_table([[heading, "rows", *models], *rows])
+        if len(names) > MOST_CLASSES:
+            yield f"and {len(names) - MOST_CLASSES:,} more classes"
 
     def _accuracy(self, metric: Metric) -> Change:
         """With the paired t interval."""
-        new, old, count = self.new.is_right, self.old.is_right, len(self.labels)
-        gains = new.astype(float) - old
-        margin = stdtrit(count - 1, 0.975) * gains.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
-        return Change(metric, new.mean(), old.mean(), gains.mean() - margin, gains.mean() + margin)
+        new, old = self.new.is_right[self.rows], self.old.is_right[self.rows]
+        return Change(metric, new.mean(), old.mean(), _margin(new.astype(float) - old))
 
     def _further(self, metric: Metric, further: FurtherMetric) -> Change:
-        """With the percentile interval of a bootstrap that draws the same rows for both models."""
+        """With the interval of a jackknife that leaves out the same rows for both models."""
 
         def values(rows: Any) -> list[float]:
             return [further.of(model.probabilities[rows], self._targets[rows]) for model in (self.new, self.old)]
 
-        new, old = values(slice(None))
-        if not self.is_pair or math.isnan(new - old):
+        new, old = values(self.rows)
+        if not self.is_pair or len(self.rows) < GROUPS:
             return Change(metric, new, old)
-        rng, count = np.random.default_rng(0), len(self.labels)
-        resampled = (values(rng.integers(0, count, count)) for _ in range(RESAMPLES))
-        gains = [of_new - of_old for of_new, of_old in resampled]
-        return Change(metric, new, old, *np.nanpercentile(gains, [2.5, 97.5]))
+        groups = np.random.default_rng(0).permutation(len(self.rows)) % GROUPS
+        gains = np.array([np.subtract(*values(self.rows[groups != group])) for group in range(GROUPS)])
+        return Change(metric, new, old, (GROUPS - 1) * _margin(gains))
+
+
+def _margin(values: np.ndarray) -> float:
+    """Of the 95% t interval of their mean."""
+    count = len(values)
+    return stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
 
 
 def check_max_loss(max_loss: float | dict[str, float], further: Sequence[FurtherMetric]) -> None:

@@ -23,10 +23,10 @@ from cl_replay.replay.learner import TaskHooks
 from cl_replay.replay.loop.base import ReplayBase, probe_of
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
+from cl_replay.replay.recipe.stage_optimizer import StageOptimizer
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
 from cl_replay.settings.type_checks import checked
-from cl_replay.training.optimization import StageOptimizer
 
 # These count or report the epochs of the experience itself.
 RESTING_IN_EXTRA_STAGES = (

@@ -148,17 +148,27 @@ class MLP(Backbone):
     Args:
         hidden: The layers' widths.
         dropout: The probability of dropping a hidden unit.
+        frequencies: Give the first layer each input's sine and cosine at this many learned frequencies too. That
+            helps with a table's numbers, such as an hour of the day, whose effect is far from linear.
     """
 
-    def __init__(self, hidden: Sequence[int] = (400, 400), dropout: float = 0.0) -> None:
+    def __init__(
+        self, hidden: Sequence[int] = (400, 400), dropout: float = 0.0, frequencies: int | None = None
+    ) -> None:
+        require(
+            frequencies is None or 0 < frequencies <= 256,
+            f"backbone.frequencies runs from 1 to 256, not {frequencies}",
+        )
         require(all(width > 0 for width in hidden), f"backbone.hidden must be above 0, not {hidden}")
         require(0 <= dropout < 1, f"backbone.dropout must be from 0 to below 1, not {dropout}")
         self.hidden = hidden
         self.dropout = dropout
+        self.frequencies = frequencies
 
     def build(self, shape: Sequence[int]) -> nn.Module:
-        layers: list[nn.Module] = [nn.Flatten()]
-        widths = list(pairwise([math.prod(shape), *self.hidden]))
+        inputs, count = math.prod(shape), self.frequencies or 0
+        layers: list[nn.Module] = [_Periodic(inputs, count) if count else nn.Flatten()]
+        widths = list(pairwise([inputs * (1 + 2 * count), *self.hidden]))
         size = sum(map(math.prod, widths))
         require(size <= MAX_PARAMETERS, f"backbone.hidden gives {size:,} weights; the limit is {MAX_PARAMETERS:,}")
         for before, after in widths:
@@ -166,6 +176,22 @@ class MLP(Backbone):
             if self.dropout:
                 layers.append(nn.Dropout(self.dropout))
         return nn.Sequential(*layers)
+
+
+class _Periodic(nn.Module):
+    """After "On Embeddings for Numerical Features in Tabular Deep Learning".
+
+    Each input's values lie together, and are 0 where it is 0. So a table's inputs can grow.
+    """
+
+    def __init__(self, inputs: int, count: int) -> None:
+        super().__init__()
+        self.frequencies = nn.Parameter(1.5 * torch.randn(inputs, count))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = x.flatten(1)[:, :, None]
+        angles = x * self.frequencies
+        return torch.cat([x, angles.sin(), angles.cos() - 1], 2).flatten(1)
 
 
 class Imported(Backbone):

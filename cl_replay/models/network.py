@@ -14,6 +14,9 @@ from cl_replay.errors import UsageError, require
 from cl_replay.models.heads import OutputLayer
 from cl_replay.replay.similarity.probe import evaluating
 
+USUAL_DEVIATIONS = 5
+"""With `compresses`, standardised values far beyond this grow only as their logarithm."""
+
 
 class Network(nn.Module):
     """Normalises raw samples, then runs the backbone and all heads once for a batch of mixed tasks.
@@ -40,6 +43,7 @@ class Network(nn.Module):
         std: Sequence[float],
         head_of_task: Sequence[int] | None,
         takes_tokens: bool,
+        compresses: bool = False,
         head: OutputLayer | None = None,
     ) -> None:
         """`head_of_task` is for a stream in which some tasks share a head and others do not.
@@ -49,7 +53,7 @@ class Network(nn.Module):
         super().__init__()
         self.backbone = backbone.cpu()  # Where the rest is built. A trainer moves the whole to its device.
         self.shared_head, self.head_of_task, self.takes_tokens = shared_head, head_of_task, takes_tokens
-        self.sample_shape = list(shape)
+        self.sample_shape, self.compresses = list(shape), compresses
         per_channel = (-1, *[1] * (len(shape) - 1))
         self.register_buffer("mean", torch.tensor(mean).view(per_channel))
         self.register_buffer("std", torch.tensor(std).view(per_channel))
@@ -124,9 +128,11 @@ class Network(nn.Module):
             return x.long()
         if x.dtype == torch.float64:  # Such as Unix times, which float32 cannot tell apart until they are centred.
             mean, std = (each.to(x.device) for each in self._exact)
-            return ((x - mean) / std).to(self.mean.dtype).contiguous()
-        # Contiguous, since a user's backbone may call `view`.
-        return (x.to(self.mean.dtype).contiguous() - self.mean).div_(self.std)
+            z = ((x - mean) / std).to(self.mean.dtype).contiguous()
+        else:
+            # Contiguous, since a user's backbone may call `view`.
+            z = (x.to(self.mean.dtype).contiguous() - self.mean).div_(self.std)
+        return (z / USUAL_DEVIATIONS).asinh() * USUAL_DEVIATIONS if self.compresses else z
 
     def features(self, x: Tensor) -> Tensor:
         return self.answer(x)[0]

@@ -45,7 +45,6 @@ class Learner:
         self.plans: list[Plan] = []
         self.num_tasks: int | None = None
         self.agree: Callable[[Any], Any] = lambda decision: decision
-        self.drew_randomly = False
 
     def expect(self, num_tasks: int) -> None:
         self.strategy.check(num_tasks)
@@ -91,7 +90,6 @@ class Learner:
         del self.plans[len(self.memory.kept) :]
         context = Context([*self.memory.sizes, size], probe, self.memory.seed, self.plans, self.num_tasks)
         self.plans.append(self.agree(make_plan(self.strategy, context)))
-        self.drew_randomly |= context.drew_randomly
         return self.plans[-1]
 
     def store(self, labels: Tensor, probe: Probe, old_labels: Callable[[int], Tensor] | None = None) -> None:

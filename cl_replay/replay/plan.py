@@ -127,10 +127,6 @@ class Context:
         """The generator for a strategy's own draws, seeded by the run and the task."""
         return generator(self._seed, "plan", self.task)
 
-    @property
-    def drew_randomly(self) -> bool:
-        return "generator" in vars(self)
-
     def ground_truth(self) -> GroundTruth:
         """The true vectors' norms and gaps, for an oracle. Only linear tasks have them."""
         return self._probe.ground_truth()

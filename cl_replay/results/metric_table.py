@@ -75,6 +75,11 @@ def forward_transfer(matrix: "Tensor", untrained: Sequence[float]) -> "Tensor":
     return (matrix[:-1].diagonal(1) - matrix.new_tensor(untrained[1 : len(matrix)])).mean()
 
 
+def next_accuracy(matrix: "Tensor", next_accuracies: Sequence[float | None]) -> "Tensor":
+    """The mean accuracy on each task just before it was trained, over the tasks for which that was measured."""
+    return matrix.new_tensor([x for x in next_accuracies[: len(matrix)] if x is not None]).mean()
+
+
 def anytime_accuracy(matrix: "Tensor", during: Sequence[dict[str, Any]]) -> "Tensor":
     """The mean, over the evaluations inside tasks, of the mean accuracy on the tasks so far."""
     return matrix.new_tensor([np.mean(each["row"]) for each in during if each["task"] < len(matrix)]).mean()
@@ -194,6 +199,7 @@ def _on_request(name: str, higher_is_better: bool) -> list[Metric]:
     return [final(name, label, latest, matrix=f"{matrix}_so_far", headline=True), transfer]
 
 
+NEXT = Metric("acc_next", "next ACC", next_accuracy, "Next ACC", also_takes="next_accuracies", headline=True)
 JUST_LEARNED = Metric("just_learned", "just learned", just_learned, stored=False)
 METRICS = {
     "accuracy": (
@@ -218,6 +224,7 @@ METRICS = {
         Metric("fwt", "FWT", forward_transfer, also_takes="untrained", only_in="domain"),
         Metric("acc_anytime", "anytime ACC", anytime_accuracy, also_takes="during"),
         Metric("stability_gap", "stability gap", stability_gap, also_takes="during", sign=-1),
+        NEXT,
         JUST_LEARNED,
     ),
     "error": (
@@ -245,7 +252,7 @@ def metrics_for(measure: str, asked: Mapping[str, bool]) -> list[Metric]:
 
 
 def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
-    """All that any of these results can have. They are of one measure."""
+    """All that any of these results can have, which are of one measure. The one to rank them by comes first."""
     asked = {name: is_higher for run in runs for name, is_higher in run.get("further_metrics", {}).items()}
     first: dict[str, Any] = runs[0] if runs else {"measure": "accuracy"}
     match first:
@@ -254,6 +261,11 @@ def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
         case {"measure": measure}:
             require(measure in METRICS, f"results of the measure {measure!r} must say higher_is_better")
             metrics = metrics_for(measure, asked)
+            has_next = [run for run in runs if run.get(NEXT.key) is not None]
+            if any(run.get("looks_forward") for run in has_next):
+                metrics.sort(key=NEXT.__ne__)
+            elif not has_next:
+                metrics = [metric for metric in metrics if metric != NEXT]
     watched = dict.fromkeys(name for run in runs for name in run.get("watched", ()))
     return metrics + [metric for name in watched for metric in watched_metrics(name, metrics[0])]
 

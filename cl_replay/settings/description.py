@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from inspect import Parameter
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from cl_replay.common.hashing import crc
 from cl_replay.errors import UsageError, require
@@ -18,6 +18,7 @@ from cl_replay.settings.type_checks import checked
 
 REVISION = 2
 """Raised whenever a correction changes a built-in part's numbers, so that reports can name older runs."""
+T = TypeVar("T")
 
 
 class Configurable:
@@ -25,7 +26,7 @@ class Configurable:
 
     _given: tuple[tuple[Any, ...], dict[str, Any]]
     _built: Mapping[str, Any] = {}
-    """The attributes that are named after arguments, as the constructor left them."""
+    """The attributes that are named after arguments, as the constructor left them. One that it lacks is None."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -45,7 +46,7 @@ class Configurable:
     def arguments(self) -> dict[str, Any]:
         """Refuses an argument that was assigned later, since the constructor has neither checked nor used it."""
         for name, built in self._built.items():
-            now = getattr(self, name)
+            now = vars(self).get(name)
             require(
                 now is built or describe(now) == describe(built),
                 f"{name} was assigned after this {type(self).__name__} was built: pass it to the constructor",
@@ -64,12 +65,12 @@ class Configurable:
 
 
 def _remembering(constructor: Callable[..., None]) -> Callable[..., None]:
-    parameters = inspect.signature(constructor).parameters
+    parameters = [name for name, x in inspect.signature(constructor).parameters.items() if x.kind != x.VAR_KEYWORD]
 
     @wraps(constructor)
     def construct(self: Configurable, *args: Any, **kwargs: Any) -> None:
         constructor(self, *args, **kwargs)
-        self._built = {name: x for name, x in vars(self).items() if name in parameters or name in self._built}
+        self._built = {name: vars(self).get(name) for name in (*parameters, *self._built)}
 
     return construct
 
@@ -136,6 +137,11 @@ def rebuild(described: Any, field: str) -> Any:
         case dict():
             return {key: rebuild(item, field) for key, item in described.items()}
     return described
+
+
+def from_settings(kind: type[T], settings: Mapping[str, Any]) -> T:
+    """A dataclass of those of the settings that it has fields for."""
+    return kind(**{name: settings[name] for name in inspect.signature(kind).parameters if name in settings})
 
 
 def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any]]:

@@ -10,7 +10,7 @@ NEEDED_TO_PREDICT = ("data", "model.backbone", "model.head", "model.update", "mo
 INHERITED_DATA = (
     *("validation", "augment", "image_size", "pad_to", "corrupt_test", "seed", "axes", "fields", "lazy"),
     *("test_transform", "label", "text", "image", "id", "task_by", "task_period", "features", "ignore"),
-    *("categories", "date_format", "separator", "decimal"),
+    *("categories", "date_format", "separator", "decimal", "holdout"),
 )
 """These say how to treat samples, so an extension takes them from its run."""
 RECORDED_FLAGS = ("precision", "accumulate_grad_batches", "gradient_clip_val", "gradient_clip_algorithm")

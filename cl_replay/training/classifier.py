@@ -13,13 +13,15 @@ from more_itertools import always_iterable
 from torch import Tensor, nn
 
 from cl_replay.checkpoints import comparison
+from cl_replay.checkpoints.history import History
 from cl_replay.checkpoints.run_state import RunState
 from cl_replay.common.devices import avoid_channels_last
 from cl_replay.common.seeding import seeded
 from cl_replay.data.layout import Layout
-from cl_replay.data.readers.reading import listed
+from cl_replay.data.scales import Standardization
 from cl_replay.data.task_stream import TaskStream
-from cl_replay.errors import UsageError, require, require_choice, require_tasks
+from cl_replay.data.tasks import Samples
+from cl_replay.errors import UsageError, listed, require, require_choice, require_tasks
 from cl_replay.models.backbones import Backbone, MissingWeights, ResNet18
 from cl_replay.models.heads import Linear, OutputLayer
 from cl_replay.models.initialization import initialize
@@ -32,9 +34,11 @@ from cl_replay.replay.part import Combination, Part, defines
 from cl_replay.replay.parts.access import Batch, Outputs
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.readouts import Head, Readout
+from cl_replay.replay.readouts.sums import FromSums
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
+from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.replay.updates import Update
 from cl_replay.results.metric_table import MATRIX
@@ -45,6 +49,7 @@ from cl_replay.training.classification.dropped_writes import StrayWeights
 from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, means
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.further_metrics import further_metrics
+from cl_replay.training.classification.idle_heads import IdleHeads
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.precision import check_bfloat16
 from cl_replay.training.classification.probe import ClassifierProbe
@@ -52,7 +57,6 @@ from cl_replay.training.classification.samples import SampleStore
 from cl_replay.training.classification.steps import Steps
 from cl_replay.training.classification.views import Views
 from cl_replay.training.continual import ContinualModule, Evaluate
-from cl_replay.training.optimization import IdleHeads
 from cl_replay.training.run_metrics import Rows
 from cl_replay.training.trainer import lightning_internals, processes
 
@@ -348,6 +352,8 @@ class Classifier(ContinualModule):
         return ClassifierProbe(self.samples)
 
     def on_task_start(self) -> None:
+        with self.clock.paused():
+            self._measure_ahead()
         self.network.reveal(self.cursor.task)
         if self.freeze_backbone and None in self.replay.similarities():
             require(self.probe().has_textures(self.cursor.task), NO_GRADIENT)
@@ -377,6 +383,7 @@ class Classifier(ContinualModule):
         if self.plan.trains:
             with self.clock.paused():
                 self.views.fit_readouts(self.readout_names, self.tasks_learned)
+                self.views.calibrate_readouts(self.readout_names, self.tasks_learned)
 
     # Evaluation.
 
@@ -396,11 +403,18 @@ class Classifier(ContinualModule):
         has_samples = self.learner.plans and (self.memory.slots is None or len(self.memory.slots))
         return bool(has_samples) or not defines(self.method.readouts[self.readout_names[0]], "fit")
 
-    def _evaluation_batches(self, tasks: int) -> Iterator[EvaluationBatch]:
-        return evaluation_batches(self.stream, tasks, max(64, self.learning.batch_size), self.trainer.strategy)
+    def _tests(self) -> dict[int, Samples]:
+        """The test sets to measure now. A frozen backbone's features, if known, take the place of the samples."""
+        tests = self.stream.test
+        if features := self.stream.store.test_features:
+            tests = [replace(test, x=x) for test, x in zip(tests, features, strict=True)]
+        return dict(enumerate(tests[: self._tasks_to_measure]))
+
+    def _evaluation_batches(self, tests: dict[int, Samples]) -> Iterator[EvaluationBatch]:
+        return evaluation_batches(tests, max(64, self.learning.batch_size), self.trainer.strategy)
 
     def val_dataloader(self) -> Iterator[EvaluationBatch]:
-        return self._evaluation_batches(self._tasks_to_measure)
+        return self._evaluation_batches(self._tests())
 
     predict_dataloader = val_dataloader
 
@@ -409,7 +423,10 @@ class Classifier(ContinualModule):
         if self.is_fitting and self._mid_epoch:
             readouts, further = readouts[:1], []
         self.views.fit_readouts(readouts, self.tasks_learned)
-        self._evaluation = Evaluation(self.method, self.stream, readouts, further)
+        if further:
+            self.views.calibrate_readouts(readouts, self.tasks_learned)
+        are_features = bool(self.stream.store.test_features)
+        self._evaluation = Evaluation(self.method, self._tests(), readouts, further, are_features)
 
     on_test_epoch_start = on_validation_epoch_start
 
@@ -429,15 +446,26 @@ class Classifier(ContinualModule):
             if any(metric.matrix == name for metric in metrics.stored)
         }
 
-    def measure_untrained(self) -> list[float]:
-        if self.scenario != "domain" or not self._can_fit_readout:
-            return []
-        # Outside Lightning's loop, so that no callback takes these for the first task's scores.
-        self.network.eval()
-        evaluation, tasks = Evaluation(self.method, self.stream, self.readout_names[:1]), len(self.stream.sizes)
-        for batch in self._evaluation_batches(tasks):
-            evaluation.add(batch)
-        return means(evaluation.answers(self.trainer.strategy)[0], MATRIX, tasks)
+    def _measure_ahead(self) -> None:
+        """As a task arrives: the untrained network on all tasks for FWT, or a trained one on this task."""
+        task, history = self.cursor.task, self.history
+        if self.evaluate == "never":
+            return
+        if task == 0:
+            if self.scenario == "domain" and self._can_fit_readout:
+                history.untrained = self._accuracies(dict(enumerate(self.stream.test)))
+        elif self.layout.shares_outputs and self.learner.plans[-1].trains:
+            self.views.fit_readouts(self.readout_names[:1], task)
+            accuracy = self._accuracies({task: self.stream.before_training(task)})[task]
+            history.next_accuracies = History.padded(history.next_accuracies, task) + History.padded([accuracy], 1)
+
+    def _accuracies(self, tests: dict[int, Samples]) -> list[float]:
+        """Outside Lightning's loop, so that no callback takes these for a task's scores."""
+        evaluation = Evaluation(self.method, tests, self.readout_names[:1])
+        with evaluating(self.network), seeded(self.seed, "evaluation", self.cursor.task):
+            for batch in self._evaluation_batches(tests):
+                evaluation.add(batch)
+        return means(evaluation.answers(self.trainer.strategy)[0], MATRIX, len(self.stream.sizes))
 
     def record_task(self, rows: Rows) -> None:
         if rows:
@@ -475,14 +503,14 @@ class Classifier(ContinualModule):
         stream = self.stream = self.adapt_stream(self.stream)
         for part in self.method.parts.values():
             require(
-                stream.augment or not part.needs_augmentation,
+                stream.store.augment or not part.needs_augmentation,
                 f"{type(part).__name__} compares two views of a sample: set data.augment",
             )
         require(
             stream.tokenized_for in (None, describe(self.backbone)),
             "this stream holds the tokens of another backbone: make a new one",
         )
-        stream.to(self.trainer.strategy.root_device)
+        stream.store.to(self.trainer.strategy.root_device)
         parent = None if self.learner.plans else getattr(stream, "parent", None)
         try:
             self._build(stream.layout, parent)
@@ -546,6 +574,12 @@ class Classifier(ContinualModule):
             parent.initial_weights or not self.replay.from_scratch,
             f"{type(self.replay).__name__} needs the initial weights, which the parent run did not keep",
         )
+        has_sums = any(isinstance(each, FromSums) for each in self.method.readouts.values())
+        require(
+            not has_sums or parent.weights["network.heads.weight"].shape[1] == self.network.num_features,
+            "the table has new inputs, and this backbone passes them on as features, "
+            "of which the readout has kept no sums: start a new run, with a hidden layer",
+        )
         self.go_on_from(parent)
         comparison.check_fork(parent, self.learner)
         inherit(self, parent.weights)
@@ -559,7 +593,6 @@ class Classifier(ContinualModule):
         self.samples.drop_unkept_columns()
         self.method.forget_retired()
         self.network.reveal(self.cursor.task - 1)
-        self.stage_optimizer.grow(dict(self.named_parameters()), lambda x: self.parameter_groups(self.recipes[x]))
 
     def configure_model(self) -> None:
         super().configure_model()
@@ -573,7 +606,11 @@ class Classifier(ContinualModule):
         # DDP does not average the gradient of a parameter that is frozen now, and that a part unfreezes later.
         self._unknown_to_ddp = [x for x in self.parameters() if self.trainer.world_size > 1 and not x.requires_grad]
         # Another class of network may not put its heads on its features.
-        if self.freeze_backbone and not (self.finished or self.stream.augment) and type(self.network) is Network:
+        if (
+            self.freeze_backbone
+            and not (self.finished or self.stream.store.augment)
+            and type(self.network) is Network
+        ):
             code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]
             # Only a pretrained backbone's weights come again, so only its features are cached.
             identity = [describe(self.backbone), code] if self._is_pretrained else None
@@ -597,7 +634,7 @@ class Classifier(ContinualModule):
             notes.append("A task with one class is always right in task-IL ACC.")
         if self._is_pretrained and not (self.layout.is_text or normalizes_itself):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
-        if normalizes_itself and (self.stream.mean is not None or self.stream.standardize in ("all", "first_task")):
+        if normalizes_itself and self.stream.scaling not in (Standardization(), Standardization("none")):
             notes.append("data.standardize, mean and std have no effect: this backbone normalises its own input.")
         if missed := self.history.never_predicted:
             notes.append(f"These rare classes are never predicted, which ACC hardly shows: {listed(missed)}.")

@@ -16,6 +16,7 @@ from torch import Tensor
 from cl_replay.checkpoints import comparison
 from cl_replay.checkpoints.history import Cursor, History, TrainingClock
 from cl_replay.checkpoints.run_state import RunState
+from cl_replay.common.files import printable
 from cl_replay.common.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
 from cl_replay.data.stream import Stream
 from cl_replay.errors import DivergedError, UsageError, require
@@ -24,6 +25,7 @@ from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import Learner, TaskHooks
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.recipe import Recipe
+from cl_replay.replay.recipe.stage_optimizer import StageOptimizer
 from cl_replay.replay.similarity import Probe
 from cl_replay.results.metric_table import MATRIX, stored_metrics
 from cl_replay.settings.content import UNKNOWN, content_of
@@ -31,7 +33,6 @@ from cl_replay.settings.description import Configurable, describe, rebuild
 from cl_replay.settings.groups import RECORDED_FLAGS
 from cl_replay.training.epoch import Epoch, Loader
 from cl_replay.training.flops import FlopMeter
-from cl_replay.training.optimization import StageOptimizer
 from cl_replay.training.run_metrics import Rows, RunMetrics
 from cl_replay.training.trainer import lightning_internals, processes
 from cl_replay.training.trainer.monitors import Monitors
@@ -116,10 +117,6 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def measured_rows(self) -> Rows:
         """What the evaluation that is ending has found."""
 
-    def measure_untrained(self) -> list[float]:
-        """The score on each task before any training, where forward transfer needs it."""
-        return []
-
     def check_before_training(self) -> None:
         """After any checkpoint has been loaded, and before the run gets a folder."""
 
@@ -166,9 +163,6 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def _plan_task(self) -> None:
         self._monitors.reset(ModelCheckpoint)
         self.on_task_start()
-        if self.cursor.task == 0 and self.evaluate != "never":
-            with self.clock.paused():
-                self.history.untrained = self.measure_untrained()
         with self.flops.counting():
             plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
         self.history.plans.append(plan.as_record())
@@ -304,7 +298,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         if trainer.is_global_zero and (summary := self.stream.summary_text()):
             print(summary, flush=True)
         for warning in self.stream.warnings():
-            rank_zero_warn(warning)
+            rank_zero_warn(printable(warning))
         self.clock, self.flops = TrainingClock(self.history), FlopMeter(self.history)
 
     def on_train_start(self) -> None:

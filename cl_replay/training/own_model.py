@@ -1,7 +1,10 @@
 """A user's whole model and loss on a task stream."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from lightning.pytorch import LightningModule
@@ -10,7 +13,6 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from cl_replay.checkpoints.run_state import RunState
-from cl_replay.data.label_outputs import with_labels_as_outputs
 from cl_replay.data.layout import Layout
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
@@ -61,7 +63,7 @@ class OwnModel(Classifier):
         return given if whole else [OwnLoss(loss), *given]
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
-        return with_labels_as_outputs(stream) if stream.layout.from_benchmark else stream
+        return _with_labels_as_outputs(stream) if stream.layout.from_benchmark else stream
 
     def build_network(self, layout: Layout, saved: RunState | None) -> Network:
         kind = LabelledModel if layout.from_benchmark else WholeModel
@@ -85,3 +87,21 @@ class OwnModel(Classifier):
             return cross_entropy(self.network(batch.x, batch.task), batch.y)
 
         return LastLayerProbe(self.network, batches, loss, samples.tasks, self.learning.batch_size)
+
+
+def _with_labels_as_outputs(stream: TaskStream) -> TaskStream:
+    """A benchmark's stream for a model that, as in Avalanche, has the output `c` for the class `c`."""
+    layout, relabelled = stream.layout, copy.copy(stream)
+    label_of: dict[int, Any] = dict(zip(chain(*layout.outputs), chain(*layout.classes), strict=True))
+    labels: Any = layout.classes
+    if [[label_of[unit] for unit in row] for row in layout.outputs] != labels:
+        return stream  # The domain scenario was asked for, to put different labels on one output.
+    scenario = layout.scenario
+    if stream.scenario is None and scenario == "task":
+        # Such a model takes no task label, so none may help it.
+        scenario = "class" if len(set(label_of.values())) == len(label_of) else "domain"
+    table, store = [label_of[unit] for unit in range(len(label_of))], copy.copy(stream.store)
+    store.train = store.train.relabelled(table)
+    store.test = store.next = [test.relabelled(table) for test in store.test]
+    relabelled.store, relabelled.layout = store, replace(layout, outputs=labels, scenario=scenario)
+    return relabelled

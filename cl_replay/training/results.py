@@ -11,7 +11,7 @@ from tabulate import tabulate
 from cl_replay.common.devices import device_name
 from cl_replay.common.files import printable
 from cl_replay.results.file import Results, as_results
-from cl_replay.results.metric_table import MATRIX, Metric
+from cl_replay.results.metric_table import MATRIX, NEXT, Metric
 from cl_replay.training.classification import per_class
 from cl_replay.training.continual import ContinualModule
 
@@ -48,17 +48,30 @@ def collect_results(module: ContinualModule) -> Results:
 def format_results(module: ContinualModule) -> Iterator[str]:
     """The lines that `fit` prints at its end."""
     count, metrics = len(module.stream.sizes), module.run_metrics
-    if getattr(module.stream, "first_task", 0) == count:  # An extension that only removes has measured nothing.
+    if (
+        module.stream.facts().get("inherited_tasks") == count
+    ):  # An extension that only removes has measured nothing.
         yield from (f"Note: {note}" for note in module.stream.summary.warnings)
         return
+    known = metrics.of()
+    looks_forward = module.stream.looks_forward and known.get(NEXT.key) is not None
+    if looks_forward:
+        yield (
+            f"{NEXT.title} {NEXT.format(known[NEXT.key])}: the mean accuracy on each task before training on it. "
+            f"On the latest task it was {NEXT.format(module.history.next_accuracies[-1])}."
+        )
     for readout, prefix in zip(metrics.readouts, metrics.prefixes, strict=True):
         values, matrix = metrics.of(prefix), metrics.matrices(prefix)[MATRIX]
-        rows = [[f"after task {task}", *map(metrics.stored[0].format, row)] for task, row in enumerate(matrix)]
         by_readout = f", by {readout}" if len(metrics.readouts) > 1 else ""
+        if looks_forward or count == 1:
+            if shown := [x for x in _shown(module) if x.headline and x != NEXT and values[x.key] is not None]:
+                yield f"{_title(module)}{by_readout}: {_figures(shown, values)}"
+            continue
+        rows = [[f"after task {task}", *map(metrics.stored[0].format, row)] for task, row in enumerate(matrix)]
         yield f"{_title(module)} on each task{by_readout}:"
         yield text_table([["", *range(count)], *rows])
-        for _, shown in groupby(_shown(module), attrgetter("on_request")):
-            yield "   ".join(f"{metric.label} {metric.format(values[metric.key])}" for metric in shown)
+        shown = [x for x in _shown(module) if x != NEXT or values[x.key] is not None]
+        yield from (_figures(line, values) for _, line in groupby(shown, attrgetter("on_request")))
     yield from map(printable, per_class.summary(module.history))
     if not module.finished:
         yield f"Unfinished: {module.cursor.task} of {count} tasks are done."
@@ -86,6 +99,10 @@ def format_metrics(module: ContinualModule, values: Mapping[str, float]) -> Iter
 def text_table(rows: Iterable[Sequence[Any]]) -> str:
     """With labels on the left, and figures on the right."""
     return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=["left"], stralign="right")
+
+
+def _figures(metrics: Iterable[Metric], values: Mapping[str, float | None]) -> str:
+    return "   ".join(f"{metric.label} {metric.format(values[metric.key])}" for metric in metrics)
 
 
 def _shown(module: ContinualModule) -> list[Metric]:

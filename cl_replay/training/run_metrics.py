@@ -38,8 +38,8 @@ class RunMetrics:
         """The metrics of those matrices. One that is undefined is None."""
         matrices = self.matrices(prefix, tasks).items()
         tensors = {name: torch.tensor(np.array(rows or [[None]], dtype=float)) for name, rows in matrices}
-        # The untrained network and the inside of tasks are measured for the first readout alone.
-        facts = vars(replace(self.history, untrained=[], during=[]) if prefix else self.history)
+        # These are measured for the first readout alone.
+        facts = vars(replace(self.history, untrained=[], during=[], next_accuracies=[]) if prefix else self.history)
         values = {metric.key: float(metric.of(tensors[metric.matrix], facts)) for metric in self.stored}
         return {key: None if math.isnan(value) else value for key, value in values.items()}
 

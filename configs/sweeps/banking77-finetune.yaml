@@ -2,7 +2,7 @@
 base: text
 set: {data.label: category, data.text: text, data.num_tasks: 7, model.metrics: [macro_f1], trainer.precision: bf16-mixed}
 variants:
-  frozen: {}
+  frozen: {model.readout.class_weight: null}
   fine-tuned with replay:
     config: text-finetune
   fine-tuned with no replay:

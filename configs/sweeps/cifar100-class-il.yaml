@@ -1,5 +1,6 @@
 # The preset beside the papers' recipe, and beside the two controls that tell its method from its recipe.
 seeds: [1, 2, 3, 4, 5]
+set: {data.standardize: all}
 variants:
   papers' concurrent:
     config: cifar100-cpu

@@ -3,6 +3,7 @@ base: cifar100-cpu
 seeds: [1, 2, 3, 4, 5]
 baseline: concurrent
 set:
+  data.standardize: all
   data.scenario: class
   model.replay: Concurrent
   model.learning.epochs: 9

@@ -3,6 +3,7 @@ base: cifar100-best
 seeds: [1, 2, 3, 4, 5]
 baseline: concurrent
 set:
+  data.standardize: all
   model.learning.epochs: 9
   model.learning.decay_at: [6]
   data.corruptions: {1: [color_swap, gaussian_blur, rotation]}

@@ -1,6 +1,7 @@
 # What each part of cifar100-task-il adds: every other variant leaves one out.
 base: cifar100-task-il
 seeds: [1, 2, 3]
+set: {data.standardize: all}
 variants:
   cifar100-task-il: {}
   no distillation: {model.objective: CrossEntropy}

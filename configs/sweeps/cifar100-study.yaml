@@ -3,6 +3,7 @@ base: cifar100-cpu
 seeds: [1, 2, 3, 4, 5]
 baseline: concurrent
 set:
+  data.standardize: all
   # The paper trains for 30 epochs, and lowers the rate after 20.
   model.learning.epochs: 9
   model.learning.decay_at: [6]

@@ -2,6 +2,7 @@
 base: table1-corrupt3
 seeds: [1, 2, 3]
 set:
+  data.standardize: all
   # The paper trains for 30 epochs, and lowers the rate after 20.
   model.learning.epochs: 3
   model.learning.decay_at: [2]

@@ -1,5 +1,6 @@
 # The 5 x 5 rows of "Unlocking the Power of Rehearsal in Continual Learning", on torchvision's ResNet-18.
 set:
+  data.standardize: all
   model.backbone: {class_path: Imported, init_args: {path: studies.papers.fast_resnet.backbone}}
 seeds: 5
 conditions:

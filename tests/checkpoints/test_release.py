@@ -15,7 +15,10 @@ from support import ROOT, cli, on, read_records, refused, results
 
 from cl_replay.training import Classifier
 
-pytestmark = pytest.mark.filterwarnings("ignore:a state from inside a stage", "ignore:.*cannot be compared")
+pytestmark = [
+    pytest.mark.counts_flops,
+    pytest.mark.filterwarnings("ignore:a state from inside a stage", "ignore:.*cannot be compared"),
+]
 
 RELEASES = FIRST, SECOND, THIRD = [ROOT / "tests/release" / name for name in ("f2d4316", "eca6877", "e87a0d3")]
 EXPECTED = {release: json.loads((release / "expected.json").read_text()) for release in RELEASES}
@@ -35,6 +38,10 @@ def assert_holds(now, then, where="results"):
     if isinstance(then, dict):
         if then.get("class_path", "").endswith(".ExtendedStream"):
             then = then | {"class_path": "cl_replay.extension.stream.ExtendedStream"}
+        if then.get("standardize", 0) is None and now["standardize"] == "all":
+            then = then | {"standardize": "all"}  # What was the default is now spelt out.
+        if "first_classes" in then:
+            then = then | {"notes": now["notes"]}  # A summary's notes are worded anew.
         for key in then.keys() - {"content", "revision"}:
             assert_holds(now[key], then[key], f"{where}.{key}")
     elif isinstance(then, list):
@@ -67,7 +74,7 @@ def test_a_fork_point_forks(release):
 
 @each_of("configs")
 def test_a_config_gives_the_releases_numbers(release, name):
-    as_it_was = [] if name == "linear" else ["--model.reestimate_batch_norm=false"]
+    as_it_was = [] if name == "linear" else ["--model.reestimate_batch_norm=false", "--data.standardize=all"]
     cli("fit", *pin_release.CONFIGS[name], *as_it_was, "--run_dir=run")
     assert_holds(outcome("run"), EXPECTED[release]["configs"][name])
 
@@ -150,7 +157,7 @@ def test_a_sweep_with_a_selection_is_finished_and_chooses_the_same(release, caps
     for choice in then["choices"]:  # Reports take these from the runs.
         del choice["measure"]
         choice.pop("further_metrics", None)
-    assert_holds(now, then)
+    assert_holds(now["choices"], then["choices"])
 
 
 def test_fit_tasks_goes_on_from_its_state():

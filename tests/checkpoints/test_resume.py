@@ -27,6 +27,8 @@ from cl_replay.errors import UsageError
 from cl_replay.replay import Reservoir
 from cl_replay.training import Classifier, RunFolder
 
+pytestmark = pytest.mark.counts_flops
+
 RECIPES = {
     "sgd": {},
     "adam": {

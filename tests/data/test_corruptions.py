@@ -79,8 +79,8 @@ def test_only_the_named_task_changes_and_never_its_test_labels(npz, corrupt_test
     clean = tiny_stream(npz)
     stream = tiny_stream(npz, corruptions={1: ["rotation", "label_noise:1"]}, corrupt_test=corrupt_test)
     clean.setup(), stream.setup()
-    assert torch.equal((clean.train.x != stream.train.x).flatten(1).any(1), clean.task_ids == 1)
-    assert torch.equal(clean.train.y != stream.train.y, clean.task_ids == 1)
+    assert torch.equal((clean.train.x != stream.train.x).flatten(1).any(1), clean.store.task_ids == 1)
+    assert torch.equal(clean.train.y != stream.train.y, clean.store.task_ids == 1)
     assert set(stream.labels(1).tolist()) == {2, 3}
     assert torch.equal(clean.test[1].y, stream.test[1].y)
     assert torch.equal(clean.test[1].x, stream.test[1].x) != corrupt_test

@@ -95,7 +95,7 @@ def test_only_training_batches_are_augmented_and_all_is_normalised_and_corrupted
 
     model = tiny_model(Concurrent(), backbone=Watched(), learning={"epochs": 4}, reestimate_batch_norm=False)
     fit(model, stream, on("on_train_batch_start", lambda module, batch, _: batches.append(batch)))
-    raw = np.load(npz)["x_train"].astype(float)
+    raw = np.load(npz)["x_train"][np.isin(np.load(npz)["y_train"], stream.layout.classes[0])].astype(float)
     mean, std = (torch.tensor(f(raw, axis=(0, 1, 2))).float().view(3, 1, 1) for f in (np.mean, np.std))
     trained = torch.cat([x for training, x in seen if training])
     torch.testing.assert_close(trained, (torch.cat([batch.x for batch in batches]) - mean) / std)
@@ -122,11 +122,11 @@ def test_plain_views_of_samples_in_memory_enter_one_file(npz):
     stream, entered = ready(tiny_stream(npz)), set()
     sys.setprofile(lambda frame, event, _: entered.add(Path(frame.f_code.co_filename)))
     try:
-        [x], y = stream.views([torch.arange(3)], torch.Generator()), stream.view(torch.arange(3))
+        [x], y = stream.store.views([torch.arange(3)], torch.Generator()), stream.store.view(torch.arange(3))
     finally:
         sys.setprofile(None)
     assert torch.equal(x, stream.train.x[:3]) and torch.equal(x, y)
-    assert {path.name for path in entered if path.is_relative_to(ROOT / "cl_replay")} == {"task_stream.py"}
+    assert {path.name for path in entered if path.is_relative_to(ROOT / "cl_replay")} == {"store.py"}
 
 
 def test_a_scale_is_that_of_all_chunks_together(monkeypatch):
@@ -144,7 +144,9 @@ def test_validation_has_every_class_and_is_never_trained_on(npz):
     held = {image.numpy().tobytes() for test in stream.test for image in test.x}
     whole = {image.tobytes() for image in np.load(npz)["x_train"].transpose(0, 3, 1, 2)}
     assert {image.numpy().tobytes() for image in trained} == whole - held
-    buffered = [stream.train.x[start + kept] for start, kept in zip(stream.starts, model.memory.kept, strict=False)]
+    buffered = [
+        stream.train.x[start + kept] for start, kept in zip(stream.store.starts, model.memory.kept, strict=False)
+    ]
     assert not held & {image.numpy().tobytes() for image in torch.cat(buffered)}
     assert stream.facts()["evaluated_on"] == "validation"
 

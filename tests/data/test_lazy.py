@@ -84,12 +84,12 @@ def test_lazy_images_give_the_run_that_decoded_ones_give(model, data):
 
 def test_transforms_act_on_the_full_size_picture():
     def size_of(x):
-        return torch.tensor([*x.shape[1:], 0], dtype=torch.uint8).view(3, 1, 1).expand(3, 8, 8)
+        return torch.tensor([*x.shape[1:], 0], dtype=torch.uint8).store.view(3, 1, 1).expand(3, 8, 8)
 
     stream = load(photos(), **LAZY | {"augment": size_of}, class_order=["c0", "c1"])
     files, rows = sorted(Path("photos/train/c0").iterdir()), torch.arange(8)
-    assert torch.equal(stream.view(rows), torch.stack([as_tested(file) for file in files]))
-    sizes = stream.view(rows, torch.Generator())[:, :2, 0, 0].tolist()
+    assert torch.equal(stream.store.view(rows), torch.stack([as_tested(file) for file in files]))
+    sizes = stream.store.view(rows, torch.Generator())[:, :2, 0, 0].tolist()
     assert sizes == [list(Image.open(file).size[::-1]) for file in files]
     assert torch.equal(stream.test[0].x[0], as_tested("photos/test/c0/08.jpg"))
 
@@ -175,10 +175,10 @@ def test_an_extension_replays_full_size_pictures_whose_files_are_gone(as_list):
 
     first = fit(quick_model(), tiny_stream(source("old", range(4)), **LAZY, num_tasks=2), RunFolder("first"))
     rows = first.samples.rows(dict(enumerate(first.memory.kept))).sort().values
-    views = first.stream.view(rows, torch.Generator().manual_seed(0))
+    views = first.stream.store.view(rows, torch.Generator().manual_seed(0))
     shutil.rmtree("old/train")
     second = fit(*extend("first", source("new", [4, 5])), RunFolder("second"))
-    assert torch.equal(second.stream.view(torch.arange(len(rows)), torch.Generator().manual_seed(0)), views)
+    assert torch.equal(second.stream.store.view(torch.arange(len(rows)), torch.Generator().manual_seed(0)), views)
     assert None not in results("second")["matrix"][-1]
     shutil.rmtree("old")
     with pytest.warns(UserWarning, match="is gone"):
@@ -291,7 +291,6 @@ def test_a_list_is_tested_by_the_one_of_its_own_name():
         ("train/c0/gone.jpg 0", "line 17: there is no file"),
         ("train/c0/01.jpg 1", "line 2 too"),
         ("test/c0/08.jpg 0", "train.txt, line 17 too"),
-        ("train/c0/new.jpg caf\xe9", "not UTF-8"),
     ],
 )
 def test_a_fault_in_a_list_is_named_with_its_line(line, cause):

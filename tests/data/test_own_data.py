@@ -14,7 +14,7 @@ from PIL import Image
 from support import Bomb, fit, load, same_weights, saved, tiny_model, write_tree
 
 from cl_replay.data import storage
-from cl_replay.data.readers.numpy_files import Npz, read_npy
+from cl_replay.data.readers.numpy_files import Npz, read_samples
 from cl_replay.errors import UsageError
 from cl_replay.models import MLP
 
@@ -69,7 +69,7 @@ def test_feature_vectors_in_uneven_classes_that_the_tasks_do_not_divide():
         ("y_train", lambda y: np.array([Bomb()] * len(y)), "y_train.*Object"),
         ("y_train", lambda y: np.eye(6)[y], "needs 120 labels"),
         ("y_train", lambda y: y + 0.5, "y_train.*whole numbers"),
-        ("y_test", lambda y: y + 1, r"the test set has classes .*\[6\]"),
+        ("y_test", lambda y: y + 1, r"the test set has classes .*: 6"),
         ("x_train", lambda x: x * np.nan, "x_train.*NaN"),
         ("x_train", lambda x: x[:, :3], r"x_train.*data\.axes"),
         ("x_test", lambda x: x[:, :7], "x_train.*x_test.*shapes"),
@@ -113,13 +113,13 @@ def test_sizes_are_refused_from_the_header(shape, message):
 def test_no_array_is_unpickled_or_read_past_its_end_where_it_is_mapped(monkeypatch):
     monkeypatch.setenv("CL_REPLAY_MEMORY_MB", "0")
     np.savez("objects.npz", x=[Bomb()]), np.save("objects.npy", [Bomb()]), np.save("cut.npy", np.arange(99))
-    assert isinstance(whole := read_npy(Path("cut.npy")), np.memmap) and whole.sum() == 4851
+    assert isinstance(whole := read_samples(Path("cut.npy")), np.memmap) and whole.sum() == 4851
     Path("short.npy").write_bytes(Path("cut.npy").read_bytes()[:-8])
     with pytest.raises(UsageError, match=r"objects\.npz: x"):
         Npz(Path("objects.npz")).read("x")
     for name in ("objects.npy", "short.npy"):
         with pytest.raises(UsageError, match=name):
-            read_npy(Path(name))
+            read_samples(Path(name))
     assert not Path("unpickled").exists()
 
 

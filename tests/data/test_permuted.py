@@ -40,11 +40,13 @@ def test_samples_fingerprint_and_standardisation_are_those_of_copies(shape, axes
     stream, alone = permuted("data.npz", axes=axes), permuted("data.npz", axes=axes, num_tasks=1)
     train, tests = torch.cat(by_hand(alone.train.x[:])), by_hand(alone.test[0].x[:])
     rows = torch.randperm(len(train))
-    assert torch.equal(stream.view(rows), train[rows])
+    assert torch.equal(stream.store.view(rows), train[rows])
     assert all(torch.equal(test.x[:], x) for test, x in zip(stream.test, tests, strict=True))
-    parts = [train, stream.train.y, stream.task_ids, *(part for x in tests for part in (x, alone.test[0].y))]
+    parts = [train, stream.train.y, stream.store.task_ids, *(part for x in tests for part in (x, alone.test[0].y))]
     assert stream.fingerprint == f"{zlib.crc32(b''.join(part.numpy().tobytes() for part in parts)):08x}"
-    assert stream.layout.mean == pytest.approx(train.double().transpose(0, 1).flatten(1).mean(1).tolist())
+    assert stream.layout.mean == pytest.approx(
+        train[: stream.sizes[0]].double().transpose(0, 1).flatten(1).mean(1).tolist()
+    )
 
 
 def test_a_corruption_changes_its_own_task_alone(npz):
@@ -64,8 +66,8 @@ def test_rows_are_indexed_as_a_tensors_are(npz):
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_run_is_that_of_copies(npz, frozen):
     copies = permuted(npz)
-    copies.train = Samples(copies.train.x[:], copies.train.y)
-    copies.test = [Samples(x[:], y) for x, y in copies.test]
+    copies.store.train = Samples(copies.train.x[:], copies.train.y)
+    copies.store.test = [Samples(x[:], y) for x, y in copies.test]
     streams = {"shared": permuted(npz), "copies": copies}
     first, second = (
         fit(tiny_model(Concurrent(), {"epochs": 1}, freeze_backbone=frozen), own, RunFolder(name))
@@ -74,8 +76,9 @@ def test_a_run_is_that_of_copies(npz, frozen):
     assert same_weights(first, second) and first.history.matrix == second.history.matrix
     assert torch.equal(first(streams["shared"].test[2].x[:], 2), second(copies.test[2].x, 2))
     kept, expected = (torch.load(f"{name}/memory.pt") for name in streams)
-    assert all(torch.equal(kept[key], expected[key]) for key in ("x", "y", "trained", "tested"))
-    assert kept["deliveries"] == expected["deliveries"]
+    assert all(torch.equal(kept[key], expected[key]) for key in ("x", "y"))
+    assert same_weights(kept["seen"], expected["seen"])
+    assert kept["increments"] == expected["increments"]
 
 
 class PeakOfBytes(TorchDispatchMode):
@@ -110,13 +113,13 @@ def test_no_step_of_a_run_holds_a_copy_for_each_task(monkeypatch):
 
 def test_the_shared_samples_move_to_a_gpu_that_could_not_hold_the_copies(npz):
     stream, rows = permuted(npz, num_tasks=20), torch.tensor([2000, 3, 700])
-    expected = stream.view(rows)
+    expected = stream.store.view(rows)
     with Gpu(free_bytes=stream.train.x[:].nbytes).active() as gpu:
-        stream.to(gpu.device)
+        stream.store.to(gpu.device)
         rows = rows.to(gpu.device)
         gpu.waits.clear()
-        x = stream.view(rows)
-        assert tagged(x) and tagged(stream.task_ids) and not gpu.waits
+        x = stream.store.view(rows)
+        assert tagged(x) and tagged(stream.store.task_ids) and not gpu.waits
         assert torch.equal(x.cpu(), expected)
         model, small = tiny_model(Concurrent(), {"epochs": 1, "batch_size": 200}), permuted(npz, num_tasks=2)
         fit(model, small, RunFolder("run"), **gpu.trainer_flags())

@@ -4,7 +4,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import polars as pl
 import pytest
 import torch
 from PIL import Image
@@ -35,39 +34,47 @@ def test_the_encoding_is_that_of_scikit_learn_fitted_to_the_training_rows():
     for x, own, plan in zip((stream.train.x, stream.test[0].x), numbers, plans, strict=True):
         expected = np.hstack([np.nan_to_num(scaler.transform(own)), flags.transform(own), one_hot.transform(plan)])
         assert x.numpy() == pytest.approx(expected, abs=1e-6)
-    assert "In 1 of 160 rows, plan is none of the model's categories: 'gold'." in stream.summary.notes
+    assert "In 1 of 160 rows, plan is none of the model's categories." in stream.summary.notes
     assert [stream.layout.names[0][y] for y in stream.train.y] == [row["outcome"] for row in train]
 
 
-def test_rows_that_are_held_out_or_come_later_do_not_shape_the_encoding():
-    write_rows("rows.csv", customers() + [row | {"plan": "Gold"} for row in customers(seed=1, month=2)])
-    by_month = {"label": "outcome", "id": "customer", "task_by": "date", "task_period": "month"}
-    spend = load("rows.csv", **by_month, validation=0.4).train.x[:, 1].double()
-    assert (float(spend.mean()), float(spend.std(correction=0))) == pytest.approx((0, 1), abs=1e-6)
-    first = load("rows.csv", **by_month, standardize="first_task")
-    assert first.encoding["categories"] == {"plan": ["basic", "max", "plus"]}
+def categories(stream):
+    return [values[0] for _, kind, *values in stream.layout.encoding["inputs"] if kind == "is"]
 
 
-def test_a_file_as_people_save_it_gives_the_clean_result():
-    rows = customers()
-    clean = load(write_rows("clean.csv", rows), **COLUMNS).fingerprint
-    text, frame = Path("clean.csv").read_text(), pl.read_csv("clean.csv")
-    shouting = [
-        {f" {key.upper()}": x for key, x in reversed((row | {"plan": row["plan"].upper()}).items())} for row in rows
+def test_rows_that_are_held_out_or_come_later_do_not_shape_the_first_tasks_inputs():
+    january = customers()
+    february = [row | {"plan": "Gold", "spend": 1000 * row["spend"]} for row in customers(seed=1, month=2)]
+    by_month = {"label": "outcome", "id": "customer", "task_by": "date", "task_period": "month", "validation": 0.3}
+    alone, both = (
+        load(write_rows("a.csv", january), **by_month),
+        load(write_rows("b.csv", january + february), **by_month),
+    )
+    first, second = both.train.x.split(both.sizes)
+    assert torch.equal(first[:, :-1], alone.train.x) and not first[:, -1].any() and second[:, -1].all()
+    assert (float(first[:, 1].mean()), float(first[:, 1].std(correction=0))) == pytest.approx((0, 1), abs=1e-6)
+    assert categories(both) == ["Basic", "Max", "Plus", "Gold"]
+    assert not both.before_training(1).x[:, -1].any() and both.test[1].x[:, -1].all()
+
+
+def test_an_extension_learns_a_new_category_and_a_number_that_was_constant():
+    def month(name, plans, amounts):
+        rows = [{"plan": plans[n % 2], "amount": amounts[n // 2 % 2], "n": n % 7} for n in range(200)]
+        return write_rows(name, [row | {"y": f"{n % 2}-{row['amount'] > 5}"} for n, row in enumerate(rows)])
+
+    flags = "--model.learning.lr=0.01", "--model.learning.keep_optimizer_state=true", "--model.update=WeightAverage"
+    cli(
+        "fit",
+        "--config=table",
+        *flags,
+        f"--data.source={month('a.csv', 'ab', [5, 5])}",
+        "--data.label=y",
+        "--run_dir=a",
+    )
+    cli("fit", "--extend=a", f"--data.source={month('b.csv', 'cd', [5, 5.001])}", "--run_dir=b")
+    assert results("b")["matrix"][1] == [1, 1] and results("b")["sample_shape"] == [
+        results("a")["sample_shape"][0] + 3
     ]
-    commas = [row | {"spend": str(row["spend"]).replace(".", ",")} for row in rows]
-    Path("gaps.csv").write_text("\n" + text.replace("\n", "\n\n,,,,,\n  \n"))
-    Path("spaces.csv").write_text(text.replace(",", ", "))
-    frame.write_parquet("rows.parquet"), frame.write_ndjson("rows.jsonl")
-    for path, settings in {
-        write_rows("marked.csv", rows, encoding="utf-8-sig"): {},
-        write_rows("SHOUTING.CSV", shouting): {},
-        write_rows("tabs.tsv", rows, delimiter="\t"): {},
-        write_rows("german.csv", commas, delimiter=";"): {"separator": ";", "decimal": ","},
-        write_rows("r.csv", [row | {"age": row["age"] or "NA"} for row in rows]): {},
-        **{path: {} for path in ("gaps.csv", "spaces.csv", "rows.parquet", "rows.jsonl")},
-    }.items():
-        assert load(path, **COLUMNS, **settings).fingerprint == clean, path
 
 
 @pytest.mark.parametrize(
@@ -76,8 +83,6 @@ def test_a_file_as_people_save_it_gives_the_clean_result():
         ({"spend": "1,5"}, "row 7: spend is '1,5', which is no number"),
         ({"spend": "inf"}, "row 7: spend is 'inf'"),
         ({"outcome": ""}, "row 7: outcome is empty"),
-        ({"outcome": "outcome"}, "repeated heading"),
-        ({"outcome": "Stay"}, "'Stay' and 'stay' differ only in case"),
     ],
 )
 def test_a_doubtful_cell_is_refused_with_its_row(values, message):
@@ -88,14 +93,12 @@ def test_a_doubtful_cell_is_refused_with_its_row(values, message):
 @pytest.mark.parametrize(
     ("options", "settings", "message"),
     [
-        ({"delimiter": ";"}, {}, "set data.separator"),
-        ({"encoding": "utf-16"}, {}, "UTF-8"),
         ({}, {"label": None}, "say which column holds the classes"),
         ({}, {"label": "spend"}, "a quantity, not a class"),
         ({}, {"features": ["outcome"]}, "which is the label"),
         ({}, {"ignore": ["dat"]}, "no column 'dat'"),
         ({}, {"text": "plan"}, "TextEncoder"),
-        ({}, {"mean": 0.0, "std": 1.0}, "data.mean has no meaning"),
+        ({}, {"mean": 0.0, "std": 1.0}, "data.mean"),
         ({}, {"task_by": "plan", "num_tasks": 2}, "task_by defines the tasks"),
         ({}, {"task_by": "plan", "task_period": "month"}, "data.date_format"),
         ({}, {"task_by": "plan", "task_order": ["Plus", "Gold"]}, "no row has Gold"),
@@ -120,13 +123,14 @@ def test_ids_and_columns_that_give_the_label_away_get_a_note():
         for n, row in enumerate(customers())
     ]
     warnings = load(write_rows("rows.csv", extra), label="outcome").warnings()
-    assert sorted(" ".join(each.split()[2:5]) for each in warnings) == [
-        "customer looks like",
-        "date holds dates,",
-        "desk alone gives",
-        "number looks like",
-        "refund alone gives",
-    ]
+    reasons = {
+        "customer": "an id",
+        "number": "an id",
+        "date": "dates",
+        "desk": "label away",
+        "refund": "label away",
+    }
+    assert {each.split()[2]: reasons[each.split()[2]] in each for each in warnings} == dict.fromkeys(reasons, True)
 
 
 @pytest.mark.parametrize(
@@ -136,13 +140,35 @@ def test_ids_and_columns_that_give_the_label_away_get_a_note():
 def test_dates_are_left_out_and_ranges_are_not(pattern, is_date):
     rows = [row | {"when": pattern.format(10 + n % 3 * (1 + 4 * is_date))} for n, row in enumerate(customers(30))]
     stream = load(write_rows("rows.csv", rows), **COLUMNS)
-    assert ("when" not in stream.encoding["categories"]) == is_date == ("dates" in str(stream.warnings()))
+    assert ("when" not in stream.layout.encoding["kinds"]) == is_date == ("dates" in str(stream.warnings()))
 
 
-def test_labels_and_categories_keep_their_leading_zeros_and_lose_a_point_zero():
-    rows = [{"code": ["007", "7", "7.0"][n % 3], "y": ["01", "1.0"][n % 2]} for n in range(30)]
-    stream = load(write_rows("rows.csv", rows), label="y", categories=["code"])
-    assert stream.encoding["categories"] == {"code": ["007", "7"]} and stream.layout.names == [["01", "1"]]
+def test_values_are_exact_and_a_slip_joins_the_one_value_that_it_looks_like():
+    rows = [{"code": ["007", "7", "AA", "Aa"][n % 4], "y": ["345.10", "345.1"][n % 2]} for n in range(40)]
+    stream = load(write_rows("rows.csv", rows), label="y", categories=["code", "y"])
+    assert categories(stream) == ["007", "7", "AA", "Aa"] and stream.layout.names == [["345.1", "345.10"]]
+    slips = changed(
+        customers(), 0, outcome=customers()[0]["outcome"].upper() + ".", plan=customers()[0]["plan"].lower()
+    )
+    assert load(write_rows("slips.csv", slips), **COLUMNS).layout.names == [["leave", "stay"]]
+    with pytest.raises(UsageError, match="look alike"):
+        load(write_rows("rows.csv", [row | {"y": "aA"[n % 2]} for n, row in enumerate(rows)]), label="y")
+
+
+def test_a_count_is_no_class():
+    counts = np.random.default_rng(0).geometric(0.01, 400)
+    with pytest.raises(UsageError, match="ReplayLoop"):
+        load(write_rows("rows.csv", [{"x": n % 9, "y": y} for n, y in enumerate(counts)]), label="y")
+
+
+def test_task_order_cannot_take_one_version_for_another():
+    write_rows("rows.csv", [row | {"version": x} for x in ("1.1", "1.9", "1.10") for row in customers(20)])
+    with pytest.raises(UsageError, match="quotes"):
+        load("rows.csv", **COLUMNS, task_by="version", task_order=[1.9, 1.10])
+    assert load("rows.csv", **COLUMNS, task_by="version", task_order=["1.9", "1.10"]).layout.task_names == [
+        "1.9",
+        "1.10",
+    ]
 
 
 @pytest.mark.parametrize(

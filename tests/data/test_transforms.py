@@ -153,10 +153,10 @@ def test_each_sample_has_its_own_seeded_draw_and_the_data_stays_raw(npz, augment
 
     plain, ids = load(npz), torch.zeros(12, dtype=torch.long)
     before, stream = states(), load(npz, augment=augment)
-    views = [stream.view(ids, rng(seed)) for seed in (0, 0, 1)]
+    views = [stream.store.view(ids, rng(seed)) for seed in (0, 0, 1)]
     assert states() == before
     assert len(views[0].unique(dim=0)) > 8 and torch.equal(*views[:2]) and not torch.equal(*views[1:])
-    assert torch.equal(stream.view(ids, None), plain.train.x[ids]) and stream.fingerprint == plain.fingerprint
+    assert torch.equal(stream.store.view(ids, None), plain.train.x[ids]) and stream.fingerprint == plain.fingerprint
 
 
 @pytest.mark.parametrize("augment", [contrastive(v1), [v2.RandomRotation(20), from_all_generators]])

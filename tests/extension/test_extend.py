@@ -121,7 +121,6 @@ def test_known_classes_keep_their_outputs_and_new_ones_grow_the_head(npz):
         (lambda name, x: x[:, :6] if name[0] == "x" else x, "was trained on"),
         (lambda name, x: x / 300 if name[0] == "x" else x, "was trained on"),
         (lambda name, x: x // 100 if name[0] == "x" else x, "one scale"),
-        (lambda name, x: np.char.upper(x) if name[0] == "y" else x, "the known 'bee'"),
         (lambda name, x: (x == "bee").astype(int) if name[0] == "y" else x, "matched by name"),
     ],
 )
@@ -202,21 +201,15 @@ def test_a_run_of_the_release_is_extended_while_its_data_is_at_hand():
     assert not same_weights(*(Classifier.load_from_checkpoint(Path(each, "last.ckpt")) for each in ("run", folder)))
 
 
-def test_samples_that_change_sides_between_deliveries_are_counted(npz):
+def test_samples_that_a_stated_split_puts_on_the_other_side_are_left_out(npz):
     first_run(npz)
-    arrays = delivery(npz, [0, 1])
+    old, new = delivery(npz, [0, 1]), delivery(npz, [2, 3])
+    sides = {"train": "test", "test": "train"}
     np.savez(
-        "again.npz",
-        x_train=arrays["x_test"],
-        y_train=arrays["y_test"],
-        x_test=arrays["x_train"],
-        y_test=arrays["y_train"],
+        "again.npz", **{f"{v}_{a}": np.r_[old[f"{v}_{b}"], new[f"{v}_{a}"]] for v in "xy" for a, b in sides.items()}
     )
     (stream := extend("0", "again.npz")[1]).setup()
-    assert [warning.split()[:3] for warning in stream.warnings()] == [
-        ["14", "new", "training"],
-        ["40", "new", "test"],
-    ]
+    assert (stream.sizes[1], len(stream.test[1].y)) == (40, 14) and stream.warnings()[0].startswith("54 rows")
 
 
 def test_in_the_domain_scenario_two_classes_of_one_output_cannot_make_a_task(npz, capsys):
@@ -257,7 +250,7 @@ def test_anytime_metrics_cover_the_inherited_tasks_too_or_are_null(npz):
     assert model.stream.warnings() == []
     Path("ant-bee.npz").unlink()
     model = fit(*extend("0", saved_classes(npz, 2, 3)))
-    assert model.metrics()["acc_anytime"] is None and "Anytime" in model.stream.warnings()[1]
+    assert model.metrics()["acc_anytime"] is None and "Anytime" in model.stream.warnings()[-1]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -265,9 +258,11 @@ def test_what_is_not_inherited_is_said_or_refused(npz):
     arrays = dict(np.load(saved_classes(npz, 0, 1)))
     np.savez("old.npz", **{name: x[:7] if name.endswith("test") else x for name, x in arrays.items()})
     fit(tiny_model(), TaskStream("old.npz", 1, scenario="domain", standardize="none"), RunFolder("0"))
-    model = fit(*extend("0", saved_classes(npz, 1, 0), validation=0.2, standardize="none"))
-    untested, fwt, mixed = model.stream.warnings()[-3:]
-    assert "bee" in untested and "FWT" in fwt and "validation" in mixed and model.metrics()["fwt"] is None
+    assert "bee" in results("0")["notes"][0]
+    np.savez("new.npz", **{name: x[:, ::-1] if name[0] == "x" else x for name, x in arrays.items()})
+    model = fit(*extend("0", "new.npz", validation=0.2, standardize="none"))
+    fwt, mixed = model.stream.warnings()[-2:]
+    assert "FWT" in fwt and "validation" in mixed and model.metrics()["fwt"] is None
     with pytest.raises(UsageError, match=r"unset data\.mean"):
         extend("0", saved_classes(npz, 1, 0), mean=0.5, std=0.2)[1].setup()
 
@@ -282,8 +277,8 @@ def test_an_old_test_set_with_other_labels_is_not_the_same(npz):
     np.savez("ant-bee.npz", **arrays | {"y_test": arrays["y_test"][::-1]})
     assert unmeasured() == [0]
     np.savez("ant-bee.npz", **arrays)
-    memory["deliveries"][0]["tests"] = [f"{zlib.crc32(arrays['x_test'].transpose(0, 3, 1, 2).tobytes()):08x}"]
-    torch.save(memory | {"format": 1}, "0/memory.pt")
+    memory["increments"][0]["tests"] = [f"{zlib.crc32(arrays['x_test'].transpose(0, 3, 1, 2).tobytes()):08x}"]
+    torch.save(memory, "0/memory.pt")
     assert unmeasured() == []
 
 

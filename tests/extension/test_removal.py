@@ -1,6 +1,7 @@
 """Dropping rows and classes in an extension."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -121,3 +122,20 @@ def test_retiring_alone_changes_predictions_and_lasts(npz, config, capsys):
         ("--data.remove_classes=[Ant]", "has no class Ant"),
     ):
         assert message in refused(capsys, "fit", "--extend=new", flag)
+
+
+def test_a_blank_id_removes_nobody_and_a_removal_is_complete_only_with_its_checkpoint(monkeypatch):
+    rows = [row | {"customer": ""} if n % 2 else row for n, row in enumerate(customers())]
+    cli("fit", *QUICK, f"--data.source={write_rows('rows.csv', rows)}", "--data.id=customer", "--run_dir=old")
+    write_rows("requests.csv", [{"customer": "", "why": "asked"}, {"customer": "c0-0", "why": "asked"}])
+    command = "fit", "--extend=old", "--data.remove=requests.csv", "--run_dir=clean"
+
+    def full(*_, **__):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr("cl_replay.checkpoints.run_state.AtomicCheckpointIO.save_checkpoint", full)
+        cli(*command)
+    assert not Path("clean/results.json").exists()
+    cli(*command)
+    assert results("clean")["memory"] == [results("old")["memory"][0] - 1]

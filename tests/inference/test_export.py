@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from pretend_gpu import Gpu, tagged
-from support import ROOT, fit, tiny_model, tiny_stream
+from support import ROOT, cli, customers, fit, refused, tiny_model, tiny_stream, write_rows
 
 from cl_replay import Finetune
 from cl_replay.inference.export import export
@@ -54,3 +54,16 @@ def test_large_onnx_weights_go_into_a_second_file_that_moves_with_the_first(npz,
     Path("out").rename("moved")
     [scores] = onnxruntime.InferenceSession("moved/model.onnx").run(None, {"samples": x.numpy()})
     assert torch.allclose(torch.from_numpy(scores), model(x), atol=1e-4)
+
+
+def test_an_export_holds_no_value_of_a_single_owner_and_overwrites_no_module_of_yours(capsys):
+    rows = [
+        row | {"customer": "c0", "plan": "only@example.org"} if n < 9 else row for n, row in enumerate(customers())
+    ]
+    flags = "--data.label=outcome", "--data.id=customer", "--data.holdout=none", "--model.learning.epochs=1"
+    cli("fit", "--config=table", f"--data.source={write_rows('rows.csv', rows)}", *flags, "--run_dir=run")
+    cli("export", "--ckpt_path=run/last.ckpt")
+    for name in ("model.pt2", "model_inputs.py"):
+        assert b"Basic" in Path(name).read_bytes() and b"only@" not in Path(name).read_bytes()
+    Path("mine_inputs.py").write_text("# Mine")
+    assert "would be lost" in refused(capsys, "export", "--ckpt_path=run/last.ckpt", "--output=mine.pt2")

@@ -1,6 +1,9 @@
 """Further metrics, each class's recall, and the verdict on two checkpoints."""
 
+import json
 import shlex
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,15 +18,17 @@ from support import (
     read_rows,
     refused,
     results,
+    saved,
     tiny_model,
     tiny_stream,
     write_rows,
 )
 from torchmetrics.classification import MulticlassCalibrationError
 
+from cl_replay import replay
 from cl_replay.errors import UsageError
-from cl_replay.inference import verdict
 from cl_replay.inference.verdict import Verdict
+from cl_replay.models import MLP
 from cl_replay.training import Classifier, RunFolder
 from cl_replay.training.classification.further_metrics import FurtherMetric, further_metrics
 
@@ -60,37 +65,45 @@ def test_metrics_match_scikit_learn(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_paired_intervals_match_scipy(seed, monkeypatch):
-    monkeypatch.setattr(verdict, "RESAMPLES", 60)
+def test_paired_intervals_match_scipy(seed):
+    """The jackknife of a mean over equal groups is the t interval of the groups' means."""
     y, scores = answers(seed, classes=3)
-    found = Verdict(["abc"[n] for n in y], [(list("abc"), own) for own in scores], further_metrics(["macro_f1"]))
-    new, old = (own.numpy() for own in scores)
-    right = [(own.argmax(1) == y).astype(float) for own in (new, old)]
-    draws = {"n_resamples": 60, "batch": 1, "method": "percentile", "random_state": np.random.default_rng(0)}
-    resampled = stats.bootstrap(
-        [np.arange(len(y))], lambda n: macro_f1(y[n], new[n]) - macro_f1(y[n], old[n]), **draws
-    )
-    expected = stats.ttest_rel(*right).confidence_interval(), resampled.confidence_interval
-    for change, interval in zip(found.changes, expected, strict=True):
-        assert (change.low, change.high) == pytest.approx(tuple(interval), abs=1e-6)
+    micro = further_metrics([{"class_path": "MulticlassAccuracy", "init_args": {"average": "micro"}}])
+    found = Verdict(["abc"[n] for n in y], [(list("abc"), own) for own in scores], micro)
+    right = [(own.numpy().argmax(1) == y).astype(float) for own in scores]
+    groups = np.random.default_rng(0).permutation(60) % 20
+    by_group = [np.bincount(groups, own) / 3 for own in right]
+    for change, pair in zip(found.changes, (right, by_group), strict=True):
+        low, high = stats.ttest_rel(*pair).confidence_interval()
+        assert (change.figures()["low"], change.figures()["high"]) == pytest.approx((low, high), abs=1e-5)
     assert found.broken == np.flatnonzero(right[1] > right[0]).tolist()
 
 
-def test_models_are_matched_by_class_name_and_a_limit_follows_the_metrics_direction():
-    new, old = (["b", "a", "c"], 9 * torch.eye(3)[[1, 1, 1, 2]]), (["a", "b"], torch.eye(2)[[0, 1, 1, 0]])
-    found = Verdict(["a", "b", "b", "c"], [new, old], further_metrics(["MulticlassHammingDistance"]))
-    assert [x for each in found.changes for x in (each.old, each.new)] == pytest.approx(
-        [3 / 4, 2 / 4, 1 / 3, 1 / 3]
-    )
-    assert found.failures(25) == [] and found.failures({"acc": 24.9}) == ["ACC is worse by 25, and 24.9 is allowed"]
-    assert "2 rows were right and are now wrong; 1 were wrong and are now right" in found.text()
-    assert "Never predicted by the new model: b" in found.text()
-    worse = Verdict(
-        ["a", "b"],
-        [(["a", "b"], torch.eye(2)[order]) for order in ([1, 0], [0, 1])],
-        further_metrics(["MulticlassHammingDistance"]),
-    )
-    assert worse.failures({"MulticlassHammingDistance": 0.5}) != []
+def judged(labels, new, old, limit, weights=None, further=()):
+    """Each model is its classes and its guesses, with a letter for each."""
+    models = [(list(own), torch.eye(len(own))[list(map(own.index, guesses))]) for own, guesses in (new, old)]
+    found = Verdict(list(labels), models, further_metrics(further))
+    return found, list(found.failures(limit, weights or dict.fromkeys(old[0], 1)))
+
+
+def test_new_classes_cannot_hide_a_loss_on_the_old_ones():
+    labels, guesses = "a" * 10 + "b" * 10 + "c" * 30, "a" * 10 + "b" * 7 + "a" * 3 + "c" * 30
+    models = ("cba", guesses), ("ab", labels.replace("c", "a"))
+    found, failures = judged(labels, *models, 14.9)
+    assert failures == ["ACC is worse by 15, and 14.9 is allowed"] and judged(labels, *models, 15)[1] == []
+    plain = found.as_plain_data()
+    assert (plain["rows"], plain["new_classes"], plain["metrics"]["acc"]["new"]) == (20, ["c"], 0.85)
+    assert "3 rows were right and are now wrong; 0 were wrong" in found.text() and "new class" in found.text()
+    distance = {"MulticlassHammingDistance": 0.01}
+    assert judged(labels, *models, distance, further=list(distance))[1] != []
+
+
+def test_a_verdict_fails_on_a_lost_class_and_when_it_cannot_tell():
+    labels = "a" * 195 + "b" * 5
+    assert "no row of b right" in judged(labels, ("ab", "a" * 200), ("ab", labels), 5)[1][0]
+    assert "too few" in judged("c" * 50, ("abc", "c" * 50), ("ab", "a" * 50), 5)[1][0]
+    same = "a" * 50, ("ab", "a" * 50), ("ab", "a" * 50), 5
+    assert "no row is of b" in judged(*same, {"a": 94, "b": 6})[1][0] and judged(*same, {"a": 96, "b": 4})[1] == []
 
 
 @pytest.mark.parametrize("scenario", ["class", "task"])
@@ -150,21 +163,27 @@ def test_reports_show_further_metrics_and_the_classes_that_lost_most(config, cap
     assert worst["best_recall"] > worst["recall"]
 
 
-def test_the_page_on_tables_goes_from_two_files_to_a_verdict_and_an_export(capsys):
+def test_the_page_on_tables_goes_from_two_files_to_a_verdict_and_an_export(capsys, monkeypatch):
     write_rows("january.csv", customers(200))
     february = customers(210, 1, ("stay", "leave", "pause"), month=2)
-    write_rows("february.csv", [february[0] | {"plan": "Gold", "spend": ""}, *february[1:]])
+    february = [row | {"spend": 300} if row["outcome"] == "pause" else row for row in february]
+    february = [row | {"plan": "Gold", "spend": ""} if n < 4 else row for n, row in enumerate(february)]
+    write_rows("february.csv", february)
     write_rows("requests.csv", [{"customer": "c0-0"}])
-    for line in "".join(code_blocks("tables.md", "sh")[:-1]).splitlines():
-        cli(*shlex.split(line)[1:])
+    for line in "".join(code_blocks("tables.md", "sh")).replace("\\\n", "").splitlines():
+        if "january" in line or "february" in line:
+            cli(*shlex.split(line)[1:])
     assert "Passed" in capsys.readouterr().out and sum(results("runs/cleaned")["memory"]) == 160 + 168 - 1
+    assert json.loads(Path("verdict.json").read_text())["passed"] is True
     assert {row["id"] for row in read_rows("now-wrong.csv")} < {f"c{n}-{row}" for n in (0, 1) for row in range(210)}
+
+    monkeypatch.syspath_prepend(".")
     exec(code_blocks("tables.md", "python")[0], found := {})
+    served = found["answers"](found["model"](torch.from_numpy(found["encode"](february))))
+    del sys.modules["model_inputs"]
     expected = read_rows("answers.csv")
-    assert found["predictions"] == [row["prediction"] for row in expected] and len(set(found["predictions"])) == 3
-    assert found["scores"].softmax(1).amax(1).tolist() == pytest.approx(
-        [float(x["probability"]) for x in expected], abs=1e-5
-    )
+    assert [name for name, _ in served] == [row["prediction"] for row in expected] and len(dict(served)) == 3
+    assert [p for _, p in served] == pytest.approx([float(row["probability"]) for row in expected], abs=1e-5)
 
     # The other way round, the model that lacks a class fails.
     backwards = [
@@ -174,16 +193,27 @@ def test_the_page_on_tables_goes_from_two_files_to_a_verdict_and_an_export(capsy
         "--input=february.csv",
     ]
     with pytest.raises(SystemExit) as stop:
-        cli(*backwards, "--model.metrics=null", "--max_loss=5", "--output=wrong.csv")
+        cli(*backwards, "--model.metrics=null", "--max_loss=5", "--output=wrong.csv", "--json=verdict.json")
     out, err = capsys.readouterr()
-    assert stop.value.code == 3 and "FAILED: ACC is worse" in out
-    assert "70 rows count as wrong, since it lacks pause" in err and "training samples flatter it: 168" in err
+    assert stop.value.code == 3 and "FAILED: ACC is worse" in out and "70 rows count as wrong" in err
+    assert json.loads(Path("verdict.json").read_text())["passed"] is False
     cli("predict", "--ckpt_path=runs/january/last.ckpt", "--input=february.csv", "--output=earlier.csv")
     rows = zip(february, expected, read_rows("earlier.csv"), strict=True)
     broken = [row["customer"] for row, old, new in rows if old["prediction"] == row["outcome"] != new["prediction"]]
     assert [row["customer"] for row in read_rows("wrong.csv")] == broken
-    assert "did you mean 'macro_f1'" in refused(capsys, *backwards, "--max_loss={macro_f: 1}")
+    assert "did you mean 'macro_f1'" in refused(
+        capsys, *backwards, "--max_loss={macro_f: 1}", "--json=verdict.json"
+    )
+    assert not Path("verdict.json").exists()
     assert "would overwrite" in refused(capsys, *backwards, "--output=february.csv")
+
+    forwards = ["test", "--ckpt_path=runs/february/last.ckpt", "--versus=runs/january/last.ckpt", "--max_loss=50"]
+    cli(*forwards, "--input=february.csv")
+    assert "168 rows are left out" in capsys.readouterr().err
+    Path("january.csv").unlink()
+    with pytest.raises(SystemExit, match="3"):
+        cli(*forwards)
+    assert "task 0 are gone" in capsys.readouterr().out
 
 
 def test_a_checkpoint_on_labelled_arrays(npz, config, capsys):
@@ -195,3 +225,15 @@ def test_a_checkpoint_on_labelled_arrays(npz, config, capsys):
         "ACC",
         f"{100 * results('run')['acc_pooled']:.2f}",
     ]
+
+
+@pytest.mark.parametrize("readout", [replay.Ridge(), replay.ClassMeans(), replay.NearestMean()])
+def test_a_readouts_probabilities_are_calibrated(readout):
+    """Classes are Gaussians with unit variance, so the true probabilities are known."""
+    rng, y = np.random.default_rng(0), np.arange(3000) % 6
+    x = (2 * np.eye(6)[y] + rng.normal(size=(3000, 6))).astype(np.float32)
+    stream = saved({"x": x, "y": y}, num_tasks=1, scenario="class", class_order=list(range(6)), standardize="none")
+    settings = {"backbone": MLP([]), "freeze_backbone": True, "buffer": replay.PerClass(400), "readout": readout}
+    model = fit(tiny_model(learning={"epochs": 1, "batch_size": 512}, **settings), stream)
+    x, _ = stream.test[0]
+    assert (model(x).softmax(1) - (2 * x).softmax(1)).abs().mean() < 0.025

@@ -1,6 +1,7 @@
 """Texts through a Hugging Face encoder."""
 
 import json
+import runpy
 import shlex
 import shutil
 from pathlib import Path
@@ -139,11 +140,10 @@ def test_a_text_model_extends_predicts_and_exports_from_its_checkpoint_alone(pre
     cli("predict", "--ckpt_path=more/last.ckpt", "--input=more.csv", "--output=answers.csv")
     if preset == "text":
         cli("export", "--ckpt_path=more/last.ckpt")
-        extra, rows = {"encoding": "", "classes": ""}, read_rows("answers.csv")
-        found = {"model": torch.export.load("model.pt2", extra_files=extra).module(), "json": json, "torch": torch}
-        found |= {"encoding": json.loads(extra["encoding"]), "texts": [row["message"] for row in rows]}
-        exec(code_blocks("tables.md", "python")[1], found)
-        assert found["scores"].amax(1).tolist() == pytest.approx([float(row["score"]) for row in rows], abs=1e-4)
-        assert [row["prediction"] for row in rows] == [
-            json.loads(extra["classes"])[n] for n in found["scores"].argmax(1)
-        ]
+        rows, inputs = read_rows("answers.csv"), runpy.run_path("model_inputs.py")
+        model, texts = torch.export.load("model.pt2").module(), [row["message"] for row in rows]
+        one_by_one = [inputs["answers"](model(torch.from_numpy(inputs["encode"]([text]))))[0] for text in texts]
+        for served in (one_by_one, inputs["answers"](model(torch.from_numpy(inputs["encode"](texts))))):
+            assert served == [
+                (row["prediction"], pytest.approx(float(row["probability"]), abs=1e-4)) for row in rows
+            ]

@@ -21,6 +21,8 @@ from cl_replay.replay import Recipe
 from cl_replay.results.metric_table import incremental_pooled_accuracy
 from cl_replay.training import Classifier, RunFolder
 
+pytestmark = pytest.mark.counts_flops
+
 
 def preset(name, *flags):
     parsed = StreamCLI("fit", "", [f"--config={name}", *flags])

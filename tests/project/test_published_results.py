@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 from itertools import product
+from statistics import fmean, stdev
 
 import pytest
 from support import ROOT, cli
@@ -22,7 +23,8 @@ COLUMNS = {
     "cifar100-methods": "acc delta_acc",
     "pretrained": "seeds acc acc_task_il memory",
     "pretrained-subset": "seeds acc acc_task_il memory",
-    "banking77": "seeds acc macro_f1 bwt memory",
+    "backtest": "acc_next delta_acc_next seconds",
+    "banking77": "seeds acc macro_f1 bwt MulticlassCalibrationError",
     "banking77-finetune": "seeds acc macro_f1 bwt memory",
     "bf16": "seeds acc delta_acc",
     "cifar100-task-il": "acc seconds delta_acc",
@@ -84,6 +86,13 @@ def test_the_differences_from_controls_are_the_reports(sweep, variant, baseline,
     [row] = [line for line in capsys.readouterr().out.splitlines() if re.match(rf"\| {variant} +\|", line)]
     difference = row.split("|")[2].strip()
     assert "[" in difference and difference in PAGE
+
+
+def test_the_backtests_second_year_is_that_of_the_kept_runs():
+    records = find_runs([RESULTS / "backtest"]).records
+    for variant in ("no replay", "replay", "retraining"):
+        means = [100 * fmean(r.results["next_accuracies"][-12:]) for r in records if r.variant == variant]
+        assert f"| {variant} | {fmean(means):.2f} ± {stdev(means):.2f} |" in PAGE
 
 
 def test_every_study_has_an_entry():

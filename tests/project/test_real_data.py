@@ -39,7 +39,7 @@ def ours(tmp_path_factory):
 @pytest.mark.parametrize("variant", PUBLISHED)
 def test_a_published_cell(ours, variant, scenario):
     mean, deviation = PUBLISHED[variant][scenario]
-    assert ours[variant, scenario].count == 5
+    assert len(ours[variant, scenario].values) == 5
     assert 100 * ours[variant, scenario].mean == pytest.approx(mean, abs=max(1.5, 2 * deviation))
 
 

@@ -17,6 +17,8 @@ from cl_replay.models import MLP, Cosine
 from cl_replay.replay import CLSER, EWC, LUCIR, SI, WA, BiC, Mixup
 from cl_replay.training import RunFolder, extend
 
+pytestmark = pytest.mark.counts_flops
+
 PLAIN_SGD = {"momentum": 0, "weight_decay": 0, "decay_at": (), "lr": 0.02}
 
 

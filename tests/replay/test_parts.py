@@ -104,7 +104,7 @@ def test_no_agem_step_raises_the_memorys_loss_and_its_draws_are_counted(npz):
     def note(module, *_):
         if not module.cursor.task:
             return
-        rows = torch.cat([stream.starts[task] + kept for task, kept in enumerate(module.memory.kept)])
+        rows = torch.cat([stream.store.starts[task] + kept for task, kept in enumerate(module.memory.kept)])
         loss = cross_entropy(module.network(stream.train.x[rows], 0), stream.train.y[rows])
         module.reference = torch.autograd.grad(loss, module.trained_parameters())
 
@@ -123,7 +123,7 @@ def test_no_agem_step_raises_the_memorys_loss_and_its_draws_are_counted(npz):
 def test_nearest_mean_agrees_with_avalanche(npz):
     stream = tiny_stream(npz, scenario="class")
     model = fit(tiny_model(Concurrent(), readout=[NearestMean(), Head()]), stream).eval()
-    rows = torch.cat([stream.starts[task] + kept for task, kept in enumerate(model.memory.kept)])
+    rows = torch.cat([stream.store.starts[task] + kept for task, kept in enumerate(model.memory.kept)])
     features, y = normalize(model.network.features(stream.train.x[rows])).detach(), stream.train.y[rows]
     theirs = avalanche.models.NCMClassifier(normalize=True)
     theirs.replace_class_means_dict({label: normalize(features[y == label].mean(0), dim=0) for label in range(6)})

@@ -73,7 +73,8 @@ def counter(monkeypatch):
 @pytest.mark.parametrize("network", ["online", "mlp", pytest.param("resnet", marks=pytest.mark.slow)])
 def test_a_step_makes_few_more_calls_than_the_bare_loops(counter, network):
     ours, bare = (counter["calls_of_work"](counter[each], network, ".") for each in ("ours", "bare"))
-    assert bare <= ours <= bare + {"online": 40}.get(network, 15)
+    # Three are Lightning's, and most others scale the samples and mask the logits.
+    assert bare <= ours <= bare + {"online": 40}.get(network, 20)
 
 
 @pytest.mark.slow

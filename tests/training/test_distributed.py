@@ -14,6 +14,8 @@ from support import LOOPBACK, cli, dump, refused, results, run_python, same_weig
 from cl_replay.data import TaskStream
 from cl_replay.training import Classifier
 
+pytestmark = pytest.mark.counts_flops
+
 needs_sigterm = pytest.mark.skipif(os.name == "nt", reason="Windows has no SIGTERM to catch")
 
 

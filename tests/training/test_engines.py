@@ -85,7 +85,7 @@ def test_the_classifier_reviews_exactly_the_kept_samples(npz):
             reviewed.extend(batch.x.tolist())
 
     model = fit(tiny_model(BalancedReview()), stream, on("on_train_batch_start", note))
-    rows = torch.cat([stream.starts[task] + kept for task, kept in enumerate(model.memory.kept)])
+    rows = torch.cat([stream.store.starts[task] + kept for task, kept in enumerate(model.memory.kept)])
     assert sorted(reviewed) == sorted(stream.train.x[rows].tolist())
     assert model.history.samples_trained == 2 * (40 + 48 + 56) + 2 * (16 + 24)
 

@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from cl_replay import Finetune
 from cl_replay.data import TaskStream
 
+pytestmark = pytest.mark.counts_flops
+
 
 class Applies(nn.Module):
     """A linear layer to 8 tokens of 4 features, and then a function of them."""

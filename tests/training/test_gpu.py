@@ -3,6 +3,7 @@
 import csv
 from collections import Counter
 from contextlib import nullcontext
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,9 @@ class RealGpu:
         return {"accelerator": REAL, "devices": 1}
 
 
-@pytest.fixture(params=["cuda", "mps", pytest.param("real", marks=needs_gpu)])
+@pytest.fixture(
+    params=[pytest.param("cuda", marks=pytest.mark.counts_flops), "mps", pytest.param("real", marks=needs_gpu)]
+)
 def gpu(request):
     return RealGpu() if request.param == "real" else Gpu(request.param)
 
@@ -104,6 +107,11 @@ def method(name):
     return tiny_model(**{"replay": Concurrent(), "learning": {"epochs": 1}, **METHODS[name]})
 
 
+@cache
+def on_the_cpu(npz, name):
+    return fit(method(name), tiny_stream(npz, scenario="class", augment=name != "frozen"))
+
+
 @pytest.mark.parametrize("name", METHODS)
 def test_a_method_resumes_without_waiting_for_the_device_and_scores_as_on_the_cpu(gpu, npz, name):
     def stream():
@@ -111,7 +119,7 @@ def test_a_method_resumes_without_waiting_for_the_device_and_scores_as_on_the_cp
 
     assert fit_on(gpu, method(name), stream(), RunFolder("run"), max_steps=4) == []
     assert fit_on(gpu, method(name), stream(), RunFolder(), ckpt_path="run/last.ckpt") == []
-    on_cpu, found = fit(method(name), stream()), results("run")
+    on_cpu, found = on_the_cpu(npz, name), results("run")
     assert (found["device"], found["samples_trained"]) == (gpu.device.type, on_cpu.history.samples_trained)
     assert found["acc"] == pytest.approx(on_cpu.metrics()["acc"], abs=0.15 if isinstance(gpu, RealGpu) else 0.03)
 

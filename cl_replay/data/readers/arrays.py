@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cl_replay.data.readers.axes import TOKENS, channels_first, find_axes
+from cl_replay.data.layout import TOKENS, Layout
+from cl_replay.data.readers.axes import axes_like, channels_first, find_axes
 from cl_replay.data.storage import chunks, collect
 from cl_replay.errors import UsageError, require
 
@@ -19,13 +20,14 @@ FEWEST_STEPS = 1000
 
 
 def as_samples(
-    named: dict[str, np.ndarray], axes: str | None, dtype: str | None = None
+    named: dict[str, np.ndarray], axes: str | None, like: Layout | None = None
 ) -> tuple[list[Tensor], str]:
     """Each array with its channels first, all in one dtype, and the axes that they were read by.
 
     Images that are exactly bytes, or bytes over 255, become uint8, so that how they were saved makes no difference.
-    `dtype` is the one to aim for, where a trained model has set it.
+    `like` is the layout of a trained model, whose shape and dtype to aim for.
     """
+    dtype = like and like.dtype
     for where, x in named.items():
         require(x.dtype.kind in "buif", f"{where} must hold numbers, not {x.dtype}")
         require(x.ndim and x.size, f"{where} holds no samples: its shape is {x.shape}")
@@ -35,10 +37,12 @@ def as_samples(
     factors = [_byte_factor(x) if x.ndim > 2 else None for x in named.values()]
     if all(factors) and len(set(factors)) > 1 and all(x.max() <= 1 and _is_whole(x) for x in named.values()):
         factors = [1] * len(factors)  # The same zeros and ones, saved in two dtypes.
+    if like and not axes:
+        axes = axes_like(next(iter(named.values())), like.raw_shape, like.axes)
     axes = axes or find_axes(*next(iter(named.items())), is_bytes=bool(factors[0]))
     arrays = [channels_first(where, x, axes) for where, x in named.items()]
     shapes = [x.shape[1:] for x in arrays]
-    require(len(set(shapes)) == 1, f"{' and '.join(named)} hold samples of different shapes: {shapes}")
+    require(len(set(shapes)) == 1, f"{' and '.join(named)} hold samples of the shapes {shapes}")
     if axes == TOKENS:
         for where, x in zip(named, arrays, strict=True):
             require(_is_whole(x) and x.min() >= 0, f"{where}: tokens must be whole numbers of 0 or more")
@@ -64,7 +68,7 @@ def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
     require(
         y.shape in ((count,), (count, 1)),
         f"{where} needs {count} labels, one a sample, not shape {y.shape}. Of one-hot rows, save the argmax. "
-        f"{SEVERAL_LABELS}",
+        + SEVERAL_LABELS,
     )
     y = y.reshape(count)
     if y.dtype.kind in "SU":
@@ -73,7 +77,7 @@ def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
         # "10" comes after "9", as 10 does.
         numbers = all(name.isdecimal() and len(name) < 18 and name == str(int(name)) for name in names)
         return np.array(names).astype(np.int64 if numbers else str)[inverse]
-    require(_is_whole(y), f"{where} needs labels that are whole numbers or strings")
+    require(_is_whole(y), f"{where} must hold whole numbers or strings")
     return y.astype(np.int64)
 
 

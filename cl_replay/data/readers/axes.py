@@ -2,9 +2,10 @@
 
 import numpy as np
 
-from cl_replay.errors import require
+from cl_replay.data.layout import TOKENS
+from cl_replay.errors import require, require_choice
 
-FEATURES, TOKENS = "NF", "NT"
+FEATURES = "NF"
 AXES = (FEATURES, TOKENS, "NHW", "NCHW", "NHWC", "NCL", "NLC")
 MOST_CHANNELS = 4
 UNLIKE_SCALES = 20
@@ -35,6 +36,7 @@ def find_axes(where: str, x: np.ndarray, is_bytes: bool) -> str:
 
 
 def channels_first(where: str, x: np.ndarray, axes: str) -> np.ndarray:
+    require_choice("data.axes", axes, AXES)
     require(x.ndim == len(axes), f"{where} has shape {x.shape}, which does not fit the axes {axes}")
     if axes == "NHW":
         return x[:, None]

@@ -14,8 +14,9 @@ from cl_replay.data.readers.arrays import SEVERAL_LABELS, as_array
 from cl_replay.data.readers.dataset_names import are_numbered_alike, class_names
 from cl_replay.data.readers.numpy_files import PARTS
 from cl_replay.data.readers.pictures import as_pixels, is_grey
-from cl_replay.data.readers.reading import ROLES, Raw, Reading, Split, choose_splits, listed
-from cl_replay.errors import UsageError, require
+from cl_replay.data.readers.reading import ROLES, Part, Raw, Reading, choose_splits
+from cl_replay.data.summary import Summary
+from cl_replay.errors import UsageError, listed, require
 from cl_replay.settings.description import import_object
 
 LEAST_ROOM = 2**30
@@ -26,19 +27,17 @@ Pair = tuple[np.ndarray, Any]
 """A sample's input and label."""
 
 
-def read_datasets(source: Any, reading: Reading) -> Raw:
-    """`source` is a data set, a dict of them by split, or the import path of what makes one of those."""
-    raw = Raw([])
-    reader = _Reader(reading, raw)
+def read_datasets(reading: Reading, summary: Summary) -> Raw:
+    """The source is a data set, a dict of them by split, or the import path of what makes one of those."""
+    reader = _Reader(reading, summary)
     with seeded(0, "data set"):
-        for name, dataset in _by_split(source, reading, raw).items():
-            raw.splits.append(reader.read(name, dataset))
-    if raw.axes and reader.is_grey:
-        for split in raw.splits:
-            split.x = split.x[:, :1]
-    if len(raw.splits) == 1 and not reading.splits:
-        raw.notes.append("If the data set has a test split of its own, give it by data.splits or in a dict.")
-    return raw
+        parts = [reader.read(*named) for named in _by_split(reading, summary).items()]
+    require(reading.like or not (reader.axes and reading.axes), "data.axes has no meaning for pictures: unset it")
+    if reader.axes and reader.is_grey:
+        parts = [part._replace(x=part.x[:, :1]) for part in parts]
+    if len(parts) == 1 and not reading.splits:
+        summary.notes.append("If the data set has a test split of its own, give it by data.splits or in a dict.")
+    return Raw(parts, reader.class_names, reader.axes)
 
 
 def read_rows(where: str, count: int, row: Callable[[int], Pair]) -> tuple[np.ndarray, list[Any]]:
@@ -64,9 +63,9 @@ def are_equal(first: Iterable[np.ndarray], second: Iterable[np.ndarray]) -> bool
     return all(np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=False))
 
 
-def _by_split(source: Any, reading: Reading, raw: Raw) -> dict[str, Any]:
+def _by_split(reading: Reading, summary: Summary) -> dict[str, Any]:
     """Returns the data sets to train and to test on, by their names."""
-    stated = reading.stated
+    source, stated = reading.source, reading.stated
     if isinstance(source, str):
         create, shared = import_object("data.source", source), reading.source_args or {}
         require(callable(create), f"data.source: {source} is not a class or a function")
@@ -74,16 +73,14 @@ def _by_split(source: Any, reading: Reading, raw: Raw) -> dict[str, Any]:
             require(stated[0] not in stated[1:], "data.splits gives train and test the same arguments")
             return {role: _make(create, {**shared, **more}) for role, more in zip(ROLES, stated, strict=False)}
         source = _make(create, shared)
-        choices = {"train", "split"}
-        takes_split = choices.intersection(inspect.signature(create).parameters)
-        has_splits = takes_split or isinstance(getattr(source, "split", None), str)
+        # EMNIST has both, and its `split` names a variant.
+        choices = [name for name in ("train", "split") if isinstance(getattr(source, name, None), bool | str)]
+        choices += {"train", "split"}.intersection(inspect.signature(create).parameters)
         require(
-            not has_splits or isinstance(source, Mapping) or choices.intersection(shared),
+            not choices or choices[0] in shared or isinstance(source, Mapping),
             "data.source has splits of its own: set data.splits, such as "
             "{train: {train: true}, test: {train: false}} or {train: {split: train}, test: {split: test}}",
         )
-    else:
-        require(not reading.source_args, "data.source_args is for an import path")
     if not isinstance(source, Mapping):
         require(not stated, "data.splits: give each split's arguments, or a source that is a dict of data sets")
         return {"the data set": source}
@@ -91,7 +88,7 @@ def _by_split(source: Any, reading: Reading, raw: Raw) -> dict[str, Any]:
     for name in names:
         require(name in source, f"data.splits: the source has no split {name!r}, but {listed(source)}")
     require(len({id(source[name]) for name in names}) == len(names), "train and test are the same data set")
-    raw.leave_out("the splits", source, names)
+    summary.leave_out("the splits", source, names)
     return {name: source[name] for name in names}
 
 
@@ -103,18 +100,21 @@ def _make(create: Any, arguments: dict[str, Any]) -> Any:
 
 
 class _Reader:
-    """Reads the training split and then any test split. It tells `raw` their axes, class names and warnings."""
+    """Reads the training split and then any test split. It finds their axes and class names on the way."""
 
-    def __init__(self, reading: Reading, raw: Raw) -> None:
-        self.reading, self.raw = reading, raw
+    axes: str | None = None
+    class_names: dict[int, str] | None = None
+
+    def __init__(self, reading: Reading, summary: Summary) -> None:
+        self.reading, self.summary = reading, summary
         self.fields: Any = reading.fields
         self.size = (reading.image_size, reading.image_size) if reading.image_size else None
         self.is_grey = True
         """Whether one channel is enough for the model and for every sample so far."""
-        if reading.like and len(shape := reading.like.shape) == 3:
+        if reading.like and len(shape := reading.like.raw_shape) == 3:
             self.size, self.is_grey = (shape[2], shape[1]), shape[0] == 1
 
-    def read(self, name: str, dataset: Any) -> Split:
+    def read(self, name: str, dataset: Any) -> Part:
         require(
             not isinstance(dataset, DataLoader | Mapping) and (_has_rows(dataset) or isinstance(dataset, Iterable)),
             f"{name} is a {type(dataset).__name__}, not a Dataset with __len__ and __getitem__, or with __iter__. "
@@ -126,7 +126,7 @@ class _Reader:
         y = np.array(labels)
         if y.dtype.kind in "iuf" and y.size == len(y):
             y = self._numbered_as_first(dataset, y.ravel().tolist())
-        return Split(name, x, y)
+        return Part(name, x, y)
 
     def _by_row(self, name: str, dataset: Any) -> tuple[np.ndarray, list[Any]]:
         def row(number: int) -> Pair:
@@ -149,7 +149,7 @@ class _Reader:
         x, labels = read_rows(name, len(pairs), pairs.__getitem__)
         with seeded(1, "data set"):
             if not are_equal(x[:8], (self._pair(sample)[0] for sample in dataset)):
-                self.raw.warnings.append(f"Each pass over {name} differs, and only the first is kept.")
+                self.summary.warnings.append(f"Each pass over {name} differs, and only the first is kept.")
         return x, labels
 
     def _pair(self, sample: Any) -> Pair:
@@ -163,7 +163,7 @@ class _Reader:
 
     def _as_array(self, x: Any) -> np.ndarray:
         if isinstance(x, Image.Image):
-            self.raw.axes = "NCHW"
+            self.axes = "NCHW"
             self.is_grey &= is_grey(x)
             pixels = as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", self.size)
             return np.atleast_3d(pixels).transpose(2, 0, 1)
@@ -175,16 +175,18 @@ class _Reader:
     def _numbered_as_first(self, dataset: Any, labels: list[Any]) -> np.ndarray:
         """The first split names the classes. Two ImageFolders number them differently if one lacks a class."""
         names = class_names(dataset, self.fields[1], dict(enumerate(labels)))
-        if not self.raw.splits:
-            self.raw.class_names = names
-        elif not are_numbered_alike(self.raw.class_names, names):
-            label_of = {name: label for label, name in self.raw.class_names.items()}
+        if self.class_names is None:
+            self.class_names = names
+        elif not are_numbered_alike(self.class_names, names):
+            label_of = {name: label for label, name in self.class_names.items()}
             labels = [label_of.get(names.get(label, "")) for label in labels]
             require(
-                None not in labels and len(label_of) == len(self.raw.class_names),
+                None not in labels and len(label_of) == len(self.class_names),
                 "the two splits number their classes differently, and their names do not match either",
             )
-            self.raw.notes.append("The two splits number their classes differently, so they are matched by name.")
+            self.summary.notes.append(
+                "The two splits number their classes differently, so they are matched by name."
+            )
         return np.array(labels)
 
 

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from cl_replay.data.readers.folder_layout import list_folders, subfolders
-from cl_replay.data.readers.reading import ROLE_WORDS, Raw, choose_splits
+from cl_replay.data.readers.reading import ROLE_WORDS, choose_splits
+from cl_replay.data.summary import Summary
 from cl_replay.errors import require
 
 
-def images_by_domain(root: Path, stated: list[Any], raw: Raw) -> dict[str, list[tuple[str, str, str]]]:
+def images_by_domain(root: Path, stated: list[Any], summary: Summary) -> dict[str, list[tuple[str, str, str]]]:
     """For `train`, and any `test`: each image's path, class and domain.
 
     The splits are folders within each domain's, or hold the domains' folders.
@@ -21,13 +22,13 @@ def images_by_domain(root: Path, stated: list[Any], raw: Raw) -> dict[str, list[
         outer = list(map(str, stated))
     else:
         outer = choose_splits(str(root), outer) if len(outer) > 1 else []
-    raw.leave_out("the folders", names, outer or names)
+    summary.leave_out("the folders", names, outer or names)
     splits: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
     counts = set()
     for first, parent in enumerate([root / name for name in outer] or [root]):
         require(parent.is_dir(), f"data.splits: there is no folder {parent}")
         for domain in subfolders(parent):
-            found = list_folders(domain, ["."] if outer else stated, raw)
+            found = list_folders(domain, ["."] if outer else stated, summary)
             counts.add(len(found))
             for role, images in zip(("train", "test")[first:], found.values(), strict=False):
                 splits[role] += [(str(path), label, domain.name) for path, label in images.items()]

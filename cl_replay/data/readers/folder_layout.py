@@ -6,8 +6,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from cl_replay.data.readers.reading import ROLE_WORDS, USE_A_DATASET, Raw, choose_splits, listed, role_of
-from cl_replay.errors import require
+from cl_replay.data.readers.reading import ROLE_WORDS, USE_A_DATASET, choose_splits, role_of
+from cl_replay.data.summary import Summary
+from cl_replay.errors import listed, require
 
 # The last few may not open. An error is better than leaving a user's photos out in silence.
 SUFFIXES = {
@@ -22,8 +23,8 @@ Labelled = dict[Path, str]
 """Images with their classes, in the order in which they are read."""
 
 
-def list_folders(root: Path, stated: list[Any], raw: Raw) -> dict[str, Labelled]:
-    """Returns each split by the name of its folder, the training split first. `raw` is told what is left out."""
+def list_folders(root: Path, stated: list[Any], summary: Summary) -> dict[str, Labelled]:
+    """Returns each split by the name of its folder, the training split first."""
     places = [_stated(root, name) for name in stated] or [(each, "") for each in _split_folders(_unwrapped(root))]
     splits: dict[str, Labelled] = {}
     seen: dict[str, Path] = {}
@@ -31,10 +32,10 @@ def list_folders(root: Path, stated: list[Any], raw: Raw) -> dict[str, Labelled]
         if _is_annotated(folder):
             images = _list_annotated(folder, seen)
         else:
-            images = _list_classes(folder, inner, seen, raw, is_test=bool(splits))
+            images = _list_classes(folder, inner, seen, summary, is_test=bool(splits))
         splits[name_within(folder / "*" / inner if inner else folder, root)] = images
     if unread := _unread([root, *dict(places)], set().union(*splits.values())):
-        raw.left_out.append(f"{listed(name_within(path, root) for path in unread)} in {root.absolute().name}")
+        summary.left_out.append(f"{listed(name_within(path, root) for path in unread)} in {root.absolute().name}")
     return splits
 
 
@@ -76,7 +77,7 @@ def _split_folders(root: Path) -> list[Path]:
     return [root]
 
 
-def _list_classes(folder: Path, inner: str, seen: dict[str, Path], raw: Raw, is_test: bool) -> Labelled:
+def _list_classes(folder: Path, inner: str, seen: dict[str, Path], summary: Summary, is_test: bool) -> Labelled:
     loose = _loose_images(folder)
     require(not loose, f"{folder}: {listed(x.name for x in loose)} has no class: give each class a folder")
     images: Labelled = {}
@@ -86,7 +87,7 @@ def _list_classes(folder: Path, inner: str, seen: dict[str, Path], raw: Raw, is_
         images |= dict.fromkeys(found, each.name)
     require(images, f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
     if deeper := [image.parent.name for image, name in images.items() if image.parent != folder / name / inner]:
-        raw.notes.append(
+        summary.notes.append(
             f"{len(deeper):,} images in subfolders ({listed(dict.fromkeys(deeper), 4)}) "
             "count for the class above them."
         )

@@ -21,10 +21,12 @@ from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
 from cl_replay.data.decoding import Decoder, Picture, worker_count
 from cl_replay.data.image_files import ImageFiles
-from cl_replay.data.readers.folder_layout import files_below, is_image, list_folders
+from cl_replay.data.readers.arrays import as_samples
+from cl_replay.data.readers.folder_layout import list_folders
 from cl_replay.data.readers.image_lists import LIST_SUFFIXES, list_files, read_lists
 from cl_replay.data.readers.pictures import as_pixels, is_grey, opened, upright_size
-from cl_replay.data.readers.reading import Raw, Reading, Split, listed, role_of
+from cl_replay.data.readers.reading import Part, Raw, Reading, role_of
+from cl_replay.data.summary import Summary
 from cl_replay.data.transforms import isolated_draws
 from cl_replay.errors import UsageError, require
 
@@ -51,30 +53,32 @@ class Canvas(NamedTuple):
     notes: list[str]
 
 
-def read_images(source: Path, reading: Reading) -> Raw:
+def read_images(reading: Reading, summary: Summary) -> Raw:
     """Reads a folder or a list."""
-    raw = Raw([])
+    source = reading.path
     lists = list_files(source, reading.stated)
-    splits = read_lists(source, lists, raw) if lists else list_folders(source, reading.stated, raw)
+    splits = read_lists(source, lists, summary) if lists else list_folders(source, reading.stated, summary)
     if not lists and not reading.stated:
-        raw.warnings += [
+        summary.warnings += [
             f"The classes are read from folders, not from {file.name}. To use that list, give it as data.source."
             for file in source.iterdir()
             if file.suffix.lower() in LIST_SUFFIXES and role_of(file.stem) == "train"
         ]
-    pixels, raw.axes, notes = read_files(list(chain(*splits.values())), reading)
-    raw.notes += notes
-    for (name, images), x in zip(splits.items(), storage.divide(pixels, map(len, splits.values())), strict=True):
-        raw.splits.append(Split(name, x, np.array(list(images.values()))))
-    return raw
+    pixels, axes = read_files(list(chain(*splits.values())), reading, summary)
+    divided = zip(splits.items(), storage.divide(pixels, list(map(len, splits.values()))), strict=True)
+    return Raw([Part(name, x, np.array(list(images.values()))) for (name, images), x in divided], axes=axes)
 
 
-def read_files(paths: list[Path], reading: Reading) -> tuple[Any, str, list[str]]:
-    """Returns the pixels, their axes, and any notes. The cache knows the files by their content."""
+def read_files(paths: list[Path], reading: Reading, summary: Summary) -> tuple[Any, str]:
+    """Returns the pixels and their axes. The cache knows the files by their content."""
     pictures = _in_threads(Picture.at, paths)
     # The cache may outlast an upgrade or an edit of the readers, so their code is in the name.
     code = PIL.__version__, sha256(sorted(Path(__file__).parent.glob("*.py")))
-    settings = reading.image_size, reading.like, bool(reading.test_transform)
+    settings = (
+        reading.image_size,
+        reading.like and [reading.like.raw_shape, reading.like.dtype],
+        bool(reading.test_transform),
+    )
     cached = storage.cache_folder() / checksum([code, settings, sha256(each.digest for each in pictures)])
     with FileLock(cached.with_suffix(".lock")):  # Another run may be writing the same files.
         if not cached.exists():
@@ -84,23 +88,17 @@ def read_files(paths: list[Path], reading: Reading) -> tuple[Any, str, list[str]
             pixels: Any = _left_in_files(pictures, canvas, reading)
         else:
             pixels = _decoded_once(paths, canvas, cached.with_suffix(".npy"))
-    return pixels, "NHWC" if canvas.mode == "RGB" else "NHW", canvas.notes
+    summary.notes += canvas.notes
+    return pixels, "NHWC" if canvas.mode == "RGB" else "NHW"
 
 
-def read_unlabelled(path: Path, reading: Reading) -> tuple[Any, list[str], list[str]]:
-    """Reads an image, or all below a folder, as a model was given them. Returns their names and any notes too."""
-    files = files_below(path) if path.is_dir() else [path]
-    images = list(filter(is_image, files))
-    require(images, f"{path} holds no images")
+def read_unlabelled(images: list[Path], reading: Reading, summary: Summary) -> Any:
+    """As samples for a trained model. They are not cached."""
     canvas = _canvas(images, reading)
-    x = (
-        _left_in_files(_in_threads(Picture.at, images), canvas, reading)
-        if reading.lazy
-        else _decode(images, canvas)
-    )
-    if others := [file.name for file in files if not is_image(file)]:
-        canvas.notes.append(f"Left out, as not images: {listed(others)}")
-    return x, list(map(str, images)), canvas.notes
+    summary.notes += canvas.notes
+    if reading.lazy:
+        return _left_in_files(_in_threads(Picture.at, images), canvas, reading)
+    return as_samples({"the images": _decode(images, canvas)}, None, reading.like)[0][0]
 
 
 def _left_in_files(pictures: list[Picture], canvas: Canvas, reading: Reading) -> ImageFiles:
@@ -114,7 +112,7 @@ def _left_in_files(pictures: list[Picture], canvas: Canvas, reading: Reading) ->
     x = ImageFiles(pictures, decoder)
     check_samples("data.image_size", x.shape)
     if transform:
-        x.try_out(transform, is_random=False)
+        transform.try_on(x, is_random=False)
     return x
 
 
@@ -173,7 +171,7 @@ def _canvas(paths: list[Path], reading: Reading) -> Canvas:
         width, height = (reading.image_size or max(1, round(length * shrink)) for length in commonest)
         channels, keeps_bits = 1 if all(are_grey) else 3, is_narrow
     else:
-        shape = reading.like.shape
+        shape = reading.like.raw_shape
         require(len(shape) == 3 and shape[0] in (1, 3), f"the model takes samples of shape {shape}, not pictures")
         channels, height, width = shape
         keeps_bits = can_keep_bits and (is_narrow or reading.like.dtype != "torch.uint8")

@@ -8,21 +8,21 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
+from cl_replay.common.files import read_text
 from cl_replay.data.readers.folder_layout import SUFFIXES, Labelled, name_within
 from cl_replay.data.readers.reading import (
     ROLE_WORDS,
-    Raw,
     choose_splits,
-    listed,
-    require_one_spelling,
+    require_distinct,
     splits_beside,
 )
-from cl_replay.errors import UsageError, require
+from cl_replay.data.summary import Summary
+from cl_replay.data.tables.serving import MISSING
+from cl_replay.errors import UsageError, listed, require
 
 LIST_SUFFIXES = (".txt", ".lst", ".list")
 IMAGE = rf".+?(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
 NUMBER = re.compile(r"[-+]?\d{1,17}(\.\d*([eE][-+]?\d\d?)?|[eE][-+]\d\d?)?")
-NO_LABEL = {"na", "n/a", "nan", "null", "none", "?", "-"}
 # A label may hold spaces only where quotes, a tab, a comma or a semicolon set it off.
 LINE = re.compile(
     rf"""(?P<quote>["']?)(?P<path>{IMAGE})(?P=quote)"""
@@ -43,21 +43,21 @@ def list_files(source: Path, stated: list[Any]) -> list[Path]:
     return lists or _with_test_list(source)
 
 
-def read_lists(source: Path, files: list[Path], raw: Raw) -> dict[str, Labelled]:
+def read_lists(source: Path, files: list[Path], summary: Summary) -> dict[str, Labelled]:
     """Returns each split by the name of its list, the training split first."""
     root, places = _root(source), dict[str, str]()
-    splits = {name_within(file, root): _read_list(file, root, places, raw) for file in files}
+    splits = {name_within(file, root): _read_list(file, root, places, summary) for file in files}
     labels = {label for images in splits.values() for label in images.values()}
     names = sorted(filterfalse(_is_whole_number, labels))
-    require_one_spelling(names, f"{files[0]}: the labels")
+    require_distinct(names, f"Spell them one way in {files[0]}")
     if 0 < len(names) < len(labels):
         for name in names:
-            require(name.casefold() not in NO_LABEL, f"{files[0]}: drop the lines labelled {name!r}")
-        raw.notes.append(f"Some labels are numbers, and others are names, such as {listed(names, 3)}.")
+            require(name.casefold() not in MISSING, f"{files[0]}: drop the lines labelled {name!r}")
+        summary.notes.append(f"Some labels are numbers, and others are names, such as {listed(names, 3)}.")
     return splits
 
 
-def _read_list(file: Path, root: Path, places: dict[str, str], raw: Raw) -> Labelled:
+def _read_list(file: Path, root: Path, places: dict[str, str], summary: Summary) -> Labelled:
     """`places` says where each image was listed, by its real path."""
     images: Labelled = {}
     folder = None
@@ -68,7 +68,7 @@ def _read_list(file: Path, root: Path, places: dict[str, str], raw: Raw) -> Labe
         if not found:
             is_heading = not images and not re.search(r"[/\\]|\.\w", line)
             require(is_heading, f"{where} must be the path of an image and then one label, not {line[:100]!r}")
-            raw.left_out.append(f"the heading {listed([line])} of {file.name}")
+            summary.left_out.append(f"the heading {listed([line])} of {file.name}")
             continue
         name, label = found["path"].replace("\\", "/"), next(filter(None, found.groups()[2:])).strip()
         folder = folder or _start_of_paths(file, root, name)
@@ -121,9 +121,7 @@ def _without_role(stem: str) -> str:
 
 def _lines(file: Path) -> list[str]:
     require(file.is_file(), f"data.splits: there is no list {file}")
-    text = file.read_text("utf-8-sig", errors="replace")
-    require(not re.search("[\0\ufffd]", text), f"{file} is not UTF-8 text: save it so")
-    return [line.strip().strip("\ufeff\x1a") for line in text.split("\n")]
+    return [line.strip().strip("\ufeff\x1a") for line in read_text(file).splitlines()]
 
 
 def _existing(path: Path) -> Path | None:

@@ -16,8 +16,9 @@ from numpy.lib import format as npy
 from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
 from cl_replay.data.readers.arrays import as_names
-from cl_replay.data.readers.reading import ROLES, USE_A_DATASET, Raw, Split, listed, role_of
-from cl_replay.errors import UsageError, require
+from cl_replay.data.readers.reading import ROLES, USE_A_DATASET, Part, Raw, Reading, role_of
+from cl_replay.data.summary import Summary
+from cl_replay.errors import UsageError, listed, require
 
 PARTS = {
     "x": ("x", "images", "image", "imgs", "data", "features", "inputs", "samples"),
@@ -73,31 +74,33 @@ def _reading(where: object) -> Iterator[None]:
         raise UsageError(f"cannot read {where}: {error}") from error
 
 
-def read_npz_source(path: Path, stated: list[Any]) -> Raw:
-    file = Npz(path)
-    pairs = list(map(_stated_pair, stated)) or _named_pairs(file)
+def read_npz(reading: Reading, summary: Summary) -> Raw:
+    file, names = Npz(reading.path), None
+    pairs = list(map(_stated_pair, reading.stated)) or _named_pairs(file)
     require(len(dict(pairs)) == len(pairs), "data.splits names the same samples for train and test")
-    raw, used = Raw([Split(f"{x}, {y}", file.read(x), file.read(y)) for x, y in pairs]), list(chain(*pairs))
-    if named := [
-        name for wanted in CLASS_NAMES for name in file.members if name.lower() == wanted and name not in used
-    ]:
-        raw.class_names = dict(enumerate(as_names(file.read(named[0]).flat)))
+    parts, used = [Part(f"{x}, {y}", file.read(x), file.read(y)) for x, y in pairs], list(chain(*pairs))
+    if named := [x for wanted in CLASS_NAMES for x in file.members if x.lower() == wanted and x not in used]:
+        names = dict(enumerate(as_names(file.read(named[0]).flat)))
         used.append(named[0])
-    unused = raw.leave_out("the arrays", file.members, used)
-    if len(pairs) == 1 and not stated:
-        sample = raw.splits[0].x.shape[1:]
+    unused = summary.leave_out("the arrays", file.members, used)
+    if len(pairs) == 1 and not reading.stated:
+        sample = parts[0].x.shape[1:]
         doubtful = [n for n in unused if role_of(n) or "split" in n.lower() or file.shape(n)[1:] == sample != ()]
         require(
-            not doubtful, f"{path}: {listed(doubtful)} may hold a test set, which would be ignored: {STATE_SPLITS}"
+            not doubtful,
+            f"{file.path}: {listed(doubtful)} may hold a test set, which would be ignored: {STATE_SPLITS}",
         )
-    return raw
+    return Raw(parts, names)
 
 
-def read_npy(path: Path) -> np.ndarray:
-    with _reading(path):
-        array = npy.open_memmap(path, "r")
-    check_samples(str(path), array.shape)
-    return array
+def read_samples(path: Path) -> np.ndarray:
+    """From a file that needs no labels."""
+    if path.suffix.lower() == ".npy":
+        with _reading(path):
+            return npy.open_memmap(path, "r")
+    file = Npz(path)
+    name = file.members[0] if len(file.members) == 1 else file.find("x", None) or file.find("x", "test")
+    return file.read(name or "x")
 
 
 def _stated_pair(names: Any) -> tuple[str, str]:

@@ -1,14 +1,14 @@
-"""What a user can state about a source, and what each kind of reader makes of one."""
+"""What a user can state about a source, and how the names of its splits are understood."""
 
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from cl_replay.errors import require, require_choice
+from cl_replay.data.layout import Layout
+from cl_replay.data.tables.serving import loose
+from cl_replay.errors import listed, require, require_choice
 
 ROLES = {
     "train": ("train", "training", "trn"),
@@ -19,76 +19,92 @@ ROLE_WORDS = {word for words in ROLES.values() for word in words}
 USE_A_DATASET = "Any other kind of data works through a PyTorch Dataset, named by its import path as data.source"
 
 
-class Form(NamedTuple):
-    """Of the samples that a model was trained on. `axes` are those of its source's arrays."""
-
-    shape: list[int]
-    dtype: str
-    axes: str | None
-
-
 @dataclass(frozen=True)
 class Reading:
-    """The settings of `TaskStream` with these names."""
+    """The settings of `TaskStream` that say what to read, and how."""
 
-    image_size: int | None = None
+    source: Any = "digits"
+    benchmark: Any = None
+    benchmark_args: dict[str, Any] | None = None
     splits: dict[str, Any] | None = None
     axes: str | None = None
     source_args: dict[str, Any] | None = None
     fields: Sequence[int | str] | None = None
-    like: Form | None = None
-    """For a model that has been trained: the form to read samples into."""
+    image_size: int | None = None
     lazy: bool | None = None
     test_transform: Any = None
     """As `Transforms`."""
-    encoding: dict[str, Any] | None = None
-    """For a model that has been trained on a table: how it reads a row."""
+    label: str | None = None
+    text: str | None = None
+    image: str | None = None
+    features: list[str] | None = None
+    ignore: list[str] | None = None
+    categories: list[str] | None = None
+    id: str | None = None
+    task_by: str | None = None
+    task_period: str | None = None
+    task_order: list[Any] | None = None
+    date_format: str | None = None
+    separator: str | None = None
+    decimal: str | None = None
+    seed: int = field(default=0, repr=False)
+    like: Layout | None = field(default=None, repr=False)
+    """A trained model's, whose form the samples must get."""
+    encoding: dict[str, Any] | None = field(default=None, repr=False)
+    """How a trained model reads a table's rows."""
 
     def __post_init__(self) -> None:
         for role in self.splits or {}:
             require_choice("data.splits", role, ["train", "test"])
         require(self.splits is None or "train" in self.splits, "data.splits must name train, and may name test")
         require(self.fields is None or len(self.fields) == 2, "data.fields names two: the input and the label")
+        require(self.image_size is None or self.image_size > 0, "data.image_size must be above 0")
+        require(
+            not (self.test_transform and self.image_size),
+            "data.test_transform sets the size: unset data.image_size",
+        )
+        require_choice("data.decimal", self.decimal or ".", [".", ","])
+        for name, needed in NEEDS.items():
+            require(not getattr(self, name) or getattr(self, needed), f"data.{name} needs data.{needed}")
 
     @property
     def stated(self) -> list[Any]:
         """What `splits` says of the training split, and then of any test split."""
         return [self.splits[role] for role in ROLES if self.splits and role in self.splits]
 
+    @property
+    def path(self) -> Path:
+        return Path(self.source).expanduser()
 
-@dataclass
-class Split:
+
+NEEDS = {"task_period": "task_by", "task_order": "task_by", "date_format": "task_period", "test_transform": "lazy"}
+
+
+class Part(NamedTuple):
+    """One split of a source, as a reader found it."""
+
     name: str
-    """What the source calls it."""
     x: Any
     """An array, or `ImageFiles`."""
-    y: np.ndarray
+    y: Any
 
 
-@dataclass
-class Raw:
+class Raw(NamedTuple):
     """The training split, and then the test split if there is one."""
 
-    splits: list[Split]
-    class_names: dict[int, str] = field(default_factory=dict)
+    parts: list[Part]
+    class_names: dict[int, str] | None = None
     """By label."""
     axes: str | None = None
     """Where the reader knows them."""
-    left_out: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def leave_out(self, what: str, names: Iterable[str], used: Container[str]) -> list[str]:
-        """Notes and returns those of a source's `names` that are not used."""
-        if unused := [name for name in names if name not in used]:
-            self.left_out.append(f"{what} {listed(unused)}")
-        return unused
 
 
-def require_unset(settings: object, source: object, *names: str) -> None:
-    """Refuses any of these settings, which reading `source` would ignore."""
-    for name in names:
-        require(not getattr(settings, name), f"data.{name} has no meaning for {source}: unset it")
+def require_distinct(labels: Iterable[str], remedy: str) -> None:
+    """Refuses labels that differ only in their spelling."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        other = spellings.setdefault(loose(label), label)
+        require(other == label, f"the labels {other!r} and {label!r} look alike. {remedy}")
 
 
 def role_of(name: str) -> str | None:
@@ -101,30 +117,11 @@ def role_of(name: str) -> str | None:
 
 def splits_beside(path: Path) -> list[str]:
     """For the file or folder of a training split, the test and validation splits that lie next to it."""
-    if role_of(path.name) != "train":
-        return []
-    names = (other.name for other in path.absolute().parent.glob("*") if other.suffix == path.suffix)
-    return sorted(name for name in names if role_of(name) in ("test", "validation"))
+    others: Iterable[Path] = path.absolute().parent.glob(f"*{path.suffix}") if role_of(path.name) == "train" else ()
+    return sorted(other.name for other in others if role_of(other.name) in ("test", "validation"))
 
 
-def unread_beside(path: Path) -> list[str]:
-    """Warns of a test split that lies next to a source which is read alone."""
-    if not (others := splits_beside(path)):
-        return []
-    return [
-        f"{listed(others)} beside {path.name} is not read, and the test set is a part of {path.name}. "
-        "To test on it, give one source that holds both."
-    ]
-
-
-def require_one_spelling(names: Iterable[str], what: str) -> None:
-    spellings: dict[str, str] = {}
-    for name in names:
-        other = spellings.setdefault(name.casefold(), name)
-        require(other == name, f"{what} {other!r} and {name!r} differ only in case: spell them alike")
-
-
-def choose_splits(where: str, names: Sequence[str]) -> list[str]:
+def choose_splits(where: object, names: Sequence[str]) -> list[str]:
     """The training split, and the test split or else the validation split. Each must be beyond doubt."""
     by_role = {role: [name for name in names if role_of(name) == role] for role in ROLES}
     chosen = []
@@ -137,10 +134,3 @@ def choose_splits(where: str, names: Sequence[str]) -> list[str]:
         "set data.splits, such as {train: NAME, test: NAME}",
     )
     return chosen
-
-
-def listed(names: Iterable[object], most: int = 8) -> str:
-    """For a message, which must stay short whatever the source holds."""
-    texts = [str(name) for name in names]
-    shown = ", ".join(text if len(text) <= 40 else f"{text[:37]}..." for text in texts[:most])
-    return f"{shown} and {len(texts) - most:,} more" if len(texts) > most else shown or "nothing"

@@ -1,1 +1,1 @@
-"""Tables as a source. Only `settings` is imported before one is read, since Polars does not survive a fork."""
+"""Tables as a source. Polars does not survive a fork, so it is imported only when a table is read."""

@@ -1,6 +1,17 @@
-"""Columns of numbers and categories as a vector: scaled numbers, flags for missing ones, and one-hot categories."""
+"""Columns of numbers and categories as a vector, whose inputs grow from task to task.
 
-from collections.abc import Iterator
+The *encoding* is plain data. `inputs` has an entry for each value of the vector:
+
+- `[column, "number", mean, deviation]` is the scaled number, or 0 where it is missing;
+- `[column, "missing"]` is 1 where the number is missing;
+- `[column, "is", category]` is 1 for that category.
+
+A task only appends inputs, and all earlier rows have 0 in those. So stored samples stay valid. `widths` says how
+many inputs there were at each task, `kinds` which columns are read, and `constants` which numbers
+have not varied yet.
+"""
+
+import copy
 from typing import Any
 
 import numpy as np
@@ -9,187 +20,162 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import storage
-from cl_replay.data.readers.reading import listed
-from cl_replay.data.summary import Remarks
-from cl_replay.data.tables.settings import Encoding, TableSettings
-from cl_replay.data.tables.table import MISSING, Table, as_dates, by_distinct, plain_name
-from cl_replay.errors import require
+from cl_replay.data.summary import Summary
+from cl_replay.data.tables.columns import giveaways, some_rows
+from cl_replay.data.tables.serving import respellings
+from cl_replay.data.tables.table import Table
+from cl_replay.data.tasks import Task
+from cl_replay.errors import listed, require
 
-MOST_CATEGORIES = 256
-LOOKED_AT = 5000
-"""The rows by which a column's kind is judged, and whether it gives the label away."""
-ENOUGH_ROWS = 20
+Encoding = dict[str, Any]
+NEW_CATEGORIES, MOST_CATEGORIES = 256, 1024
+"""For one column: in one task, and in all."""
 FAR = 10
 """In deviations: a column whose median lies further from the training rows' mean gets a warning."""
-DATE_FORMS = ("%Y-%m-%d", "%Y-%m", "%d-%m-%Y", "%m-%d-%Y")
-LIKE_A_NUMBER = r"^[-+\u{2212}(']?\p{Sc}?\s*[-+]?[.,]?\d[\d.,'\u{2019}\s]*([eE][-+]?\d+)?\s*[%\p{Sc})-]?$"
 
 
 class Features:
-    """The input columns of some tables, whose rows count on from one table to the next."""
+    """The input columns of some tables, whose rows count on from one table to the next.
 
-    def __init__(self, tables: list[Table], numbers: list[str], categories: list[str]) -> None:
-        self.tables, self.numbers, self.categories = tables, numbers, categories
-        columns = dict(zip(numbers, zip(*(table.numbers(numbers) for table in tables), strict=True), strict=True))
-        columns |= {name: tuple(_categories(table, name) for table in tables) for name in categories}
-        self.frame = pl.DataFrame({name: pl.concat(parts) for name, parts in columns.items()})
+    Args:
+        y: Each row's class.
+        ids: Each row's owner, if the table names them.
+    """
 
-    @classmethod
-    def chosen(cls, tables: list[Table], settings: TableSettings, remarks: Remarks) -> "Features":
-        """The first table says of which kind each column is."""
-        table, numbers, categories = tables[0], [], []
-        stated = _named(table, settings, "categories")
-        for name in _input_columns(table, settings, remarks):
-            words = _spread(table.column(name).drop_nulls()).cast(pl.String).str.strip_chars()
-            words = words.filter(~words.str.to_lowercase().is_in(MISSING))
-            if name in stated:
-                categories.append(name.strip())
-            elif words.is_empty():
-                remarks.left_out.append(f"the empty column {name}")
-            elif table.column(name).dtype.is_numeric():
-                numbers.append(name.strip())
-            elif 2 * _count_dates(words) > len(words) > 2 * _count_numbers(words):
-                remarks.warnings.append(f"The column {name} holds dates, and is left out: see data.task_period.")
-            elif 2 * words.str.contains(LIKE_A_NUMBER).sum() >= len(words):
-                numbers.append(name.strip())
-            elif len(words) >= ENOUGH_ROWS and words.n_unique() > 0.9 * len(words):
-                remarks.warnings.append(
-                    f"The column {name} looks like an id or free text, and is left out: "
-                    "name it in data.id, data.text, data.image or data.ignore."
-                )
-            else:
-                categories.append(name.strip())
-        unused = [name for name in stated if name.strip() not in categories]
-        require(not unused, f"data.categories: {listed(unused)} is no input: add it to data.features")
-        require(numbers or categories, f"{table.path} has no column to learn from. {' '.join(remarks.warnings)}")
-        return cls(tables, sorted(numbers, key=plain_name), sorted(categories, key=plain_name))
+    def __init__(
+        self, tables: list[Table], kinds: dict[str, str], y: Tensor, ids: pl.Series | None, summary: Summary
+    ) -> None:
+        self.tables, self.kinds, self.y, self.ids, self.summary = tables, kinds, y, ids, summary
+        self.numbers, self.categories = ([x for x in kinds if kinds[x] == kind] for kind in ("number", "category"))
+        parts = zip(
+            *([*own.numbers(self.numbers), *map(own.words, self.categories)] for own in tables), strict=True
+        )
+        self.frame = pl.DataFrame(dict(zip(self.numbers + self.categories, map(pl.concat, parts), strict=True)))
+        self.values = {name: self.frame[name].unique().sort().to_list() for name in self.categories}
+        self.frame = self.frame.cast({name: pl.Enum(values) for name, values in self.values.items()}).rechunk()
 
-    def fit(self, rows: Tensor, labels: Tensor, remarks: Remarks) -> Encoding:
-        """To these rows alone."""
-        is_used = np.zeros(self.frame.height, bool)
-        is_used[rows.numpy()] = True
-        numbers, flags, categories, mask = {}, [], {}, pl.Series(is_used)
-        for name in self.numbers:
-            values: Any = self.frame[name].filter(mask)
-            mean, deviation = values.mean() or 0.0, values.std(ddof=0) or 0.0
-            numbers[name] = [mean, deviation if deviation > 1e-12 * abs(mean) else 1.0]
-            if values.has_nulls():
-                flags.append(name)
-        for name in self.categories:
-            counts = self.frame[name].filter(mask).rename("value").value_counts()
-            categories[name] = sorted(
-                counts.sort("count", "value", descending=[True, False])["value"][:MOST_CATEGORIES]
-            )
-        kinds = {"numbers": numbers, "categories": [f"{name} ({len(own)})" for name, own in categories.items()]}
-        remarks.notes += [f"{kind}: {listed(names, 30)}" for kind, names in kinds.items() if names]
-        sample = _spread(pl.Series(np.arange(len(rows)))).to_numpy().copy()
-        remarks.warnings += self._doubts(self.frame[rows[sample].numpy()], labels[sample].numpy())
-        return {"numbers": numbers, "flags": flags, "categories": categories}
+    def identities(self) -> Tensor:
+        return torch.tensor(self.frame.hash_rows().to_numpy().view(np.int64))
 
-    def encode(self, encoding: Encoding, parts: list[Tensor], remarks: Remarks) -> list[Tensor]:
-        """The samples for each tensor of row numbers."""
-        scaled = [
-            (pl.nth(n) - mean) / deviation for n, (mean, deviation) in enumerate(encoding["numbers"].values())
-        ]
-        dense = [each.fill_null(0) for each in scaled]
-        dense += [pl.nth(self.numbers.index(name)).is_null() for name in encoding["flags"]]
-        codes, width = [], len(dense)
-        for name, known in encoding["categories"].items():
-            codes.append(self.frame[name].replace_strict(known, range(width, width + len(known)), default=-1))
-            width += len(known)
-        self._remark(encoding, codes, remarks)
-        as_floats = [each.cast(pl.Float32).alias(str(number)) for number, each in enumerate(dense)]
-        rows, size = torch.cat(parts).numpy(), storage.chunk_rows([0, width]) // 4 + 1
-        samples = storage.allocate([len(rows) + 1, width], np.dtype(np.float32))
-        places = np.full(self.frame.height, -1)  # A row that is not asked for lands in the last row.
-        places[rows] = np.arange(len(rows))
-        # In the file's order and in chunks, so that nothing but the samples is as large as the table.
-        for start in range(0, self.frame.height, size):
-            frame = self.frame.slice(start, size)
-            chunk = np.zeros((frame.height, width + 1), np.float32)  # A new category lands in the last column.
+    def fit(self, known: Encoding | None, tasks: list[Task], first_task: int, at_once: bool) -> Encoding:
+        """Grows the encoding by the training rows of each task that it has not met, or of all of them `at_once`."""
+        encoding: Encoding = copy.deepcopy(known) or {
+            "kinds": self.kinds,
+            "inputs": [],
+            "constants": {},
+            "widths": [],
+        }
+        new = tasks[len(encoding["widths"]) - first_task :]
+        for number, task in enumerate(new):
+            if not (at_once and number):
+                rows = torch.cat([each.train for each in new]) if at_once else task.train
+                encoding["inputs"] += self._further_inputs(encoding, rows.numpy())
+            encoding["widths"].append(len(encoding["inputs"]))
+        require(
+            encoding["widths"][0], "no column varies among the first task's rows, so there is nothing to learn from"
+        )
+        return encoding
+
+    def encode(self, encoding: Encoding, rows: Tensor) -> Tensor:
+        dense, places = {}, {name: place for place, name in enumerate(self.frame.columns)}
+        for place, (name, kind, *values) in enumerate(encoding["inputs"]):
+            column = pl.nth(places[name])
+            if kind != "is":
+                own = ((column - values[0]) / values[1]).fill_null(0) if kind == "number" else column.is_null()
+                dense[str(place)] = own.cast(pl.Float32)
+        inputs_of = {
+            name: torch.tensor([code.get(value, -1) for value in self.values[name]])
+            for name, code in self._codes(encoding).items()
+        }
+        x = torch.from_numpy(storage.allocate([len(rows), len(encoding["inputs"])], np.dtype(np.float32))).zero_()
+        # In chunks, so that nothing but the samples is as large as the table.
+        for part, own in zip(storage.chunks(x), rows.split(storage.chunk_rows(x.shape)), strict=True):
+            frame = self.frame[own.numpy()]
             if dense:
-                chunk[:, : len(dense)] = frame.select(as_floats).to_numpy(order="c")
-            for each in codes:
-                chunk[np.arange(frame.height), each.slice(start, size).to_numpy()] = 1
-            samples[places[start : start + size]] = chunk[:, :-1]
-        return [torch.from_numpy(x) for x in np.split(samples, np.cumsum(list(map(len, parts))))[:-1]]
+                part[:, list(map(int, dense))] = frame.select(**dense).to_torch()
+            for name, input_of in inputs_of.items():
+                inputs = input_of[frame[name].to_physical().cast(pl.Int64).to_torch()][:, None]
+                part.scatter_add_(1, inputs.clamp_min(0), (inputs >= 0).float())
+        return x
 
-    def identities(self) -> np.ndarray:
-        return self.frame.hash_rows().to_numpy()
-
-    def _remark(self, encoding: Encoding, codes: list[pl.Series], remarks: Remarks) -> None:
-        gaps = [f"{name} ({count:,})" for name in self.numbers if (count := self.frame[name].null_count())]
-        if gaps:
-            remarks.notes.append(f"Missing numbers count as the training rows' mean: {listed(gaps)}.")
-        for name, own in zip(self.categories, codes, strict=True):
-            if len(new := self.frame[name].filter(own < 0)):
-                examples = listed(map(repr, new.unique(maintain_order=True).head(100)), 3)
-                (remarks.warnings if 20 * len(new) > len(own) else remarks.notes).append(
-                    f"In {len(new):,} of {len(own):,} rows, {name} is none of the model's categories: {examples}."
+    def remark(self, encoding: Encoding, is_for_training: bool = True) -> None:
+        """Tells the user what the encoding makes of these rows."""
+        notes, warnings, codes = self.summary.notes, self.summary.warnings, self._codes(encoding)
+        if is_for_training:
+            kinds = {"numbers": self.numbers, "categories": [f"{x} ({len(set(codes[x].values()))})" for x in codes]}
+            notes += [f"{kind}: {listed(names, 30)}" for kind, names in kinds.items() if names]
+            labels = some_rows(pl.DataFrame(self.y.numpy())).to_series().to_numpy()
+            warnings += [
+                f"The column {name} alone gives the label away. If it is unknown when you predict, see data.ignore."
+                for name in giveaways(some_rows(self.frame), labels)
+            ]
+        if gaps := [f"{name} ({count:,})" for name in self.numbers if (count := self.frame[name].null_count())]:
+            notes.append(f"Missing numbers count as the training rows' mean: {listed(gaps)}.")
+        for name, code in codes.items():
+            if count := self.frame[name].is_in(list(set(self.values[name]) - code.keys())).sum():
+                (warnings if 20 * count > len(self.y) else notes).append(
+                    f"In {count:,} of {len(self.y):,} rows, {name} is none of the model's categories."
                 )
-        start = 0
-        for table in self.tables:
-            for name, (mean, deviation) in encoding["numbers"].items():
-                median: Any = _spread(self.frame[name].slice(start, len(table))).median()
-                if median is not None and abs(median - mean) > FAR * deviation:
-                    remarks.warnings.append(
-                        f"In {table.path.name}, {name} has the median {median:.6g}, where the training rows had "
-                        f"the mean {mean:.6g} and the deviation {deviation:.3g}. Is it in another unit?"
-                    )
-            start += len(table)
-
-    def _doubts(self, sample: pl.DataFrame, labels: np.ndarray) -> Iterator[str]:
-        counts = np.bincount(labels)
-        for column in sample if len(labels) >= ENOUGH_ROWS else ():
-            # In a column's order, nearly every row then has a neighbour of its own class.
-            y = labels[column.rank("ordinal").fill_null(0).to_numpy().argsort(kind="stable")]
-            is_same = y[1:] == y[:-1]
-            shares = np.bincount(y, np.r_[is_same, False] | np.r_[False, is_same])[counts > 1] / counts[counts > 1]
-            if len(shares) > 1 and shares.mean() >= 0.99:
-                yield (
-                    f"The column {column.name} alone gives the label away. "
-                    "If it is not known when you predict, name it in data.ignore."
+        medians = some_rows(self.frame.tail(len(self.tables[-1]))).select(self.numbers).median()
+        for name, _, mean, deviation in (each for each in encoding["inputs"] if each[1] == "number"):
+            if (median := medians[name][0]) is not None and abs(median - mean) > FAR * deviation:
+                warnings.append(
+                    f"In {self.tables[-1].path.name}, {name} has the median {median:.6g}, where the first training "
+                    f"rows had the mean {mean:.6g} and the deviation {deviation:.3g}. Is it in another unit?"
                 )
-            elif column.dtype.is_numeric() and _is_like_an_id(column, self.frame.height):
-                yield f"The column {column.name} looks like an id. If it is one, name it in data.id or data.ignore."
+
+    def _further_inputs(self, encoding: Encoding, rows: np.ndarray) -> list[list[Any]]:
+        """No input is made of what a single row or owner had, since an exported model shows its encoding."""
+        numbers, flags, categories = [], [], []
+        owners = pl.Series(rows).cast(pl.UInt64)
+        if self.ids is not None:
+            owners = owners.zip_with(self.ids[rows] == "", self.ids[rows].hash())
+        present = {tuple(each[:2]) for each in encoding["inputs"]}
+        for name in self.numbers:
+            values: Any = self.frame[name]
+            if (name, "missing") not in present and values.has_nulls() and values[rows].has_nulls():
+                flags.append([name, "missing"])
+            if (name, "number") in present or not _are_several(owners.filter(values[rows].is_not_null())):
+                continue
+            values = values[rows]
+            # The earlier rows all had the constant, which must stay 0.
+            mean = encoding["constants"].pop(name, values.mean())
+            deviation = ((values - mean) ** 2).mean() ** 0.5
+            if deviation > 1e-12 * abs(mean):
+                numbers.append([name, "number", mean, deviation])
+            else:
+                encoding["constants"][name] = mean
+        for name, known in self._categories(encoding).items():
+            if known.keys() >= set(self.values[name]):
+                continue
+            groups = pl.DataFrame({"value": self.frame[name][rows], "owner": owners}).group_by("value")
+            counts = groups.agg(pl.len(), is_shared=pl.col("owner").min() < pl.col("owner").max()).cast(
+                {"value": pl.String}
+            )
+            taken = {*known, *respellings(dict(counts.select("value", "len").rows()), known)}
+            new = counts.filter("is_shared", ~pl.col("value").is_in(list(taken))).sort(
+                -pl.col("len").cast(int), "value"
+            )
+            chosen = new["value"][: min(NEW_CATEGORIES, MOST_CATEGORIES - len(known))]
+            categories += [[name, "is", value] for value in sorted(chosen, key=lambda x: (x.lower(), x))]
+        return numbers + flags + categories
+
+    def _categories(self, encoding: Encoding) -> dict[str, dict[str, int]]:
+        """For each column, the input of each category."""
+        found: dict[str, dict[str, int]] = {name: {} for name in self.categories}
+        for place, (name, kind, *values) in enumerate(encoding["inputs"]):
+            if kind == "is":
+                found[name][values[0]] = place
+        return found
+
+    def _codes(self, encoding: Encoding) -> dict[str, dict[str, int]]:
+        """Likewise, with the other spellings of categories that these rows have."""
+        codes = self._categories(encoding)
+        for name, code in codes.items():
+            new = dict.fromkeys(set(self.values[name]) - code.keys(), 1)
+            code |= {value: code[usual] for value, usual in respellings(new, code).items()}
+        return codes
 
 
-def _is_like_an_id(sample: pl.Series, rows: int) -> bool:
-    if sample.has_nulls() or not sample.is_unique().all() or (sample != sample.round()).any():
-        return False
-    return sample.name.lower().endswith("id") or bool(np.ptp(sample.to_numpy()) < 2 * rows)
-
-
-def _spread(values: pl.Series) -> pl.Series:
-    """Some of the values, shuffled the same way every time."""
-    return values.gather(np.random.default_rng(0).choice(len(values), min(len(values), LOOKED_AT), replace=False))
-
-
-def _count_dates(words: pl.Series) -> int:
-    return max(as_dates(words, form).count() for form in DATE_FORMS)
-
-
-def _count_numbers(words: pl.Series) -> int:
-    return words.cast(pl.Float64, strict=False).count()
-
-
-def _named(table: Table, settings: TableSettings, role: str) -> list[str]:
-    given = getattr(settings, role) or []
-    return [table.column(name, role).name for name in ([given] if isinstance(given, str) else given)]
-
-
-def _input_columns(table: Table, settings: TableSettings, remarks: Remarks) -> list[str]:
-    chosen = _named(table, settings, "features")
-    ignored = [table.find(name) or table.column(name, "ignore").name for name in settings.ignore or []]
-    both = set(chosen) & {*ignored, *_named(table, settings, "label")}
-    require(not both, f"data.features names {listed(both)}, which is the label, or is in data.ignore")
-    others = [name for role in ("label", "id", "task_by") for name in _named(table, settings, role)]
-    rest = [name for name in table.frame.columns if name not in (*others, *ignored)]
-    unnamed = [name for name in rest if not plain_name(name.split("_duplicated_")[0])]
-    if any(table.frame[name].count() for name in unnamed):
-        remarks.left_out.append("a column with no name")
-    return list(dict.fromkeys(chosen)) or [name for name in rest if name not in unnamed]
-
-
-def _categories(table: Table, name: str) -> pl.Series:
-    return by_distinct(table.words(name), lambda words: words.str.to_lowercase())
+def _are_several(owners: pl.Series) -> bool:
+    return owners.min() != owners.max()

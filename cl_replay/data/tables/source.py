@@ -1,203 +1,216 @@
-"""Tables as a whole source. Its samples are row numbers until the training rows have fixed the encoding."""
+"""Tables as a source: their labels, their tasks, and their inputs of whichever kind."""
 
+import os
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
 
 from cl_replay.common.hashing import sha256
-from cl_replay.common.limits import MAX_TASKS
-from cl_replay.data import storage
-from cl_replay.data.readers.axes import TOKENS
+from cl_replay.common.limits import MAX_CLASSES, MAX_TASKS
+from cl_replay.data.readers.arrays import as_samples
 from cl_replay.data.readers.domain_folders import images_by_domain
-from cl_replay.data.readers.reading import Raw, Reading, choose_splits, listed, require_one_spelling, unread_beside
-from cl_replay.data.sources import Label, Source, own_split
+from cl_replay.data.readers.image_folder import read_files
+from cl_replay.data.readers.reading import Reading, require_distinct
+from cl_replay.data.source import Source, form_of
 from cl_replay.data.stream import fingerprint
-from cl_replay.data.summary import Remarks, Summary
+from cl_replay.data.summary import Summary
+from cl_replay.data.tables.columns import choose_kinds
 from cl_replay.data.tables.features import Features
-from cl_replay.data.tables.inputs import Images, Inputs, Texts, read_inputs
-from cl_replay.data.tables.settings import BY_FOLDER, Encoding, TableSettings, split_tables, tables_in
-from cl_replay.data.tables.table import Table, plain_words
-from cl_replay.data.tasks import Samples, Task
-from cl_replay.errors import require
+from cl_replay.data.tables.files import read_table
+from cl_replay.data.tables.finding import find_splits, is_table
+from cl_replay.data.tables.serving import MISSING, respellings
+from cl_replay.data.tables.table import Table, by_distinct, plain_name
+from cl_replay.data.tables.texts import Texts
+from cl_replay.data.tasks import Task, grouped
+from cl_replay.errors import listed, require
+
+PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", "quarter": "%Y-Q%q", "year": "%Y"}
+MANY_VALUES = 50
+"""A label with more whole numbers than this, of which many are rare, looks like a count."""
+AS_CLASSES = "If these are the classes, name the column in data.categories too"
 
 
-@dataclass
-class TableSource(Source):
-    inputs: Inputs
-    ids: pl.Series | None
-    encoding: Encoding | None
-    """Where a trained model has fixed it."""
-    checksum: str
+def read_tables(reading: Reading, summary: Summary) -> Source:
+    """For a trained model there need be no `label`. All rows then have one class, with no name."""
+    if is_table(reading.path, has_label=bool(reading.label)):
+        splits = _read_splits(reading, summary)
+        content: list[Any] = [sha256([table.path]) for table in chain(*splits.values())]
+    else:
+        splits, reading = _domains(reading, summary), replace(reading, label="label", image="image")
+        content = [table.frame.drop("image").rows() for table in chain(*splits.values())]
+    tables = list(chain(*splits.values()))
+    for name, own in splits.items():
+        summary.add_split(name, sum(map(len, own)))
+    require(
+        reading.label or reading.like,
+        f"say which column holds the classes: data.label, of {listed(tables[0].frame.columns, 30)}",
+    )
+    y, names = _labels(tables, reading) if reading.label else (torch.zeros(sum(map(len, tables))).long(), [""])
+    has_ids = reading.id and (reading.id in tables[0] or not reading.like or reading.label)
+    ids = pl.concat([table.words(str(reading.id)) for table in tables]) if has_ids else None
+    x: Any
+    if reading.image:
+        x = _images(tables, reading, summary)
+    elif reading.text:
+        x, summary.axes = Texts(tables, reading.text, summary), "NT"
+    else:
+        kinds = reading.encoding["kinds"] if reading.encoding else choose_kinds(tables[0], reading, summary)
+        x, summary.axes = Features(tables, kinds, y, ids, summary), "NF"
+    are_numbers = all(re.fullmatch("0|[1-9][0-9]*", name) for name in names)
+    source = Source(x, y, list(map(int if are_numbers else str, names)), names, summary, scenario="class", ids=ids)
+    source.tasks = (
+        _tasks(source, tables, reading)
+        if reading.task_by
+        else [Task(torch.arange(len(y)), list(range(len(names))))]
+    )
+    source.fingerprint, source.form = fingerprint([x] if reading.image else [], repr(content)), form_of(y, names)
+    source.shown = {"row": pl.concat([table.row_numbers for table in tables])}
+    for name in filter(None, [has_ids and reading.id, reading.text, reading.image]):
+        source.shown[name] = pl.concat([table.column(name).cast(pl.String) for table in tables])
+    return source
 
-    @property
-    def fingerprint(self) -> str:
-        return self.checksum
 
-    def encoded(self, tasks: list[Task], first_alone: bool, tokenizer: Callable[[], Any]) -> list[Task]:
-        """The tasks with samples in place of row numbers. Unless `encoding` is fixed, it is fitted here."""
-        inputs, fitted = self.inputs, tasks[:1] if first_alone else tasks
-        if self.encoding is None and isinstance(inputs, Features):
-            place = {label: number for number, label in enumerate(self.classes)}
-            labels = [torch.tensor([place[each] for each in task.classes])[task.train.y] for task in fitted]
-            self.encoding = inputs.fit(
-                torch.cat([task.train.x for task in fitted]), torch.cat(labels), self.summary
-            )
-        elif self.encoding is None and isinstance(inputs, Texts):
-            self.encoding = {"tokenizer": tokenizer()}
-        splits = [task.train.x for task in tasks], [task.test.x for task in tasks]
-        xs = inputs.encode(self.encoding or {}, [torch.cat(rows) for rows in splits], self.summary)
-        trains, tests = (storage.divide(x, list(map(len, rows))) for x, rows in zip(xs, splits, strict=True))
-        return [
-            replace(
-                task,
-                train=Samples(train, task.train.y),
-                test=Samples(test, task.test.y),
-                ids=None if self.ids is None else self.ids.gather(task.train.x.numpy()).to_list(),
-                test_ids=None if self.ids is None else self.ids.gather(task.test.x.numpy()).to_list(),
-            )
-            for task, train, test in zip(tasks, trains, tests, strict=True)
+def _read_splits(reading: Reading, summary: Summary) -> dict[str, list[Table]]:
+    splits: dict[str, list[Table]] = {}
+    found = find_splits(reading.path, reading.stated)
+    first = next(iter(found.values()))[0]
+    for name, files in found.items():
+        tables = [read_table(file, reading, summary, file == first or bool(reading.encoding)) for file in files]
+        if splits and reading.label and not reading.splits and not _is_labelled(tables[0], reading.label):
+            summary.warnings.append(f"{name} has no labels, so the test rows are a part of {next(iter(splits))}.")
+        else:
+            splits[name] = tables
+    return splits
+
+
+def _is_labelled(table: Table, label: str) -> bool:
+    """Competitions leave the column out or empty, and hubs fill it with -1."""
+    return label in table and not table.words(label).is_in(["", "-1"]).all()
+
+
+def _domains(reading: Reading, summary: Summary) -> dict[str, list[Table]]:
+    """`domain/class/photo.jpg`, as a table for each split."""
+    splits = {}
+    for name, rows in images_by_domain(reading.path.absolute(), reading.stated, summary).items():
+        frame = pl.DataFrame(rows, ["image", "label", "folder"], orient="row")
+        splits[name] = [Table(reading.path / name, frame, pl.Series(range(1, len(rows) + 1)))]
+    return splits
+
+
+def _images(tables: list[Table], reading: Reading, summary: Summary) -> Any:
+    """Their paths start from the table's folder."""
+    paths, name = [], str(reading.image)
+    for table in tables:
+        own = [
+            table.path.parent / each.replace("\\", "/")
+            for each in table.column(name).cast(pl.String).fill_null("").str.strip_chars()
         ]
+        is_gone = pl.Series([not os.path.isfile(path) for path in own])  # noqa: PTH113 (Path raises on long text)
+        table.refuse(name, is_gone, f"which is no file. Paths start from {table.path.parent}")
+        paths += own
+    pixels, summary.axes = read_files(paths, reading, summary)
+    return pixels if reading.lazy else as_samples({name: pixels}, summary.axes, reading.like)[0][0]
 
 
-def load_tables(path: Path, settings: TableSettings, reading: Reading) -> TableSource:
-    raw = Raw([])
-    if settings.is_table(path):
-        files = _files(path, reading.stated, raw)
-        tables = [Table.read(file, settings, file == files[0] and not reading.encoding) for file in files]
-        content = [sha256([file]) for file in files]
-    else:
-        tables, settings = _domain_tables(path, settings, reading, raw)
-        content = [table.frame.drop("image").rows() for table in tables]  # type: ignore[misc]
-    require(
-        settings.label, f"say which column holds the classes: data.label, of {listed(tables[0].frame.columns, 30)}"
-    )
-    labels = pl.concat([table.labels(str(settings.label)) for table in tables])
-    names = _sorted(labels.unique().to_list())
-    require_one_spelling(names, f"{path}: the labels")
-    require(len(names) > 1 or reading.like, f"{path} has one class, {names[0]!r}, so any model is always right")
-    inputs = read_inputs(tables, settings, reading, raw)
-    y, trained = _positions(labels, names), len(tables[0])
-    task_names, tasks = _tasks(tables, settings, raw)
-    train, test = torch.arange(trained), torch.arange(trained, len(y))
-    split_names = [table.path.name for table in tables]
-    if len(tables) == 1:
-        split_names.append(f"every fifth row of each class{' in each task' if task_names else ''}")
-        train, test = own_split((tasks * len(names) + y).unique(return_inverse=True)[1])
-    if not reading.like:
-        strangers = [names[label] for label in (y[train].bincount(minlength=len(names)) == 0).nonzero()]
-        require(not strangers, f"{path}: the test set has classes that the training set lacks: {listed(strangers)}")
-    identities = pl.Series(inputs.identities())
-    if copies := identities.gather(test.numpy()).is_in(identities.gather(train.numpy()).implode()).sum():
-        raw.notes.append(f"{copies:,} of the {len(test):,} test samples equal a training sample.")
-    axes = inputs.axes if isinstance(inputs, Images) else TOKENS if isinstance(inputs, Texts) else "NF"
-    are_numbers = all(name.isascii() and name.isdecimal() and str(int(name)) == name for name in names)
-    classes: list[Label] = [int(name) if are_numbers else name for name in names]
-    return TableSource(
-        *(train, y[train], test, y[test], classes, names),
-        Summary.of(split_names, [len(train), len(test)], names, axes, raw),
-        inputs=inputs,
-        ids=pl.concat([table.words(settings.id, "id") for table in tables]) if settings.id else None,
-        encoding=reading.encoding,
-        checksum=fingerprint([inputs.pixels] if isinstance(inputs, Images) else [], repr(content)),
-        task_names=task_names,
-        tasks=(tasks[train], tasks[test]),
-    )
-
-
-def task_values(table: Table, settings: TableSettings) -> pl.Series:
-    """The name of each row's task."""
-    name = str(settings.task_by)
-    if settings.task_period:
-        return table.periods(name, settings.task_period, settings.date_format)
-    values = table.words(name, "task_by")
-    table.refuse(name, values == "", "so it belongs to no task")
-    return values
-
-
-def _tasks(tables: list[Table], settings: TableSettings, remarks: Remarks) -> tuple[list[str], Tensor]:
-    """The tasks' names, and each row's task. A row of none has -1."""
-    if not settings.task_by:
-        return [], torch.zeros(sum(map(len, tables)), dtype=torch.long)
-    values = [task_values(table, settings) for table in tables]
-    found, every = values[0].unique(maintain_order=True).to_list(), pl.concat(values)
-    require(
-        len(found) <= MAX_TASKS,
-        f"data.task_by gives {len(found):,} tasks, and the limit is {MAX_TASKS:,}. For dates, set data.task_period",
-    )
-    require_one_spelling(every.unique(maintain_order=True).to_list(), "the tasks")
-    if settings.task_order is not None:
-        names = plain_words(pl.Series([str(each) for each in settings.task_order], dtype=pl.String)).to_list()
-        unknown = [name for name in names if name not in found]
-        require(names and not unknown, f"data.task_order: no row has {listed(unknown)}; there are {listed(found)}")
-        require(len(set(names)) == len(names), "data.task_order names a task twice")
-    elif all(re.fullmatch(r"-?\d+(\.\d+)?|\d{4}[-/ ]?[QW]?\d\d?([-/]\d\d?)?", name) for name in found):
-        names = _sorted(found)
-    else:
-        names = found
-        remarks.notes.append("The tasks are in the order of their first rows. For another, set data.task_order.")
-    tasks = _positions(every, names)
-    if count := int((tasks < 0).sum()):
-        others = listed(every.filter((tasks < 0).numpy()).unique(maintain_order=True))
+def _labels(tables: list[Table], reading: Reading) -> tuple[Tensor, list[str]]:
+    """Each row's class, and the classes' names. A new or rare spelling joins the one class that it looks like."""
+    name, columns = str(reading.label), [table.words(str(reading.label)) for table in tables]
+    counts = dict(pl.concat(columns).alias("label").value_counts().rows())
+    require(len(counts) <= MAX_CLASSES, f"{name} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}")
+    is_exact = plain_name(name) in map(plain_name, reading.categories or ())
+    known = set(chain(*reading.like.names)) if reading.like else set()
+    usual = {} if is_exact else respellings(counts, known)
+    names = _sorted({usual.get(each, each) for each in counts})
+    gaps = [each for each in counts if each.lower() in MISSING]
+    is_numeric = len(names) > len(gaps) and all(_is_number(each) or each in gaps for each in names)
+    for table, labels in zip(tables, columns, strict=True):
+        table.refuse(name, labels.is_in(gaps if is_numeric else [""]), "so it has no class: label it, or drop it")
+    if not is_exact and not known.issuperset(names):
+        require_distinct([*known, *names], f"Spell them one way. {AS_CLASSES}")
+        is_count = len(counts) > MANY_VALUES and 10 * sum(count < 3 for count in counts.values()) > len(counts)
         require(
-            settings.task_order,
-            f"{tables[-1].path.name} has rows of {others}, and no training row has. To leave those out, set "
-            "data.task_order. To measure on them, use cl-replay test --input",
+            not is_numeric or reading.like or reading.encoding or not (is_count or "." in "".join(names)),
+            f"{name} looks like a quantity, not a class. For regression, use ReplayLoop. {AS_CLASSES}",
         )
-        remarks.left_out.append(f"{count:,} rows of {others}")
-    remarks.notes.insert(0, f"tasks by {settings.task_by}: {listed(names, 24)}")
-    return names, tasks
+    return _positions(pl.concat(columns).replace(usual), names), names
 
 
-def _sorted(names: list[str]) -> list[str]:
+def _tasks(source: Source, tables: list[Table], reading: Reading) -> list[Task]:
+    """A task has the classes of its own rows, so they may recur, and new ones may come at any time."""
+    column, summary = str(reading.task_by), source.summary
+    values = pl.concat([table.words(column) for table in tables])
+    if reading.task_period:
+        dates = pl.concat([table.dates(column, reading.date_format) for table in tables])
+        # Within a day, the text orders the times.
+        ranks = dates.cast(pl.Int64) * 2**32 + by_distinct(values, lambda texts: texts.rank("dense"))
+        source.times, values = (
+            torch.tensor(ranks.to_numpy()),
+            by_distinct(dates, lambda x: x.dt.strftime(PERIODS[str(reading.task_period)])),
+        )
+    for table in tables:
+        table.refuse(
+            column, table.column(column).cast(pl.String).fill_null("").str.strip_chars() == "", "so it has no task"
+        )
+    every = values.unique(maintain_order=True).to_list()
+    require(
+        len(every) <= MAX_TASKS, f"data.task_by gives over {MAX_TASKS:,} tasks. For dates, set data.task_period"
+    )
+    require(
+        len(set(map(str.casefold, every))) == len(every), f"some of the tasks {listed(every)} differ only in case"
+    )
+    names = values.head(summary.splits["train"]["samples"]).unique(maintain_order=True).to_list()
+    if reading.task_order is not None:
+        names = _stated_order(reading.task_order, names)
+    elif all(re.fullmatch(r"-?\d+(\.\d+)?|\d{4}[-/ ]?[QW]?\d\d?([-/]\d\d?)?", name) for name in names):
+        names = _sorted(names)
+    else:
+        summary.notes.append("The tasks are in the order of their first rows. For another, set data.task_order.")
+    unused, *by_task = grouped(torch.arange(len(values)), _positions(values, names) + 1, len(names) + 1)
+    if others := [name for name in every if name not in names]:
+        require(
+            reading.task_order,
+            f"{tables[-1].path.name} has rows of {listed(others)}, and no training row has. "
+            "To leave those out, set data.task_order. To measure on them, use cl-replay test --input",
+        )
+        summary.left_out.append(f"{len(unused):,} rows of {listed(others)}")
+    summary.notes.insert(0, f"tasks by {column}: {listed(names, 24)}")
+    return [
+        Task(rows, source.y[rows].bincount().nonzero()[:, 0].tolist(), name)
+        for rows, name in zip(by_task, names, strict=True)
+    ]
+
+
+def _stated_order(order: list[Any], found: list[str]) -> list[str]:
+    """YAML reads 1.10 as the number 1.1, so a number must fit exactly one task."""
+    names = []
+    for given in order:
+        fitting = [
+            x for x in found if (_is_number(x) and float(x) == given) or x in (str(given), str(given).lower())
+        ]
+        require(fitting, f"data.task_order: no row has {given}; there are {listed(found)}")
+        require(not fitting[1:], f"data.task_order: {given} can mean any of {listed(fitting)}: put it in quotes")
+        names += fitting
+    require(len(set(names)) == len(names) > 0, "data.task_order must name each task once")
+    return names
+
+
+def _is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", text))
+
+
+def _sorted(names: Any) -> list[str]:
     """Numbers by their value, also within a name."""
-    if all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names):
+    if all(map(_is_number, names)):
         return sorted(names, key=lambda name: (float(name), name))
     return sorted(names, key=lambda name: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), name), name))
 
 
 def _positions(values: pl.Series, names: list[str]) -> Tensor:
-    found = values.replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
-    return torch.from_numpy(np.array(found.to_numpy()))
-
-
-def _files(path: Path, stated: list[Any], remarks: Remarks) -> list[Path]:
-    folder = path if path.is_dir() else path.parent
-    if stated:
-        files = [folder / Path(str(name)).expanduser() for name in stated]
-        require(len({file.resolve() for file in files}) == len(files), "data.splits: train and test are one file")
-        require(
-            path.is_dir() or path.resolve() == files[0].resolve(), f"data.splits must have {path.name} as train"
-        )
-    elif path.is_dir():
-        names = [file.name for file in split_tables(path) or tables_in(path)]
-        files = [path / name for name in choose_splits(str(path), names)]
-    else:
-        files = [path]
-        remarks.warnings += unread_beside(path)
-    if path.is_dir() and (unused := [file.name for file in tables_in(path) if file not in files]):
-        remarks.left_out.append(f"the tables {listed(unused)}")
-    return files
-
-
-def _domain_tables(
-    path: Path, settings: TableSettings, reading: Reading, remarks: Raw
-) -> tuple[list[Table], TableSettings]:
-    """`domain/class/photo.jpg`, as a table for each split."""
-    others = [name for name in settings.given if name not in ("task_by", "task_order")]
-    require(not others, f"data.{next(iter(others), '')} is for a table, and {path} is none: set it to null")
-    require(
-        path.is_dir() and settings.task_by == BY_FOLDER,
-        f"{path} is no table. For folders such as DOMAIN/CLASS/photo.jpg, set data.task_by to {BY_FOLDER}",
+    return torch.tensor(
+        values.replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64).to_numpy()
     )
-    tables = []
-    for name, rows in images_by_domain(path.absolute(), reading.stated, remarks).items():
-        frame = pl.DataFrame(rows, ["image", "label", BY_FOLDER], orient="row")
-        tables.append(Table(path / name, frame, np.arange(1, len(rows) + 1)))
-    return tables, replace(settings, label="label", image="image")

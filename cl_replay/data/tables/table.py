@@ -1,84 +1,62 @@
-"""One file of rows, and its columns as numbers, labels, categories or dates."""
+"""A table's columns as words, numbers or dates. A spelling that can mean two things is refused."""
 
+from collections import defaultdict
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-import numpy as np
 import polars as pl
 
-from cl_replay.common.limits import MAX_CLASSES, MAX_COLUMNS, MAX_TABLE_BYTES
-from cl_replay.data.readers.reading import listed
-from cl_replay.data.tables.settings import SEPARATORS, TableSettings
-from cl_replay.errors import UsageError, require
+from cl_replay.data.tables.serving import MISSING
+from cl_replay.errors import UsageError, listed, require
 
-MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"]
 LARGEST = 1e30
-NO_NUMBER = "which is no number: mend it, or set data.decimal, or name the column in data.categories or data.ignore"
-PERIODS = {"day": "%Y-%m-%d", "week": "%G-W%V", "month": "%Y-%m", "quarter": "%Y-Q%q", "year": "%Y"}
+NUMBER = (
+    r"^(?<before>[-+(\p{Sc}\s]*)(?<digits>[.,]?\d(?:[\d.,'\u{2019} ]*[\d.,])?(?:[eE][-+]?\d+)?)"
+    r"(?<after>[-)%\p{Sc}\p{L}°/\s]{0,12})$"
+)
+"""With any sign, currency or unit around it."""
+BY_DECIMAL_MARK = {
+    ".": r"^[-+]?(\d*|[1-9]\d{0,2}([,'\u{2019} ]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$",
+    ",": r"^[-+]?(\d*|[1-9]\d{0,2}([.'\u{2019} ]\d{3})+)(,\d*)?([eE][-+]?\d+)?$",
+}
+NO_NUMBER = "which is no number like the others: mend it, or name the column in data.categories or data.ignore"
+DATE_FORMS = (
+    *("%Y-%m-%d", "%d-%m-%Y", "%m-%d-%Y", "%d-%B-%Y", "%B-%d-%Y", "%Y-%m", "%B-%Y", "%Y%m%d"),
+    *("%y-%m-%d", "%d-%m-%y", "%m-%d-%y", "%d-%B-%y"),
+)
 
 
 @dataclass
 class Table:
     path: Path
     frame: pl.DataFrame
-    row_numbers: np.ndarray
+    row_numbers: pl.Series
     """As a spreadsheet shows them."""
     decimal: str | None = None
 
-    @classmethod
-    def read(cls, path: Path, settings: TableSettings, is_first: bool = False) -> "Table":
-        """Rows with no value at all are dropped. `is_first` says that this table decides its columns' kinds."""
-        require(path.is_file(), f"there is no table at {path}")
-        size, suffix = path.stat().st_size, path.suffix.lower()
-        require(size <= MAX_TABLE_BYTES, f"{path} is over {MAX_TABLE_BYTES >> 30} GiB: divide it, and use --extend")
-        require(size, f"{path} is empty")
-        try:
-            if suffix == ".parquet":
-                frame, first = pl.read_parquet(path, glob=False), 1
-            elif suffix in (".jsonl", ".ndjson"):
-                frame, first = pl.read_ndjson(path.read_bytes(), infer_schema_length=None), 1
-            else:
-                frame, first = _read_csv(path, settings, is_first), 2
-        except pl.exceptions.PolarsError as error:
-            raise UsageError(
-                f"cannot read {path}: {str(error).splitlines()[0][:200]}{_remedy(error, suffix)}"
-            ) from error
-        require(not {"\0", "\ufffd"} & set("".join(frame.columns)), f"{path} is not UTF-8 text: save it so")
-        require(frame.width <= MAX_COLUMNS, f"{path} has {frame.width:,} columns; the limit is {MAX_COLUMNS:,}")
-        require(frame.height, f"{path} has no rows below its first line. Lines must end in LF or CRLF")
-        is_used = frame.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
-        if frame.dtypes[0] == pl.String and frame.width > 1:  # A line of spaces fills the first column.
-            has_others = frame[:, 1:].select(pl.any_horizontal(pl.all().is_not_null())).to_series()
-            is_used = (
-                has_others if has_others.all() else has_others | (frame[:, 0].fill_null("").str.strip_chars() != "")
-            )
-        require(is_used.any(), f"{path} has no rows")
-        return cls(path, frame.filter(is_used), np.flatnonzero(is_used.to_numpy()) + first, settings.decimal)
+    def __post_init__(self) -> None:
+        self._columns = defaultdict(list)
+        for column in self.frame:
+            self._columns[plain_name(column.name.split("_duplicated_")[0])].append(column)
 
     def __len__(self) -> int:
         return self.frame.height
 
-    def find(self, name: str) -> str | None:
-        """The file's own spelling of a column's name."""
-        found = [own for own in self.frame.columns if plain_name(own.split("_duplicated_")[0]) == plain_name(name)]
-        require(len(found) < 2, f"{self.path} has {len(found)} columns named {name!r}: rename one")
-        return found[0] if found else None
+    def __contains__(self, name: str) -> bool:
+        return plain_name(name) in self._columns
 
-    def column(self, name: str, role: str = "") -> pl.Series:
-        """`role` is the setting that names it."""
-        if (own := self.find(name)) is None:
-            found = self.frame.columns
-            hint = "" if len(found) > 1 else ". If another character separates them, set data.separator"
+    def column(self, name: str) -> pl.Series:
+        if name not in self:
+            names = listed(map(repr, self.frame.columns), 12)
             raise UsageError(
-                f"{self.path} has no column {name!r}{f' (data.{role})' if role else ''}. "
-                f"Its first line must name the columns, and names {listed(map(repr, found), 12)}{hint}"
+                f"{self.path} has no column {name!r}. Its header must name them all, and names {names}"
             )
-        values = self.frame[own]
-        is_plain = not values.dtype.is_nested() and values.dtype != pl.Binary
-        require(is_plain, f"{self.path}: the column {name!r} holds {values.dtype}, not one value for each row")
+        values, *others = self._columns[plain_name(name)]
+        require(not others, f"{self.path} has several columns named {name!r}: rename one")
+        require(
+            is_plain(values), f"{self.path}: the column {name!r} holds {values.dtype}, not one value for each row"
+        )
         return values
 
     def refuse(self, name: str, is_bad: pl.Series, problem: str) -> None:
@@ -88,104 +66,119 @@ class Table:
             shown = "empty" if value in (None, "") else repr(listed([value]))
             raise UsageError(f"{self.path}, row {self.row_numbers[first]}{more}: {name} is {shown}, {problem}")
 
-    def words(self, name: str, role: str = "") -> pl.Series:
-        """Each value in one spelling, whatever the file's format: 3.0 is 3, and TRUE is true. Null is empty."""
-        return by_distinct(self.column(name, role).cast(pl.String).fill_null(""), plain_words)
+    def words(self, name: str) -> pl.Series:
+        """As text, whatever the file's format. Null is empty."""
+        return by_distinct(self.column(name).cast(pl.String).fill_null(""), _plain_words)
 
     def numbers(self, names: list[str]) -> list[pl.Series]:
-        """Null where a value is missing."""
-        columns = pl.DataFrame({str(number): self.column(name) for number, name in enumerate(names)})
-        if self.decimal == ",":
-            columns = columns.with_columns(pl.col(pl.String).str.replace_many([",", "."], [".", ","]))
-        found = []
-        for name, given, values in zip(names, columns, columns.cast(pl.Float64, strict=False), strict=True):
-            if values.null_count() > given.null_count():
-                texts = given.str.strip_chars()
-                values = texts.cast(pl.Float64, strict=False)
-                self.refuse(
-                    name, values.is_null() & ~texts.fill_null("").str.to_lowercase().is_in(MISSING), NO_NUMBER
-                )
-            if max(values.max() or 0, -(values.min() or 0)) > LARGEST:  # type: ignore[operator]
-                self.refuse(name, values.fill_nan(0).abs() > LARGEST, f"which is over {LARGEST:g} in size")
-            found.append(values.fill_nan(None) if values.is_nan().any() else values)
+        """Null where a value is missing. The other columns settle one such as `1.050`, or else `data.decimal`."""
+        readings, found = [self._readings(name) for name in names], []
+        marks = (
+            {mark for own in readings for mark in own if len(own) == 1} if any(len(x) > 1 for x in readings) else ()
+        )
+        for name, own in zip(names, readings, strict=True):
+            values, *others = own.values()
+            if others and not values.equals(others[0]):
+                mark = "".join(marks) if len(marks) == 1 else self.decimal
+                if mark is None:
+                    self.refuse(name, values != others[0], "which can mean two numbers: set data.decimal to . or ,")
+                values = own[str(mark)]
+            self.refuse(name, values.abs() > LARGEST, f"which is over {LARGEST:g} in size")
+            found.append(values)
         return found
 
-    def labels(self, name: str) -> pl.Series:
-        labels = self.words(name, "label")
-        names = labels.unique(maintain_order=True)
-        require(len(names) <= MAX_CLASSES, f"{self.path} has {len(names):,} classes; the limit is {MAX_CLASSES:,}")
-        are_numbers = names.cast(pl.Float64, strict=False).is_finite().fill_null(False)
-        is_gap = names.str.to_lowercase().is_in(MISSING)
-        is_numeric = bool(are_numbers.any() and (are_numbers | is_gap).all())
-        for is_bad, problem in (
-            (is_gap if is_numeric else names == "", "so it has no class: label it, or drop it"),
-            (names == self.column(name).name.strip(), "as in a repeated heading: drop that row"),
-            (are_numbers & names.str.contains(".", literal=True) & is_numeric, "which is a quantity, not a class"),
-        ):
-            if is_bad.any():
-                self.refuse(name, labels.is_in(names.filter(is_bad).implode()), problem)
-        return labels
-
-    def periods(self, name: str, period: str, form: str | None) -> pl.Series:
-        """The names of each date's period, which sort by time. A time zone is left as it is written."""
-
-        def of(texts: pl.Series) -> pl.Series:
-            dates = texts.str.to_date(form, strict=False) if form else as_dates(texts, "%Y-%m-%d")
-            return dates.dt.strftime(PERIODS[period]).set(dates.dt.year() < 1000, None)
-
+    def dates(self, name: str, form: str | None) -> pl.Series:
+        """By `form`, or by the one form that fits all. A time of day and its zone are left out."""
+        texts = self.words(name)
+        distinct = texts.unique()
         try:
-            periods = by_distinct(self.words(name, "task_by"), of)
+            found = [distinct.str.to_date(form, strict=False)] if form else date_readings(distinct)
         except pl.exceptions.PolarsError as error:
             raise UsageError(f"data.date_format: {form!r} does not work: {str(error)[:200]}") from error
-        problem = f"which is no date of the form {form or '2024-12-31'}: set data.date_format, such as '%d.%m.%Y'"
-        self.refuse(name, periods.is_null(), problem)
-        return periods
+        best = min(found, key=pl.Series.null_count)
+        dates = texts.replace_strict(distinct, best.set(best.dt.year() < 1000, None), return_dtype=pl.Date)
+        remedy = "set data.date_format, such as '%d.%m.%Y'"
+        self.refuse(name, dates.is_null(), f"which is no date like the others: mend it, or {remedy}")
+        for other in (each for each in found if not each.has_nulls()):
+            self.refuse(
+                name, texts.is_in(distinct.filter(other != best).implode()), f"which can mean two days: {remedy}"
+            )
+        return dates
+
+    def _readings(self, name: str) -> dict[str, pl.Series]:
+        """The column's numbers by each decimal mark that fits all of its cells."""
+        column = self.column(name)
+        if column.dtype.is_numeric():
+            values = column.cast(pl.Float64).fill_nan(None)
+            is_whole = (values.head(1000) == values.head(1000).round()).all()
+            return dict.fromkeys(".," if is_whole else ".", values)
+        texts, factor = column.cast(pl.String), pl.Series([1.0])
+        if texts.str.contains(r"[^\d.,eE+-]|\D$|^$").any():
+            texts, factor = self._undecorated(name, texts)
+        fits = {mark: texts.str.contains(pattern) for mark, pattern in BY_DECIMAL_MARK.items()}
+        self.refuse(name, ~max(fits.values(), key=pl.Series.sum), NO_NUMBER)
+        return {
+            mark: texts.str.replace_all(f"[^{mark}\\deE+-]", "")
+            .str.replace(",", ".")
+            .cast(pl.Float64, strict=False)
+            * factor
+            for mark, own in fits.items()
+            if own.all()
+        }
+
+    def _undecorated(self, name: str, texts: pl.Series) -> tuple[pl.Series, pl.Series]:
+        """The digits, and what their signs and a percent sign multiply them by. All must have one unit."""
+        parts = number_parts(texts)
+        is_missing = texts.fill_null("").str.strip_chars().str.to_lowercase().is_in(MISSING)
+        usual = parts["unit"].drop_nulls().mode().sort().first()
+        self.refuse(name, ~is_missing & (parts["digits"].is_null() | (parts["unit"] != usual)), NO_NUMBER)
+        return parts["digits"], (1 - 2 * parts["is_negative"].cast(pl.Float64)) / (100 if usual == "%" else 1)
 
 
 def plain_name(name: str) -> str:
     return name.strip().casefold()
 
 
-def plain_words(texts: pl.Series) -> pl.Series:
-    texts = texts.str.strip_chars().str.normalize("NFC").str.replace(r"^(-?\d+)\.0+$", "${1}")
-    return texts.str.replace("^(?i)true$", "true").str.replace("^(?i)false$", "false")
+def is_plain(column: pl.Series) -> bool:
+    kind = column.dtype
+    return (
+        kind.is_numeric() or kind.is_temporal() or kind in (pl.String, pl.Boolean, pl.Categorical, pl.Enum, pl.Null)
+    )
 
 
-def as_dates(texts: pl.Series, form: str) -> pl.Series:
-    """Null where a text is no date. Any time is cut off, and the hyphens of `form` stand for `/` and `.` too."""
-    days = texts.str.replace_many(["T", "/", "."], [" ", "-", "-"]).str.split(" ").list.first()
-    return days.str.to_date(form, strict=False)
+def number_parts(texts: pl.Series) -> pl.DataFrame:
+    """Each text's `digits`, its `unit`, and whether it `is_negative`. All are null for a text that is no number."""
+    parts = texts.str.normalize("NFKC").str.strip_chars().str.replace("\u2212", "-").str.extract_groups(NUMBER)
+    around = pl.col("before") + pl.col("after")
+    return parts.struct.unnest().select(
+        "digits",
+        unit=around.str.replace_all(r"[-+()\s]", ""),
+        is_negative=pl.col("before").str.contains("[-(]") | (pl.col("after") == "-"),
+    )
+
+
+def date_readings(texts: pl.Series) -> list[pl.Series]:
+    """The dates by each form, with null where a text does not fit it."""
+    days = texts.str.replace(r"[T ]\d\d?:\d\d.*$", "").str.replace_all(r"[-/., ]+", "-")
+    found = (days.str.to_date(form, strict=False) for form in DATE_FORMS)
+    return [dates.set(~dates.dt.year().is_between(1900, 2200), None) for dates in found]
 
 
 def by_distinct(values: pl.Series, function: Callable[[pl.Series], pl.Series]) -> pl.Series:
     """`function(values)`, worked out once for each distinct value."""
     distinct = values.unique()
     results = function(distinct)
-    is_same = results.equals(distinct, check_dtypes=True)
-    return values if is_same else values.replace_strict(distinct, results, return_dtype=results.dtype)
+    return (
+        values if results.equals(distinct) else values.replace_strict(distinct, results, return_dtype=results.dtype)
+    )
 
 
-def _read_csv(path: Path, settings: TableSettings, is_first: bool) -> pl.DataFrame:
-    """As text, since a guessed type would turn the label 007 into 7. Clean inputs are quicker read as numbers."""
-    separator = settings.separator or ("tab" if path.suffix.lower() == ".tsv" else ",")
-    read = partial(pl.read_csv, path, separator=SEPARATORS.get(separator, separator), glob=False)
-    if is_first and not (settings.text or settings.image or settings.decimal):
-        named = [settings.label, settings.id, settings.task_by, *(settings.categories or ())]
-        as_text = {plain_name(name) for name in named if name}
-        with suppress(pl.exceptions.PolarsError):  # The text will show which cell is in the way.
-            kinds = read(n_rows=100).schema.items()
-            numbers = {
-                name: pl.Float64 for name, kind in kinds if kind.is_numeric() and plain_name(name) not in as_text
-            }
-            return read(infer_schema=False, schema_overrides=numbers)
-    return read(infer_schema=False)
-
-
-def _remedy(error: Exception, suffix: str) -> str:
-    if suffix in (".jsonl", ".ndjson"):
-        return ". Each line must be one JSON object, in UTF-8, with null for a missing value"
-    if "utf-8" in str(error).lower():
-        return ". Save it as UTF-8"
-    if "more fields" in str(error):
-        return ". Its first line must name all columns, and data.separator must be the character between them"
-    return ". Check its quotes, and data.separator" if "CSV" in str(error) or "parse" in str(error) else ""
+def _plain_words(texts: pl.Series) -> pl.Series:
+    """3.0 becomes 3 and TRUE becomes true, as another program would save them, unless that merges two values."""
+    texts = texts.str.strip_chars().str.normalize("NFC")
+    plain = (
+        texts.str.replace(r"^(-?\d+)\.0+$", "${1}")
+        .str.replace("^(?i)true$", "true")
+        .str.replace("^(?i)false$", "false")
+    )
+    return plain if plain.n_unique() == texts.n_unique() else texts

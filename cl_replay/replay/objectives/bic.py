@@ -50,9 +50,7 @@ class BiC(BlendedDistillation):
     def after_task(self, view: View) -> None:
         if (held := view.only("held_out")).size:
             if held.size < 30:
-                warnings.warn(
-                    f"BiC has only {held.size} held-out samples to fit to: raise validation", stacklevel=1
-                )
+                warnings.warn(f"BiC has only {held.size} held-out samples: raise validation", stacklevel=1)
             logits, labels = held.collect(lambda batch: batch.logits), held.collect(lambda batch: batch.y)
             scale, shift = view.module.fit(logits, labels, view.network.old_and_new(view.task)[1])
             view.log("bic_scale", scale)

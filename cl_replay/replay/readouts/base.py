@@ -7,10 +7,13 @@ from torch import Tensor
 from cl_replay.replay.part import Part
 from cl_replay.replay.parts.access import Tensors, View
 
+FACTOR = "calibration factor"
+"""Its key among what a readout has fitted."""
+
 
 class Readout(Part):
     gives_logits = False
-    """Whether a softmax turns its scores into probabilities."""
+    """Whether a softmax turns its scores into probabilities. If not, a factor is fitted that makes it so."""
 
     def fit(self, view: View) -> Tensors:
         """What `scores` needs. Called before each evaluation, with the memory and the weights to be evaluated."""
@@ -19,6 +22,10 @@ class Readout(Part):
     @abstractmethod
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
         """In the shape of `logits`. Of the outputs that a sample may use, the one that scores highest wins."""
+
+    def calibrated_scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
+        scores = self.scores(features, logits, fitted)
+        return scores * fitted[FACTOR] if FACTOR in fitted else scores
 
 
 class Head(Readout):

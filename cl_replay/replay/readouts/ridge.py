@@ -9,6 +9,7 @@ from cl_replay.errors import UsageError
 from cl_replay.replay.parts.access import Tensors, View
 from cl_replay.replay.readouts import balanced_sums
 from cl_replay.replay.readouts.sums import FromSums, add, new_counts, new_samples
+from cl_replay.replay.readouts.temperature import LEVERAGE
 from cl_replay.settings.type_checks import Range
 
 
@@ -17,7 +18,7 @@ class Ridge(FromSums):
 
     Args:
         strength: Of the penalty. By default the best by generalised cross-validation on the training samples,
-            times the weight of the heaviest one.
+            times their mean squared weight.
         random_features: Fit to this many ReLU units with fixed random weights, in place of the features.
         class_weight: With `auto`, each class weighs the same however few its samples, and all are taken to have the
             same spread. `balanced` gives each its own spread, as scikit-learn does.
@@ -64,13 +65,14 @@ class Ridge(FromSums):
         mean, shares = (state["x"] + gained.sum(1)) / total, sizes / total
         spectrum, axes = torch.linalg.eigh(products - total * mean.outer(mean))
         spectrum, targets = spectrum.clamp_min(0), axes.T @ ((class_means - mean[:, None]) * sizes)
-        # Cross-validation from sums takes a heavy sample for many, and so would overfit the small classes.
-        heaviest = float((sizes / counts.clamp_min(1)).max())
-        strength = self.strength or heaviest * _best_strength(spectrum, targets, total, shares)
+        # Cross-validation from sums takes a heavy sample for many. The fit varies by the mean squared weight more.
+        inflation = float((sizes.square() / counts.clamp_min(1)).sum() / total)
+        strength = self.strength or inflation * _best_strength(spectrum, targets, total, shares)
         view.log("ridge_strength", strength)
         weights = axes @ (targets / (spectrum + strength)[:, None])
         fitted = {"weights": weights.float(), "mean": mean.float(), "shares": shares.float()}
         fitted["strength"] = torch.tensor(strength, dtype=torch.float64)
+        fitted[LEVERAGE] = ((spectrum / (spectrum + strength)).sum() / total).float()
         return fitted | ({"projection": state["projection"]} if self.random_features else {})
 
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:

@@ -19,6 +19,10 @@ class FromSums(Readout):
 
     needs_features = True
 
+    def grow(self, state: Tensors, before: int, now: int) -> None:
+        for name in state.keys() & {"y", "xy", "sums"}:
+            state[name] = pad(state[name], (0, now - state[name].shape[-1]))
+
     def check_with(self, others: Combination) -> None:
         require(
             others.freeze_backbone,
@@ -43,6 +47,4 @@ def new_counts(view: View, members: Tensor) -> Tensor:
 
 
 def add(state: Tensors, name: str, value: Tensor) -> None:
-    """The last axis may have grown, when a run is extended with new classes."""
-    before = state.get(name, torch.zeros_like(value))
-    state[name] = pad(before, (0, value.shape[-1] - before.shape[-1])) + value
+    state[name] = state.get(name, 0) + value

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay.common.devices import CPU, placed, send
 from cl_replay.data.image_files import in_batches
-from cl_replay.data.task_stream import TaskStream
+from cl_replay.data.tasks import Samples
 from cl_replay.errors import DivergedError
 from cl_replay.replay.parts.access import Tensors
 from cl_replay.results.metric_table import MATRIX, TASK_IL_MATRIX, TOP5_MATRIX
@@ -33,24 +33,22 @@ class EvaluationBatch(NamedTuple):
     task: int
 
 
-def evaluation_batches(
-    stream: TaskStream, tasks: int, size: int, processes: Processes
-) -> Iterator[EvaluationBatch]:
-    """This process's share of the first tasks' test sets."""
+def evaluation_batches(tests: dict[int, Samples], size: int, processes: Processes) -> Iterator[EvaluationBatch]:
+    """This process's share of these tasks' samples."""
     device = processes.root_device
-    for task, (x, y) in enumerate(stream.test[:tasks]):
+    for task, (x, y) in tests.items():
         share = share_of(processes, len(y))
-        samples = stream.test_features[task] if stream.test_features else x
-        for inputs, labels in zip(in_batches(samples, size, share), in_batches(y, size, share), strict=True):
+        for inputs, labels in zip(in_batches(x, size, share), in_batches(y, size, share), strict=True):
             yield EvaluationBatch(send(inputs, device), send(labels, device), task)
 
 
 @dataclass
 class Evaluation:
     method: Method
-    stream: TaskStream
+    tests: dict[int, Samples]
     readouts: list[str]
     further: Sequence[FurtherMetric] = ()
+    are_features: bool = False
     _batches: list[tuple[str, int, Tensors]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -63,7 +61,7 @@ class Evaluation:
         network = self.method.network
         # Mixed precision is for training alone.
         with torch.autocast(x.device.type, enabled=False):
-            logits, *by_readout = self.method.scores(x, self.readouts, bool(self.stream.test_features))
+            logits, *by_readout = self.method.scores(x, self.readouts, self.are_features)
         losses = cross_entropy(network.mask(logits, task), y, reduction="none")
         for name, scores in zip(self.readouts, by_readout, strict=True):
             # Even an output that a readout rules out beats one that the sample may not use.
@@ -91,7 +89,7 @@ class Evaluation:
             batches[name, task].append(values)
         answers: dict[str, Answers] = {name: {} for name in self.readouts}
         for (name, task), parts in batches.items():
-            size = len(self.stream.test[task].y)  # Any further samples are repeats, by processes with no share.
+            size = len(self.tests[task].y)  # Any further samples are repeats, by processes with no share.
             whole = answers[name][task] = {key: torch.cat([part[key] for part in parts])[:size] for key in parts[0]}
             if whole["is_nan"].any():
                 raise DivergedError(f"the readout {name} gave NaN as a score: training may have diverged")

@@ -16,12 +16,12 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from tqdm import trange
 
-from cl_replay.checkpoints.stored_memory import sample_bytes
 from cl_replay.common.files import atomic_file
 from cl_replay.common.hashing import checksum, short_hash
 from cl_replay.common.seeding import seeded
 from cl_replay.data import storage
 from cl_replay.data.image_files import ImageFiles, in_batches
+from cl_replay.data.seen import sample_bytes
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.errors import require
 from cl_replay.models.network import Network
@@ -45,21 +45,23 @@ def with_features(stream: TaskStream, network: Network, identity: Any, trainer: 
         if not _gives(network, pair[:1], _compute(network, pair)[:1]):
             return stream  # A sample's features depend on chance, or on the rest of its batch.
     stream = copy.copy(stream)
+    store = stream.store = copy.copy(stream.store)
     parts = [stream.train.x, *(test.x for test in stream.test)]
     folder = identity and _folder_of(network, pair, identity)
     is_first = trainer.is_global_zero
     if not is_first:
         trainer.strategy.barrier()  # The first process fills the cache, and the others then read it.
-    train, *stream.test_features = _features_of(network, parts, folder, is_first and trainer.progress_bar_callback)
+    train, *store.test_features = _features_of(network, parts, folder, is_first and trainer.progress_bar_callback)
     if is_first:
         trainer.strategy.barrier()
-    stream.train_features = train.to(stream.task_ids.device)
+    store.train_features = train.to(store.task_ids.device)
     return stream
 
 
 def check_features(stream: TaskStream, network: Network) -> None:
+    features = stream.store.train_features
     require(
-        stream.train_features is None or _gives(network, stream.train.x[-1:], stream.train_features[-1:]),
+        features is None or _gives(network, stream.train.x[-1:], features[-1:]),
         "the backbone has changed since its features were computed: turn model.freeze_backbone off",
     )
 

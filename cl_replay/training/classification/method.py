@@ -21,6 +21,7 @@ from cl_replay.replay.parts.access import Tensors, View
 from cl_replay.replay.parts.columns import Columns
 from cl_replay.replay.parts.teacher import OldHeads
 from cl_replay.replay.readouts import Readout
+from cl_replay.replay.readouts.base import FACTOR
 from cl_replay.replay.retrieval import Retrieval
 from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.replay.updates import Update
@@ -247,10 +248,14 @@ class Method:
                 f"{name} is not fitted to these weights: "
                 "use a checkpoint from the end of a task of a run that had it",
             )
-            scores = readout.scores(features, logits, placed(self.fitted.get(name, {}), x.device))
+            scores = readout.calibrated_scores(features, logits, placed(self.fitted.get(name, {}), x.device))
             require(scores.shape == logits.shape, f"{name} must score all {logits.shape[1]} outputs of each sample")
             found.append(scores)
         return found
+
+    def gives_logits(self, readout: str) -> bool:
+        """Whether a softmax turns that readout's `scores` into probabilities."""
+        return self.readouts[readout].gives_logits or FACTOR in self.fitted.get(readout, {})
 
     def check_states(self) -> None:
         for key, state in [*self.states.items(), *self.fitted.items()]:
@@ -268,9 +273,13 @@ class Method:
 
     def grow(self, before: int) -> None:
         """From `before` outputs to an extension's: each state, and each column with an entry for each output."""
-        self.fitted, now = {}, self.network.num_outputs
+        self.fitted, now, weights = {}, self.network.num_outputs, self.network.state_dict()
         for key, part in self.parts.items():
             part.grow(self.states[key], before, now)
+            # A table's inputs grow too, and with them what a part keeps for each weight.
+            for name, value in self.states[key].items():
+                if (weight := weights.get(name.rpartition(" ")[2])) is not None and weight.ndim == value.ndim == 2:
+                    self.states[key][name] = grown(value, weight.shape)
         for name, rows in self._columns_by_output(before).items():
             self.stored_columns.values[name] = grown(rows, [len(rows), now], -torch.inf)
 

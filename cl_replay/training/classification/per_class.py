@@ -9,7 +9,7 @@ import torch
 
 from cl_replay.checkpoints.history import History
 from cl_replay.data.layout import Layout
-from cl_replay.data.readers.reading import listed
+from cl_replay.errors import listed
 from cl_replay.training.classification.evaluation import Answers
 
 NO_SAMPLES = dict.fromkeys(["label", "guess"], torch.empty(0))

@@ -104,16 +104,16 @@ class SampleStore:
         self, batches: Sequence[Tensor], new_task: int, rng: torch.Generator | None = None
     ) -> Iterator[Batch]:
         """For each tensor of rows. With `rng`, the samples get the stream's augmentation."""
-        return map(partial(self.batch, new_task), batches, self.stream.views(batches, rng))
+        return map(partial(self.batch, new_task), batches, self.stream.store.views(batches, rng))
 
     def batch(self, new_task: int, rows: Tensor, x: Tensor) -> Batch:
-        stream, device = self.stream, self.device
-        ids = rows if stream.task_ids.is_cpu else send(rows, stream.task_ids.device)
-        y, task = stream.train.y.index_select(0, ids), stream.task_ids.index_select(0, ids)
+        store, device = self.stream.store, self.device
+        ids = rows if store.task_ids.is_cpu else send(rows, store.task_ids.device)
+        y, task = store.train.y.index_select(0, ids), store.task_ids.index_select(0, ids)
         if y.device != device:
             y, task = send(y, device), send(task, device)
         batch = Batch(x, y, task, task != new_task, self._columns(rows, new_task), ids=ids)
-        if (features := stream.train_features) is not None:
+        if (features := store.train_features) is not None:
             return batch.with_features(send(features[send(ids, features.device)], device))
         return batch
 
@@ -181,7 +181,7 @@ class StepMemory:
 
     def _batch(self, chosen: np.ndarray, rng: torch.Generator) -> Batch:
         rows = torch.from_numpy(self._all_keys.searchsorted(self.keys[chosen]))
-        return self.lent.watch(self.samples.batch(NO_TASK, rows, self.samples.stream.view(rows, rng)))
+        return self.lent.watch(self.samples.batch(NO_TASK, rows, self.samples.stream.store.view(rows, rng)))
 
     def _some(self, count: int, size: int, rng: torch.Generator) -> np.ndarray:
         require(count > 0 and size, f"cannot draw {count} of the {size} samples in memory")

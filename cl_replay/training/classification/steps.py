@@ -74,7 +74,7 @@ class Steps:
         if (number + 1) % method.retrieval.steps:  # type: ignore[union-attr]
             return
         rows, step = self.epoch.batches[number], self.of_part.get(BUFFER)
-        positions = rows.numpy() - samples.stream.starts[samples.task]
+        positions = rows.numpy() - samples.stream.store.starts[samples.task]
         with self._trying() if step else nullcontext():
             taken = samples.learner.memory.observe(
                 positions, self._new_labels[positions], step and replace(step, batch=batch)
@@ -125,7 +125,7 @@ class Steps:
         if batch.ids is None:
             raise UsageError("again needs a batch that the run gave, or rows of one by batch.take")
         tasks = batch.task if isinstance(batch, Batch) else batch.tasks
-        x = self.samples.stream.view(batch.ids, rng if augmented else None)
+        x = self.samples.stream.store.view(batch.ids, rng if augmented else None)
         return Batch(x, batch.y, tasks, batch.replayed, batch.columns, ids=batch.ids)
 
     def _outputs(self, batch: Batch, parameters: list[Tensor] | None = None) -> Outputs:

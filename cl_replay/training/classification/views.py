@@ -7,15 +7,20 @@ from itertools import chain
 
 import torch
 
+from cl_replay.common.devices import placed
 from cl_replay.common.seeding import generator, seeded
 from cl_replay.errors import require, require_choice
 from cl_replay.replay.part import defines
 from cl_replay.replay.parts.access import Batch, Log, View
 from cl_replay.replay.parts.columns import TASK_STRIDE, Columns, sample_keys
+from cl_replay.replay.readouts.base import FACTOR
+from cl_replay.replay.readouts.temperature import fit_factor
 from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.training.classification.dropped_writes import LentColumns
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.samples import Positions, SampleStore
+
+CALIBRATION_SAMPLES = 2000
 
 
 class Views:
@@ -63,6 +68,21 @@ class Views:
                 with method.evaluation_weights(), self._view("fit", positions, name) as view:
                     fitted = method.fitted[name] = method.readouts[name].fit(view)
                     require(isinstance(fitted, dict), f"{name}.fit must return a dict of tensors")
+
+    def calibrate_readouts(self, names: list[str], learned: int) -> None:
+        """On some of the kept samples and of the latest task's. An online learner has only those that it kept."""
+        method, samples = self.method, self.samples
+        positions = samples.in_reach(x for x in samples.tasks if x < learned)
+        if self.learner.memory.slots is None:
+            positions[learned - 1] = samples.stream.positions(learned - 1)
+        stride = sum(map(len, positions.values())) // CALIBRATION_SAMPLES + 1
+        rng = generator(self.seed, "calibration")
+        some = {task: x[torch.randperm(len(x), generator=rng)[::stride]] for task, x in positions.items() if len(x)}
+        for name in names:
+            if some and not method.gives_logits(name):
+                fitted = method.fitted.setdefault(name, {})
+                with method.evaluation_weights(), self._view("fit", some, name) as view:
+                    fitted[FACTOR] = fit_factor(method.readouts[name], placed(fitted, samples.device), view)
 
     def _record(self, hook: str, positions: Positions, columns: Columns) -> None:
         keys = sample_keys(positions)

@@ -1,0 +1,106 @@
+"""Which of the network's outputs stands for each class of each task."""
+
+from itertools import chain
+
+from cl_replay.data.layout import Layout
+from cl_replay.data.readers.benchmark import MIXED
+from cl_replay.data.source import Source
+from cl_replay.data.tasks import Task
+from cl_replay.errors import listed, require
+
+
+def shared_heads(tasks: list[Task], scenario: str) -> list[int] | None:
+    """Each task's head, if some share one and others do not."""
+    numbers: dict[int | None, int] = {}
+    heads = [numbers.setdefault(task.head, len(numbers)) for task in tasks]
+    require(
+        scenario != "task" or MIXED not in numbers,
+        "an experience has several task labels, but one task has one head: "
+        "split it by task label, or set data.scenario to class or domain",
+    )
+    return heads if scenario == "task" and None not in numbers and len(numbers) < len(tasks) else None
+
+
+def first_outputs(source: Source, tasks: list[Task], scenario: str) -> list[list[int]]:
+    heads = shared_heads(tasks, scenario) or range(len(tasks))
+    require(
+        scenario != "class" or not source.reuses_labels,
+        "this benchmark's tasks reuse their labels, so data.scenario must be task or domain",
+    )
+    choices: dict[int, set[int]] = {}
+    for head, task in zip(heads, tasks, strict=True):
+        choices.setdefault(0 if scenario == "class" else head, set()).update(task.classes)
+    require(
+        min(map(len, choices.values())) > 1,
+        f"a task with one class is always right in the {scenario} scenario: give it more, or lower data.num_tasks",
+    )
+    first, *others = tasks
+    if (
+        scenario == "domain"
+        and not first.name
+        and set(first.classes).isdisjoint(chain(*(x.classes for x in others)))
+    ):
+        # Tasks with classes of their own: each task's j-th class shares output j.
+        sizes = [len(task.classes) for task in tasks]
+        require(len(set(sizes)) == 1, f"the domain scenario needs as many classes in each task, not {sizes}")
+        # A benchmark's classes count by their labels, since the order of its samples means nothing.
+        return [list(map((x.classes if x.head is None else sorted(x.classes)).index, x.classes)) for x in tasks]
+    outputs: dict[tuple[int, int], int] = {}
+    return [
+        [outputs.setdefault((head if scenario == "task" else 0, label), len(outputs)) for label in task.classes]
+        for head, task in zip(heads, tasks, strict=True)
+    ]
+
+
+def further_outputs(known: Layout, source: Source, tasks: list[Task], is_ordered: bool) -> list[list[int]]:
+    """For an extension, whose classes are matched by name. `is_ordered` says that the user chose their order."""
+    by_name, count, rows, summary = dict(known.named_outputs), known.output_count, [], source.summary
+    named = [[source.names[label] for label in task.classes] for task in tasks]
+    every = set(chain(*named))
+    summary.notes.append(
+        f"New classes: {listed(sorted(every - by_name.keys()))}. "
+        f"Known ones: {listed(sorted(every & by_name.keys()))}."
+    )
+    if known.scenario != "task":
+        require_matchable(every, set(by_name))
+    for task, names in zip(tasks, named, strict=True):
+        if known.scenario == "task":
+            require(len(names) > 1, "one class is always right in the task scenario")
+            by_name = {}
+        new = [name for name in names if name not in by_name]
+        if known.scenario == "domain" and new == names and not task.name:
+            require(
+                len(names) == count and (len(by_name) > count or len(known.outputs) == 1),
+                f"in the domain scenario the classes {listed(names)} must be known, or {count} new ones",
+            )
+            said = f"The new classes {listed(names, 20)} take the outputs of {listed(known.names[0], 20)}."
+            if is_ordered:
+                summary.notes.append(said)
+            else:
+                summary.warnings.append(f"{said} That order is arbitrary: to choose one, set data.class_order.")
+            by_name |= zip(names, known.outputs[0], strict=True)
+        elif new:
+            if known.scenario == "domain":
+                summary.warnings.append(
+                    f"The new classes {listed(new)} get outputs of their own, beside {listed(by_name)}. "
+                    "If one is a known class under another name, rename it."
+                )
+            by_name |= {name: output for output, name in enumerate(new, count)}
+            count += len(new)
+        rows.append([by_name[name] for name in names])
+        retired = [name for name in names if by_name[name] in (known.retired or ())]
+        require(not retired, f"the class {listed(retired)} is retired: drop it from the new data")
+        require(
+            len(set(rows[-1])) == len(names),
+            f"some of the classes {listed(names)} share an output, so one task cannot tell them apart",
+        )
+    return rows
+
+
+def require_matchable(names: set[str], known: set[str]) -> None:
+    unnamed, were_unnamed = (all(name.lstrip("-").isdecimal() for name in each) for each in (names, known))
+    require(
+        unnamed == were_unnamed or names & known,
+        f"classes are matched by name, but the run has {listed(known, 3)} and the new data {listed(names, 3)}: "
+        "name both alike, for example by an array `classes`",
+    )

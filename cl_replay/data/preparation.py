@@ -1,0 +1,77 @@
+"""What is done to samples once, before they are stored: padding, permutations, rotations and corruptions."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torchvision.transforms.v2.functional import InterpolationMode, rotate
+
+from cl_replay.common.limits import check_samples
+from cl_replay.common.seeding import derive_seed, generator
+from cl_replay.data import storage
+from cl_replay.data.augment import pad
+from cl_replay.data.corruptions import Corruption, corrupt
+from cl_replay.data.permuted_rows import PermutedRows
+from cl_replay.data.split import DEFAULT_TASKS
+from cl_replay.data.tasks import Samples
+from cl_replay.errors import require
+
+
+@dataclass(frozen=True)
+class Preparation:
+    """The settings of `TaskStream` with these names."""
+
+    pad_to: int | None = None
+    kind: str = "split"
+    num_tasks: int | None = None
+    corruptions: dict[int, list[str] | str] | None = None
+    corrupt_test: bool = True
+    lazy: bool | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, is_set in {
+            "pad_to": self.pad_to,
+            "corruptions": self.chains,
+            "kind": self.kind != "split",
+        }.items():
+            require(not (is_set and self.lazy), f"data.{name} needs the samples in memory: unset it, or data.lazy")
+
+    @cached_property
+    def chains(self) -> dict[int, list[Corruption]]:
+        return {
+            int(task): [
+                Corruption.parse(text, f"data.corruptions.{task}")
+                for text in ([chain] if isinstance(chain, str) else chain)
+            ]
+            for task, chain in (self.corruptions or {}).items()
+        }
+
+    @property
+    def variations(self) -> int:
+        """How many tasks are made of each task of the split."""
+        return 1 if self.kind == "split" else self.num_tasks or DEFAULT_TASKS
+
+    def varied(self, samples: Samples) -> list[Samples]:
+        """The samples with their padding, once for each of the `variations`."""
+        x = pad(samples.x, self.pad_to)
+        check_samples(f"{self.variations} tasks", [self.variations * len(x), *x.shape[1:]])
+        return [replace(samples, x=self._variation(x, number)) for number in range(self.variations)]
+
+    def corrupted(self, samples: Samples, task: int, classes: int, is_test: bool) -> Samples:
+        """The labels must count from 0 within the task. Those of a test set stay true."""
+        chain = self.chains.get(task, [])
+        if is_test:
+            chain = [step for step in chain if self.corrupt_test and step.name != "label_noise"]
+        return corrupt(samples, chain, derive_seed(self.seed, "corruption", task), classes)
+
+    def _variation(self, x: Any, number: int) -> Any:
+        if self.kind == "permuted":
+            pixels = x.shape[2:].numel() if x.ndim == 4 else x.shape[-1]
+            order = torch.randperm(pixels, generator=generator(self.seed, "permutation", number))
+            return PermutedRows(x, (order if number else torch.arange(pixels))[None])
+        require(self.kind == "split" or x.ndim == 4, "a rotated stream needs images")
+        angle = 180 * number / self.variations
+        turned = (rotate(chunk, angle, InterpolationMode.BILINEAR) for chunk in storage.chunks(x))
+        return storage.collect(turned, len(x)) if number else x

@@ -1,0 +1,43 @@
+"""The data sets that `data.source` takes by name."""
+
+import socket
+
+import numpy as np
+import torch
+
+from cl_replay.data import storage
+from cl_replay.data.readers.reading import Part, Raw, Reading
+from cl_replay.data.summary import Summary
+from cl_replay.errors import UsageError
+
+NAMES = ("digits", "CIFAR100", "CIFAR10", "MNIST", "FashionMNIST")
+DOWNLOAD_PATIENCE_SECONDS = 60
+
+
+def known_name(source: str) -> str | None:
+    """`cifar-100` and `fashion_mnist` are names too. To mean a folder called `mnist`, write `./mnist`."""
+    return {name.lower(): name for name in NAMES}.get(source.lower().replace("-", "").replace("_", ""))
+
+
+def read_named(reading: Reading, summary: Summary) -> Raw:
+    if (name := str(known_name(reading.source))) == "digits":
+        from sklearn.datasets import load_digits
+
+        digits = load_digits()
+        return Raw([Part(name, np.round(digits.images * 255 / 16).astype(np.uint8), digits.target)])
+    from torchvision import datasets
+
+    parts, patience = [], socket.getdefaulttimeout()
+    socket.setdefaulttimeout(DOWNLOAD_PATIENCE_SECONDS)  # torchvision would wait for ever.
+    try:
+        for split in ("train", "test"):
+            dataset = getattr(datasets, name)(storage.data_folder(), train=split == "train", download=True)
+            parts.append(Part(split, *(torch.as_tensor(each).numpy() for each in (dataset.data, dataset.targets))))
+    except Exception as error:
+        raise UsageError(
+            f"cannot download or read {reading.source} in {storage.data_folder()} ({error}). "
+            "Set CL_REPLAY_DATA to a folder that has it, or give an .npz file as data.source"
+        ) from error
+    finally:
+        socket.setdefaulttimeout(patience)
+    return Raw(parts, dict(enumerate(dataset.classes)))

@@ -1,0 +1,33 @@
+"""Temperature scaling, from "On Calibration of Modern Neural Networks", for scores that are not logits."""
+
+import math
+
+import torch
+from scipy.optimize import minimize_scalar
+from torch import Tensor
+from torch.nn.functional import cross_entropy, one_hot
+
+from cl_replay.replay.parts.access import Outputs, Tensors, View
+from cl_replay.replay.readouts.base import Readout
+
+LEVERAGE = "leverage"
+"""A readout may fit this too: the share of a training sample's scores that comes from the sample's own label."""
+
+
+def fit_factor(readout: Readout, fitted: Tensors, view: View) -> Tensor:
+    """What to multiply the scores by, so that their softmax has the least cross-entropy on the view's samples."""
+
+    def scores_of(batch: Outputs) -> Tensor:
+        scores, leverage = readout.scores(batch.features, batch.unmasked, fitted), fitted.get(LEVERAGE, 0)
+        as_if_unseen = (scores - leverage * one_hot(batch.y, scores.shape[1])) / (1 - leverage)
+        return view.network.mask(as_if_unseen, batch.tasks)
+
+    scores, labels = view.collect(scores_of).double(), torch.cat([batch.y.cpu() for batch in view.batches()])
+    # One imagined mistake, by the usual margin, keeps the factor finite where all samples are right.
+    margin = scores.topk(min(2, scores.shape[1])).values.diff().nanmedian().abs().nan_to_num(1, 1).clamp_min(1e-12)
+
+    def loss(log_factor: float) -> float:
+        losses = cross_entropy(math.exp(log_factor) / margin * scores, labels, reduction="none")
+        return float(losses.nan_to_num(0, 0).sum()) + math.exp(log_factor)
+
+    return (math.exp(minimize_scalar(loss, bounds=(-6, 4), method="bounded").x) / margin).float()
