@@ -28,6 +28,7 @@ from cl_replay.data import TaskStream
 from cl_replay.linear import GivenTruths, Orthonormal, Problem
 from cl_replay.models import Backbone
 from cl_replay.replay import PerClass, Recipe, ReviewRecipe
+from cl_replay.replay.readouts.base import FACTOR
 from cl_replay.training import Classifier
 
 ROOT = Path(__file__).parent.parent
@@ -90,6 +91,13 @@ def weights(model):
 def same_weights(first, second):
     first, second = (x if isinstance(x, dict) else x.state_dict() for x in (first, second))
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def uncalibrated(model):
+    """So that a readout's scores can be compared with another library's."""
+    for fitted in model.method.fitted.values():
+        fitted.pop(FACTOR, None)
+    return model
 
 
 def cli(*arguments):

@@ -196,7 +196,6 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
         recipe, loader, optimizer = self.review, host.dataloader, self._review_optimizer
         by_name = dict(host.model.named_parameters())
         trained = [each for each in by_name.values() if each.requires_grad]
-        optimizer.grow(by_name, lambda kind: [])  # Avalanche may have added outputs since the last review.
         optimizer.start("review", recipe, [{"params": trained}], by_name, len(loader), fuse=False)
         host.optimizer = optimizer.optimizer
         norms = torch.nn.ModuleList(layer for layer in host.model.modules() if isinstance(layer, _BatchNorm))

@@ -6,7 +6,7 @@ from typing import Any
 
 from cl_replay.errors import UsageError, require
 from cl_replay.reporting.wandb_log import PROJECT, STEP
-from cl_replay.results.metric_table import NAMED_METRICS, own_metrics, stored_metrics
+from cl_replay.results.metric_table import NAMED_METRICS, NEXT, own_metrics, stored_metrics
 
 LOGGED_BY_PARTS = r"^train/(?!(loss|epoch_loss|lr)$).+"
 
@@ -51,7 +51,7 @@ def build_workspace(
         measure = "error" if linear else measure
         # A class's name begins with a capital. Which way a metric runs does not show in a panel.
         asked = {name: True for name in metrics if name in NAMED_METRICS or name[:1].isupper()}
-        known = stored_metrics(measure, scenario, anytime, asked)
+        known = [metric for metric in stored_metrics(measure, scenario, anytime, asked) if metric != NEXT]
     else:
         require(not linear, "--linear has its own measure: leave out --measure")
         known = own_metrics(measure, True)

@@ -36,6 +36,7 @@ from cl_replay.replay.plan import Strategy
 from cl_replay.replay.readouts import Head, Readout
 from cl_replay.replay.readouts.sums import FromSums
 from cl_replay.replay.recipe import Recipe, ReviewRecipe
+from cl_replay.replay.recipe.stage_optimizer import IdleHeads
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
 from cl_replay.replay.similarity.probe import evaluating
@@ -49,7 +50,6 @@ from cl_replay.training.classification.dropped_writes import StrayWeights
 from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, means
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.further_metrics import further_metrics
-from cl_replay.training.classification.idle_heads import IdleHeads
 from cl_replay.training.classification.method import Method
 from cl_replay.training.classification.precision import check_bfloat16
 from cl_replay.training.classification.probe import ClassifierProbe

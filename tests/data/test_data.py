@@ -83,6 +83,7 @@ def test_a_benchmark_with_one_test_set_for_all_experiences(npz):
     assert sorted(stream.layout.outputs[1]) == list(range(6))
 
 
+@pytest.mark.counts_flops
 def test_only_training_batches_are_augmented_and_all_is_normalised_and_corrupted_once(npz):
     stream = tiny_stream(npz, augment=True, corruptions={0: ["rotation"]})
     seen, batches = [], []

@@ -84,7 +84,7 @@ def test_lazy_images_give_the_run_that_decoded_ones_give(model, data):
 
 def test_transforms_act_on_the_full_size_picture():
     def size_of(x):
-        return torch.tensor([*x.shape[1:], 0], dtype=torch.uint8).store.view(3, 1, 1).expand(3, 8, 8)
+        return torch.tensor([*x.shape[1:], 0], dtype=torch.uint8).view(3, 1, 1).expand(3, 8, 8)
 
     stream = load(photos(), **LAZY | {"augment": size_of}, class_order=["c0", "c1"])
     files, rows = sorted(Path("photos/train/c0").iterdir()), torch.arange(8)

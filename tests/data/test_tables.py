@@ -62,7 +62,11 @@ def test_an_extension_learns_a_new_category_and_a_number_that_was_constant():
         rows = [{"plan": plans[n % 2], "amount": amounts[n // 2 % 2], "n": n % 7} for n in range(200)]
         return write_rows(name, [row | {"y": f"{n % 2}-{row['amount'] > 5}"} for n, row in enumerate(rows)])
 
-    flags = "--model.learning.lr=0.01", "--model.learning.keep_optimizer_state=true", "--model.update=WeightAverage"
+    flags = (
+        "--model.learning.epochs=60",
+        "--model.learning.keep_optimizer_state=true",
+        "--model.update=WeightAverage",
+    )
     cli(
         "fit",
         "--config=table",

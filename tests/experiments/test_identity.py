@@ -89,7 +89,13 @@ def test_a_sweep_follows_the_content_of_its_data_and_code(study, write_mine, cap
 @pytest.mark.parametrize("unrecorded", [(), ("content", "source_fingerprint")])
 def test_an_earlier_releases_run_counts_if_it_used_no_own_code_and_the_same_data(study, capsys, unrecorded):
     Path(study).write_text(
-        Path(study).read_text().replace("set: {", "set: {model.backbone: MLP, model.reestimate_batch_norm: false, ")
+        Path(study)
+        .read_text()
+        .replace(
+            "set: {",
+            "set: {model.backbone: MLP, model.reestimate_batch_norm: false, "
+            "data.standardize: all, data.holdout: rows, ",
+        )
     )
     cli("sweep", study, "--seeds=0")
     for folder in list(Path("runs/study").glob("*-seed0-*")):

@@ -37,7 +37,7 @@ def test_the_processes_of_a_job_divide_its_memory(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_CPU", "100")
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", "4")
     assert memory_budget() == 100 * 2**20
-    with shared_by(2):
+    with shared_by(SimpleNamespace(num_devices=2)):
         assert memory_budget() == 50 * 2**20
 
 

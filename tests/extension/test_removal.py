@@ -63,7 +63,8 @@ def test_an_id_removes_all_of_its_rows_and_no_other(capsys):
 
 
 @pytest.mark.parametrize("lazy", [False, True])
-def test_images_are_removed_by_their_content(npz, config, lazy):
+def test_images_are_removed_by_their_content(npz, config, lazy, monkeypatch):
+    monkeypatch.setenv("CL_REPLAY_WORKERS", "0")
     write_tree("photos", delivery(npz, [0, 1]), "_train")
     flags = ["--data.source=photos", "--data.num_tasks=1", "--model.buffer=Everything", f"--data.lazy={lazy}"]
     cli(

@@ -25,7 +25,7 @@ from support import (
 )
 from torchmetrics.classification import MulticlassCalibrationError
 
-from cl_replay import replay
+from cl_replay import Concurrent, replay
 from cl_replay.errors import UsageError
 from cl_replay.inference.verdict import Verdict
 from cl_replay.models import MLP
@@ -209,7 +209,7 @@ def test_the_page_on_tables_goes_from_two_files_to_a_verdict_and_an_export(capsy
 
     forwards = ["test", "--ckpt_path=runs/february/last.ckpt", "--versus=runs/january/last.ckpt", "--max_loss=50"]
     cli(*forwards, "--input=february.csv")
-    assert "168 rows are left out" in capsys.readouterr().err
+    assert "only the new model was trained on them" in capsys.readouterr().err
     Path("january.csv").unlink()
     with pytest.raises(SystemExit, match="3"):
         cli(*forwards)
@@ -234,6 +234,6 @@ def test_a_readouts_probabilities_are_calibrated(readout):
     x = (2 * np.eye(6)[y] + rng.normal(size=(3000, 6))).astype(np.float32)
     stream = saved({"x": x, "y": y}, num_tasks=1, scenario="class", class_order=list(range(6)), standardize="none")
     settings = {"backbone": MLP([]), "freeze_backbone": True, "buffer": replay.PerClass(400), "readout": readout}
-    model = fit(tiny_model(learning={"epochs": 1, "batch_size": 512}, **settings), stream)
+    model = fit(tiny_model(Concurrent(), {"epochs": 1, "batch_size": 512}, **settings), stream)
     x, _ = stream.test[0]
     assert (model(x).softmax(1) - (2 * x).softmax(1)).abs().mean() < 0.025

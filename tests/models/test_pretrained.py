@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 from sklearn import linear_model, neighbors
-from support import TinyNet, cli, fit, on, run_python, same_weights, tiny_model, tiny_stream
+from support import TinyNet, cli, fit, on, run_python, same_weights, tiny_model, tiny_stream, uncalibrated
 from torch import nn
 from torchvision.models import ResNet18_Weights
 
@@ -34,7 +34,9 @@ def frozen_run(npz, readout, **stream):
 def test_class_means_and_ridge_end_at_scikit_learns_joint_fit(npz, order):
     readouts = [Ridge(0.7), ClassMeans(), Ridge(3.0, random_features=40)]
     model, stream, features, y = frozen_run(npz, readouts, class_order=order)
-    plain, means, random = (model(stream.train.x, readout=name).detach() for name in model.readout_names)
+    plain, means, random = (
+        uncalibrated(model)(stream.train.x, readout=name).detach() for name in model.readout_names
+    )
     projection = model.method.fitted[model.readout_names[2]]["projection"].numpy()
     for scores, x, strength in ((plain, features, 0.7), (random, np.maximum(features @ projection, 0), 3.0)):
         assert np.allclose(scores, linear_model.Ridge(strength).fit(x, np.eye(6)[y]).predict(x), atol=1e-4)
@@ -70,6 +72,7 @@ class Counted(TinyNet):
         return net
 
 
+@pytest.mark.counts_flops
 def test_a_frozen_backbone_sees_each_sample_once_over_all_runs(npz, monkeypatch):
     def run(seed=0, **stream):
         monkeypatch.setattr(Counted, "rows", [])

@@ -49,7 +49,10 @@ def test_resnet7s_size_by_hand():
 
 def test_our_preset_has_pycils_tasks_and_memory():
     (ours, stream), (theirs, published) = preset("cifar100-b0"), preset("pycil-wa")
-    assert (stream.class_order, stream.classes_per_task) == (published.class_order, published.classes_per_task)
+    assert (stream.split.class_order, stream.split.classes_per_task) == (
+        published.split.class_order,
+        published.split.classes_per_task,
+    )
     assert (stream.scenario, vars(ours.buffer)) == ("class", vars(theirs.buffer))
 
 
@@ -58,7 +61,11 @@ def test_the_presets_have_pycils_class_order_and_b50_is_one_flag_away(name):
     order = yaml.safe_load((ROOT / "configs" / f"{name}.yaml").read_text())["data"]["class_order"]
     assert order == np.random.RandomState(1993).permutation(100).tolist() and order[:3] == [68, 56, 78]
     model, stream = preset(name, "--config=pycil-b50")
-    assert (stream.classes_per_task[:2], model.buffer.per_class, model.first_task.epochs) == ([50, 10], 20, 200)
+    assert (stream.split.classes_per_task[:2], model.buffer.per_class, model.first_task.epochs) == (
+        [50, 10],
+        20,
+        200,
+    )
 
 
 @pytest.mark.parametrize("name", ["icarl", "wa"])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from pretend_gpu import Gpu
 from sklearn.linear_model import RidgeClassifier
-from support import fit, tiny_model
+from support import fit, tiny_model, uncalibrated
 
 from cl_replay import Finetune
 from cl_replay.data import TaskStream
@@ -48,7 +48,9 @@ def assert_is_scikit_learns(model, deliveries=1):
     if (projection := model.method.fitted["Ridge"].get("projection")) is not None:
         features = (features @ projection.double()).relu()
     theirs = RidgeClassifier(5.0, class_weight="balanced").fit(features, y).decision_function(features)
-    assert np.allclose(2 * model(torch.from_numpy(x)) - 1, theirs, atol=1e-4)  # Its targets are -1 and 1.
+    assert np.allclose(
+        2 * uncalibrated(model)(torch.from_numpy(x)) - 1, theirs, atol=1e-4
+    )  # Its targets are -1 and 1.
 
 
 @pytest.mark.parametrize("counts", [[70, 9, 30, 3], [20, 20, 5, 5], [8, 8, 8, 8]])
@@ -84,7 +86,7 @@ def test_a_plain_run_keeps_enough_to_be_balanced_later(counts):
     assert_is_scikit_learns(model, 2)
 
 
-def test_the_chosen_strength_is_the_best_by_weighted_cross_validation_times_the_largest_weight():
+def test_the_chosen_strength_is_the_best_by_weighted_cross_validation_times_the_mean_squared_weight():
     model = start(Ridge(class_weight="balanced"), [60, 60, 6]).eval()
     x, y = (np.load("0.npz")[key] for key in ("x_train", "y_train"))
     x, weights = model.network.features(torch.from_numpy(x)).double().numpy(), np.where(y == 2, 7, 0.7)
@@ -94,7 +96,7 @@ def test_the_chosen_strength_is_the_best_by_weighted_cross_validation_times_the_
         hat = x @ np.linalg.solve(x.T @ x + strength * np.eye(12), x.T)
         return np.square(targets - hat @ targets).sum() / (len(y) - 1 - hat.trace()) ** 2
 
-    best = float(model.method.fitted["Ridge"]["strength"]) / 7
+    best = float(model.method.fitted["Ridge"]["strength"]) / np.square(weights).mean()
     assert error(best) < min(error(best * 10**step) for step in (-1, -0.25, 0.25, 1))
 
 
@@ -117,7 +119,9 @@ def test_the_default_is_ridge_on_equal_classes_that_share_their_scatter(counts):
     means = np.stack([features[y == label].mean(0) for label in range(3)])
     within, between = features - means[y], means - means.mean(0)
     weights = np.linalg.solve(within.T @ within + 20 * between.T @ between + 5 * np.eye(12), 20 * between.T)
-    assert np.allclose(model(torch.from_numpy(x)), (features - means.mean(0)) @ weights + 1 / 3, atol=1e-4)
+    assert np.allclose(
+        uncalibrated(model)(torch.from_numpy(x)), (features - means.mean(0)) @ weights + 1 / 3, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("kind", ["cuda", "mps"])

@@ -40,7 +40,10 @@ def test_unequal_tasks_with_their_task_il_and_pooled_accuracy_and_bytes(npz):
 
 @pytest.mark.parametrize(
     ("settings", "message"),
-    [({"classes_per_task": [4, 3], "num_tasks": 2}, "needs 7 classes"), ({"classes_per_task": [2, 2]}, "lists 2")],
+    [
+        ({"classes_per_task": [4, 3], "num_tasks": 2}, "need 7 classes"),
+        ({"classes_per_task": [2, 2]}, "data.num_tasks"),
+    ],
 )
 def test_task_sizes_that_do_not_fit_are_refused(npz, settings, message):
     with pytest.raises(UsageError, match=message):

@@ -3,7 +3,6 @@ import json
 import re
 import shutil
 import subprocess
-from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from cl_replay import Concurrent, Sequential
 from cl_replay.data import RegressionStream
 from cl_replay.experiments.estimates import Estimate, holm, seeds_needed
 from cl_replay.replay import TaskBalanced
-from cl_replay.results.metric_table import METRICS
 from cl_replay.training import Regressor, RunFolder
 
 HOSTILE = "=1+1 <script>x</script> a|b $\\bad{_&%#}$"
@@ -163,14 +161,16 @@ def test_a_setting_that_only_some_runs_of_own_code_have_sets_them_apart(capsys):
     assert seeds == {"Concurrent, decay=None": "1", "Concurrent, decay=3": "4"}
 
 
-def test_the_first_metric_is_the_score_even_where_acc_is_null(capsys, monkeypatch):
+def test_the_first_metric_is_the_score_even_where_acc_is_null(capsys):
     def change(variant, seed, results):
-        results |= {"acc_next": results["acc"], "acc": None, "bwt": None, "matrix": [[0.8, None], [None, None]]}
+        results |= {
+            "acc_next": results["acc"],
+            "looks_forward": True,
+            "acc": None,
+            "bwt": None,
+            "matrix": [[0.8, None], [None, None]],
+        }
 
-    def metrics_of(runs):
-        return [replace(METRICS["accuracy"][0], key="acc_next", label="next ACC"), *METRICS["accuracy"]]
-
-    monkeypatch.setattr("cl_replay.experiments.statistics.metrics_of", metrics_of)
     write_sweep({"base": BASE, "other": OTHER}, change)
     out = report(capsys, "--format=markdown", "--bold")
     assert "| variant | seeds | next ACC | Δ next ACC | seconds |" in out and "+0.76 [-0.20, +1.72]" in out

@@ -1,9 +1,6 @@
 """Temperature scaling, from "On Calibration of Modern Neural Networks", for scores that are not logits."""
 
-import math
-
 import torch
-from scipy.optimize import minimize_scalar
 from torch import Tensor
 from torch.nn.functional import cross_entropy, one_hot
 
@@ -26,8 +23,7 @@ def fit_factor(readout: Readout, fitted: Tensors, view: View) -> Tensor:
     # One imagined mistake, by the usual margin, keeps the factor finite where all samples are right.
     margin = scores.topk(min(2, scores.shape[1])).values.diff().nanmedian().abs().nan_to_num(1, 1).clamp_min(1e-12)
 
-    def loss(log_factor: float) -> float:
-        losses = cross_entropy(math.exp(log_factor) / margin * scores, labels, reduction="none")
-        return float(losses.nan_to_num(0, 0).sum()) + math.exp(log_factor)
+    def loss(factor: Tensor) -> Tensor:
+        return cross_entropy(factor * scores, labels, reduction="none").nan_to_num(0, 0).sum() + factor * margin
 
-    return (math.exp(minimize_scalar(loss, bounds=(-6, 4), method="bounded").x) / margin).float()
+    return min(torch.logspace(-2, 2, 100) / margin, key=loss).float()
