@@ -48,6 +48,8 @@ FORMS = {
     "quoted.csv": lambda: text(quoting=csv.QUOTE_ALL).encode(),
     "bars.txt": lambda: text("|").encode(),
     "title.csv": lambda: f"Customers of January\n\n{text()}Total,,5,,,\n".encode(),
+    "fenced.csv": lambda: f"```csv\n{text()}```\n".encode(),
+    "remarks.csv": lambda: frame().with_columns(remarks=pl.lit("checked")).write_csv().encode(),
     "sep.csv": lambda: f"sep=;\n{text(';')}".encode(),
     "gaps.csv": lambda: ("\n" + text().replace("\n", "\n\n,,,,,\n  \n")).encode(),
     "spaces.csv": lambda: text().replace(",", ", ").encode(),

@@ -7,8 +7,8 @@ The *encoding* is plain data. `inputs` has an entry for each value of the vector
 - `[column, "is", category]` is 1 for that category.
 
 A task only appends inputs, and all earlier rows have 0 in those. So stored samples stay valid. `widths` says how
-many inputs there were at each task, `kinds` which columns are read, and `constants` which numbers
-have not varied yet.
+many inputs there were at each task, `kinds` which columns are read, and `constants` the value of each
+column that did not vary at first, which gets no input.
 """
 
 import copy
@@ -152,8 +152,14 @@ class Features:
             counts = groups.agg(pl.len(), is_shared=pl.col("owner").min() < pl.col("owner").max()).cast(
                 {"value": pl.String}
             )
-            taken = {*known, *respellings(dict(counts.select("value", "len").rows()), known)}
-            new = counts.filter("is_shared", ~pl.col("value").is_in(list(taken))).sort(
+            if not known and counts["is_shared"].to_list() == [True] and name not in encoding["constants"]:
+                encoding["constants"][name] = counts["value"][0]
+            taken = {
+                *known,
+                encoding["constants"].get(name),
+                *respellings(dict(counts.select("value", "len").rows()), known),
+            }
+            new = counts.filter("is_shared", ~pl.col("value").is_in(list(taken - {None}))).sort(
                 -pl.col("len").cast(int), "value"
             )
             chosen = new["value"][: min(NEW_CATEGORIES, MOST_CATEGORIES - len(known))]
@@ -172,6 +178,8 @@ class Features:
         """Likewise, with the other spellings of categories that these rows have."""
         codes = self._categories(encoding)
         for name, code in codes.items():
+            if name in encoding["constants"]:
+                code[encoding["constants"][name]] = -1
             new = dict.fromkeys(set(self.values[name]) - code.keys(), 1)
             code |= {value: code[usual] for value, usual in respellings(new, code).items()}
         return codes

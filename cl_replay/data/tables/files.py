@@ -148,7 +148,7 @@ def _is_no_row(frame: pl.DataFrame, path: Path, summary: Summary) -> pl.Series:
     """Blank lines, rules, comments, a repeated header, and a total at the end."""
     texts = frame.select(cs.string())
     is_blank = frame.select(
-        pl.all_horizontal((~cs.string()).is_null(), cs.string().fill_null("").str.contains(r"^[-=_\s]*$"))
+        pl.all_horizontal((~cs.string()).is_null(), cs.string().fill_null("").str.contains(r"^[-=_`\s]*$"))
     )
     found = is_blank.to_series()
     if texts.width == frame.width > 1:
