@@ -239,10 +239,19 @@ def loop_state(state: Stored) -> Stored:
     if state["format"] == 1:
         state = {**state, "task": len(state["samples"]), "initial_weights": {}, "class_numbers": {}}
     may_repeat = len(state["plans"]) > state["task"]
-    return {"method": None, "matrices": None, "other_scores": {}, "may_repeat": may_repeat, **state}
+    state = {"method": None, "matrices": None, "other_scores": {}, "may_repeat": may_repeat, **state}
+    for part in ("matrices", "other_scores"):  # Up to format 3, a scorecard's name began with its number of tasks.
+        state[part] = state[part] and {re.sub(r"^\[\d+, ", "[", name): x for name, x in state[part].items()}
+    return {"records": [], "random_sets": [], **state}
 
 
 def trainer_state(state: Stored) -> Stored:
-    """The `state.pt` of `fit_tasks` and `train_tasks`, whose digests of code were once made from bytecode."""
-    call = {name: "unknown" if str(x).startswith("code-") else x for name, x in state["call"].items()}
-    return state | {"call": call}
+    """The `state.pt` of `fit_tasks` and `train_tasks`. Format 1 recorded fewer settings, and other digests."""
+    if state["format"] > 1:
+        return state
+    call = {name: x for name, x in state["call"].items() if name != "model.own"}
+    # In `train_tasks`, all stages had one seed and one folder, and the loss was the trainer's mean over batches.
+    extra = state["extra"] | {"shares_seed": True, "has_batch_means": "samples_trained" in state["extra"]}
+    for part in ("matrices", "other_scores"):  # The scorecard's name held its settings.
+        state["loop"][part] = {re.sub(r"\{.*\}", "{}", name): x for name, x in state["loop"][part].items()}
+    return state | {"call": call, "extra": extra, "digests": {}, "is_partial": True, "is_complete": False}

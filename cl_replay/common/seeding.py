@@ -1,8 +1,11 @@
 """Every random draw has its own seed, so no draw depends on what ran before it."""
 
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
 
 from cl_replay.common.hashing import short_hash
@@ -27,6 +30,36 @@ def seeded(seed: int, purpose: str, *position: int) -> Iterator[None]:
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, purpose, *position))
         yield
+
+
+def generator_states() -> list[Any]:
+    """Of the global generators of Python, NumPy, torch and any GPUs, as plain data."""
+    kind, keys, *rest = np.random.get_state()
+    gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [random.getstate(), [kind, np.asarray(keys).tolist(), *rest], torch.get_rng_state(), gpus]
+
+
+def set_generator_states(states: list[Any]) -> None:
+    python, numpy, cpu, gpus = states
+    random.setstate(python)
+    np.random.set_state(tuple(numpy))
+    torch.set_rng_state(cpu)
+    torch.cuda.set_rng_state_all(gpus[: torch.cuda.device_count()])
+
+
+@contextmanager
+def isolated(seed: int) -> Iterator[None]:
+    """As `seeded`, for users' code that may draw from any of the global generators."""
+    before = generator_states()
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    try:
+        yield
+    finally:
+        set_generator_states(before)
 
 
 class GlobalGenerators:

@@ -138,7 +138,7 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
             whole = torch.tensor(self._tasks[task].labels)
             return whole[self.learner.positions(task, len(whole))]
 
-        self._store_task(labels(len(self.plans) - 1), self._probe(host), labels)
+        self.learner.store(labels(len(self.plans) - 1), self._probe(host), labels)
 
     def _data(self, task: int, transforms: str) -> Any:
         dataset: Any = ConcatDataset(self._tasks[task].pieces[transforms])

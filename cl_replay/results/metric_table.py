@@ -170,7 +170,14 @@ def own_metrics(measure: str, higher_is_better: bool) -> list[Metric]:
     ]
 
 
-def watched_metrics(name: str, score: Metric) -> list[Metric]:
+def _further_measure(name: str, higher_is_better: bool) -> list[Metric]:
+    """Of a `Scorecard` with several measures: the final mean of one that is not the first, and its forgetting."""
+    score, lost, *_ = own_metrics(name, higher_is_better)
+    lost = replace(lost, key=f"{name}_forgetting", label=f"forgetting of {name}", headline=False)
+    return [replace(each, matrix=f"matrix_{name}", in_percent=name == "accuracy") for each in (score, lost)]
+
+
+def watched_metrics(name: str, score: Metric, field: str) -> list[Metric]:
     """For a set that is never trained on: its latest score, and that minus its score before the first task."""
 
     def now(matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
@@ -182,7 +189,7 @@ def watched_metrics(name: str, score: Metric) -> list[Metric]:
         return now(matrix, watched) - now(matrix[:0], watched)
 
     key, label = f"{score.key}_{name}", f"{name} {score.label}"
-    metric = partial(Metric, also_takes="watched", sign=score.sign, in_percent=score.in_percent)
+    metric = partial(Metric, also_takes=field, sign=score.sign, in_percent=score.in_percent)
     return [metric(key, label, now, headline=True), metric(f"{key}_change", f"change of {label}", change)]
 
 
@@ -266,8 +273,14 @@ def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
                 metrics.sort(key=NEXT.__ne__)
             elif not has_next:
                 metrics = [metric for metric in metrics if metric != NEXT]
-    watched = dict.fromkeys(name for run in runs for name in run.get("watched", ()))
-    return metrics + [metric for name in watched for metric in watched_metrics(name, metrics[0])]
+    scores = {"watched": metrics[0]}
+    for name, is_higher in {name: x for run in runs for name, x in run.get("further_measures", {}).items()}.items():
+        metrics += (further := _further_measure(name, is_higher))
+        scores[f"watched_{name}"] = further[0]
+    for field, score in scores.items():
+        for name in dict.fromkeys(name for run in runs for name in run.get(field, ())):
+            metrics += watched_metrics(name, score, field)
+    return metrics
 
 
 def stored_metrics(

@@ -1,14 +1,30 @@
-"""Finding objects that bring the state of one `Trainer.fit` into the next."""
+"""What passes from one `Trainer.fit` to the next: the weights must, and the state of other objects must not."""
 
 import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from cl_replay.errors import require
 
 _first_seen = WeakIdKeyDictionary()
+
+
+class KeepWeights(Callback):
+    """Layers that the module builds anew in `setup` or `configure_model` get the weights that they had."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self.before = module.state_dict(keep_vars=True)
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        for name, now in module.state_dict(keep_vars=True).items():
+            before = self.before.get(name, now)
+            if before is not now and isinstance(now, Tensor) and before.shape == now.shape:
+                now.data.copy_(before)
+
+    on_test_start = on_fit_start
 
 
 class RefuseCarriedState(Callback):

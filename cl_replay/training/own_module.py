@@ -2,8 +2,6 @@
 
 import inspect
 import os
-import time
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,27 +9,30 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities import move_data_to_device
+from lightning.pytorch.callbacks import Checkpoint, LearningRateMonitor, ModelSummary, ProgressBar
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
-from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, RandomSampler
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, RandomSampler
 
 from cl_replay.common.devices import device_name
 from cl_replay.errors import DivergedError, UsageError, require, require_choice
-from cl_replay.replay.loop.input_checks import require_samples
+from cl_replay.replay.loop.processes import of_first_process
 from cl_replay.replay.loop.replay_loop import ReplayLoop
-from cl_replay.replay.loop.saved_run import SavedRun, data_digest
-from cl_replay.replay.loop.scorecard import Scorecard
+from cl_replay.replay.loop.scorecard import Scorecard, result_name
 from cl_replay.replay.loop.stage import Stage
-from cl_replay.replay.similarity.probe import evaluating
+from cl_replay.replay.loop.task_sequence import Directions, Keys, TaskSequence, code_digest
 from cl_replay.settings.content import content_of
 from cl_replay.settings.description import describe
-from cl_replay.training.carried_state import RefuseCarriedState
+from cl_replay.training.carried_state import KeepWeights, RefuseCarriedState
 from cl_replay.training.trainer import lightning_internals
 from cl_replay.training.trainer.setup import silence_stray_warnings
 
 IsRight = Callable[[Any, Any], Any]
-DECISIVE_FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches")
-CHANGED = "After a resume, a stage had another trainer or optimizer than the settings record."
+DECISIVE_FLAGS = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "overfit_batches")
+HARMLESS = Checkpoint | LearningRateMonitor | ModelSummary | ProgressBar
+"""Callbacks that cannot change a result."""
 ONE_BOOL = "is_right must give one bool for each sample"
 REFUSED_OPTIONS = {
     "sampler": "fit_tasks shuffles each stage itself: loop over ReplayLoop.stages to use your own loader",
@@ -71,6 +72,9 @@ def fit_tasks(
     is_right: IsRight = highest_logit_is_label,
     validation_sets: Sequence[Any] | None = None,
     settings: Mapping[str, Any] | None = None,
+    *,
+    measure: Keys = "accuracy",
+    higher_is_better: Directions = None,
     **loader_options: Any,
 ) -> Scorecard:
     """Trains `module` in place, with one `Trainer.fit` for each stage, and measures it after each task.
@@ -78,93 +82,162 @@ def fit_tasks(
     Args:
         module: Its `configure_optimizers` is called anew for each stage.
         replay: The strategy, the buffer and the seed.
-        train_sets: A data set for each task.
-        test_sets: Likewise.
+        train_sets: A data set for each task. That of a task which the folder has finished may be None.
+        test_sets: A data set for each task.
         trainer: Makes a new trainer for a stage, with new callbacks and plugins. Give all the same logger, which
             gets the matrix and the metrics.
-        folder: Where to write `results.json`, and until the end the state from which the same call goes on.
-        batch_size: With an online buffer, of the new samples in a step.
+        folder: For `results.json` and the state. A call goes on from it, after a kill or with further tasks.
+        batch_size: In each process. With an online buffer, of the new samples in a step.
         is_right: Of the module and a test batch, gives a bool for each sample.
         validation_sets: For the module's `validation_step`, which gets those of the stage's tasks.
         settings: Recorded beside the module's `hparams`, to tell runs apart.
+        measure: `accuracy`, a key that the module's `test_step` logs, or a list of them.
+        higher_is_better: For a measure whose name does not say it, or a dict for several.
         loader_options: For each `DataLoader`, such as `num_workers`.
     """
-    _check_arguments(module, replay, trainer)
-    for name, sets in (("train_sets", train_sets), ("test_sets", test_sets), ("validation_sets", validation_sets)):
-        is_list = isinstance(sets, list | tuple) and len(sets) == len(train_sets)
-        require(is_list or sets is validation_sets is None, f"{name} must list a data set for each task")
-        for task, each in enumerate(sets or ()):
-            require_samples(each, f"{name}[{task}]")
+    sets = {"train_sets": train_sets, "test_sets": test_sets} | (
+        {"validation_sets": validation_sets} if validation_sets else {}
+    )
+    sequence = _Sequence(replay, sets, {}, folder, measure)
+    _check_arguments(module, replay, trainer, bool(sequence.state))
     _check_loader_options(loader_options, replay)
     require(batch_size > 0, f"batch_size must be above 0, not {batch_size}")
-    replay.expect(len(train_sets))
-    recorded = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **(settings or {})}
-    recorded |= {"training_samples": sum(map(len, train_sets)), "test_samples": sum(map(len, test_sets))}
-    recorded |= {"drop_last": bool(loader_options.get("drop_last"))}
-    code = content_of(type(module), "model.own")
-    saved = SavedRun(
-        folder, replay, module, recorded | code | {"data": folder and data_digest([*train_sets, *test_sets])}
+    require(
+        sequence.keys == ["accuracy"] or is_overridden("test_step", module),
+        "measure takes the keys that the module's test_step logs, and it has no test_step",
     )
-    resumed = saved.restore(train_sets)
-    own = dict(recorded)
-    card = saved.scorecard(len(train_sets), settings={"own": own}, test_sizes=[len(test) for test in test_sets])
-    own |= resumed.get("recipes", {})
-    card.content |= code
-    card.facts |= {"train_seconds": resumed.get("train_seconds", 0.0)}
-    card.notes += resumed.get("notes", [])
     silence_stray_warnings()
+    sequence.start(module, trainer, is_right, validation_sets, loader_options | {"batch_size": batch_size})
+    own = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **(settings or {})}
+    own["drop_last"] = bool(loader_options.get("drop_last"))
+    given = {name: vars(module).get(name) for name in inspect.signature(type(module)).parameters}
+    call = own | {"code": code_digest(module, is_right, replay.transform, replay.collate), "arguments": given}
+    sizes = list(map(len, test_sets)) if result_name(sequence.keys[0]) == "accuracy" else []
+    sequence.own = own
+    return sequence.run(call, {}, higher_is_better, test_sizes=sizes)
 
-    def loader(data: Any, **options: Any) -> DataLoader:
-        given = {name: value for name, value in loader_options.items() if name not in ("drop_last", "shuffle")}
-        given["collate_fn"] = replay.collate
-        return DataLoader(data, **given | options)
 
-    def shuffled(stage: Stage) -> DataLoader:
-        rows = _NoLoneSample(_Shuffler(stage, generator=stage.generator), batch_size, recorded["drop_last"])
-        return loader(stage, batch_sampler=rows, generator=stage.generator)
+class _Sequence(TaskSequence):
+    model: LightningModule
+    latest: Any = None
 
-    def in_order(sets: Sequence[Any], tasks: list[int]) -> DataLoader:
-        data: Any = ConcatDataset([Stage({task: sets[task]}, False, replay.with_task) for task in tasks])
-        return loader(data, batch_size=batch_size, generator=torch.Generator())
+    def start(
+        self,
+        module: LightningModule,
+        make: Callable[[Stage], Trainer],
+        is_right: IsRight,
+        validation_sets: Any,
+        options: dict[str, Any],
+    ) -> None:
+        self.model, self.make, self.is_right, self.validation_sets = module, make, is_right, validation_sets
+        self.options = options | {"collate_fn": self.replay.collate, "shuffle": None}
+        self.recipes = self.extra.setdefault("recipes", {})
+        # A folder is taken up only with the trainers that it had.
+        for kind, recipe in self.recipes.items():
+            self._next_trainer(Stage({self.replay.first_task: self.test_sets[0]}, kind == "review"))
+            for name, now in describe(_flags(self.latest)).items():
+                before = recipe.get(name, now)
+                require(
+                    before == now,
+                    f"the folder holds a run whose {kind} {name} is {before}, not {now}: choose another",
+                )
 
-    latest = None
+    def _next_trainer(self, stage: Stage) -> None:
+        trainer: Any = self.make(stage)
+        require(
+            isinstance(trainer, Trainer) and not trainer.global_step, "trainer must make a new Trainer each time"
+        )
+        self.latest, before = trainer, self.latest
+        require(
+            trainer.world_size == 1 or self.latest.strategy.cluster_environment.creates_processes_externally,
+            "for several devices, start the script with torchrun or srun: otherwise set devices=1",
+        )
+        require(
+            trainer.world_size == 1 or not stage.online_pass, "an online buffer needs one process: set devices=1"
+        )
+        is_limited = trainer.max_epochs not in (None, -1) or trainer.max_steps != -1
+        require(is_limited, "each stage's trainer needs max_epochs or max_steps")
+        if before is not None:
+            lightning_internals.continue_logged_steps(trainer, before)
+        callbacks = self.latest.callbacks
+        if not stage.is_review:
+            self.callbacks = sorted(type(each).__name__ for each in callbacks if not isinstance(each, HARMLESS))
+        self.latest.callbacks = [KeepWeights(self.model), RefuseCarriedState(), *callbacks]
+        self.model.trainer = trainer
 
-    def save() -> None:
-        recipes = {kind: own[kind] for kind in own.keys() - recorded.keys()}
-        saved.save(recipes=describe(recipes), train_seconds=card.facts["train_seconds"], notes=card.notes)
+    def build(self) -> None:
+        self.model.setup("fit")
+        self.model.configure_model()
 
-    for task in range(len(card.matrix), len(train_sets)):
-        start = time.perf_counter()
-        for stage in replay.stages(train_sets[task]):
-            latest = _checked(trainer(stage), latest)
-            batches = _OnlinePass(stage, batch_size) if stage.online_pass else shuffled(stage)
-            _trained.add(module)
-            tasks = [each - replay.first_task for each in stage.tasks if each >= replay.first_task]
-            latest.fit(module, batches, in_order(validation_sets, tasks) if validation_sets and tasks else None)
-            kind = "review" if stage.is_review else "learning"
-            before = own.setdefault(kind, _recipe(latest))
-            if (
-                kind in resumed.get("recipes", {})
-                and before != describe(_recipe(latest))
-                and CHANGED not in card.notes
-            ):
-                warnings.warn(CHANGED, stacklevel=2)
-                card.notes.append(CHANGED)
-            card.facts["train_seconds"] += time.perf_counter() - start
-            save()
-            start = time.perf_counter()
-        device = latest.strategy.root_device if latest else module.device
-        card.facts |= {"device": device.type, "device_name": device_name(device)}
-        tests = [in_order(test_sets, [learned]) for learned in range(task + 1)]
-        values = card.add(_accuracies(module, tests, is_right, device))
-        save()
-        if latest:
-            for logger in latest.loggers:
-                logger.log_metrics(values, step=lightning_internals.logged_steps(latest))
-                logger.save()
-    if saved.path:
-        saved.path.unlink()
-    return card
+    def train(self, stage: Stage) -> None:
+        self._next_trainer(stage)
+        _trained.add(self.model)
+        first = self.replay.first_task
+        sets = {
+            task: self.validation_sets[task - first]
+            for task in stage.tasks
+            if task >= first and self.validation_sets
+        }
+        batches = _OnlinePass(stage, self.options["batch_size"]) if stage.online_pass else self._shuffled(stage)
+        self.latest.fit(
+            self.model, batches, self._in_order({task - first: x for task, x in sets.items()}) if sets else None
+        )
+        self.recipes.setdefault("review" if stage.is_review else "learning", describe(_recipe(self.latest)))
+
+    def _shuffled(self, stage: Stage) -> DataLoader:
+        # The first stage draws as the user's own shuffled loader would.
+        is_first = self.replay.position == [0, 0] and self.replay.memory.seed == torch.initial_seed()
+        rng = None if is_first else stage.generator
+        order = _Order(stage, rng, self.latest.world_size, self.latest.global_rank)
+        # BatchNorm cannot train on a batch of one sample.
+        is_lone = len(order) % self.options["batch_size"] == 1 < len(order)
+        is_lone = is_lone and any(isinstance(layer, _BatchNorm) for layer in self.model.modules())
+        options = self.options | {"sampler": order, "generator": rng, "drop_last": is_lone or self.own["drop_last"]}
+        return DataLoader(stage, **options)
+
+    def _in_order(self, sets: dict[int, Any]) -> DataLoader:
+        data: Any = ConcatDataset(
+            [Stage({task: data}, False, self.replay.with_task) for task, data in sets.items()]
+        )
+        return DataLoader(data, **self.options | {"drop_last": False, "generator": torch.Generator()})
+
+    def measure(self, data: Any, task: int) -> dict[str, float]:
+        module, loader, home, found = self.model, self._in_order({task: data}), self.model.device, {}
+        device = self.latest.strategy.root_device
+        if self.keys != ["accuracy"]:
+            # In each process alone, so that no row is repeated to fill a batch.
+            [found] = Trainer(
+                accelerator=device.type,
+                devices=1 if device.index is None else [device.index],
+                precision=self.latest.precision,
+                plugins=[LightningEnvironment()],
+                callbacks=[KeepWeights(module)],
+                **dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "inference_mode"], False),
+            ).test(module, loader, verbose=False)
+            module.trainer = self.latest
+        if "accuracy" in self.keys and "accuracy" not in found:
+            found = {"accuracy": _accuracy(module.to(device).eval(), loader, self.is_right), **found}
+        module.to(home)
+        return dict(found)
+
+    def log(self, values: dict[str, float]) -> None:
+        for logger in self.latest.loggers:
+            logger.log_metrics(values, step=lightning_internals.logged_steps(self.latest))
+            logger.save()
+
+    def facts(self) -> dict[str, Any]:
+        replay = self.replay
+        sizes = [plan.sizes[-1] for plan in replay.plans[replay.first_task :]]
+        sizes += map(len, self.train_sets[len(sizes) :])
+        counts = {"training_samples": sum(sizes), "test_samples": sum(map(len, self.test_sets))}
+        self.card.settings = {"own": self.own | counts | self.recipes}
+        self.card.content |= content_of(type(self.model), "model.own")
+        device = self.latest.strategy.root_device if self.latest else self.model.device
+        return {
+            "device": device.type,
+            "device_name": device_name(device),
+            "processes": self.latest.world_size if self.latest else 1,
+        }
 
 
 @dataclass
@@ -176,31 +249,29 @@ class _OnlinePass:
         return self.stage.batches(self.batch_size)
 
 
-class _Shuffler(RandomSampler):
+class _Order(DistributedSampler):
+    """One process's share of a shuffle. The processes' batches together are those of one process."""
+
+    def __init__(self, stage: Stage, rng: torch.Generator | None, processes: int, rank: int) -> None:
+        super().__init__(stage, processes, rank)
+        self.stage, self.shuffler = stage, RandomSampler(stage, generator=rng)
+
+    def __iter__(self) -> Iterator[int]:
+        order = of_first_process(list(self.shuffler))
+        yield from (order * self.num_replicas)[self.rank : self.total_size : self.num_replicas]
+
     def set_epoch(self, epoch: int) -> None:
-        """Lightning tells the sampler, and not the data set."""
-        self.data_source.set_epoch(epoch)  # type: ignore[attr-defined]
+        self.stage.set_epoch(epoch)
 
 
-class _NoLoneSample(BatchSampler):
-    """A last batch of one sample joins the batch before, since BatchNorm cannot train on it."""
-
-    def __len__(self) -> int:
-        count = super().__len__()
-        return count - (not self.drop_last and count > 1 and len(self.sampler) % self.batch_size == 1)  # type: ignore[arg-type]
-
-    def __iter__(self) -> Iterator[list[int]]:
-        batches = list(super().__iter__())
-        if len(batches) > len(self):
-            batches[-2:] = [batches[-2] + batches[-1]]
-        yield from batches
-
-
-def _check_arguments(module: LightningModule, replay: ReplayLoop, trainer: Callable[[Stage], Trainer]) -> None:
+def _check_arguments(
+    module: LightningModule, replay: ReplayLoop, trainer: Callable[[Stage], Trainer], goes_on: bool
+) -> None:
     require(isinstance(module, LightningModule), f"module must be a LightningModule, not {type(module).__name__}")
-    require(module not in _trained, "this module has the weights of an earlier fit_tasks: build one for each run")
-    require(isinstance(replay, ReplayLoop), "replay must be a loop, such as ReplayLoop(Concurrent())")
-    require(not replay.plans, "this ReplayLoop has been used: make a new one")
+    require(
+        goes_on or module not in _trained,
+        "this module has the weights of an earlier fit_tasks: build one for each run",
+    )
     takes_stage = callable(trainer) and inspect.signature(trainer).parameters
     require(takes_stage, "trainer must make a new one for each stage: lambda stage: Trainer(...)")
     if replay.learner.strategy.from_scratch and replay.model is not None:
@@ -223,25 +294,15 @@ def _check_loader_options(options: dict[str, Any], replay: ReplayLoop) -> None:
     )
 
 
-def _checked(trainer: Trainer, before: Trainer | None) -> Trainer:
-    require(isinstance(trainer, Trainer) and not trainer.global_step, "trainer must make a new Trainer each time")
-    require(trainer.world_size == 1, "fit_tasks runs on one device: set devices=1")
-    is_limited = trainer.max_epochs not in (None, -1) or trainer.max_steps != -1
-    require(is_limited, "each stage's trainer needs max_epochs or max_steps")
-    if before is not None:
-        lightning_internals.continue_logged_steps(trainer, before)
-    trainer.callbacks = [RefuseCarriedState(), *trainer.callbacks]  # type: ignore[attr-defined]
-    return trainer
+def _flags(trainer: Trainer) -> dict[str, Any]:
+    flags = {"epochs": trainer.max_epochs, "steps": trainer.max_steps, "precision": trainer.precision}
+    return flags | {flag: getattr(trainer, flag) for flag in DECISIVE_FLAGS}
 
 
 def _recipe(trainer: Trainer) -> dict[str, Any]:
     """What can be seen of how a stage was optimised."""
-    recipe: dict[str, Any] = {
-        "epochs": trainer.max_epochs,
-        "steps": trainer.max_steps,
-        "precision": trainer.precision,
-        **{flag: getattr(trainer, flag) for flag in DECISIVE_FLAGS},
-        "schedulers": [type(each.scheduler).__name__ for each in trainer.lr_scheduler_configs],
+    recipe = _flags(trainer) | {
+        "schedulers": [type(each.scheduler).__name__ for each in trainer.lr_scheduler_configs]
     }
     for number, optimizer in enumerate(trainer.optimizers):
         recipe[f"optimizer{number or ''}"] = {"name": type(optimizer).__name__, **optimizer.defaults}
@@ -249,17 +310,19 @@ def _recipe(trainer: Trainer) -> dict[str, Any]:
 
 
 @torch.no_grad()
-def _accuracies(
-    module: LightningModule, tests: list[DataLoader], is_right: IsRight, device: torch.device
-) -> list[float]:
-    home, accuracies = module.device, []
-    with evaluating(module.to(device)):
-        for test in tests:
-            right = torch.cat([_bools(is_right(module, move_data_to_device(batch, device))) for batch in test])
-            require(len(right) == len(test.dataset), ONE_BOOL)  # type: ignore[arg-type]
-            accuracies.append(int(right.sum()) / len(right))
-    module.to(home)
-    return accuracies
+def _accuracy(module: LightningModule, loader: DataLoader, is_right: IsRight) -> float:
+    """Batches take the way that they would in `Trainer.test`: through the precision and the module's hooks."""
+    trainer, answers = module.trainer, []
+    trainer.testing = True
+    for batch in loader:
+        batch = module.on_before_batch_transfer(trainer.precision_plugin.convert_input(batch), 0)
+        batch = module.on_after_batch_transfer(module.transfer_batch_to_device(batch, module.device, 0), 0)
+        with trainer.precision_plugin.test_step_context():
+            answers.append(_bools(is_right(module, batch)))
+    trainer.testing = False
+    right = torch.cat(answers)
+    require(len(right) == len(loader.dataset), ONE_BOOL)  # type: ignore[arg-type]
+    return int(right.sum()) / len(right)
 
 
 def _bools(answer: Any) -> Tensor:

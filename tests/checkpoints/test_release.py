@@ -176,7 +176,11 @@ def test_train_tasks_goes_on_inside_its_stage():
     os.utime("trainer/checkpoint-2/trainer_state.json", ns=(json.loads(note.read_text())["time"],) * 2)
     # Four steps of the stage are left, and a review of four. From the stage's start there would be a ninth.
     card, model = pin_release.train_language_model("train-tasks", killed_at=9)
-    assert_holds({"matrix": card.matrix, "weights": sizes_of(model.state_dict())}, EXPECTED[THIRD]["train-tasks"])
+    then = EXPECTED[THIRD]["train-tasks"]
+    assert_holds(sizes_of(model.state_dict()), then["weights"])
+    # That release divided each row's 5 predictions by 6, so its first row is kept apart, in a note.
+    assert card.matrix == [[None, None], pytest.approx([x * 6 / 5 for x in then["matrix"][1]])]
+    assert str(then["matrix"][0][0]) in results("train-tasks")["notes"][-1]
 
 
 def test_a_checkpoint_that_needs_a_second_file_says_so(capsys):

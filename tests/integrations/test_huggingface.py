@@ -8,9 +8,13 @@ from pathlib import Path
 import pytest
 import torch
 from datasets import Dataset
+from peft import LoraConfig, get_peft_model
 from support import Killed, code_blocks, results, same_weights
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.functional import cross_entropy
 from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
     DataCollatorForLanguageModeling,
     GPT2Config,
     GPT2LMHeadModel,
@@ -23,7 +27,7 @@ from transformers import (
 from cl_replay import BalancedReview, Concurrent, Finetune, Hybrid, Joint, ReplayLoop, Sequential
 from cl_replay.errors import UsageError
 from cl_replay.integrations import train_tasks
-from cl_replay.replay import TaskBalanced
+from cl_replay.replay import EWC, Distillation, TaskBalanced, WeightAverage
 
 WORDS = Tokenizer(models.WordLevel({f"w{number}": number for number in range(40)}, "w1"))
 WORDS.pre_tokenizer = pre_tokenizers.Whitespace()
@@ -65,14 +69,165 @@ def loop(strategy, **settings):
     return ReplayLoop(strategy, TaskBalanced(12), seed=0, **settings)
 
 
-@pytest.mark.parametrize("kind", [list, Dataset.from_list])
-def test_one_task_with_no_replay_is_the_plain_trainer(kind):
-    [data], ours, plain = tasks(1, kind), tiny_gpt(), tiny_gpt()
-    card = train_tasks(trainers(ours), loop(Finetune()), [data], [data], "run")
-    before = trainers(plain)(data).evaluate(data)["eval_loss"]
-    (trainer := trainers(plain)(data)).train()
-    assert same_weights(ours, plain) and results("run")["untrained"] == [before]
-    assert card.matrix == [[trainer.evaluate(data)["eval_loss"]]] and card.matrix[0][0] < before
+def with_lora(model):
+    return get_peft_model(
+        model, LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["c_attn"], fan_in_fan_out=True)
+    )
+
+
+@torch.no_grad()
+def nats_a_token(model, rows):
+    """By hand, one row at a time."""
+    tokens = [torch.tensor(row["input_ids"]) for row in rows]
+    return float(
+        torch.cat(
+            [cross_entropy(model.eval()(x[None]).logits[0, :-1], x[1:], reduction="none") for x in tokens]
+        ).mean()
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "adapt", "bf16"),
+    [
+        (list, with_lora, True),
+        (list, with_lora, False),
+        (Dataset.from_list, None, True),
+        (Dataset.from_list, None, False),
+    ],
+)
+def test_one_task_with_no_replay_is_the_plain_trainer(kind, adapt, bf16):
+    [data], (ours, plain) = tasks(1, kind), (adapt(tiny_gpt()) if adapt else tiny_gpt() for _ in range(2))
+    before = nats_a_token(plain, data)
+    card = train_tasks(trainers(ours, bf16=bf16), loop(Finetune()), [data], [data], "run")
+    trainers(plain, bf16=bf16)(data).train()
+    assert same_weights(ours, plain) and results("run")["untrained"] == [pytest.approx(before)]
+    assert card.matrix == [[pytest.approx(nats_a_token(ours, data))]] and card.matrix[0][0] < before
+
+
+def test_measuring_sees_every_token_whatever_the_trainers_options():
+    sets, model = tasks(2), tiny_gpt()
+    options = {
+        "dataloader_drop_last": True,
+        "per_device_eval_batch_size": 5,
+        "label_smoothing_factor": 0.3,
+        "bf16_full_eval": True,
+    }
+    card = train_tasks(trainers(model, **options), loop(Concurrent()), sets, sets)
+    assert (
+        card.matrix[-1] == pytest.approx([nats_a_token(model, data) for data in sets])
+        and model.dtype == torch.float32
+    )
+
+
+def test_each_stage_has_its_own_folder_seed_and_precision():
+    model, seen = tiny_gpt(), []
+
+    class Note(TrainerCallback):
+        def on_train_begin(self, args, *_, **__):
+            seen.append([args.output_dir, args.seed])
+
+    def note_precision(layer, x, y):
+        if layer.training:
+            seen[-1][2:] = [y.dtype]
+
+    model.lm_head.register_forward_hook(note_precision)
+    replay = ReplayLoop(Sequential(), TaskBalanced(4), seed=7)
+    train_tasks(
+        lambda stage: trainers(model, [Note()], seed=42, bf16=not stage.is_review)(stage),
+        replay,
+        tasks(2),
+        tasks(2),
+    )
+    folders, seeds, precisions = zip(*seen, strict=True)
+    assert len(set(folders)) == len(set(seeds)) == 3 and seeds[0] == 7
+    assert precisions == (torch.bfloat16, torch.bfloat16, torch.float32)
+
+
+def run_with(sets, tests, folder, **options):
+    methods = {"objective": [Distillation(), EWC(10)], "update": WeightAverage(0.5)}
+    card = train_tasks(trainers(model := tiny_gpt(), **options), loop(Concurrent()), sets, tests, folder, **methods)
+    return model, card
+
+
+def test_a_further_task_needs_no_old_training_data_and_a_folder_takes_no_other_change():
+    sets = tasks(3)
+    run_with(sets[:2], sets[:2], "run")
+    corrected = [*sets[0][:7], sets[1][0], *sets[0][8:]]
+    with pytest.raises(UsageError, match=r"train_sets\[0\]"):
+        run_with([corrected, sets[1]], sets[:2], "run")
+    with pytest.raises(UsageError, match="dataloader_drop_last"):
+        run_with(sets[:2], sets[:2], "run", dataloader_drop_last=True)
+    (later, card), (at_once, expected) = run_with([None, None, sets[2]], sets, "run"), run_with(sets, sets, "whole")
+    assert same_weights(later, at_once) and card.matrix[2] == expected.matrix[2] and card.matrix[0][2] is None
+    assert card.metrics()["forgetting"] == expected.metrics()["forgetting"] and results("run")["complete"]
+    assert card.matrix[2][0] == pytest.approx(nats_a_token(later, sets[0])), (
+        "the model ends with the measured average"
+    )
+
+
+@pytest.mark.parametrize("objective", [Distillation(30), EWC(3000)])
+def test_a_penalty_preserves_with_no_stored_row_and_is_the_same_under_accumulation(objective):
+    sets = [[{"input_ids": row["input_ids"][:4]} for row in own] for own in tasks(2)]
+
+    def run(objective, size=4):
+        model, options = tiny_gpt(), {"per_device_train_batch_size": size, "gradient_accumulation_steps": 4 // size}
+        for layer in model.modules():
+            layer.p = 0.0
+        card = train_tasks(
+            trainers(model, **options, optim="sgd", learning_rate=0.3),
+            loop(Finetune()),
+            sets,
+            sets,
+            objective=objective,
+        )
+        return card.metrics()["forgetting"]
+
+    assert run(objective) == pytest.approx(run(objective, 2), abs=1e-4) and run(objective) < run(None) / 2
+
+
+def test_accuracy_is_measured_beside_the_loss_and_sets_must_number_their_classes_alike():
+    def month(*names):
+        return Dataset.from_list(
+            [{"input_ids": [2 + ord(x) % 9] * 3, "label": x} for x in names * 5]
+        ).class_encode_column("label")
+
+    def accuracy(answers):
+        return {"accuracy": (answers.predictions.argmax(1) == answers.label_ids).mean()}
+
+    sizes = {
+        "vocab_size": 12,
+        "hidden_size": 8,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+        "intermediate_size": 8,
+    }
+    model = BertForSequenceClassification(BertConfig(**sizes, num_labels=3))
+    args = TrainingArguments("out", **OPTIONS, dataloader_drop_last=True)
+
+    def trainer(stage):
+        return Trainer(model, args, train_dataset=stage, compute_metrics=accuracy)
+
+    with pytest.raises(UsageError, match="ClassLabel"):
+        train_tasks(trainer, loop(Concurrent()), *[[month("b", "c"), month("a", "b", "c")]] * 2)
+    sets = [month("a", "b"), month("a", "b", "c")]
+    train_tasks(
+        trainer,
+        loop(Concurrent()),
+        sets,
+        sets,
+        "run",
+        {"old": sets[0]},
+        measure=["accuracy", "loss"],
+        objective=Distillation(),
+    )
+    found, (x, y) = results("run"), (torch.tensor(sets[1][:][name]) for name in ("input_ids", "label"))
+    logits = model.eval()(x).logits.detach()
+    assert found["matrix"][1][1] == pytest.approx(float((logits.argmax(1) == y).double().mean()))
+    assert found["matrix_loss"][1][1] == pytest.approx(float(cross_entropy(logits, y)))
+    assert (
+        found["loss"] == pytest.approx(sum(found["matrix_loss"][1]) / 2)
+        and found["loss_old"] == found["matrix_loss"][1][0]
+    )
 
 
 def test_the_pages_lines_add_replay():
@@ -178,7 +333,6 @@ def test_joint_training_has_no_figures_for_the_tasks_that_it_put_off():
 
 def test_sft_trainer_with_lora():
     pytest.importorskip("trl", minversion="1")  # The lowest transformers allows only an earlier one.
-    from peft import LoraConfig, get_peft_model
     from trl import SFTConfig, SFTTrainer
 
     sets = [Dataset.from_list([{"text": TOKENIZER.decode(row["input_ids"])} for row in own]) for own in tasks(3)]

@@ -224,18 +224,13 @@ def plugin_on(samples, plugin, host=avalanche.training.Naive, **options):
     host(model=model, optimizer=optimizer, criterion=criterion, **options).train(stream)
 
 
-@pytest.mark.parametrize("engine", ["loop", "plugin"])
-@pytest.mark.parametrize(
-    ("values", "buffer", "warns"), [(40, PerClass(), 1), (4, PerClass(), 0), (40, PerClass(1), 0)]
-)
-def test_a_buffer_that_keeps_all_for_want_of_classes_is_remarked(engine, values, buffer, warns, recwarn):
-    samples = [(torch.zeros(3), float(row % values), 0) for row in range(200)]
-    if engine == "loop":
-        list(ReplayLoop(Concurrent(), buffer).stages(samples))
-    else:
-        plugin_on(samples, StrategyPlugin(Concurrent(), buffer))
-    said = {str(each.message) for each in recwarn if "TaskBalanced" in str(each.message)}
-    assert ["200 of this task's 200" in text for text in said] == [True] * warns
+def test_the_default_buffer_refuses_to_keep_all_of_a_count_regression():
+    samples = [(torch.zeros(3), count) for count in torch.randint(40, (200,)).tolist()]
+    with pytest.raises(UsageError, match="200 of this task's 200"):
+        next(ReplayLoop(Concurrent()).stages(samples))
+    few_shots = [(torch.zeros(3), row % 40) for row in range(200)]
+    for loop, data in ((ReplayLoop(Concurrent(), PerClass()), samples), (ReplayLoop(Concurrent()), few_shots)):
+        assert [len(stage) for stage in loop.stages(data)] == [200] == loop.memory.sizes
 
 
 class Endless(IterableDataset):

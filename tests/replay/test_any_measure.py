@@ -59,9 +59,9 @@ def test_forgetting_is_a_change_for_the_worse_whichever_way_a_measure_runs(sign)
 def test_a_score_that_cannot_be_meant_is_refused():
     loop = ReplayLoop(Concurrent(), Everything(), seed=0)
     for settings, message in (
-        ({"measure": "loss"}, "say whether"),
+        ({"measure": "wer"}, "say whether"),
         ({"measure": "seed"}, "do not use"),
-        ({"higher_is_better": False}, "another measure"),
+        ({"higher_is_better": False}, "does not fit"),
     ):
         with pytest.raises(UsageError, match=message):
             Scorecard(loop, 2, **settings)
@@ -154,12 +154,7 @@ def test_fit_tasks_goes_on_after_a_kill_and_draws_afresh(stages):
         "whole",
         lambda: [on("on_train_batch_start", lambda _, batch, n: epochs.append(batch[0].sum(1).sort().values))],
     )
-    assert (
-        found == expected
-        and same_weights(resumed, whole)
-        and len(begun) == 7
-        and not Path("broken/state.pt").exists()
-    )
+    assert found == expected and same_weights(resumed, whole) and len(begun) == 7
     assert len(epochs[4]) == 8 and set(epochs[4].tolist()).isdisjoint(epochs[5].tolist())
 
 

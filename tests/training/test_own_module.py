@@ -161,7 +161,7 @@ def test_task_labels_and_validation_sets_reach_the_module(strategy):
         ({"test_sets": list(map(DataLoader, digit_tasks(2)[1]))}, "each loader's .dataset"),
         ({"is_right": lambda module, batch: torch.tensor(0.5)}, "one bool for each sample"),
         ({"replay": Concurrent()}, "must be a loop"),
-        ({"test_sets": digit_tasks(3)[1]}, "test_sets must list"),
+        ({"test_sets": digit_tasks(3)[1]}, "test_sets must be a list"),
         ({"is_right": lambda module, batch: module(batch[0]).argmax(1)}, "one bool for each sample"),
         ({"is_right": lambda module, batch: batch[0].view(-1, 8, 8) > 0, "batch_size": 10}, "reduce it"),
         ({"is_right": lambda module, batch: None}, "one bool for each sample"),
@@ -203,12 +203,13 @@ def test_other_trainer_flags_or_data_sizes_are_not_averaged_as_seeds():
     assert names[0] == names[1] and len(set(names)) == 4
 
 
-@pytest.mark.parametrize(("options", "sizes"), [({}, [24]), ({"drop_last": True}, [23])])
-def test_no_batch_has_one_sample(options, sizes):
-    seen = []
+@pytest.mark.parametrize(("layer", "sizes"), [(torch.nn.Identity(), [23, 1]), (torch.nn.BatchNorm1d(10), [23])])
+def test_batch_norm_gets_no_batch_of_one_sample(layer, sizes):
+    seen, module = [], Digits()
+    module.layers.append(layer)
     spy = on("on_train_batch_start", lambda module, batch, _: seen.append(len(batch[1])))
     loop, tasks = ReplayLoop(Concurrent()), digit_tasks(1)
-    fit_tasks(Digits(), loop, *tasks, lambda stage: quiet_trainer(spy, max_epochs=1), batch_size=23, **options)
+    fit_tasks(module, loop, *tasks, lambda stage: quiet_trainer(spy, max_epochs=1), batch_size=23)
     assert seen == sizes
 
 
@@ -283,5 +284,6 @@ def test_shuffle_may_be_spelled_out():
     first, second = Digits(), Digits()
     second.load_state_dict(first.state_dict())
     for module, options in ((first, {}), (second, {"shuffle": True, "sampler": None})):
+        torch.manual_seed(0)
         fit_tasks(module, ReplayLoop(Concurrent()), *digit_tasks(1), two_epochs, batch_size=8, **options)
     assert same_weights(first, second)

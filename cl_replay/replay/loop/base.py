@@ -12,14 +12,13 @@ from torch import Tensor, nn
 
 from cl_replay.common.seeding import generator, resolve_seed
 from cl_replay.errors import require
-from cl_replay.replay.buffers import Buffer, PerClass
+from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.retrieval import Retrieval
 from cl_replay.replay.similarity import Probe
 from cl_replay.replay.similarity.probe import LastLayerProbe, sized_batches
 
-MANY_CLASSES = 10
 ClassNumbers = dict[Hashable, int]
 """The number that a buffer gets for each class. A class is a head and a label."""
 
@@ -61,17 +60,6 @@ class ReplayBase:
     def _numbering(self) -> ClassNumbers:
         """An online buffer remembers its classes' numbers. For any other, each task numbers them afresh."""
         return {} if self.memory.slots is None else self._class_numbers
-
-    def _store_task(self, labels: Tensor, probe: Probe, old_labels: Callable[[int], Tensor]) -> None:
-        self.learner.store(labels, probe, old_labels)
-        # `PerClass` has no capacity, so whole-number regression targets let it keep all.
-        classes, kept = len(labels.unique()), self.memory.sizes[-1]
-        if isinstance(self.memory.buffer, PerClass) and classes > MANY_CLASSES and kept > len(labels) / 2:
-            warnings.warn(
-                f"the buffer PerClass keeps {kept:,} of this task's {len(labels):,} samples, since it finds "
-                f"{classes:,} classes: if the targets are not classes, use TaskBalanced or Reservoir",
-                stacklevel=2,
-            )
 
 
 def probe_of(

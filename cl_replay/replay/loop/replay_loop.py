@@ -6,11 +6,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import chain, count
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
+from more_itertools import first
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from cl_replay import migrations
 from cl_replay.common.seeding import derive_seed, generator, seeded
@@ -21,18 +24,26 @@ from cl_replay.replay.learner import TaskHooks
 from cl_replay.replay.loop.base import ClassNumbers, ReplayBase, online_steps, probe_of
 from cl_replay.replay.loop.input_checks import (
     as_classes,
+    is_random,
     require_samples,
 )
+from cl_replay.replay.loop.processes import of_first_process
 from cl_replay.replay.loop.share import Draws
 from cl_replay.replay.loop.stage import Stage
 from cl_replay.replay.plan import Plan, PlannedStage, Strategy
 from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
+from cl_replay.replay.similarity.probe import evaluating, sized_batches
 from cl_replay.settings.description import describe, differences
 from cl_replay.settings.type_checks import checked
 
-FORMAT = 3
+FORMAT = 4
+MANY_CLASSES = 10
 NO_MODEL = "pass model= and loss= to ReplayLoop"
+FROZEN = (
+    "the data set of task {} augmented its samples itself and is not at hand, so each kept sample has one "
+    "augmentation from now on: give the sets to read_again_from, or move the augmentation into transform="
+)
 REPEATED_STAGE = (
     "a state from inside a stage trains that stage again: save it with state_dict(stage_done=True) "
     "once the stage is trained, and with stage_done=False before"
@@ -44,14 +55,14 @@ class ReplayLoop(ReplayBase):
 
     Args:
         strategy: Any strategy.
-        buffer: Any buffer.
+        buffer: Any buffer. By default `PerClass()`.
         model: With `loss`, lets a strategy or a buffer measure it. Its last linear layer counts as the head.
             A strategy that trains from scratch resets its weights.
         loss: The mean loss of a batch, as your loader would give it.
         label: A sample's class, for a buffer that balances classes. By default `sample[1]`.
         with_task: Give `(sample, task)` pairs, for a model with several heads.
-        transform: Augmentation, applied whenever a sample is read. The data set's own would be frozen into
-            the stored copies.
+        transform: Augmentation, applied whenever a sample is read. A data set that augments its samples itself
+            must stay at hand, since its kept samples are read from it again.
         collate: Makes batches for `loss`, if the default does not suit your samples.
         seed: For the buffer. By default the one last given to `torch.manual_seed`.
         retrieval: With an online buffer, a `Uniform`. By default a step replays as many samples as are new.
@@ -59,13 +70,16 @@ class ReplayLoop(ReplayBase):
             each kept sample comes once.
         initial_memory: Data that was never a task, or a function that makes it just before the first task. The
             buffer takes it as task 0, so in plans and stages your tasks count from 1.
+        with_replayed: Give `(sample, is_replayed, stored)` triples. `stored` is `-inf` where nothing was recorded.
+        record: From a batch of samples that enter the buffer to a value to store for each, such as its logits.
+            It runs without gradients, and with `model` in evaluation mode. It implies `with_replayed`.
     """
 
     @checked
     def __init__(
         self,
         strategy: Strategy,
-        buffer: Buffer = PerClass(),
+        buffer: Buffer | None = None,
         model: nn.Module | None = None,
         loss: Callable[[Any], Tensor] | None = None,
         label: Callable[[Any], Any] | None = None,
@@ -76,13 +90,16 @@ class ReplayLoop(ReplayBase):
         retrieval: Retrieval | None = None,
         memory_share: float | None = None,
         initial_memory: Any = None,
+        with_replayed: bool = False,
+        record: Callable[[Any], Tensor] | None = None,
     ) -> None:
-        super().__init__(strategy, buffer, seed, retrieval)
+        super().__init__(strategy, PerClass() if buffer is None else buffer, seed, retrieval)
+        self._has_default_buffer = buffer is None and isinstance(self.memory.buffer, PerClass)
         self.follows_global_seed = seed is None
         if strategy.from_scratch:
             require(model is not None, f"{type(strategy).__name__} resets the weights: pass model= to ReplayLoop")
-        else:
-            require((model is None) == (loss is None), "give ReplayLoop both model and loss, or neither")
+        require(model is not None or not (loss or record), "loss= and record= need your model as model=")
+        require(model is None or loss or record or strategy.from_scratch, "model= has no effect without loss=")
         if loss is None:
             self.learner.require_no_network(NO_MODEL)
         if label is not None and not self.memory.buffer.needs_labels:
@@ -96,6 +113,8 @@ class ReplayLoop(ReplayBase):
         """In place of `model` and `loss`: from each task's samples at hand to what measures them."""
         self.model, self.loss, self.label = model, loss, (lambda sample: sample[1]) if label is None else label
         self.with_task, self.transform, self.collate = with_task, transform, collate
+        self.record, self.with_replayed = record, with_replayed or record is not None
+        self.learner.agree = self._agree
         self.task = 0
         """How many tasks are finished."""
         self.is_restored = False
@@ -107,6 +126,10 @@ class ReplayLoop(ReplayBase):
         """The names of the scorecards that were built since the last restore."""
         self._samples: list[dict[int, Any]] = []
         """For each task, the copies of its kept samples by position. They are replaced, and never changed."""
+        self._records: list[dict[int, Tensor]] = []
+        """Likewise, what `record` has given for them."""
+        self._random_sets: dict[int, Any] = {}
+        """The tasks whose data sets augment their samples themselves. A set that is not at hand is None."""
         self._stages_done = 0
         self._in_stage = False
 
@@ -128,6 +151,9 @@ class ReplayLoop(ReplayBase):
         require_samples(dataset, f"task {self.task}")
         numbers = self._numbering()
         labels = self._labels(dataset, self._new, numbers)
+        self._check_default_buffer(labels)
+        if is_random(dataset):
+            self._random_sets[self._new] = dataset
         if self.first_task and not self.plans:
             self._store_initial(numbers)
         is_planned = len(self.plans) > self._new
@@ -158,6 +184,8 @@ class ReplayLoop(ReplayBase):
             "seed": self.memory.seed,
             "memory": self.memory.state_dict(),
             "samples": list(self._samples),
+            "records": list(self._records),
+            "random_sets": list(self._random_sets),
             "plans": [asdict(plan) for plan in self.plans],
             "task": self.task,
             "stages_done": self._stages_done + bool(self._in_stage and stage_done),
@@ -185,15 +213,26 @@ class ReplayLoop(ReplayBase):
             warnings.warn(f"the state's seed, {state['seed']}, replaces seed={self.memory.seed}", stacklevel=2)
         if state["may_repeat"]:
             warnings.warn(REPEATED_STAGE, stacklevel=2)
+        has_records = len(state["records"]) == len(state["samples"])
+        require(
+            has_records or not self.record, "this state is from a loop with no record=, so it has no stored values"
+        )
         self.memory.load_state_dict(state["memory"])
         self.memory.seed, self.follows_global_seed = state["seed"], False
-        self._samples = list(state["samples"])
+        self._samples, self._records = list(state["samples"]), list(state["records"])
+        self._random_sets = {task: self._random_sets.get(task) for task in state["random_sets"]}
         self.plans[:] = [Plan(**plan) for plan in state["plans"]]
         self.task, self._stages_done = state["task"], state["stages_done"]
         self._initial_weights, self._class_numbers = dict(state["initial_weights"]), dict(state["class_numbers"])
         self.matrices, self.scorecards = copy.deepcopy(state["matrices"] or self.matrices), []
         self.other_scores = copy.deepcopy(state["other_scores"])
         self.is_restored, self._in_stage = True, False
+
+    def read_again_from(self, train_sets: Sequence[Any]) -> None:
+        """After `load_state_dict`, gives the loop back those of the sets that augment their samples themselves."""
+        self._random_sets |= {
+            task: x for task, x in enumerate(train_sets, self.first_task) if task in self._random_sets
+        }
 
     @property
     def further_settings(self) -> dict[str, Any]:
@@ -219,6 +258,26 @@ class ReplayLoop(ReplayBase):
             if not strategy.replays:
                 warnings.warn(f"{setting} has no effect, since {name} replays nothing", stacklevel=4)
 
+    def _check_default_buffer(self, labels: Tensor) -> None:
+        """It has no capacity, so whole-number regression targets would let it keep all."""
+        counts = labels.bincount()
+        kept, classes = int(counts.clamp_max(PerClass().samples).sum()), counts.count_nonzero()
+        require(
+            not self._has_default_buffer
+            or classes <= MANY_CLASSES
+            or 2 * kept <= len(labels)
+            or len(counts.unique()) < 3,
+            f"the default buffer would keep {kept:,} of this task's {len(labels):,} samples, "
+            f"since it finds {classes:,} classes. "
+            "If the targets are no classes, pass TaskBalanced or Reservoir, and otherwise PerClass()",
+        )
+
+    def _agree(self, decision: Any) -> Any:
+        """Scores may differ between devices by rounding, and plans and memories must not."""
+        seed, decision = of_first_process((self.memory.seed, decision))
+        require(seed == self.memory.seed, "the processes' loops have different seeds: pass all the same seed=")
+        return decision
+
     def _store_initial(self, numbers: ClassNumbers) -> None:
         with seeded(self.memory.seed, "initial memory"):
             data = self.initial_memory() if callable(self.initial_memory) else self.initial_memory
@@ -233,8 +292,7 @@ class ReplayLoop(ReplayBase):
 
     def _store(self, dataset: Any, labels: Tensor, numbers: ClassNumbers) -> None:
         sets = self._sets(dataset)
-        self._store_task(labels, self._probe(sets), lambda old: self._labels(sets[old], old, numbers))
-        del self._samples[self._new :]  # An online pass's copies are made again with the others.
+        self.learner.store(labels, self._probe(sets), lambda old: self._labels(sets[old], old, numbers))
         self._copy_kept(self.memory.kept, dataset)
 
     def _copy_kept(self, kept: list[Tensor], new: Any) -> None:
@@ -243,6 +301,29 @@ class ReplayLoop(ReplayBase):
             {i: copies[i] if i in copies else self.copy_of(new[i]) for i in positions.tolist()}
             for positions, copies in zip(kept, [*self._samples, {}], strict=False)
         ]
+        if self.record:
+            self._records = list(map(self._recorded, count(), self._samples, [*self._records, {}]))
+
+    @torch.no_grad()
+    def _recorded(self, task: int, samples: dict[int, Any], known: dict[int, Tensor]) -> dict[int, Tensor]:
+        """A value for each of a task's kept samples. Only those that have none yet are run."""
+        assert self.model is not None and self.record is not None
+        missing = [position for position in samples if position not in known]
+        stage = Stage({task: [samples[position] for position in missing]}, False, self.with_task)
+        with evaluating(self.model):
+            values = [
+                row for batch, _ in sized_batches(stage, 64, self.collate) for row in self.record(batch).cpu()
+            ]
+        known = known | dict(zip(missing, values, strict=True))
+        return {position: known[position] for position in samples}
+
+    def _stored(self, task: int, position: int | None) -> Tensor:
+        """What was recorded for a kept sample. With no position, a blank of the same shape."""
+        if position is not None and self.record:
+            return self._records[task][position]
+        return torch.full_like(
+            first(chain.from_iterable(map(dict.values, self._records)), torch.zeros(1)), -torch.inf
+        )
 
     def _stage(self, number: int, planned: PlannedStage, dataset: Any, labels: Tensor) -> Stage:
         plan, sets = self.plans[-1], self._sets(dataset)
@@ -251,32 +332,46 @@ class ReplayLoop(ReplayBase):
         parts = {task: sets[task] for task in sorted(named, key=lambda task: task != self._new)}
         rng = generator(self.memory.seed, "shuffle", self.task, number)
         stage = Stage(parts, planned.is_review, self.with_task, self.transform, self.collate, rng, like=dataset)
+        if not (planned.is_review or planned.from_memory):
+            stage.new_task = self._new
+        if self.with_replayed:
+            kept = [list(samples) for samples in self._samples]
+            stage.stored = lambda task, row: self._stored(task, None if task == stage.new_task else kept[task][row])
         new = len(parts.get(self._new, ()))
         if self.memory_share and len(stage) > new:
             seed = derive_seed(self.memory.seed, "share", self.task, number)
             stage.draws = Draws(plan, number, self.memory_share, new, len(stage) - new, seed)
-        if self.memory.slots is not None and not (planned.is_review or planned.from_memory):
+        if self.memory.slots is not None and stage.new_task is not None:
             stage.online_pass = partial(self._online_pass, self.memory.slots, dataset, labels, planned.tasks, rng)
         return stage
 
     def _online_pass(
         self, slots: Slots, dataset: Any, labels: Tensor, tasks: list[int], rng: torch.Generator, batch_size: int
-    ) -> Iterator[list[tuple[int, Any]]]:
+    ) -> Iterator[list[tuple[int, Any, bool, Any]]]:
         """A first pass that was broken off goes on with the samples that the buffer has not been offered."""
         order = torch.randperm(len(dataset), generator=rng)
         rest = slots.not_offered(order)
         for positions in (rest if len(rest) else order).split(batch_size):
             new = {position: dataset[position] for position in positions.tolist()}
             for chosen in online_steps(self.learner, tasks, self.retrieval or Uniform(batch_size), positions):
-                kept = [(task, self._samples[task][position]) for task, position in chosen]
-                yield [(self.task, sample) for sample in new.values()] + kept
+                blank = self._stored(self.task, None)
+                kept = [(task, self._kept_of(task)[at], True, self._stored(task, at)) for task, at in chosen]
+                yield [(self.task, sample, False, blank) for sample in new.values()] + kept
             if len(rest) and self.memory.observe(positions, labels[positions]):
                 self.memory.follow_slots()
                 self._copy_kept([*self.memory.kept, slots.kept(self.task)], new)
 
+    def _kept_of(self, task: int) -> Any:
+        """What gives a task's kept samples by their positions."""
+        if self._random_sets.get(task) is not None:
+            return self._random_sets[task]
+        if task in self._random_sets:
+            warnings.warn(FROZEN.format(task), stacklevel=2)
+        return self._samples[task]
+
     def _sets(self, dataset: Any) -> list[Any]:
         """The samples that each task may use: its kept ones, or all of a new task that is not yet stored."""
-        kept = [list(samples.values()) for samples in self._samples[: len(self.memory.kept)]]
+        kept = [Subset(self._kept_of(task), list(self._samples[task])) for task in range(len(self.memory.kept))]
         return kept if len(kept) > self._new else [*kept, dataset]
 
     def _labels(self, samples: Any, task: int, numbers: ClassNumbers) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from cl_replay.errors import require
@@ -24,18 +25,27 @@ class Stage(Dataset):
     transform: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     generator: torch.Generator = field(default_factory=torch.Generator)
-    online_pass: Callable[[int], Iterator[list[tuple[int, Any]]]] | None = None
-    """With an online buffer: for a batch size, the tasks and samples of each step."""
+    online_pass: Callable[[int], Iterator[list[tuple[int, Any, bool, Any]]]] | None = None
+    """With an online buffer: for a batch size, each step's rows, as the arguments of `_item`."""
     draws: Draws | None = None
     """With `memory_share`: which rows of `parts` make an epoch."""
     like: Any = None
     """The new task's data set, whose kind a stage of kept samples should take."""
+    new_task: int | None = None
+    """The task whose samples are not replayed ones. A review has none."""
+    stored: Callable[[int, int], Tensor] | None = None
+    """With `with_replayed`: from a task and a row of its part to the value that was stored for that sample."""
     _passes: int = field(default=0, init=False)
     _reads: int = field(default=0, init=False)
 
     @property
     def tasks(self) -> list[int]:
         return list(self.parts)
+
+    @property
+    def new_rows(self) -> int:
+        """How many rows are new. All rows after those are replayed."""
+        return len(self.parts.get(self.new_task, ()))  # type: ignore[arg-type]
 
     def set_epoch(self, epoch: int) -> None:
         """With `memory_share`, takes that epoch's draws from the memory. They count from 0 in each stage."""
@@ -52,7 +62,7 @@ class Stage(Dataset):
             yield from DataLoader(self, batch_size, shuffle=True, collate_fn=self.collate, generator=self.generator)
             return
         for step in self.online_pass(batch_size):
-            yield (self.collate or torch.utils.data.default_collate)([self._item(*pair) for pair in step])
+            yield (self.collate or torch.utils.data.default_collate)([self._item(*row) for row in step])
 
     def __len__(self) -> int:
         return self.draws.new + self.draws.count if self.draws else sum(map(len, self.parts.values()))
@@ -66,9 +76,12 @@ class Stage(Dataset):
                 warnings.warn(STALE_DRAWS, stacklevel=2)
         for task, samples in self.parts.items():
             if index < len(samples):
-                return self._item(task, samples[index])
+                return self._item(
+                    task, samples[index], task != self.new_task, self.stored and self.stored(task, index)
+                )
             index -= len(samples)
 
-    def _item(self, task: int, sample: Any) -> Any:
+    def _item(self, task: int, sample: Any, is_replayed: bool, stored: Any) -> Any:
         sample = self.transform(sample) if self.transform else sample
-        return (sample, task) if self.with_task else sample
+        sample = (sample, task) if self.with_task else sample
+        return (sample, is_replayed, stored) if self.stored else sample

@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy
 
 from cl_replay.errors import require
 from cl_replay.replay.part import Combination, Part
-from cl_replay.replay.parts.access import Outputs, View
+from cl_replay.replay.parts.access import Outputs, Tensors, View
 from cl_replay.settings.type_checks import NonNegative
 
 
@@ -52,7 +52,11 @@ class QuadraticPenalty(Penalty):
         self.weight = weight
 
     def penalty(self, batch: Outputs) -> Tensor | float:
-        state, parameters = batch.step.state, batch.step.network.shared_parameters()
+        penalty = self.penalty_of(batch.step.network.shared_parameters(), batch.step.state)
+        batch.step.log(f"{type(self).__name__.lower()}_penalty", penalty)
+        return penalty
+
+    def penalty_of(self, parameters: Tensors, state: Tensors) -> Tensor | float:
         total: Tensor | float = 0.0
         if names := [name for name in parameters if f"importance {name}" in state]:
             gaps = torch._foreach_sub(
@@ -60,7 +64,6 @@ class QuadraticPenalty(Penalty):
             )
             terms = torch._foreach_mul([state[f"importance {name}"] for name in names], torch._foreach_pow(gaps, 2))
             total = torch.stack([term.sum() for term in terms]).sum()
-        batch.step.log(f"{type(self).__name__.lower()}_penalty", self.weight * total)
         return self.weight * total
 
     def check_with(self, others: Combination) -> None:

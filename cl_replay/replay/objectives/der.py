@@ -38,17 +38,22 @@ class DERPlusPlus(Objective):
         return {"stored": view.collect(lambda batch: batch.logits)}
 
     def loss(self, batch: Outputs) -> Tensor:
-        entropy = cross_entropy(batch.logits, batch.y, reduction="none")
-        loss = mean_where(entropy, ~batch.replayed)
-        if "stored" in batch.columns:
-            stored = batch.columns["stored"]
+        step, stored = batch.step, batch.columns.get("stored")
+        if self.label_samples is None or step.is_review or not step.replayable:
+            return self.loss_of(batch.logits, batch.y, batch.replayed, stored)
+        drawn = step.outputs(step.draw_replayable(self.label_samples))
+        return self.loss_of(batch.logits, batch.y, batch.replayed, stored, cross_entropy(drawn.logits, drawn.y))
+
+    def loss_of(
+        self, logits: Tensor, y: Tensor, replayed: Tensor, stored: Tensor | None, of_draw: Tensor | None = None
+    ) -> Tensor:
+        """`stored` is `-inf` where no logit was stored. `of_draw` replaces the replayed rows' cross-entropy."""
+        entropy = cross_entropy(logits, y, reduction="none")
+        loss = mean_where(entropy, ~replayed)
+        if stored is not None:
             known = stored.isfinite()
-            drift = torch.where(known, batch.logits - stored, 0)
-            loss = loss + self.alpha * mean_where(drift.square(), known)
-        if self.label_samples is None or batch.step.is_review or not batch.step.replayable:
-            return loss + self.beta * mean_where(entropy, batch.replayed)
-        drawn = batch.step.outputs(batch.step.draw_replayable(self.label_samples))
-        return loss + self.beta * cross_entropy(drawn.logits, drawn.y)
+            loss = loss + self.alpha * mean_where(torch.where(known, logits - stored, 0).square(), known)
+        return loss + self.beta * (mean_where(entropy, replayed) if of_draw is None else of_draw)
 
     def check_with(self, others: Combination) -> None:
         sums = others.retrieval is not None and others.retrieval.loss == "sum"

@@ -33,9 +33,11 @@ class Distillation(Penalty):
         return batch.columns["recorded"]
 
     def penalty(self, batch: Outputs) -> Tensor | float:
-        if batch.old_heads is None:
-            return 0.0
-        before = self.earlier_answers(batch) / self.temperature
-        now = (batch.old_heads / self.temperature).log_softmax(2).masked_fill(before.isneginf(), 0)
-        divergence = kl_div(now, before.softmax(2), reduction="none").sum(2)
+        return 0.0 if batch.old_heads is None else self.penalty_of(batch.old_heads, self.earlier_answers(batch))
+
+    def penalty_of(self, logits: Tensor, teachers: Tensor) -> Tensor:
+        """Both have the classes along their last axis."""
+        before = teachers / self.temperature
+        now = (logits / self.temperature).log_softmax(-1).masked_fill(before.isneginf(), 0)
+        divergence = kl_div(now, before.softmax(-1), reduction="none").sum(-1)
         return self.weight * self.temperature**2 * divergence.mean()

@@ -27,7 +27,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             layer.training = mode
 
 
-def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any) -> Any:
+def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any, **named: Any) -> Any:
     """The model's answer, with `weights` in place of its own of the same names."""
     present = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     stand_ins = {present[name]: value for name, value in weights.items()}
@@ -39,7 +39,22 @@ def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any) -> Any:
         for name, value in members(path, recurse=False, remove_duplicate=False)
         if value in stand_ins
     }
-    return functional_call(model, places, inputs, tie_weights=False)
+    return functional_call(model, places, inputs, named, tie_weights=False)
+
+
+@contextmanager
+def using_weights(model: nn.Module, wanted: dict[str, Tensor]) -> Iterator[None]:
+    """Meanwhile the model has these entries of its `state_dict` in place of its own."""
+    weights = model.state_dict() if wanted else {}
+    require(wanted.keys() <= weights.keys(), f"the network has no weights {sorted(wanted.keys() - weights.keys())}")
+    trained = {name: weights[name].clone() for name in wanted}
+    try:
+        for name, value in wanted.items():
+            weights[name].copy_(value)
+        yield
+    finally:
+        for name, value in trained.items():
+            weights[name].copy_(value)
 
 
 @contextmanager

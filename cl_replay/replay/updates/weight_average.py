@@ -1,8 +1,10 @@
 """From "Improving Online Continual Learning Performance and Stability with Temporal Ensembles"."""
 
+from collections.abc import Container
 from typing import Annotated
 
 import torch
+from torch import nn
 
 from cl_replay.errors import require
 from cl_replay.replay.part import Combination
@@ -26,13 +28,19 @@ class WeightAverage(Update):
         self.decay = decay
 
     def after_step(self, step: Step) -> None:
-        total = step.state.setdefault(TOTAL, torch.zeros((), device=step.parameters[0].device))
+        self.follow(step.network, step.state)
+
+    @torch.no_grad()
+    def follow(self, model: nn.Module, state: Tensors, left_out: Container[str] = ()) -> None:
+        """Moves the average in `state` towards the model. Call it after each optimizer step."""
+        weights = model.state_dict(keep_vars=True).items()
+        values = {name: x for name, x in weights if x.is_floating_point() and name not in left_out}
+        total = state.setdefault(TOTAL, torch.zeros((), device=next(model.parameters()).device))
         total.mul_(self.decay).add_(1)
-        values = {name: x for name, x in step.network.state_dict(keep_vars=True).items() if x.is_floating_point()}
-        for name in (name for name in values if name not in step.state):
+        for name in (name for name in values if name not in state):
             # At least float32, or small steps would be rounded away.
-            step.state[name] = values[name].to(torch.promote_types(values[name].dtype, torch.float32), copy=True)
-        move_towards([step.state[name] for name in values], list(values.values()), 1 / total)
+            state[name] = values[name].to(torch.promote_types(values[name].dtype, torch.float32), copy=True)
+        move_towards([state[name] for name in values], list(values.values()), 1 / total)
 
     def evaluation_weights(self, state: Tensors) -> Tensors:
         return {name: value for name, value in state.items() if name != TOTAL}

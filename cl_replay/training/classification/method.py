@@ -2,8 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ from cl_replay.replay.parts.teacher import OldHeads
 from cl_replay.replay.readouts import Readout
 from cl_replay.replay.readouts.base import FACTOR
 from cl_replay.replay.retrieval import Retrieval
-from cl_replay.replay.similarity.probe import evaluating
+from cl_replay.replay.similarity.probe import evaluating, using_weights
 from cl_replay.replay.updates import Update
 from cl_replay.settings.description import describe, distinct_names
 
@@ -215,26 +215,14 @@ class Method:
         idle = self.network.hidden[stage].all(0)
         return idle & ~self.old_heads.heads.any(0) if self.old_heads else idle
 
-    @contextmanager
-    def evaluation_weights(self) -> Iterator[None]:
+    def evaluation_weights(self) -> AbstractContextManager[None]:
         """Meanwhile the network has the weights that an update wants evaluated, if one does."""
         wanted: Tensors = {}
         for key, update in self.updates.items():
             given = update.evaluation_weights(self.state_of(key))
             require(wanted.keys().isdisjoint(given), "two updates give the weights to evaluate with: keep one")
             wanted |= given
-        weights = self.network.state_dict() if wanted else {}
-        require(
-            wanted.keys() <= weights.keys(), f"the network has no weights {sorted(wanted.keys() - weights.keys())}"
-        )
-        trained = {name: weights[name].clone() for name in wanted}
-        try:
-            for name, value in wanted.items():
-                weights[name].copy_(value)
-            yield
-        finally:
-            for name, value in trained.items():
-                weights[name].copy_(value)
+        return using_weights(self.network, wanted)
 
     def scores(self, x: Tensor, readouts: Sequence[str], are_features: bool = False) -> list[Tensor]:
         """The logits, and then each readout's scores of all outputs. Validation, `test` and `predict` use this."""
