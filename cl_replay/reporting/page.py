@@ -75,6 +75,7 @@ def _heat_maps(comparison: Comparison) -> Iterator[str]:
         variant.name: np.array([run["matrix"] for run in variant.runs.values()], dtype=float).mean(0)
         for variant in comparison.finished
     }
+    means = {name: mean for name, mean in means.items() if np.isfinite(mean).any()}
     scale = Normalize()
     scale.autoscale([x for mean in means.values() for x in mean.flat if math.isfinite(x)] or [0])
 

@@ -13,7 +13,7 @@ from more_itertools import flatten, map_reduce
 from cl_replay.experiments.estimates import Estimate
 from cl_replay.experiments.statistics import COSTS, Comparison, Quantity
 from cl_replay.results.file import Results
-from cl_replay.results.metric_table import Metric
+from cl_replay.results.metric_table import NEXT, Metric
 
 Points = list[tuple[int, Any]]
 Series = dict[Any, Estimate]
@@ -49,7 +49,8 @@ def panels_of(comparison: Comparison) -> list[Panel]:
     headlines = [metric for metric in comparison.metrics if metric.headline]
     panels = [
         *(differences(comparison, metric) for metric in headlines),
-        *(_after_tasks(comparison, metric) for metric in headlines),
+        _before_tasks(comparison),
+        *(_after_tasks(comparison, metric) for metric in headlines if metric != NEXT),
         _inside_tasks(comparison, "tasks so far", None),
         _inside_tasks(comparison, "old tasks", -1),
         _against_cost(comparison, COSTS["flops"]),
@@ -68,6 +69,14 @@ def differences(comparison: Comparison, metric: Metric) -> Panel:
     label = f"{metric.label} minus that of {comparison.baseline}{', in points' if metric.in_percent else ''}"
     series = {v.name: {None: gain} for v in comparison.variants if (gain := v.differences[metric.key]).values}
     return Panel(f"{metric.key}-differences", "", Quantity(metric.key, label, metric.unit), series, "differences")
+
+
+def _before_tasks(comparison: Comparison) -> Panel:
+    def points(run: Results) -> Points:
+        return [(task, x) for task, x in enumerate(run.get("next_accuracies", ())) if x is not None]
+
+    y = Quantity(NEXT.key, "accuracy before training on it (%)", 100)
+    return Panel(f"{NEXT.key}-by-task", "task", y, _curves(comparison, points))
 
 
 def _after_tasks(comparison: Comparison, metric: Metric) -> Panel:

@@ -438,7 +438,7 @@ class Classifier(ContinualModule):
         by_readout = self._evaluation.answers(self.trainer.strategy)
         self._answers = by_readout[0]
         loss = sum(means(self._answers, "loss", learned)) / learned
-        self.log(f"{'test' if self.trainer.testing else self.evaluated_split}/loss", loss, sync_dist=True)
+        self.log(f"{self.evaluated_split}/loss", loss, sync_dist=True)
         return {
             prefix + name: row
             for prefix, answers in zip(metrics.prefixes, by_readout, strict=False)
@@ -486,9 +486,14 @@ class Classifier(ContinualModule):
     on_predict_start = on_test_start
 
     def predict_step(self, batch: Any) -> Tensor:
-        """The scores for a batch `(x, task)`, or for one of the stream's test sets."""
+        """The scores for a batch of samples. With a head for each task, a batch is `(x, ..., task)`."""
+        x, task = (batch, None) if isinstance(batch, Tensor) else (batch[0], batch[-1])
+        require(
+            self.network.shared_head or isinstance(task, int),
+            "this model has a head for each task: make each batch a pair of samples and their task's number",
+        )
         with torch.autocast(self.device.type, enabled=False):
-            return self(batch[0], batch[-1])
+            return self(x, task if isinstance(task, int) else 0)
 
     # Building.
 

@@ -384,7 +384,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def on_test_epoch_end(self) -> None:
         values = self.run_metrics.of_evaluation(self.measured_rows(), self.tasks_learned)
-        self.log_dict({f"test/{key}": value for key, value in values.items()}, sync_dist=True)
+        self.log_dict({f"{self.evaluated_split}/{key}": value for key, value in values.items()}, sync_dist=True)
 
     # Where the run stands.
 

@@ -85,7 +85,11 @@ def format_metrics(module: ContinualModule, values: Mapping[str, float]) -> Iter
     for task in range(cursor.task):
         shown.append(replace(shown[0], key=f"{module.measure}/task_{task}", label=f"task {task}"))
     rows = [
-        [x.label, *(x.format(values.get(f"test/{prefix}{x.key}")) for prefix in metrics.prefixes)] for x in shown
+        [
+            x.label,
+            *(x.format(values.get(f"{module.evaluated_split}/{prefix}{x.key}")) for prefix in metrics.prefixes),
+        ]
+        for x in shown
     ]
     yield f"{_title(module)}:"
     yield text_table([["", *metrics.readouts], *rows] if len(metrics.readouts) > 1 else rows)

@@ -185,3 +185,12 @@ def test_a_wandb_sweep_must_say_what_it_chooses_by(config, capsys, monkeypatch):
     assert "data.validation" in refused(capsys, "fit", "--config", config)
     cli("fit", "--config", config, "--data.validation=0", "--run_dir=run")
     assert results("run")["evaluated_on"] == "test"
+
+
+def test_test_with_no_model_takes_the_runs_last_checkpoint_and_calls_validation_rows_so(npz):
+    stream, trainer = tiny_stream(npz, scenario="class", validation=0.3), quiet_trainer(RunFolder("run"))
+    trainer.fit(model := tiny_model(), datamodule=stream)
+    [found] = trainer.test(datamodule=stream, ckpt_path="best", verbose=False)
+    assert found["val/acc"] == pytest.approx(model.metrics()["acc"]) and "test/acc" not in found
+    x = stream.test[0].x
+    assert torch.equal(torch.cat(trainer.predict(model, torch.utils.data.DataLoader(x, 99))), model.eval()(x))

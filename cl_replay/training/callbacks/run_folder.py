@@ -60,6 +60,7 @@ class RunFolder(Checkpoint):
         self._signals = HeldSignals(self._pace)
         self._lock: FileLock | None = None
         self._is_fork_point = False
+        self._monitors: list[Any] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         # Not in `setup`: by now the settings and checkpoint are accepted, so a refused run leaves nothing.
@@ -67,6 +68,7 @@ class RunFolder(Checkpoint):
             return
         self.path = trainer.strategy.broadcast(self._open(trainer, pl_module) if trainer.is_global_zero else None)
         self.is_open = True
+        self._monitors = [each for each in trainer.checkpoint_callbacks if getattr(each, "monitor", None)]
         if pl_module.finished and not self.file(LAST).exists():
             self._save_last(trainer, pl_module)
         self._write_results(trainer, pl_module)
@@ -110,6 +112,11 @@ class RunFolder(Checkpoint):
             self._lock.release()
 
     on_exception = teardown
+
+    @property
+    def best_model_path(self) -> str:
+        """Lightning asks the first checkpoint callback for the `best` one. With no monitor, that is the last."""
+        return self._monitors[0].best_model_path if self._monitors else str(self.file(LAST)) if self.is_open else ""
 
     def file(self, name: str) -> Path:
         assert self.path is not None, "the folder is chosen when fit starts"
