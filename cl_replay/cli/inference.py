@@ -4,13 +4,14 @@ import csv
 import io
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from more_itertools import all_unique
+from torch import Tensor
 
 from cl_replay.checkpoints.comparison import check_for_inference
 from cl_replay.checkpoints.run_state import RunState
@@ -42,6 +43,11 @@ from cl_replay.training.results import format_metrics
 
 FAILED = 3
 """The exit status of a model that has lost too much. Errors have 1 and 2."""
+
+
+class Run(NamedTuple):
+    model: Classifier
+    saved: RunState
 
 
 def _flag(text: str, kind: Any = str, default: Any = None) -> dict[str, Any]:
@@ -81,63 +87,82 @@ def test(arguments: list[str]) -> None:
 
 
 def _test_on_rows(cli: StreamCLI) -> None:
-    config, max_loss = cli.config, cli.config.max_loss
-    runs = [_restored(cli)]
+    config, runs = cli.config, [_restored(cli)]
+    metrics = runs[0].model.further_metrics
     if config.json:
         Path(config.json).expanduser().unlink(missing_ok=True)  # After an error, no earlier verdict may be read.
+    if config.max_loss is not None:
+        check_max_loss(config.max_loss, metrics)
     if config.versus:
         runs.append(_restored(StreamCLI("test", "", [f"--ckpt_path={config.versus}"])))
-    new, old = runs[0][0], runs[-1][0]
-    if max_loss is not None:
-        check_max_loss(max_loss, new.further_metrics)
-    inputs, answers = _same_rows(cli, runs), []
-    for (model, _), found in zip(runs, inputs, strict=True):
-        _move_to_device(model, config)
-        task = settle_task(model, config.task)
-        require_matchable(set(found.labels), set(classes := class_names(model, task)))
-        answers.append((classes, scores_of(model, found.x, task)))
-    if unknown := [label for label in inputs[0].labels if label not in answers[0][0]]:
-        _warn([f"{len(unknown):,} rows count as wrong, since the model lacks {listed(dict.fromkeys(unknown))}."])
-    verdict, failures = Verdict(inputs[0].labels, answers, new.further_metrics), []
-    print(verdict.text())
+    inputs = _same_rows(cli, runs)
+    rows = _fair_rows(runs, inputs)
+    table = _select(inputs[0].shown | {"label": inputs[0].labels}, rows)
+    labels = table["label"]
+    answers = [_answers(run.model, found, rows, config) for run, found in zip(runs, inputs, strict=True)]
+    verdict = Verdict(labels, answers, metrics)
+    if unknown := [label for label in labels if label not in verdict.new.classes]:
+        _warn(f"{len(unknown):,} rows count as wrong, since the model lacks {listed(dict.fromkeys(unknown))}.")
+    print(*verdict.lines(), sep="\n")
     if config.output:
-        _write_table(verdict.broken_rows(inputs[0].shown), config.output)
-    if max_loss is not None:
-        tested = {each["name"]: each["test_samples"] for each in old.history.per_class}
-        known = set(answers[1][0]).difference(retired_names(new))
-        failures = list(verdict.failures(max_loss, {name: tested.get(name) or 1 for name in known}))
-        if not config.input and (gone := getattr(cli.stream, "unmeasured", None)):
-            failures.append(
-                f"the test rows of task {listed(gone)} are gone: put them back, or give rows as --input"
-            )
-        print(printable(f"FAILED: {'; '.join(failures)}.") if failures else "Passed: no loss is beyond --max_loss.")
+        table |= {"old prediction": verdict.old.guesses, "new prediction": verdict.new.guesses}
+        _write_table(_select(table, verdict.broken), config.output)
+    passed, failures = None, []
+    if config.max_loss is not None:
+        failures = _failures(cli, verdict, runs[0].model, runs[1].model)
+        passed = not failures
+        print("Passed: no loss is beyond --max_loss." if passed else printable(f"FAILED: {'; '.join(failures)}."))
     if config.json:
-        outcome = {"passed": None if max_loss is None else not failures, "failures": failures}
-        write_json(Path(config.json).expanduser(), outcome | verdict.as_plain_data())
+        write_json(
+            Path(config.json).expanduser(), {"passed": passed, "failures": failures} | verdict.as_plain_data()
+        )
     if failures:
         sys.exit(FAILED)
 
 
-def _same_rows(cli: StreamCLI, runs: list[tuple[Classifier, RunState]]) -> list[Inputs]:
+def _answers(model: Classifier, found: Inputs, rows: list[int], config: Any) -> tuple[list[str], Tensor]:
+    """The model's classes, and its scores for those on these rows."""
+    _move_to_device(model, config)
+    task = settle_task(model, config.task)
+    require_matchable(set(found.labels), set(classes := class_names(model, task)))
+    return classes, scores_of(model, found.x, task)[rows]
+
+
+def _failures(cli: StreamCLI, verdict: Verdict, new: Classifier, old: Classifier) -> list[str]:
+    tested = {each["name"]: each["test_samples"] for each in old.history.per_class}
+    known = set(verdict.old.classes).difference(retired_names(new))
+    failures = list(verdict.failures(cli.config.max_loss, {name: tested.get(name) or 1 for name in known}))
+    if not cli.config.input and (gone := getattr(cli.stream, "unmeasured", None)):
+        failures.append(f"the test rows of task {listed(gone)} are gone: put them back, or give rows as --input")
+    return failures
+
+
+def _same_rows(cli: StreamCLI, runs: list[Run]) -> list[Inputs]:
     """The rows to measure on, as each model takes them. The first model is the new one."""
-    new, saved = runs[0]
     if cli.config.input:
-        inputs = [_read_input(cli, *run, is_labelled=True) for run in runs]
+        inputs = [_read_input(cli, run, is_labelled=True) for run in runs]
     else:
-        found = read_test_set(new, saved, cli.stream, cli.config.task)
-        inputs = [found, replace(found, x=_as_taken_by(runs[1][0].layout, found.x, new.layout))]
-    _warn(dict.fromkeys(warning for found in inputs for warning in found.warnings))
-    if retired := retired_names(new):
-        _warn([f"Rows of the retired classes are left out: {listed(retired)}."])
-    stays = ~np.isin(inputs[0].labels, retired)
-    by_new, *by_old = (is_trained(saved, found.x).numpy() for (_, saved), found in zip(runs, inputs, strict=True))
-    if by_old and (flatters := by_new & ~by_old[0]).any():
-        _warn([f"{flatters.sum():,} rows are left out, since only the new model was trained on them."])
-        stays &= ~flatters
-    if count := (by_new & stays).sum():
-        _warn([f"{count:,} rows equal a training sample, which makes the figures too high."])
-    require(stays.any(), "no row is left to measure on: give rows that the new model has not seen as --input")
-    return inputs if stays.all() else [found.only(stays.tolist()) for found in inputs]
+        new, old = runs
+        found = read_test_set(*new, cli.stream, cli.config.task)
+        inputs = [found, replace(found, x=_as_taken_by(old.model.layout, found.x, new.model.layout))]
+    _warn(*dict.fromkeys(warning for found in inputs for warning in found.warnings))
+    return inputs
+
+
+def _fair_rows(runs: list[Run], inputs: list[Inputs]) -> list[int]:
+    """Without the retired classes, and without the rows that only the new model was trained on."""
+    if retired := retired_names(runs[0].model):
+        _warn(f"Rows of the retired classes are left out: {listed(retired)}.")
+    by_model = [is_trained(run.saved, found.x).numpy() for run, found in zip(runs, inputs, strict=True)]
+    by_new, by_old = by_model[0], by_model[-1]
+    flatters = by_new & ~by_old
+    if count := flatters.sum():
+        _warn(f"{count:,} rows are left out, since only the new model was trained on them.")
+    rows = np.flatnonzero(~(np.isin(inputs[0].labels, retired) | flatters)).tolist()
+    require(rows, "no row is left to measure on: give rows that the new model has not seen as --input")
+    if count := by_new[rows].sum():
+        _warn(f"{count:,} rows equal a training sample, which makes the figures too high.")
+    return rows
 
 
 def _as_taken_by(old: Layout, x: Any, new: Layout) -> Any:
@@ -162,17 +187,16 @@ def predict(arguments: list[str]) -> None:
         output=_flag("The CSV file to write. By default, standard output."),
     )
     config = cli.config
-    model, saved = _restored(cli)
+    model, saved = run = _restored(cli)
     _move_to_device(model, config)
     if config.input:
-        found = _read_input(cli, model, saved, is_labelled=False)
+        found = _read_input(cli, run, is_labelled=False)
         table = found.shown | predictions(model, {settle_task(model, config.task): found.x})
     else:
-        stream = cli.stream
-        found = read_test_set(model, saved, stream, config.task)
-        samples_by_task = {task: stream.test[task].x for task in found.shown["task"]}
+        found = read_test_set(model, saved, cli.stream, config.task)
+        samples_by_task = {task: cli.stream.test[task].x for task in found.shown["task"]}
         table = found.shown | predictions(model, samples_by_task) | {"label": found.labels}
-    _warn(found.warnings)
+    _warn(*found.warnings)
     _write_table(table, config.output)
 
 
@@ -184,11 +208,12 @@ def export(arguments: list[str]) -> None:
         task=TASK,
         output=_flag("A file that ends in .pt2 or .onnx.", default="model.pt2"),
     )
-    found = write_export(_restored(cli)[0], cli.config.output, cli.config.task)
-    shape = ["length"] if "tokenizer" in (found["encoding"] or {}) else found["shape"]
+    model = _restored(cli).model
+    found = write_export(model, cli.config.output, cli.config.task)
+    shape = "length" if model.layout.is_text else listed(found["shape"])
     print(
-        f"Saved {' and '.join(map(str, found['files']))}. The model takes {found['dtype']} samples of shape (N, "
-        f"{', '.join(map(str, shape))}), and scores {len(found['classes'])} classes."
+        f"Saved {' and '.join(map(str, found['files']))}. The model takes "
+        f"{found['dtype']} samples of shape (N, {shape}), and scores {len(found['classes'])} classes."
     )
     if found["encoding"]:
         print(f"`encode` in {found['files'][0].name} makes those samples of raw rows or texts.")
@@ -220,11 +245,11 @@ def _checkpoint(cli: StreamCLI) -> RunState:
     return RunState.read(config.ckpt_path)
 
 
-def _restored(cli: StreamCLI) -> tuple[Classifier, RunState]:
+def _restored(cli: StreamCLI) -> Run:
     saved, model = _checkpoint(cli), cli.build("model")
     require(isinstance(model, Classifier), f"{cli.parser.prog} is for classifiers")
     check_for_inference(saved, {"model": describe(model)})
-    return model.restore(saved), saved
+    return Run(model.restore(saved), saved)
 
 
 def _move_to_device(model: Classifier, config: Any) -> None:
@@ -232,21 +257,25 @@ def _move_to_device(model: Classifier, config: Any) -> None:
     model.to(inference_trainer(config.trainer, is_float64).strategy.root_device)
 
 
-def _read_input(cli: StreamCLI, model: Classifier, saved: RunState, is_labelled: bool) -> Inputs:
+def _read_input(cli: StreamCLI, run: Run, is_labelled: bool) -> Inputs:
     """A model reads its own input columns. The command says how the file is written, and which are its labels."""
-    given, settings = cli.config["data.init_args"], saved.arguments("data")
+    given, settings, layout = cli.config["data.init_args"], run.saved.arguments("data"), run.model.layout
     names = ["separator", "decimal", "label", "id"]
-    if given.get("text") and settings.get("text"):
+    if layout.is_text and given.get("text"):
         names.append("text")
-    if not model.layout.encoding:
+    if not layout.encoding:
         names.append("image")
     settings = settings | {name: given.get(name) for name in names}
-    return read_inputs(model.layout, settings, Path(cli.config.input).expanduser(), is_labelled)
+    return read_inputs(layout, settings, Path(cli.config.input).expanduser(), is_labelled)
 
 
-def _warn(warnings: Iterable[str]) -> None:
+def _warn(*warnings: str) -> None:
     for warning in warnings:
         print(f"Warning: {printable(warning)}", file=sys.stderr)
+
+
+def _select(table: Table, rows: Sequence[int]) -> Table:
+    return {heading: [values[row] for row in rows] for heading, values in table.items()}
 
 
 def _write_table(table: Table, path: str | None) -> None:

@@ -4,7 +4,6 @@ import copy
 import io
 import math
 import multiprocessing
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -22,7 +21,7 @@ from cl_replay.common.hashing import sha256
 from cl_replay.data import storage
 from cl_replay.data.readers.pictures import as_pixels, opened
 from cl_replay.data.transforms import Transforms, isolated_draws
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import UsageError
 
 MOST_WORKERS = 8
 
@@ -143,12 +142,9 @@ class Decoder(Dataset):
 
 def worker_count() -> int:
     """CL_REPLAY_WORKERS, or this process's share of the cores."""
-    if given := os.environ.get("CL_REPLAY_WORKERS"):
-        require(given.isdecimal(), f"CL_REPLAY_WORKERS must be a whole number, not {given!r}")
-        return int(given)
-    if multiprocessing.current_process().daemon:
-        return 0  # It may have no children.
-    return min(MOST_WORKERS, suggested_max_num_workers(storage.processes()) + 1)
+    share = min(MOST_WORKERS, suggested_max_num_workers(storage.processes()) + 1)
+    may_have_children = not multiprocessing.current_process().daemon
+    return storage.from_environment("CL_REPLAY_WORKERS", share if may_have_children else 0)
 
 
 def _digest(content: bytes) -> bytes:

@@ -24,96 +24,98 @@ class Holdout:
     One of them is the *leader*, whose side the others take. `kind` is the setting `data.holdout`.
     """
 
-    def __init__(self, source: Source, tasks: list[Task], kind: str | None, seed: int, first_task: int) -> None:
-        self.source, self.tasks, self.kind, self.seed, self.first_task = source, tasks, kind, seed, first_task
-        self.rows, self.is_stated = torch.arange(len(source.y)), bool(source.is_test.any())
+    def __init__(self, source: Source, kind: str | None, seed: int, first_task: int) -> None:
+        self.source, self.kind, self.seed, self.first_task = source, kind, seed, first_task
+        self.rows = torch.arange(len(source.y))
         self.by_time = kind == "time" or (kind != "rows" and source.times is not None)
-        require(
-            not (self.is_stated and kind in ("time", "none")),
-            "the source has a test split of its own: unset data.holdout, or name only train in data.splits",
-        )
         keys, self.has_id = source.identities(), torch.zeros_like(source.is_test)
         if source.ids is not None:
-            self.has_id = torch.from_numpy((source.ids != "").to_numpy())
+            self.has_id = (source.ids != "").to_torch()
             keys = keys.where(~self.has_id, torch.tensor(source.ids.hash().to_numpy().view("int64")))
         _, self.groups, sizes = keys.unique(return_inverse=True, return_counts=True)
-        self.is_common = ~self.has_id & (sizes[self.groups] > max(1, COMMON * len(keys)))
+        is_common = ~self.has_id & (sizes[self.groups] > max(1, COMMON * len(keys)))
+        self.is_free = is_common | (kind == "rows")
+        """Whether a row takes its side by itself, whatever its group and the earlier runs did."""
 
-    def apply(self, validation: float, earlier_sides: Tensor | None) -> list[Task]:
+    def apply(self, tasks: list[Task], validation: float, earlier_sides: Tensor | int) -> list[Task]:
         """Each task with its held-out rows as `test`. With `validation`, the test rows are not used at all."""
-        tasks, summary, is_fixed = self.tasks, self.source.summary, self.is_stated and not validation
+        is_held = self.source.is_test
         # A stated test set stays as it was published, even if it has copies of training samples.
-        leaders = self._leaders(is_alone=~self.has_id if is_fixed else self.is_common)
-        is_held = self.source.is_test if self.is_stated else self._test_rows(leaders)
+        is_fixed = bool(is_held.any()) and not validation
+        leaders = self._leaders(tasks, is_alone=self.is_free | (~self.has_id & is_fixed))
+        if is_held.any():
+            require(
+                self.kind in (None, "rows"),
+                "the source has a test split of its own: unset data.holdout, or name only train in data.splits",
+            )
+        else:
+            is_held = self._test_rows(tasks, leaders)
         if validation:
             tasks = [task.among(~is_held) for task in tasks]
             is_held = self._choose(tasks, leaders, validation)
-        sides = torch.where(is_held, HELD_OUT, TRAINED)
-        if earlier_sides is None or self.kind == "rows":
-            earlier_sides = torch.full_like(sides, UNSEEN)
-        earlier_sides = earlier_sides.masked_fill(self.is_common, UNSEEN)
-        settled = sides.where(earlier_sides == UNSEEN, earlier_sides)[leaders]
-        if count := int((settled != sides).sum()):
+        earlier = torch.where(self.is_free, UNSEEN, earlier_sides)
+        settled = is_held.where(earlier == UNSEEN, earlier == HELD_OUT)[leaders]
+        if count := (settled != is_held).sum():
             fate = "are left out" if is_fixed else "keep that side"
-            summary.warnings.append(f"{count:,} rows {fate}, since they or their data.id were on the other before.")
-        tasks = [task.among(settled == sides) for task in tasks] if is_fixed else tasks
-        is_held = settled == HELD_OUT
-        tasks = [replace(task.among(~is_held), test=task.among(is_held).train) for task in tasks]
+            self.source.summary.warnings.append(
+                f"{count:,} rows {fate}, since they or their data.id were on the other before."
+            )
+            if is_fixed:
+                tasks = [task.among(settled == is_held) for task in tasks]
+        tasks = [replace(task.among(~settled), test=task.among(settled).train) for task in tasks]
         self._note_copies(tasks)
         if self.kind == "none" and not validation:
-            # A row that repeats an earlier run's is no news.
-            is_new = (earlier_sides != TRAINED) | self.has_id
-            return [replace(task, next=task.among(is_new).train) for task in tasks]
+            for task in tasks:
+                # A row that repeats an earlier run's is no news.
+                task.next = task.among((earlier != TRAINED) | self.has_id).train
         return tasks
 
-    def _leaders(self, is_alone: Tensor) -> Tensor:
+    def _leaders(self, tasks: list[Task], is_alone: Tensor) -> Tensor:
         """For each row, a row of its group from the group's first task. No seed changes which."""
-        if self.kind == "rows":
-            return self.rows
-        rank = torch.full_like(self.rows, len(self.tasks))
-        for number, task in reversed(list(enumerate(self.tasks))):
+        count, rank = len(self.rows), torch.full_like(self.rows, len(tasks))
+        for number, task in reversed(list(enumerate(tasks))):
             rank[task.train] = number
-        rank += self.source.is_test * (len(self.tasks) + 1)
+        rank += self.source.is_test * (len(tasks) + 1)
         # By chance within that task, since the first rows of all owners may be from one day.
-        order = torch.randperm(len(rank), generator=generator(0, "leaders"))
-        places = rank[order] * len(rank) + self.rows
+        order = torch.randperm(count, generator=generator(0, "leaders"))
+        places = rank[order] * count + self.rows
         first = self.rows.scatter_reduce(0, self.groups[order], places, "amin", include_self=False)
-        return self.rows.where(is_alone, order[first[self.groups] % len(rank)])
+        return self.rows.where(is_alone, order[first[self.groups] % count])
 
-    def _test_rows(self, leaders: Tensor) -> Tensor:
-        source, is_held = self.source, self.source.is_test
-        name = "blocks of time" if self.by_time else "every fifth sample of each class"
-        if self.kind == "none":
-            name = "none"
-        else:
+    def _test_rows(self, tasks: list[Task], leaders: Tensor) -> Tensor:
+        """Whether each row is for testing, in a source that has no test split. The summary gains that split."""
+        name, is_held, summary = "none", self.source.is_test, self.source.summary
+        if self.kind != "none":
+            name = "blocks of time" if self.by_time else "every fifth sample of each class"
+            if (leaders != self.rows)[self.has_id].any():
+                name += ", with all rows of the same id"
             # The rows of no task are divided too, so that the summary counts the whole source.
-            is_used = is_held.index_fill(0, torch.cat([task.train for task in self.tasks]), True)
-            unused = Task(self.rows[~is_used], list(range(len(source.classes))))
-            is_held = self._choose([*self.tasks, unused], leaders, None)
-        if self.kind != "rows" and len(self.rows[self.has_id]) > len(leaders[self.has_id].unique()):
-            name += ", with all rows of the same id"
-        source.summary.splits["train"]["samples"] -= int(is_held.sum())
-        source.summary.add_split(name, int(is_held.sum()))
+            is_used = is_held.index_fill(0, torch.cat([task.train for task in tasks]), True)
+            unused = Task(self.rows[~is_used], list(range(len(self.source.classes))))
+            is_held = self._choose([*tasks, unused], leaders, validation=0)
+        count = int(is_held.sum())
+        summary.splits["train"]["samples"] -= count
+        summary.add_split(name, count)
         return is_held
 
-    def _choose(self, tasks: list[Task], leaders: Tensor, validation: float | None) -> Tensor:
-        """Whether each row is for validation, or with no share given, for testing."""
-        is_held = torch.zeros_like(self.has_id)
+    def _choose(self, tasks: list[Task], leaders: Tensor, validation: float) -> Tensor:
+        """Whether each row is for validation, or with a share of 0, for testing."""
+        is_held, is_leader = torch.zeros_like(self.has_id), leaders == self.rows
+        times = self.rows if self.source.times is None else self.source.times
         for number, task in enumerate(tasks, self.first_task):
-            task, rng = task.among(leaders == self.rows), generator(self.seed, "validation", number)
+            task, rng = task.among(is_leader), generator(self.seed, "validation", number)
             if self.by_time:
-                times = self.rows if self.source.times is None else self.source.times
                 is_held[task.train] = _in_blocks(times[task.train], validation or TEST_SHARE)
-                continue
-            for rows in task.by_class(self.source.y):
-                is_held[_at_random(rows, validation, rng) if validation else every_fifth(rows)] = True
+            else:
+                for rows in task.by_class(self.source.y):
+                    is_held[_at_random(rows, validation, rng) if validation else every_fifth(rows)] = True
         return is_held[leaders]
 
     def _note_copies(self, tasks: list[Task]) -> None:
-        train, test = (
-            self.groups[torch.cat([getattr(task, side) for task in tasks])] for side in ("train", "test")
-        )
-        if count := int(torch.zeros_like(self.has_id).index_fill(0, train, True)[test].sum()):
+        is_trained = torch.zeros_like(self.has_id)
+        is_trained[self.groups[torch.cat([task.train for task in tasks])]] = True
+        test = self.groups[torch.cat([task.test for task in tasks])]
+        if count := is_trained[test].sum():
             how = "equal a training sample" if self.source.ids is None else "have the id of a training sample"
             self.source.summary.notes.append(f"{count:,} of the {len(test):,} test samples {how}.")
 

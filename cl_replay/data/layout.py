@@ -49,6 +49,11 @@ class Layout:
         return "tokenizer" in (self.encoding or {})
 
     @property
+    def widths(self) -> list[int] | None:
+        """How many inputs a table had at each task."""
+        return (self.encoding or {}).get("widths")
+
+    @property
     def output_count(self) -> int:
         return max(map(max, self.outputs)) + 1
 
@@ -88,7 +93,7 @@ class Layout:
             return 255.0
         scale = self.training_scale()
         require(
-            scale.is_known and scale.is_unit,
+            scale.low >= 0 and scale.high <= 1,
             f"a pretrained backbone needs bytes or pixels from 0 to 1, not values from {scale.low} to {scale.high}",
         )
         return 1.0

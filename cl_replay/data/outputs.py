@@ -2,6 +2,8 @@
 
 from itertools import chain
 
+from more_itertools import all_equal, all_unique
+
 from cl_replay.data.layout import Layout
 from cl_replay.data.readers.benchmark import MIXED
 from cl_replay.data.source import Source
@@ -35,14 +37,11 @@ def first_outputs(source: Source, tasks: list[Task], scenario: str) -> list[list
         f"a task with one class is always right in the {scenario} scenario: give it more, or lower data.num_tasks",
     )
     first, *others = tasks
-    if (
-        scenario == "domain"
-        and not first.name
-        and set(first.classes).isdisjoint(chain(*(x.classes for x in others)))
-    ):
-        # Tasks with classes of their own: each task's j-th class shares output j.
+    has_own_classes = set(first.classes).isdisjoint(chain(*(task.classes for task in others)))
+    if scenario == "domain" and has_own_classes and not first.name:
+        # Each task's j-th class shares output j.
         sizes = [len(task.classes) for task in tasks]
-        require(len(set(sizes)) == 1, f"the domain scenario needs as many classes in each task, not {sizes}")
+        require(all_equal(sizes), f"the domain scenario needs as many classes in each task, not {sizes}")
         # A benchmark's classes count by their labels, since the order of its samples means nothing.
         return [list(map((x.classes if x.head is None else sorted(x.classes)).index, x.classes)) for x in tasks]
     outputs: dict[tuple[int, int], int] = {}
@@ -52,12 +51,12 @@ def first_outputs(source: Source, tasks: list[Task], scenario: str) -> list[list
     ]
 
 
-def further_outputs(known: Layout, source: Source, tasks: list[Task], is_ordered: bool) -> list[list[int]]:
-    """For an extension, whose classes are matched by name. `is_ordered` says that the user chose their order."""
-    by_name, count, rows, summary = dict(known.named_outputs), known.output_count, [], source.summary
+def further_outputs(known: Layout, source: Source, tasks: list[Task]) -> list[list[int]]:
+    """For an extension, whose classes are matched by name."""
+    by_name, count, rows = dict(known.named_outputs), known.output_count, []
     named = [[source.names[label] for label in task.classes] for task in tasks]
     every = set(chain(*named))
-    summary.notes.append(
+    source.summary.notes.append(
         f"New classes: {listed(sorted(every - by_name.keys()))}. "
         f"Known ones: {listed(sorted(every & by_name.keys()))}."
     )
@@ -73,27 +72,18 @@ def further_outputs(known: Layout, source: Source, tasks: list[Task], is_ordered
                 len(names) == count and (len(by_name) > count or len(known.outputs) == 1),
                 f"in the domain scenario the classes {listed(names)} must be known, or {count} new ones",
             )
-            said = f"The new classes {listed(names, 20)} take the outputs of {listed(known.names[0], 20)}."
-            if is_ordered:
-                summary.notes.append(said)
-            else:
-                summary.warnings.append(f"{said} That order is arbitrary: to choose one, set data.class_order.")
+            source.summary.warnings.append(
+                f"The new classes {listed(names, 20)} take the outputs of {listed(known.names[0], 20)}. "
+                "That order is arbitrary unless data.class_order gives it."
+            )
             by_name |= zip(names, known.outputs[0], strict=True)
-        elif new:
-            if known.scenario == "domain":
-                summary.warnings.append(
-                    f"The new classes {listed(new)} get outputs of their own, beside {listed(by_name)}. "
-                    "If one is a known class under another name, rename it."
-                )
+        else:
             by_name |= {name: output for output, name in enumerate(new, count)}
             count += len(new)
-        rows.append([by_name[name] for name in names])
+        rows.append(row := [by_name[name] for name in names])
         retired = [name for name in names if by_name[name] in (known.retired or ())]
         require(not retired, f"the class {listed(retired)} is retired: drop it from the new data")
-        require(
-            len(set(rows[-1])) == len(names),
-            f"some of the classes {listed(names)} share an output, so one task cannot tell them apart",
-        )
+        require(all_unique(row), f"some of the classes {listed(names)} share an output, so no task can have both")
     return rows
 
 

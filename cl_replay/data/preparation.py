@@ -22,21 +22,19 @@ from cl_replay.errors import require
 class Preparation:
     """The settings of `TaskStream` with these names."""
 
-    pad_to: int | None = None
-    kind: str = "split"
-    num_tasks: int | None = None
-    corruptions: dict[int, list[str] | str] | None = None
-    corrupt_test: bool = True
-    lazy: bool | None = None
-    seed: int = 0
+    pad_to: int | None
+    kind: str
+    num_tasks: int | None
+    corruptions: dict[int, list[str] | str] | None
+    corrupt_test: bool
+    lazy: bool | None
+    seed: int
 
     def __post_init__(self) -> None:
-        for name, is_set in {
-            "pad_to": self.pad_to,
-            "corruptions": self.chains,
-            "kind": self.kind != "split",
-        }.items():
-            require(not (is_set and self.lazy), f"data.{name} needs the samples in memory: unset it, or data.lazy")
+        require(
+            not (self.lazy and (self.pad_to or self.chains or self.kind != "split")),
+            "data.pad_to, data.corruptions and data.kind need the samples in memory: unset them, or data.lazy",
+        )
 
     @cached_property
     def chains(self) -> dict[int, list[Corruption]]:
@@ -59,12 +57,12 @@ class Preparation:
         check_samples(f"{self.variations} tasks", [self.variations * len(x), *x.shape[1:]])
         return [replace(samples, x=self._variation(x, number)) for number in range(self.variations)]
 
-    def corrupted(self, samples: Samples, task: int, classes: int, is_test: bool) -> Samples:
-        """The labels must count from 0 within the task. Those of a test set stay true."""
+    def finished(self, samples: Samples, task: int, outputs: list[int], is_test: bool) -> Samples:
+        """With the task's corruptions, and with its `outputs` in place of labels that count from 0 within it."""
         chain = self.chains.get(task, [])
-        if is_test:
+        if is_test:  # Its labels stay true.
             chain = [step for step in chain if self.corrupt_test and step.name != "label_noise"]
-        return corrupt(samples, chain, derive_seed(self.seed, "corruption", task), classes)
+        return corrupt(samples, chain, derive_seed(self.seed, "corruption", task), len(outputs)).relabelled(outputs)
 
     def _variation(self, x: Any, number: int) -> Any:
         if self.kind == "permuted":

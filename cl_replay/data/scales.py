@@ -19,12 +19,12 @@ MOST_DECODED = 2000
 
 @dataclass
 class Scale:
-    """Of a training set: each channel's mean and deviation, and its least and greatest value."""
+    """Of a training set: each channel's mean and deviation, and its least and greatest value or NaN."""
 
     mean: list[float]
     std: list[float]
-    low: float | None = None
-    high: float | None = None
+    low: float = math.nan
+    high: float = math.nan
 
     @classmethod
     def of(cls, parts: list[Tensor], is_encoded: bool = False) -> "Scale":
@@ -39,7 +39,7 @@ class Scale:
             values = _by_channel(chunk)
             mean = values.mean(1)
             counts.append(len(chunk))
-            moments.append([mean, (values - mean[:, None]).square().mean(1), values.amin(1), values.amax(1)])
+            moments.append([mean, (values - mean[:, None]).square().mean(1), values.min(), values.max()])
         means, variances, lows, highs = map(torch.stack, zip(*moments, strict=True))
         shares = torch.tensor(counts).double() / sum(counts)
         mean, low, high = shares @ means, float(lows.min()), float(highs.max())
@@ -50,35 +50,24 @@ class Scale:
         least = (1e-14 if parts[0].dtype == torch.float64 else 1e-6) * mean.abs()
         return cls(mean.tolist(), torch.where(std > least, std, std.clamp_min(1)).tolist(), low, high)
 
-    @property
-    def is_known(self) -> bool:
-        return self.low is not None
-
-    @property
-    def is_unit(self) -> bool:
-        return (self.low or 0) >= 0 and (self.high or 0) <= 1
-
     def check(self, what: str, parts: list[Tensor]) -> list[str]:
         """Refuses samples that are ten times off. Returns a warning for a lesser difference."""
         stride = max(1, sum(part.shape.numel() for part in parts) // MOST_VALUES)
-        x = _by_channel(torch.cat([part[::stride] for part in parts]))
-        mean, std = (torch.tensor(each, dtype=torch.float64)[:, None] for each in (self.mean, self.std))
-        z = (x - mean) / std
-        enough = sum(map(len, parts)) >= ENOUGH_SAMPLES
+        x = _by_channel(torch.cat([part[::stride] for part in parts])).T
+        z = (x - x.new_tensor(self.mean)) / x.new_tensor(self.std)
         # Channels that are mostly blank say little, hence an upper quantile and the widest channel.
-        size = float(z.square().mean(1).sqrt().quantile(0.75))
-        spread = float(z.std(1).max()) if z.shape[1] >= ENOUGH_SAMPLES else 1.0
-        furthest = float(z.abs().median(1).values.max())
-        varied = self.low is None or self.low != self.high
-        worst = int(z.square().mean(1).argmax())
+        larger = z.square().mean(0).sqrt().quantile(0.75)
+        has_spread = len(z) >= ENOUGH_SAMPLES and self.low != self.high
+        smaller = 1 / z.std(0).max() if has_spread else 1
+        furthest, channel = z.abs().median(0).values.max(0)
         message = (
-            f"{what} runs from {x.min():.6g} to {x.max():.6g}, and the training set from {self.low or 0:.6g} to "
-            f"{self.high or 0:.6g}; "
-            f"channel or column {worst} has the mean {x[worst].mean():.6g}, "
-            f"against {mean.expand(len(x), 1)[worst, 0]:.6g}"
+            f"{what} runs from {x.min():.6g} to {x.max():.6g}, and the training set from {self.low:.6g} to "
+            f"{self.high:.6g}; channel or column {channel} lies furthest out"
         )
-        require(size < 10 and not (enough and varied and spread < 0.1), f"{message}: put both on one scale")
-        if size > (1.8 if enough else 4) or (varied and spread < (0.55 if enough else 0.1)) or furthest > 10:
+        # A few samples may well be plain or unusual.
+        enough = sum(map(len, parts)) >= ENOUGH_SAMPLES
+        require(larger < 10 and (smaller <= 10 or not enough), f"{message}: put both on one scale")
+        if larger > (1.8 if enough else 4) or smaller > (1.8 if enough else 10) or furthest > 10:
             return [f"{message[0].upper()}{message[1:]}. Unless both are on one scale, the results are wrong."]
         return []
 
@@ -99,16 +88,15 @@ class Standardization:
         require((self.mean is None) == (self.std is None), "give data.mean and data.std together")
         if self.mean is not None:
             require(self.standardize is None, "give data.standardize, or data.mean and data.std, not both")
-            is_valid = (
-                np.isfinite(self.mean).all() and np.isfinite(self.std).all() and np.all(np.array(self.std) > 0)
-            )
+            is_valid = np.isfinite(np.append(self.mean, self.std)).all() and np.min(self.std) > 0
             require(is_valid, f"data.mean must be finite and data.std above 0, not {self.mean} and {self.std}")
 
     def fit(self, layout: Any, first_task: Tensor) -> None:
         """Gives the layout its `mean` and `std`, in the samples' own units."""
         unit, channels = 255.0 if first_task.dtype == torch.uint8 else 1.0, first_task.shape[1]
         is_default = self == Standardization()
-        if layout.axes == "NT":
+        is_tokens = layout.axes == "NT"
+        if is_tokens:
             require(is_default, "tokens are not standardised: unset data.standardize, mean and std")
         elif layout.encoding:
             is_fitted = self.mean is None and self.standardize != "none"
@@ -129,6 +117,4 @@ class Standardization:
             scale = layout.training_scale() if self.standardize == "all" else Scale.of([first_task])
             layout.mean, layout.std = scale.mean, scale.std
         # A feature that hardly varies in the first task may be thousands of deviations out in a later one.
-        layout.compresses = (
-            is_default and first_task.ndim == 2 and layout.axes != "NT" and not layout.from_benchmark
-        )
+        layout.compresses = is_default and first_task.ndim == 2 and not (is_tokens or layout.from_benchmark)

@@ -16,12 +16,13 @@ def draw_sheet(stream: TaskStream, path: Path, columns: int = 10) -> None:
     tasks = stream.divide(source)
     by_class = [torch.cat(task.by_class(source.y)) for task in tasks]
     shown = [own[torch.linspace(0, len(own) - 1, columns).long()] for own in by_class]
+    labels = list(range(len(source.classes)))
     for number, samples in enumerate(stream.samples(source, tasks, shown)):
         require(samples.x.ndim == 4, "a sheet needs images, and this stream holds feature vectors")
         rows.append((f"task {number}", samples.x[:]))
         if chain := stream.preparation.chains.get(number):
             title = "\n".join([f"task {number} with", *(f"{step.name}:{step.strength:g}" for step in chain)])
-            rows.append((title, stream.preparation.corrupted(samples, number, len(source.classes), False).x))
+            rows.append((title, stream.preparation.finished(samples, number, labels, is_test=False).x))
     figure = Figure(figsize=(0.8 * columns + 1.8, 0.85 * len(rows)), layout="constrained")
     for axes, (title, images) in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
         scale = (0, 255) if images.dtype == torch.uint8 else None

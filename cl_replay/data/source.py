@@ -51,8 +51,8 @@ class Source:
 
     def identities(self) -> Tensor:
         """A number for each row, which is the same where the inputs are. It holds only within this process."""
-        if hasattr(self.x, "encode"):
-            return self.x.identities()
+        if hasattr(self.x, "frame"):
+            return torch.tensor(self.x.frame.hash_rows().to_numpy().view("int64"))
         return torch.tensor(list(map(hash, sample_bytes([self.x]))))
 
     def halves(self) -> tuple[Samples, Samples]:

@@ -7,7 +7,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -59,22 +59,18 @@ def processes() -> int:
 
 def memory_budget() -> int:
     """The bytes of samples to hold in memory: CL_REPLAY_MEMORY_MB, or a quarter of this process's share."""
-    if given := os.environ.get("CL_REPLAY_MEMORY_MB"):
-        require(given.isdecimal(), f"CL_REPLAY_MEMORY_MB must be a whole number, not {given!r}")
-        return int(given) * 2**20
-    limits = [psutil.virtual_memory().total]
-    for_cpus = _slurm_number("MEM_PER_CPU") * (_slurm_number("CPUS_ON_NODE") or 1)
-    for_gpus = _slurm_number("MEM_PER_GPU") * (_slurm_number("GPUS_ON_NODE") or 1)
-    limits += [megabytes * 2**20 for megabytes in (_slurm_number("MEM_PER_NODE"), for_cpus, for_gpus) if megabytes]
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.is_file() and (limit := container.read_text().strip()).isdecimal():
-        limits.append(int(limit))
-    return min(limits) // 4 // processes()
+    megabytes = [psutil.virtual_memory().total >> 20]
+    with suppress(OSError, ValueError):  # A container may have no limit.
+        megabytes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) >> 20)
+    for unit in ("NODE", "CPU", "GPU"):
+        megabytes.append(from_environment(f"SLURM_MEM_PER_{unit}") * from_environment(f"SLURM_{unit}S_ON_NODE", 1))
+    return from_environment("CL_REPLAY_MEMORY_MB", min(filter(None, megabytes)) // 4 // processes()) << 20
 
 
-def _slurm_number(name: str) -> int:
-    text = os.environ.get(f"SLURM_{name}", "")
-    return int(text) if text.isdecimal() else 0
+def from_environment(name: str, default: int = 0) -> int:
+    given = os.environ.get(name) or str(default)
+    require(given.isdecimal(), f"{name} must be a whole number, not {given!r}")
+    return int(given)
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:

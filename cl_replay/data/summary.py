@@ -2,9 +2,12 @@
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from cl_replay.common.files import printable
+from cl_replay.data.layout import Layout
+from cl_replay.data.tasks import Samples
 from cl_replay.errors import listed
 
 AXIS_NAMES = {1: "features", 2: "channels x steps", 3: "channels x height x width"}
@@ -24,7 +27,7 @@ class Summary:
     warnings: list[str] = field(default_factory=list)
     shape: list[int] = field(default_factory=list)
     dtype: str = ""
-    range: list[float | None] = field(default_factory=list)
+    range: list[float] = field(default_factory=list)
     used: dict[str, int] = field(default_factory=dict)
     """How many `tasks`, `classes`, and `train` and `test` samples the stream has."""
 
@@ -36,6 +39,21 @@ class Summary:
         if unused := [name for name in names if name not in used]:
             self.left_out.append(f"{what} {listed(unused)}")
         return unused
+
+    def describe(self, layout: Layout, train: list[Samples], test: list[Samples]) -> None:
+        """Adds what the stream has made of the source. `train` and `test` have each task's samples."""
+        scale = layout.training_scale()
+        self.shape, self.dtype, self.range = (
+            layout.shape,
+            layout.dtype.removeprefix("torch."),
+            [scale.low, scale.high],
+        )
+        self.used = {
+            "tasks": len(train),
+            "classes": len(set(chain(*layout.classes))),
+            "train": sum(len(y) for _, y in train),
+            "test": sum(len(y) for _, y in test),
+        }
 
     def remarks(self) -> list[str]:
         left_out = [f"left out: {'; '.join(self.left_out[:10])}"] if self.left_out else []

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from cl_replay.data import benchmarks, storage
-from cl_replay.data.layout import TOKENS, Layout
+from cl_replay.data.layout import Layout
 from cl_replay.data.loading import kind_of, load_source
 from cl_replay.data.outputs import first_outputs, further_outputs, shared_heads
 from cl_replay.data.preparation import Preparation
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.scales import Scale, Standardization
-from cl_replay.data.seen import Seen, sample_hashes
+from cl_replay.data.seen import UNSEEN, Seen, sample_hashes
 from cl_replay.data.setting_types import SourceSetting, TransformSetting
 from cl_replay.data.source import Source
 from cl_replay.data.split import Split
@@ -235,25 +235,26 @@ class TaskStream(Stream):
 
     def divide(self, source: Source) -> list[Task]:
         """The rows of each task. A table's encoding is fitted on the way, to the training rows alone."""
-        sides, encoding = None, self.reading.encoding
-        if self.split.first_task:
-            whole = self.preparation.varied(source.samples(torch.arange(len(source.y)), encoding))[0]
-            sides = self.seen.sides(sample_hashes([whole.x], encoding), self.seen.id_hashes(whole.ids))
-        tasks = self.split.divide(source, sides)
-        for number, task in enumerate(tasks, self.split.first_task):
+        encoding, first = self.reading.encoding, self.split.first_task
+        tasks = self.split.divide(source, self._earlier_sides(source) if first else UNSEEN)
+        for number, task in enumerate(tasks, first):
             require(len(task.train), f"task {number} has no row to train on, since all are held out")
-        if self.reading.text and not encoding:
+        if hasattr(source.x, "fit"):
+            self.use_encoding(source.x.fit(encoding, tasks, first, at_once=self.scaling.standardize == "all"))
+        elif self.reading.text and not encoding:
             backbone: Any = getattr(self.trainer and self.trainer.lightning_module, "backbone", None)
             require(
                 hasattr(backbone, "tokenizer"), "data.text needs a tokenizer: set model.backbone to TextEncoder"
             )
             self.tokenized_for = describe(backbone)
             self.use_encoding({"tokenizer": backbone.tokenizer()})
-        elif hasattr(source.x, "fit"):
-            self.use_encoding(
-                source.x.fit(encoding, tasks, self.split.first_task, self.scaling.standardize == "all")
-            )
         return tasks
+
+    def _earlier_sides(self, source: Source) -> Tensor:
+        """The side that each row had in the runs that this one extends."""
+        encoding = self.reading.encoding
+        whole = self.preparation.varied(source.samples(torch.arange(len(source.y)), encoding))[0]
+        return self.seen.sides(sample_hashes([whole.x], encoding), self.seen.id_hashes(whole.ids))
 
     def samples(self, source: Source, tasks: list[Task], rows: list[Tensor]) -> list[Samples]:
         """Some rows of each task, not yet corrupted. Their labels count from 0 within the task."""
@@ -265,73 +266,54 @@ class TaskStream(Stream):
             found += self.preparation.varied(replace(part, y=positions_in(task.classes, part.y)))
         return found
 
-    def finished(self, parts: list[Samples], outputs: list[list[int]], is_test: bool) -> list[Samples]:
-        """Each task's `samples` with their corruptions, and with the network's outputs as labels."""
-        return [
-            self.preparation.corrupted(part, number, len(row), is_test).relabelled(row)
-            for number, (part, row) in enumerate(zip(parts, outputs, strict=True))
-        ]
+    def _finished(self, parts: list[Samples], is_test: bool) -> list[Samples]:
+        return [self.preparation.finished(part, n, self.layout.outputs[n], is_test) for n, part in enumerate(parts)]
 
     def lay_out(self) -> None:
         source = self.read()
         tasks, self.summary = self.divide(source), source.summary
         train = self.samples(source, tasks, [task.train for task in tasks])
         test = self.samples(source, tasks, [task.test for task in tasks])
-        self.layout = layout = self._layout(source, tasks * self.preparation.variations, train, test)
-        require_tasks("data.corruptions", self.preparation.chains, len(train))
-        first_task, self.sizes = train[0].x, [len(part.y) for part in train]
-        whole = Samples.joined(self.finished(train, layout.outputs, is_test=False))
+        self.layout = layout = self._layout(source, tasks * self.preparation.variations, [x for x, _ in train])
+        self.summary.describe(layout, train, test)
+        upcoming = [task.next for task in tasks if task.next is not None]
+        require(
+            upcoming or self.summary.used["test"],
+            "no row is held out: add rows, or set data.validation or data.holdout",
+        )
+        if layout.encoding:
+            source.x.remark(layout.encoding)
+        elif source.is_test.any() and not self.split.validation:
+            self.summary.warnings += layout.check("the test set", [x for x, _ in test])
+        first_task, self.sizes = train[0].x, [len(y) for _, y in train]
+        whole = Samples.joined(self._finished(train, is_test=False))
         if self.split.blurry:
-            require(
-                layout.scenario != "task",
-                "a blurry stream's samples have no task label: set data.scenario to class",
-            )
-            arrivals = self.split.arrivals(self.sizes)
-            whole, self.sizes = whole.take(arrivals.argsort(stable=True)), arrivals.bincount().tolist()
+            require(layout.scenario != "task", "a blurry stream has no task labels: set data.scenario to class")
+            whole, self.sizes = self.split.blurred(whole, self.sizes)
             first_task = whole.divided(self.sizes)[0].x
         if not self.reading.like:
             self.scaling.fit(layout, first_task)
-        ahead = test = self.finished(test, layout.outputs, is_test=True)
-        if rows := [task.next for task in tasks if task.next is not None]:
-            ahead = self.finished(self.samples(source, tasks, rows), layout.outputs, is_test=True)
-        else:
-            require(
-                self.summary.used["test"], "no row is held out: add rows, or set data.validation or data.holdout"
-            )
+        test = self._finished(test, is_test=True)
+        ahead = self._finished(self.samples(source, tasks, upcoming), is_test=True) if upcoming else test
         self.store, self.sample_bytes = Store(whole, self.sizes, test, ahead), first_task[0].nbytes
         self.fingerprint = fingerprint(itertools.chain(whole, [self.store.task_ids], *test))
         self.source_fingerprint, self.source_form = source.fingerprint, source.form
 
-    def _layout(self, source: Source, tasks: list[Task], train: list[Samples], test: list[Samples]) -> Layout:
-        """It also completes the summary."""
-        reading, summary, inputs = self.reading, source.summary, [part.x for part in train]
-        known, scale = reading.like, Scale.of(inputs, is_encoded=bool(reading.encoding))
-        if known:
+    def _layout(self, source: Source, tasks: list[Task], inputs: list[Any]) -> Layout:
+        """`inputs` has each task's training samples. The mean and the deviation are left to `scaling`."""
+        reading = self.reading
+        require_tasks("data.corruptions", self.preparation.chains, len(tasks))
+        if known := reading.like:
             require(
                 self.scenario in (None, known.scenario), f"the run's scenario is {known.scenario}, and must stay so"
             )
-            summary.warnings += known.check("the new data", inputs)
-            scenario, outputs = known.scenario, further_outputs(known, source, tasks, bool(self.split.class_order))
+            self.summary.warnings += known.check("the new data", inputs)
+            scenario, outputs = known.scenario, further_outputs(known, source, tasks)
         else:
-            by_default = (
-                "domain" if self.split.kind != "split" else "class" if self.split.repeats else source.scenario
-            )
-            scenario = self.scenario or by_default
+            scenario = self.scenario or self.split.scenario or source.scenario
             outputs = first_outputs(source, tasks, scenario)
-        if reading.encoding:
-            source.x.remark(reading.encoding)
-        elif summary.axes != TOKENS and source.is_test.any() and not self.split.validation:
-            summary.warnings += scale.check("the test set", [part.x for part in test])
-        summary.shape, summary.dtype = list(inputs[0].shape[1:]), str(inputs[0].dtype).removeprefix("torch.")
-        summary.range = [scale.low, scale.high]
-        summary.used = {
-            "tasks": len(tasks),
-            "classes": len({label for task in tasks for label in task.classes}),
-            "train": sum(map(len, inputs)),
-            "test": sum(len(part.y) for part in test),
-        }
         return Layout(
-            shape=summary.shape,
+            shape=list(inputs[0].shape[1:]),
             dtype=str(inputs[0].dtype),
             scenario=scenario,
             outputs=outputs,
@@ -342,8 +324,8 @@ class TaskStream(Stream):
             heads=shared_heads(tasks, scenario),
             from_benchmark=reading.benchmark is not None,
             is_blurry=bool(self.split.blurry),
-            axes=summary.axes,
-            scale=asdict(scale),
+            axes=self.summary.axes,
+            scale=asdict(Scale.of(inputs, is_encoded=bool(reading.encoding))),
             unpadded_shape=list(source.x.shape[1:]) if self.preparation.pad_to else None,
             test_transform=reading.test_transform and reading.test_transform.described,
             encoding=reading.encoding,
@@ -370,7 +352,7 @@ class TaskStream(Stream):
     def before_training(self, task: int) -> Samples:
         """The rows on which a task is scored before it is trained, with only the inputs known until then."""
         samples = self.store.next[task]
-        if widths := (self.layout.encoding or {}).get("widths"):
+        if widths := self.layout.widths:
             return replace(samples, x=samples.x * (torch.arange(widths[-1]) < widths[task - 1]))
         return samples
 

@@ -1,8 +1,9 @@
 """A user's transforms: checked once, and applied with seeded draws."""
 
 import inspect
+import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -63,55 +64,8 @@ class Transforms:
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
-        return self._through(self.steps, image, shape)
-
-    def try_on(self, samples: Any, scale: Scale | None = None, is_random: bool = True) -> None:
-        """Tries the transforms on some of the samples, whose `scale` matters unless they are bytes."""
-        rows, shape = torch.linspace(0, len(samples) - 1, TRIED_IMAGES).long(), samples.shape[1:]
-        if is_lazy(samples):
-            images = [samples.decoder.full_size(samples.pictures[row]) for row in rows]
-        else:
-            images = samples[rows].cpu()
-        with isolated_draws():
-            first, second, other = (
-                torch.stack([self.on_image(x.clone(), seed, shape) for seed, x in enumerate(images, start)])
-                for start in (0, 0, len(images))
-            )
-            self._through(_without_chance(self.steps), images[0].clone(), shape)
-        require(first.isfinite().all(), f"{self.field} gives NaN or infinity")
-        require(
-            torch.equal(first, second),
-            f"{self.field} keeps a state or a generator of its own, so no run could be repeated or resumed: "
-            "draw from the global generator of torch, NumPy or random",
-        )
-        require(
-            is_random or (torch.equal(first, other) and not any("Random" in type(x).__name__ for x in self.steps)),
-            f"{self.field} must not be random: random transforms belong in data.augment",
-        )
-        if scale and samples.dtype != torch.uint8:
-            self._check_range(images, first, scale.low, scale.high)
-
-    def _check_range(self, images: Any, results: Tensor, low: Any, high: Any) -> None:
-        """Refuses transforms that would clip or rescale floats which run from `low` to `high`."""
-        if low < 0 or high > 1:
-            for step in filter(is_torchvisions, within(self.steps)):
-                require(
-                    type(step).__name__ not in NEED_UNIT_RANGE or not getattr(step, "clip", True),
-                    f"{self.field}: {type(step).__name__} needs bytes or pixels from 0 to 1, and would clip this "
-                    f"data, which runs from {low} to {high}",
-                )
-        least, most = min(low, 0), max(high, 0)  # Padding brings zeros.
-        margin = (most - least) / 2
-        is_shrunk = 0 < results.abs().max() < images.abs().max() / 10
-        require(
-            least - margin <= results.min() and results.max() <= most + margin and not is_shrunk,
-            f"{self.field} changes the scale, from {low:.3g} to {high:.3g} into {results.min():.3g} to "
-            f"{results.max():.3g}: {OUR_JOB}",
-        )
-
-    def _through(self, steps: list[Callable], image: Tensor, shape: Sequence[int] | None) -> Tensor:
         result: Any = image
-        for step in steps:
+        for step in self.steps:
             try:
                 result = step(result)
             except Exception as error:
@@ -130,6 +84,49 @@ class Transforms:
                 f"{list(shape)}: end with a crop or a resize to that shape"
             )
         return result.as_subclass(Tensor)
+
+    def try_on(self, samples: Any, scale: Scale | None = None, is_random: bool = True) -> None:
+        """Tries the transforms on some of the samples, whose `scale` matters unless they are bytes."""
+        rows, shape = torch.linspace(0, len(samples) - 1, TRIED_IMAGES).long(), samples.shape[1:]
+        if is_lazy(samples):
+            images = [samples.decoder.full_size(samples.pictures[row]) for row in rows]
+        else:
+            images = samples[rows].cpu()
+        with isolated_draws():
+            first, second, other = (
+                torch.stack([self.on_image(x.clone(), seed, shape) for seed, x in enumerate(images, start)])
+                for start in (0, 0, len(images))
+            )
+        require(first.isfinite().all(), f"{self.field} gives NaN or infinity")
+        require(
+            torch.equal(first, second),
+            f"{self.field} keeps a state or a generator of its own, so no run could be repeated or resumed: "
+            "draw from the global generator of torch, NumPy or random",
+        )
+        require(
+            is_random or (torch.equal(first, other) and not any("Random" in type(x).__name__ for x in self.steps)),
+            f"{self.field} must not be random: random transforms belong in data.augment",
+        )
+        if scale and not math.isnan(scale.low) and samples.dtype != torch.uint8:
+            self._check_range(images, first, scale.low, scale.high)
+
+    def _check_range(self, images: Any, results: Tensor, low: float, high: float) -> None:
+        """Refuses transforms that would clip or rescale floats which run from `low` to `high`."""
+        if low < 0 or high > 1:
+            for step in filter(is_torchvisions, within(self.steps)):
+                require(
+                    type(step).__name__ not in NEED_UNIT_RANGE or not getattr(step, "clip", True),
+                    f"{self.field}: {type(step).__name__} needs bytes or pixels from 0 to 1, and would clip this "
+                    f"data, which runs from {low} to {high}",
+                )
+        least, most = min(low, 0), max(high, 0)  # Padding brings zeros.
+        margin = (most - least) / 2
+        is_shrunk = 0 < results.abs().max() < images.abs().max() / 10
+        require(
+            least - margin <= results.min() and results.max() <= most + margin and not is_shrunk,
+            f"{self.field} changes the scale, from {low:.3g} to {high:.3g} into {results.min():.3g} to "
+            f"{results.max():.3g}: {OUR_JOB}",
+        )
 
 
 def transforms_of(setting: Any, name: str) -> Any:
@@ -150,9 +147,3 @@ def isolated_draws() -> Iterator[None]:
     """Afterwards the global generators of torch, Python and NumPy are as they were. Meanwhile autocast is off."""
     with isolate_rng(include_cuda=False), torch.autocast("cpu", enabled=False):
         yield
-
-
-def _without_chance(steps: Sequence[Any]) -> list[Callable]:
-    """With every `RandomApply` taken, so that a rare fault shows at once."""
-    parts = (_without_chance(x.transforms) if type(x).__name__ == "RandomApply" else [x] for x in steps)
-    return [step for part in parts for step in part]

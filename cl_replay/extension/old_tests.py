@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import count, cycle
 from typing import Any
 
 import torch
@@ -23,13 +24,13 @@ def find_tests(kept: StoredMemory, layout: Layout, test_transform: Any) -> dict[
     tests, first = {}, 0
     for increment in kept.increments:
         checksums = dict(enumerate(increment["tests"], first))
-        width = layout.encoding["widths"][max(checksums)] if "widths" in (layout.encoding or {}) else None
         for read in (_by_the_same_split, _from_the_test_split):
             with suppress(UsageError, OSError):
                 stream = TaskStream(**stream_arguments(increment["settings"], test_transform))
                 stream.follow(layout, first, kept.seen)
                 for task, test in zip(checksums, read(stream, layout, increment["test_split"]), strict=False):
-                    test = replace(test, x=test.x[:, :width].contiguous()) if width else test
+                    if widths := layout.widths:  # Later runs may have added inputs.
+                        test.x = test.x[:, : widths[max(checksums)]].contiguous()
                     # A stored checksum may be of the inputs alone.
                     if checksums[task] in (fingerprint(test), fingerprint([test.x])):
                         tests[task] = test
@@ -52,13 +53,11 @@ def _by_the_same_split(stream: TaskStream, layout: Layout, test_split: str) -> I
         stream.reading = replace(stream.reading, like=None)
     source = stream.read()
     tasks = stream.divide(source)
-    for number, test in enumerate(stream.samples(source, tasks, [task.test for task in tasks])):
-        task = stream.split.first_task + number
-        if [source.classes[label] for label in tasks[number % len(tasks)].classes] != layout.classes[task]:
+    tests = stream.samples(source, tasks, [task.test for task in tasks])
+    for task, test, own in zip(count(stream.split.first_task), tests, cycle(tasks)):
+        if [source.classes[label] for label in own.classes] != layout.classes[task]:
             return
-        yield stream.preparation.corrupted(test, number, len(layout.outputs[task]), True).relabelled(
-            layout.outputs[task]
-        )
+        yield stream.preparation.finished(test, task - stream.split.first_task, layout.outputs[task], is_test=True)
 
 
 def _from_the_test_split(stream: TaskStream, layout: Layout, test_split: str) -> Iterator[Samples]:

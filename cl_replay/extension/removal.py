@@ -48,30 +48,34 @@ def find_rows(path: Path, stream: TaskStream, known: Layout, kept: StoredMemory)
     """
     seen = kept.seen
     if stream.reading.id and is_table(path, has_label=True):
-        from cl_replay.data.tables.files import read_table
-
-        has_ids = all(increment["settings"].get("id") for increment in kept.increments)
-        require(has_ids, "data.remove: some stored rows have no id. Set data.id to null, and give whole rows")
-        names = read_table(path, stream.reading, Summary()).words(stream.reading.id).to_list()
-        names = list(filter(None, names))  # A blank names nobody, and not all rows that have no id.
-        named, arriving = seen.id_hashes(names), seen.id_hashes(stream.train.ids)
-        held, trained, tested = kept.ids, seen.trained_ids, seen.tested_ids
+        names = _ids_in(path, stream, kept)
+        named, arriving, held = seen.id_hashes(names), seen.id_hashes(stream.train.ids), kept.ids
+        trained, tested = seen.trained_ids, seen.tested_ids
         seen.trained_ids = trained[~torch.isin(trained, named)]
     else:
         found = read_inputs(known, stream.arguments(), path)
-        names = first(found.shown.values(), list(range(len(found.x))))
+        names = first(found.shown.values())
         parts = found.x, stream.train.x, kept.inputs(like=stream.train.x)
         named, arriving, held = (sample_hashes([part], known.encoding) for part in parts)
         trained, tested = seen.trained, seen.tested
         seen.trained = trained[~torch.isin(trained, named)]
     require(not torch.isin(arriving, named).any(), f"the new data has rows that {path.name} removes: drop them")
-    warn = stream.summary.warnings.append
-    if count := torch.isin(named, tested).sum():
+    is_tested, warn = torch.isin(named, tested), stream.summary.warnings.append
+    if count := is_tested.sum():
         warn(f"Of the rows to remove, {count:,} are test rows. Those are read from your files, not stored.")
-    if unknown := list(compress(names, ~torch.isin(named, torch.cat([trained, tested])))):
+    if unknown := list(compress(names, ~(is_tested | torch.isin(named, trained)))):
         print(printable(f"Not found: {listed(unknown)}"), file=sys.stderr)  # A warning would store these ids.
         warn(
             f"Of the rows to remove, {len(unknown):,} of {len(named):,} are none of this run's rows. "
             "If they should be, they are written differently, and were not removed."
         )
     return torch.isin(held, named)
+
+
+def _ids_in(path: Path, stream: TaskStream, kept: StoredMemory) -> list[str]:
+    """A blank names nobody, and not all rows that have no id."""
+    from cl_replay.data.tables.files import read_table  # Here, since Polars is slow to import.
+
+    has_ids = all(increment["settings"].get("id") for increment in kept.increments)
+    require(has_ids, "data.remove: some stored rows have no id. Set data.id to null, and give whole rows")
+    return list(filter(None, read_table(path, stream.reading, Summary()).words(str(stream.reading.id))))

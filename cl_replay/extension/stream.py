@@ -13,7 +13,6 @@ from torch import Tensor
 from cl_replay import migrations
 from cl_replay.checkpoints.run_state import RunState
 from cl_replay.checkpoints.stored_memory import FILE, StoredMemory
-from cl_replay.common.files import printable
 from cl_replay.common.limits import MAX_TASKS
 from cl_replay.data.decoding import Decoder
 from cl_replay.data.image_files import ImageFiles
@@ -129,7 +128,6 @@ class ExtendedStream(TaskStream):
         self.fingerprint = fingerprint([kept.x, kept.y], kept.run_fingerprint + self.fingerprint)
         self.source_fingerprint = fingerprint([], kept.source_fingerprint + self.source_fingerprint)
         self.layout = _joined(known, self.layout, retired)
-        self.summary.notes.append(f"The earlier tasks, up to task {first - 1}, have {len(kept.y):,} kept samples.")
 
     def _check_inherited_settings(self) -> None:
         known, kept, given = self.known, self.earlier, describe(self.arguments())
@@ -144,13 +142,15 @@ class ExtendedStream(TaskStream):
             is_same and bool(given["lazy"]) == (kept.file_sizes is not None),
             "an extension reads images as its run did: leave data.lazy and data.test_transform as they were",
         )
-        if encoding := known.encoding:
-            for name in ("text", "features", "categories"):
+        if known.encoding:
+            inherited = self.parent.arguments("data")
+            for name in ("features", "categories"):
                 require(
-                    given[name] == self.parent.arguments("data").get(name) or (name == "text" and given[name]),
+                    given[name] == inherited.get(name),
                     f"an extension reads its run's columns: leave data.{name} as it was",
                 )
-            used = set(encoding.get("kinds", ()))
+            require(bool(given["text"]) == known.is_text, "an extension has data.text only if its run has")
+            used = set(known.encoding.get("kinds", ()))
             require(
                 used.isdisjoint(given["ignore"] or ()), "data.ignore names a column that the model was trained on"
             )
@@ -184,14 +184,10 @@ class ExtendedStream(TaskStream):
             is_removed |= removal.find_rows(Path(self.remove).expanduser(), self, known, kept)
         kept.keep(~is_removed)
         if self.remove or outputs:
-            count, stored = int(is_removed.sum()), len(is_removed)
-            done = (
-                f"Removed {count:,} of the {stored:,} stored samples."
-                if stored
-                else "Removed nothing, since the run stores no samples."
+            warn(
+                f"Removed {is_removed.sum():,} of the {len(is_removed):,} stored samples, but not from {self.run}. "
+                "The weights do not forget: only training anew does that."
             )
-            parent = f" {self.run} still holds them." if count else ""
-            warn(f"{done}{parent} The weights do not forget: only training anew does that.")
         return sorted(retiring.union(known.retired or ()))
 
     def _as_today(self, test: Samples, retired: list[int]) -> Samples:
@@ -203,7 +199,7 @@ class ExtendedStream(TaskStream):
         return replace(test, x=grown(test.x, [len(test.x), *self.layout.shape])) if self.layout.encoding else test
 
     def summary_text(self) -> str:
-        return super().summary_text() if self._has_tasks else "\n".join(map(printable, self.summary.notes))
+        return super().summary_text() if self._has_tasks else ""
 
     def positions(self, task: int) -> Tensor:
         return super().positions(task) if task >= self.split.first_task else self.earlier.positions[task]
@@ -217,32 +213,20 @@ class ExtendedStream(TaskStream):
         return labels
 
     def warnings(self) -> list[str]:
-        """Also of all that a metric is made of, and that the earlier tasks cannot give."""
+        """Also of what a metric lacks, because the earlier tasks cannot give it."""
         known, warnings = self.known, super().warnings()
-        model, during = self.parent.arguments("model"), self.parent.history.during
         if self.unmeasured:
             warnings.append(
                 f"The test data of task {listed(self.unmeasured)} is gone or has changed, "
                 "so that accuracy, and every mean over it, is null."
             )
-        if known.scenario == "domain":
-            warnings.append("FWT is null, since the untrained network was never measured on the new tasks.")
-        if model.get("evaluate_every"):
-            if not all(len(test.y) for test in self.test):
-                warnings.append(
-                    "Anytime ACC and the stability gap are null, since they need every task's test data."
-                )
-            elif first := during[0]["task"] if during else self.split.first_task:
-                warnings.append(f"Anytime ACC and the stability gap leave out the tasks before task {first}.")
         if any(
             bool(x["settings"].get("validation")) != bool(self.split.validation) for x in self.earlier.increments
         ):
             warnings.append("Some tasks are measured on validation samples and others on test samples.")
-        has_grown = self.layout.output_count > known.output_count
-        if has_grown and (known.is_blurry or model.get("outputs") == "all"):
+        are_all_open = known.is_blurry or self.parent.arguments("model").get("outputs") == "all"
+        if are_all_open and self.layout.output_count > known.output_count:
             warnings.append("All outputs are open, but the earlier rows were measured before the new ones existed.")
-        if known.is_blurry:
-            warnings.append("The earlier tasks are blurry, and the new ones are not.")
         return warnings
 
     def facts(self) -> dict[str, Any]:

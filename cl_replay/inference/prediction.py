@@ -41,22 +41,17 @@ def retired_names(model: Classifier) -> list[str]:
 
 @torch.no_grad()
 def scores_of(model: Classifier, x: Tensor, task: int) -> Tensor:
-    return torch.cat(
-        [
-            model(part.to(model.device), task).cpu()
-            for part in in_batches(x, 128 if x.ndim > 2 or model.layout.is_text else 4096)
-        ]
-    )
+    batch_size = 128 if x.ndim > 2 or model.layout.is_text else 4096
+    return torch.cat([model(part.to(model.device), task).cpu() for part in in_batches(x, batch_size)])
 
 
 def predictions(model: Classifier, samples_by_task: dict[int, Tensor]) -> Table:
-    """Each sample's number in its task, its class, and that class's probability or score."""
+    """Each sample's class, and that class's probability or score."""
     table: Table = defaultdict(list)
     gives_logits = model.method.gives_logits(model.readout_names[0])
     for task, x in samples_by_task.items():
         names, scores = class_names(model, task), scores_of(model, x, task)
         values = (scores.softmax(1) if gives_logits else scores).amax(1)
-        table["sample"] += range(len(x))
         table["prediction"] += [names[best] for best in scores.argmax(1).tolist()]
         table["probability" if gives_logits else "score"] += [round(value, 6) for value in values.tolist()]
     return table

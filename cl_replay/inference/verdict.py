@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import compress
 from typing import Any
 
@@ -14,41 +13,18 @@ from torch import Tensor
 
 from cl_replay.common.files import printable
 from cl_replay.errors import listed, require, require_choice
-from cl_replay.inference.prediction import Table
-from cl_replay.results.metric_table import Metric, metrics_for
+from cl_replay.results.metric_table import metrics_for
 from cl_replay.training.classification.further_metrics import FurtherMetric
 from cl_replay.training.results import text_table
 
+COMPARED = ("old", "new", "change", "low", "high")
+"""The figures of a metric for two models. The last two bound the 95% interval of the change."""
 MOST_CLASSES = 10
 GROUPS = 20
 """A further metric's interval comes from leaving out each of this many groups of rows in turn."""
 FEWEST_ROWS = 10
 EVIDENCE = 5
 """A class is lost if the old model got this many of its rows right, and the new model gets none."""
-
-
-@dataclass
-class Change:
-    metric: Metric
-    new: float
-    old: float
-    margin: float = math.nan
-    """Half the width of the 95% interval of `new - old`."""
-
-    def figures(self) -> dict[str, float]:
-        change = self.new - self.old
-        return {
-            "old": self.old,
-            "new": self.new,
-            "change": change,
-            "low": change - self.margin,
-            "high": change + self.margin,
-        }
-
-    def cells(self) -> list[str]:
-        old, new, *changes = self.figures().values()
-        change, low, high = (self.metric.format(each, "+") for each in changes)
-        return [self.metric.label, self.metric.format(old), self.metric.format(new), change, f"[{low}, {high}]"]
 
 
 class Answers:
@@ -84,20 +60,22 @@ class Verdict:
         self.rows = np.flatnonzero(~np.isin(labels, self.new_classes))
         self.broken = np.flatnonzero(self.old.is_right & ~self.new.is_right).tolist()
         """The rows that were right and are now wrong."""
-        known = {each.key: each for each in metrics_for("accuracy", {x.name: x.higher_is_better for x in further})}
-        self.changes = []
+        asked = {each.name: each.higher_is_better for each in further}
+        self.metrics = {each.key: each for each in metrics_for("accuracy", asked)}
+        self.figures: dict[str, dict[str, float]] = {}
+        """For each metric's key. A single model has only the figure `new`."""
         if len(self.rows):
-            self.changes = [self._accuracy(known["acc"]), *(self._further(known[x.name], x) for x in further)]
+            self.figures = {"acc": self._accuracy()} | {each.name: self._further(each) for each in further}
 
     def failures(self, max_loss: float | dict[str, float], weights: Mapping[str, int]) -> Iterator[str]:
         """`weights` has the classes that the old model knew, each with its number of test samples in that run."""
-        limits = max_loss if isinstance(max_loss, dict) else {each.metric.key: max_loss for each in self.changes}
         if len(self.rows) < FEWEST_ROWS:
             yield f"only {len(self.rows)} rows are of the old model's classes, which is too few to tell"
             return
-        for change in (each for each in self.changes if each.metric.key in limits):
-            metric, limit = change.metric, limits[change.metric.key]
-            loss = metric.unit * metric.sign * (change.old - change.new)
+        limits = max_loss if isinstance(max_loss, dict) else dict.fromkeys(self.figures, max_loss)
+        for key, limit in limits.items():
+            metric = self.metrics[key]
+            loss = -metric.unit * metric.sign * self.figures[key]["change"]
             if math.isnan(loss):
                 yield f"{metric.label} is undefined on these rows"
             elif loss > limit + 1e-9:
@@ -106,92 +84,80 @@ class Verdict:
         if absent and (share := 100 * sum(weights[name] for name in absent) / sum(weights.values())) > limit:
             yield f"no row is of {listed(absent)}, which could hide a loss of {share:.3g} points"
         lost = [name for name, count in self.old.right.items() if count >= EVIDENCE and not self.new.right[name]]
-        if lost := [name for name in lost if 100 * self.old.recalls[name] > limit]:
+        if lost:
             yield f"the new model gets no row of {listed(lost)} right"
 
-    def text(self) -> str:
-        lines = list(self._comparison() if self.is_pair else self._measurement())
-        if missed := self.sizes.keys() - self.new.guesses:
-            by_whom = " by the new model" if self.is_pair else ""
-            lines.append(printable(f"Never predicted{by_whom}: {listed(sorted(missed))}"))
-        return "\n".join(lines)
+    def lines(self) -> Iterator[str]:
+        """What `cl-replay test` prints."""
+        cells = []
+        for key, figures in self.figures.items():
+            metric = self.metrics[key]
+            cells.append([metric.label, *map(metric.format, figures.values())])
+        if self.is_pair:
+            yield f"On {len(self.rows):,} rows of the old model's classes, in percent, with the 95% interval:"
+            yield text_table([["", *COMPARED], *cells])
+            mended = (self.new.is_right & ~self.old.is_right)[self.rows].sum()
+            yield f"{len(self.broken):,} rows were right and are now wrong; {mended:,} went the other way."
+            worst = [name for name, _ in Counter(self.labels[row] for row in self.broken).most_common()]
+            yield from self._recalls("class", worst, {"old recall": self.old, "new recall": self.new})
+            yield from self._recalls("new class", self.new_classes, {"recall": self.new})
+        else:
+            yield f"On {len(self.rows):,} rows, in percent:"
+            yield text_table(cells)
+            yield from self._recalls(
+                "class", sorted(self.sizes, key=self.new.recalls.__getitem__), {"recall": self.new}
+            )
 
     def as_plain_data(self) -> dict[str, Any]:
         """Values are fractions, as in `results.json`. One that is undefined is None."""
-        shown = ("old", "new", "change", "low", "high") if self.is_pair else ("new",)
+        old = self.old.recalls if self.is_pair else {}
         return {
             "rows": len(self.rows),
             "metrics": {
-                each.metric.key: {
-                    key: None if math.isnan(x) else x for key, x in each.figures().items() if key in shown
-                }
-                for each in self.changes
+                key: {name: None if math.isnan(x) else x for name, x in figures.items()}
+                for key, figures in self.figures.items()
             },
             "new_classes": self.new_classes,
             "classes": {
-                name: {
-                    "rows": size,
-                    "new": self.new.recalls[name],
-                    "old": self.old.recalls[name] if self.is_pair else None,
-                }
+                name: {"rows": size, "new": self.new.recalls[name], "old": old.get(name)}
                 for name, size in self.sizes.items()
             },
         }
 
-    def broken_rows(self, shown: Table) -> Table:
-        """`shown` has the columns that tell the rows apart."""
-        classes = {"label": self.labels, "old prediction": self.old.guesses, "new prediction": self.new.guesses}
-        table = {"sample": range(len(self.labels)), **shown, **classes}
-        return {heading: [values[row] for row in self.broken] for heading, values in table.items()}
-
-    def _measurement(self) -> Iterator[str]:
-        yield f"On {len(self.rows):,} rows, in percent:"
-        yield text_table([each.metric.label, each.metric.format(each.new)] for each in self.changes)
-        yield from self._recalls(
-            "class", sorted(self.sizes, key=self.new.recalls.__getitem__), {"recall": self.new}
-        )
-
-    def _comparison(self) -> Iterator[str]:
-        yield f"On {len(self.rows):,} rows of the old model's classes, in percent:"
-        yield text_table([["", "old", "new", "change", "95% interval"], *map(Change.cells, self.changes)])
-        mended = (self.new.is_right & ~self.old.is_right)[self.rows].sum()
-        yield f"{len(self.broken):,} rows were right and are now wrong; {mended:,} were wrong and are now right."
-        worst = [name for name, _ in Counter(self.labels[row] for row in self.broken).most_common()]
-        yield from self._recalls("class", worst, {"old recall": self.old, "new recall": self.new})
-        yield from self._recalls("new class", self.new_classes, {"recall": self.new})
-
     def _recalls(self, heading: str, names: list[str], models: dict[str, Answers]) -> Iterator[str]:
         """A table of the first of these classes, if there are any."""
-        rows = [
-            [
-                printable(listed([name])),
-                f"{self.sizes[name]:,}",
-                *(f"{100 * x.recalls[name]:.2f}" for x in models.values()),
-            ]
-            for name in names[:MOST_CLASSES]
-        ]
-        if rows:
-            yield text_table([[heading, "rows", *models], *rows])
-        if len(names) > MOST_CLASSES:
-            yield f"and {len(names) - MOST_CLASSES:,} more classes"
+        rows = [[heading, "rows", *models]]
+        for name in names[:MOST_CLASSES]:
+            recalls = (f"{100 * model.recalls[name]:.2f}" for model in models.values())
+            rows.append([printable(listed([name])), f"{self.sizes[name]:,}", *recalls])
+        if names:
+            yield text_table(rows)
+        if more := names[MOST_CLASSES:]:
+            yield f"and {len(more):,} more classes"
 
-    def _accuracy(self, metric: Metric) -> Change:
+    def _accuracy(self) -> dict[str, float]:
         """With the paired t interval."""
         new, old = self.new.is_right[self.rows], self.old.is_right[self.rows]
-        return Change(metric, new.mean(), old.mean(), _margin(new.astype(float) - old))
+        return self._figures(new.mean(), old.mean(), _margin(new.astype(float) - old))
 
-    def _further(self, metric: Metric, further: FurtherMetric) -> Change:
+    def _further(self, metric: FurtherMetric) -> dict[str, float]:
         """With the interval of a jackknife that leaves out the same rows for both models."""
 
         def values(rows: Any) -> list[float]:
-            return [further.of(model.probabilities[rows], self._targets[rows]) for model in (self.new, self.old)]
+            return [metric.of(model.probabilities[rows], self._targets[rows]) for model in (self.new, self.old)]
 
+        margin = math.nan
+        if self.is_pair and len(self.rows) >= GROUPS:
+            groups = np.random.default_rng(0).permutation(len(self.rows)) % GROUPS
+            gains = np.array([np.subtract(*values(self.rows[groups != group])) for group in range(GROUPS)])
+            margin = (GROUPS - 1) * _margin(gains)
         new, old = values(self.rows)
-        if not self.is_pair or len(self.rows) < GROUPS:
-            return Change(metric, new, old)
-        groups = np.random.default_rng(0).permutation(len(self.rows)) % GROUPS
-        gains = np.array([np.subtract(*values(self.rows[groups != group])) for group in range(GROUPS)])
-        return Change(metric, new, old, (GROUPS - 1) * _margin(gains))
+        return self._figures(new, old, margin)
+
+    def _figures(self, new: float, old: float, margin: float) -> dict[str, float]:
+        change = new - old
+        compared = zip(COMPARED, (old, new, change, change - margin, change + margin), strict=True)
+        return dict(compared) if self.is_pair else {"new": new}
 
 
 def _margin(values: np.ndarray) -> float:

@@ -67,7 +67,7 @@ def test_what_is_left_out_is_printed_and_kept(capsys):
         "  classes: 4 (ant, bee, cat, dog)",
         "  samples: 3 x 6 x 7 (channels x height x width), uint8, from 0 to 255",
         "  stream: 2 tasks in the task scenario, with 4 classes, 24 training and 20 test samples",
-        "  left out: extra, test, labels.csv in set",
+        "  left out: extra, labels.csv, test in set",
     ]
     found = results("run")
     assert found["data_fingerprint"] == clean
@@ -145,19 +145,18 @@ def test_folders_that_are_not_classes_are_refused(folders):
         load("set", scenario="class")
 
 
-def test_each_file_is_read_once():
+def test_links_neither_loop_nor_put_a_file_in_two_places():
     clean = trees(train="train", test="test")
-    for name, target in (("loop", "."), ("up", ".."), ("root", "../.."), ("z.png", "000.png")):
+    for name, target in (("loop", "."), ("up", ".."), ("root", "../..")):
         Path("set/train/ant", name).symlink_to(target)
-    stream = load("set")
-    assert stream.fingerprint == clean and "z.png" in stream.summary.left_out[0]
+    assert load("set").fingerprint == clean
     for link, target in (("test/ant/leak.png", "../../train/ant/001.png"), ("train/ant/other", "../bee")):
         Path("set", link).symlink_to(target)
         with pytest.raises(UsageError, match="one file"):
             load("set")
         Path("set", link).unlink()
     for splits in ({"train": "train", "test": "train"}, {"train": ".", "test": "test"}):
-        with pytest.raises(UsageError, match=r"one file.*data\.splits"):
+        with pytest.raises(UsageError, match=r"data\.splits"):
             load("set", splits=splits)
 
 
@@ -369,9 +368,10 @@ class Noisy(TensorDataset):
         (TensorDataset(torch.rand(9, 3), torch.rand(9)), "whole numbers or strings"),
         (TensorDataset(torch.rand(9, 3), torch.eye(9)), "needs 9 labels.*argmax.*ReplayLoop"),
         ((torch.rand(9, 3), torch.ones(9)), "TensorDataset"),
-        (TensorDataset(torch.rand(9, 3), torch.ones(9), torch.ones(9)), r"3 parts: set data\.fields"),
+        (TensorDataset(torch.rand(9, 3), torch.ones(9), torch.ones(9)), r"set data\.fields"),
         ([("a sentence", 0), ("another", 1)], "array of numbers"),
         ([(torch.rand(3), 0), (torch.rand(4), 1)], "resize them"),
+        ([(torch.rand(3), 0), (torch.ones(3).byte(), 1)], "one shape and scale"),
         (torch.utils.data.DataLoader([1]), "give its dataset"),
     ],
 )
@@ -396,7 +396,7 @@ def test_splits_within_each_classs_folder():
 
 def test_a_copy_of_the_classes_beside_them_is_not_a_class():
     trees(train=".", test="test")
-    with pytest.raises(UsageError, match="the folders in test may be the classes"):
+    with pytest.raises(UsageError, match=r"test may not all be classes: set data\.splits"):
         load("set")
 
 
@@ -453,7 +453,7 @@ class Relabelled(torch.utils.data.Dataset):
         return x, self.change(y)
 
 
-def test_a_datasets_names_follow_its_samples():
+def test_a_datasets_names_are_used_only_while_its_labels_are_unchanged():
     from torchvision.datasets import ImageFolder
 
     class Numbered(ImageFolder):
@@ -466,20 +466,22 @@ def test_a_datasets_names_follow_its_samples():
     for source in (
         Numbered("set"),
         ConcatDataset([Subset(Numbered("set"), rows) for rows in ([8, 0, 4], [1, 2, 3, 5, 6, 7])]),
-        ImageFolder("set", target_transform=lambda y: 2 - y),
-        Relabelled(Subset(plain, range(8, -1, -1)), lambda y: (y + 1) % 3),
+        Relabelled(Subset(plain, range(8, -1, -1)), lambda y: y),
         {"train": plain, "test": ImageFolder("fewer")},
     ):
         assert names_by_pixel(source) == right
     assert names_by_pixel(Relabelled(plain, lambda y: y % 2)) == [(1, "0"), (2, "0"), (10, "1")]
+    assert names_by_pixel(ImageFolder("set", target_transform=lambda y: 2 - y)) == [(1, "2"), (2, "0"), (10, "1")]
 
 
-def test_a_test_split_that_may_be_passed_over_is_remarked():
-    trees(train="train", test="test")
-    assert "test beside train" in load("set/train").warnings()[0]
-    assert load("set", splits={"train": "train"}).warnings() == []
-    (stream := TaskStream(TensorDataset(torch.rand(20, 3), torch.arange(20) % 4))).setup()
-    assert "data.splits" in stream.summary.notes[0]
+def test_folders_within_a_classs_folder_need_a_statement():
+    clean = trees(train="train", test="test")
+    unsplit = load("set/train").fingerprint
+    Path("set/train/ant/more").mkdir()
+    Path("set/train/ant/005.png").rename("set/train/ant/more/005.png")
+    with pytest.raises(UsageError, match=r"data\.splits"):
+        load("set/train")
+    assert (load("set/train", splits={"train": "."}).fingerprint, load("set").fingerprint) == (unsplit, clean)
 
 
 @pytest.mark.parametrize("folder_stays", [False, True])
@@ -507,26 +509,23 @@ def test_a_class_of_one_sample_is_learned_and_a_task_without_tests_is_null():
 class Yielded(IterableDataset):
     """It fills one tensor again and again."""
 
-    def __init__(self, x, y, noise=0.0):
-        self.x, self.y, self.noise = x, y, noise
+    def __init__(self, x, y):
+        self.x, self.y = x, y
 
     def __iter__(self):
         row = torch.zeros(5)
         for x, y in zip(self.x, self.y, strict=False):
-            yield row.copy_(torch.tensor(x)).add_(self.noise * torch.rand(5)), y
+            yield row.copy_(torch.tensor(x)), y
 
 
 def test_an_iterable_dataset(monkeypatch):
     x, y, *_ = clean_arrays(shape=(5,)).values()
     (stream := TaskStream(Yielded(x, y), seed=0)).setup()
     assert (stream.fingerprint, stream.warnings()) == (saved({"x": x, "y": y}).fingerprint, [])
-    (stream := TaskStream(Yielded(x, y, noise=1))).setup()
-    assert "Each pass" in stream.warnings()[0]
     monkeypatch.setattr(storage, "memory_budget", lambda: 0)
     monkeypatch.setattr("cl_replay.data.readers.datasets.LEAST_ROOM", 10**5)
     for source, message in (
         (Yielded(itertools.cycle(x), itertools.cycle(y)), "endless"),
-        (Subset(Yielded(x, y), [0]), "not a Dataset"),
         (torch.utils.data.Dataset(), "not a Dataset"),
     ):
         with pytest.raises(UsageError, match=message):

@@ -55,11 +55,11 @@ def as_tested(path):
     return v2.Compose(TESTED)(v2.functional.pil_to_tensor(Image.open(path)))
 
 
-def write_lists(root, line="{} {}\n".format, head="", encoding="utf-8"):
+def write_lists(root, line="{} {}\n".format, encoding="utf-8"):
     for split in ("train", "test"):
         paths = sorted(Path(root, split).rglob("*.jpg"))
         text = "".join(line(path.relative_to(root).as_posix(), path.parent.name[1:]) for path in paths)
-        Path(root, f"{split}.txt").write_bytes((head + text).encode(encoding))
+        Path(root, f"{split}.txt").write_bytes(text.encode(encoding))
     return f"{root}/train.txt"
 
 
@@ -222,12 +222,9 @@ def test_what_lazy_images_cannot_do_is_refused(settings, cause):
         load(photos(labels=[0, 1]), **LAZY | settings)
 
 
-def test_only_files_can_be_lazy_and_too_many_to_decode_point_to_that(npz, monkeypatch):
+def test_only_files_can_be_lazy(npz):
     with pytest.raises(UsageError, match=r"data\.lazy"):
         load(npz, lazy=True)
-    monkeypatch.setenv("CL_REPLAY_MEMORY_MB", "1")
-    with pytest.warns(UserWarning, match=r"data\.lazy"):
-        assert len(load(photos(), image_size=100).train.y) == 48
 
 
 @pytest.mark.parametrize(
@@ -235,9 +232,8 @@ def test_only_files_can_be_lazy_and_too_many_to_decode_point_to_that(npz, monkey
     [
         {},
         {"line": "{}\t{}\r\n\r\n".format, "encoding": "utf-8-sig"},
-        {"line": '"{}";"{}";\n'.format, "head": "# Birds\npath;label\n"},
-        {"line": lambda path, label: f"{path} {int(label):e}\n"},
-        {"line": lambda path, label: f"  .\\{path.replace('/', chr(92))} , 0{label}.0 \r"},
+        {"line": '"{}";"{}";\n'.format},
+        {"line": lambda path, label: f"  .\\{path.replace('/', chr(92))} , 0{label} \r"},
     ],
 )
 def test_a_list_gives_its_folders_samples(form):
@@ -249,16 +245,9 @@ def test_a_list_gives_its_folders_samples(form):
         assert own.layout.names == [[name[1:] for name in names] for names in folders.layout.names]
 
 
-def test_a_list_may_spell_accents_either_way():
-    file = Path(write_lists(photos(labels=[0, 1])))
-    Path("photos/train/c0/00.jpg").rename("photos/train/c0/e\u0301 a.jpg")
-    file.write_text(file.read_text().replace("c0/00.jpg", "c0/\xe9 a.jpg"), "utf-8")
-    assert len(load(file).train.y) == 16
-
-
 def test_lists_are_found_side_by_side_or_by_splits_and_are_never_passed_over_in_silence():
     expected = load(write_lists(photos()), image_size=8).fingerprint
-    assert "train.txt" in load("photos", image_size=8).warnings()[0]
+    assert "train.txt" in load("photos", image_size=8).summary.left_out[0]
     Path("set").mkdir()
     for old, new in (
         ("photos/train.txt", "set/train.txt"),
@@ -276,6 +265,8 @@ def test_a_list_is_tested_by_the_one_of_its_own_name():
     Path("photos/train.txt").rename("photos/train_6.txt")
     with pytest.raises(UsageError, match=r"whether train_6\.txt is tested by test\.txt"):
         load("photos/train_6.txt", image_size=8)
+    with pytest.raises(UsageError, match="give the folder"):
+        load("photos/train_6.txt", splits={"train": "train_6.txt", "test": "test.txt"})
     Path("photos/test.txt").rename("photos/val_6.txt")
     Path("photos/test.txt").write_text("test/c0/00.jpg 0")
     assert load("photos/train_6.txt", image_size=8).fingerprint == expected
@@ -288,12 +279,12 @@ def test_a_list_is_tested_by_the_one_of_its_own_name():
         ("train/c0/new.jpg 0 1", "line 17 must be"),
         ("train/c0/new.jpg,0,train", "line 17 must be"),
         ("train/c0/new.jpg NA", "labelled 'NA'"),
-        ("train/c0/gone.jpg 0", "line 17: there is no file"),
-        ("train/c0/01.jpg 1", "line 2 too"),
-        ("test/c0/08.jpg 0", "train.txt, line 17 too"),
+        ("train/c0/gone.jpg 0", "cannot read the image .*gone.jpg"),
+        ("train/c0/01.jpg 1", "01.jpg is one file in the class 0 .* class 1"),
+        ("test/c0/08.jpg 0", "08.jpg is one file in .*train.txt .*test.txt"),
     ],
 )
-def test_a_fault_in_a_list_is_named_with_its_line(line, cause):
+def test_a_fault_in_a_list_is_named(line, cause):
     file = Path(write_lists(photos(labels=[0, 1])))
     shutil.copy("photos/train/c0/00.jpg", "photos/train/c0/new.jpg")
     file.write_bytes(file.read_bytes() + line.encode("latin-1"))

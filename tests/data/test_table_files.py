@@ -8,6 +8,7 @@ from pathlib import Path
 import pandas as pd
 import polars as pl
 import pytest
+import xlsxwriter
 from support import customers, load, write_rows
 
 from cl_replay.errors import UsageError
@@ -33,6 +34,12 @@ def shards(path):
         part.write_parquet(path / f"part-{number:05}.parquet")
 
 
+def workbook(path):
+    with xlsxwriter.Workbook(path) as book:
+        book.add_worksheet("Notes").write(0, 0, "Customers of January")
+        frame().write_excel(book, "Rows")
+
+
 def frame():
     return pl.read_csv(text().encode())
 
@@ -50,6 +57,7 @@ FORMS = {
     "title.csv": lambda: f"Customers of January\n\n{text()}Total,,5,,,\n".encode(),
     "fenced.csv": lambda: f"```csv\n{text()}```\n".encode(),
     "remarks.csv": lambda: frame().with_columns(remarks=pl.lit("checked")).write_csv().encode(),
+    "mac.csv": lambda: f"January\n{text()}".replace("\n", "\r").encode(),
     "sep.csv": lambda: f"sep=;\n{text(';')}".encode(),
     "gaps.csv": lambda: ("\n" + text().replace("\n", "\n\n,,,,,\n  \n")).encode(),
     "spaces.csv": lambda: text().replace(",", ", ").encode(),
@@ -62,6 +70,7 @@ WRITERS = {
     "rows.parquet": lambda path: frame().write_parquet(path),
     "rows.jsonl": lambda path: frame().write_ndjson(path),
     "index.parquet": lambda path: frame().to_pandas().set_axis([n * n for n in range(120)]).to_parquet(path),
+    "sheets.xlsx": workbook,
     "shards": shards,
 }
 

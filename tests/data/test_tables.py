@@ -11,6 +11,7 @@ from sklearn.impute import MissingIndicator
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from support import cli, customers, load, read_rows, results, write_rows
 
+from cl_replay.data.tables import serving
 from cl_replay.errors import UsageError
 
 COLUMNS = {"label": "outcome", "id": "customer", "ignore": ["date"]}
@@ -157,6 +158,27 @@ def test_values_are_exact_and_a_slip_joins_the_one_value_that_it_looks_like():
     assert load(write_rows("slips.csv", slips), **COLUMNS).layout.names == [["leave", "stay"]]
     with pytest.raises(UsageError, match="look alike"):
         load(write_rows("rows.csv", [row | {"y": "aA"[n % 2]} for n, row in enumerate(rows)]), label="y")
+
+
+def test_a_category_that_was_constant_is_known_in_training_and_in_serving(monkeypatch):
+    months = {1: ["AA", "AA"], 2: ["AA", "Aa"]}
+    rows = [
+        {"month": month, "gene": genes[n % 2], "shop": ["web", "Web"][month - 1], "n": n, "y": "ab"[n % 2]}
+        for month, genes in months.items()
+        for n in range(20)
+    ]
+    settings = {"label": "y", "task_by": "month", "features": ["gene", "shop", "n"], "holdout": "none"}
+    stream = load(write_rows("rows.csv", rows), **settings)
+    assert categories(stream) == ["Aa"]
+    monkeypatch.setattr(serving, "ENCODING", stream.layout.encoding)
+    monkeypatch.setattr(serving, "_categories", serving._categories.__wrapped__)
+    assert serving.encode(rows) == pytest.approx(stream.train.x.numpy())
+
+
+def test_a_mark_of_a_gap_among_numbers_is_no_class():
+    rows = [{"x": n % 9, "y": "NA" if n == 7 else n % 2} for n in range(40)]
+    with pytest.raises(UsageError, match="labelled 'NA'"):
+        load(write_rows("rows.csv", rows), label="y", categories=["y"])
 
 
 def test_a_count_is_no_class():

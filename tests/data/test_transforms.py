@@ -201,7 +201,7 @@ def test_transforms_are_the_same_only_if_they_do_the_same():
         (v1.Compose([v1.RandomHorizontalFlip(), v1.ToTensor()]), "leave ToTensor out"),
         (v2.RandomApply([v2.Normalize([0.5], [0.5])]), "leave Normalize out"),
         (v2.ToDtype(torch.float32, scale=True), "changes the dtype"),
-        (v2.RandomApply([v2.Resize(12)], p=1e-9), r"shape \[3, 12, 12\]"),
+        (v2.RandomApply([v2.Resize(12)], p=1), r"shape \[3, 12, 12\]"),
         (v2.RandomCrop(32, padding=4), "RandomCrop fails"),
         (v2.FiveCrop(8), "not a tuple"),
         (lambda x, own=random.Random(0): x.roll(own.randrange(8), 1), "generator of its own"),

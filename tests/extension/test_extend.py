@@ -210,6 +210,9 @@ def test_samples_that_a_stated_split_puts_on_the_other_side_are_left_out(npz):
     )
     (stream := extend("0", "again.npz")[1]).setup()
     assert (stream.sizes[1], len(stream.test[1].y)) == (40, 14) and stream.warnings()[0].startswith("54 rows")
+    np.savez("untested.npz", **new | {"x_test": old["x_train"], "y_test": old["y_train"]})
+    with pytest.raises(UsageError, match="no row is held out"):
+        extend("0", "untested.npz")[1].setup()
 
 
 def test_in_the_domain_scenario_two_classes_of_one_output_cannot_make_a_task(npz, capsys):
@@ -236,9 +239,8 @@ def test_in_the_domain_scenario_the_matching_of_new_names_is_said(npz):
     outputs, said = outputs_and_warnings(2, 3)
     assert f"{', '.join(sorted(outputs, key=outputs.get))} take the outputs of ant, bee" in said
     assert "data.class_order" in said
-    assert outputs_and_warnings(2, 3, class_order=["dog", "cat"]) == ({"dog": 0, "cat": 1}, "")
-    outputs, said = outputs_and_warnings(0, 2)
-    assert outputs == {"ant": 0, "cat": 2} and "cat get outputs of their own" in said
+    assert outputs_and_warnings(2, 3, class_order=["dog", "cat"])[0] == {"dog": 0, "cat": 1}
+    assert outputs_and_warnings(0, 2) == ({"ant": 0, "cat": 2}, "")
 
 
 def test_anytime_metrics_cover_the_inherited_tasks_too_or_are_null(npz):
@@ -250,7 +252,7 @@ def test_anytime_metrics_cover_the_inherited_tasks_too_or_are_null(npz):
     assert model.stream.warnings() == []
     Path("ant-bee.npz").unlink()
     model = fit(*extend("0", saved_classes(npz, 2, 3)))
-    assert model.metrics()["acc_anytime"] is None and "Anytime" in model.stream.warnings()[-1]
+    assert model.metrics()["acc_anytime"] is None and "is gone" in model.stream.warnings()[-1]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -261,8 +263,7 @@ def test_what_is_not_inherited_is_said_or_refused(npz):
     assert "bee" in results("0")["notes"][0]
     np.savez("new.npz", **{name: x[:, ::-1] if name[0] == "x" else x for name, x in arrays.items()})
     model = fit(*extend("0", "new.npz", validation=0.2, standardize="none"))
-    fwt, mixed = model.stream.warnings()[-2:]
-    assert "FWT" in fwt and "validation" in mixed and model.metrics()["fwt"] is None
+    assert "validation" in model.stream.warnings()[-1] and model.metrics()["fwt"] is None
     with pytest.raises(UsageError, match=r"unset data\.mean"):
         extend("0", saved_classes(npz, 1, 0), mean=0.5, std=0.2)[1].setup()
 

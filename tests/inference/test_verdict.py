@@ -73,9 +73,9 @@ def test_paired_intervals_match_scipy(seed):
     right = [(own.numpy().argmax(1) == y).astype(float) for own in scores]
     groups = np.random.default_rng(0).permutation(60) % 20
     by_group = [np.bincount(groups, own) / 3 for own in right]
-    for change, pair in zip(found.changes, (right, by_group), strict=True):
+    for figures, pair in zip(found.figures.values(), (right, by_group), strict=True):
         low, high = stats.ttest_rel(*pair).confidence_interval()
-        assert (change.figures()["low"], change.figures()["high"]) == pytest.approx((low, high), abs=1e-5)
+        assert (figures["low"], figures["high"]) == pytest.approx((low, high), abs=1e-5)
     assert found.broken == np.flatnonzero(right[1] > right[0]).tolist()
 
 
@@ -93,7 +93,8 @@ def test_new_classes_cannot_hide_a_loss_on_the_old_ones():
     assert failures == ["ACC is worse by 15, and 14.9 is allowed"] and judged(labels, *models, 15)[1] == []
     plain = found.as_plain_data()
     assert (plain["rows"], plain["new_classes"], plain["metrics"]["acc"]["new"]) == (20, ["c"], 0.85)
-    assert "3 rows were right and are now wrong; 0 were wrong" in found.text() and "new class" in found.text()
+    text = "\n".join(found.lines())
+    assert "3 rows were right and are now wrong; 0 went" in text and "new class" in text
     distance = {"MulticlassHammingDistance": 0.01}
     assert judged(labels, *models, distance, further=list(distance))[1] != []
 
@@ -101,6 +102,7 @@ def test_new_classes_cannot_hide_a_loss_on_the_old_ones():
 def test_a_verdict_fails_on_a_lost_class_and_when_it_cannot_tell():
     labels = "a" * 195 + "b" * 5
     assert "no row of b right" in judged(labels, ("ab", "a" * 200), ("ab", labels), 5)[1][0]
+    assert "no row of b right" in judged("b" * 200, ("ab", "a" * 200), ("ab", labels), 5, {"b": 1})[1][0]
     assert "too few" in judged("c" * 50, ("abc", "c" * 50), ("ab", "a" * 50), 5)[1][0]
     same = "a" * 50, ("ab", "a" * 50), ("ab", "a" * 50), 5
     assert "no row is of b" in judged(*same, {"a": 94, "b": 6})[1][0] and judged(*same, {"a": 96, "b": 4})[1] == []

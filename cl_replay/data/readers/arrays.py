@@ -1,17 +1,20 @@
 """Samples and labels from arrays, in the forms that people save them, with nothing lost on the way."""
 
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from more_itertools import all_equal, first
 from torch import Tensor
 
 from cl_replay.data.layout import TOKENS, Layout
 from cl_replay.data.readers.axes import axes_like, channels_first, find_axes
 from cl_replay.data.storage import chunks, collect
+from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, require
 
 SEVERAL_LABELS = "For several labels a sample, use ReplayLoop with your own loss"
@@ -19,38 +22,34 @@ FEWEST_STEPS = 1000
 """A channel stays in float64 if float32 would have fewer steps than this between its least and greatest value."""
 
 
-def as_samples(
-    named: dict[str, np.ndarray], axes: str | None, like: Layout | None = None
-) -> tuple[list[Tensor], str]:
-    """Each array with its channels first, all in one dtype, and the axes that they were read by.
+def as_samples(named: dict[str, np.ndarray], like: Layout | None, summary: Summary) -> Tensor:
+    """The arrays as one tensor, with its channels first. They are read by the summary's `axes`, or else set them.
 
     Images that are exactly bytes, or bytes over 255, become uint8, so that how they were saved makes no difference.
     `like` is the layout of a trained model, whose shape and dtype to aim for.
     """
-    dtype = like and like.dtype
     for where, x in named.items():
-        require(x.dtype.kind in "buif", f"{where} must hold numbers, not {x.dtype}")
-        require(x.ndim and x.size, f"{where} holds no samples: its shape is {x.shape}")
+        is_numeric = x.dtype.kind in "buif" and x.ndim and x.size
+        require(is_numeric, f"{where} must hold samples of numbers, not {x.dtype} of shape {x.shape}")
         require(
             x.dtype.kind != "f" or all(np.isfinite(p).all() for p in chunks(x)), f"{where} holds NaN or infinity"
         )
-    factors = [_byte_factor(x) if x.ndim > 2 else None for x in named.values()]
-    if all(factors) and len(set(factors)) > 1 and all(x.max() <= 1 and _is_whole(x) for x in named.values()):
-        factors = [1] * len(factors)  # The same zeros and ones, saved in two dtypes.
-    if like and not axes:
-        axes = axes_like(next(iter(named.values())), like.raw_shape, like.axes)
-    axes = axes or find_axes(*next(iter(named.items())), is_bytes=bool(factors[0]))
+    factors = list(map(_byte_factor, named.values()))
+    where, x = first(named.items())
+    summary.axes = axes = summary.axes or axes_like(x, like) or find_axes(where, x, is_bytes=factors[0] > 0)
     arrays = [channels_first(where, x, axes) for where, x in named.items()]
     shapes = [x.shape[1:] for x in arrays]
-    require(len(set(shapes)) == 1, f"{' and '.join(named)} hold samples of the shapes {shapes}")
+    require(all_equal(shapes), f"{' and '.join(named)} hold samples of the shapes {shapes}")
+    parts: Iterable[np.ndarray] = chain(*map(chunks, arrays))
     if axes == TOKENS:
-        for where, x in zip(named, arrays, strict=True):
-            require(_is_whole(x) and x.min() >= 0, f"{where}: tokens must be whole numbers of 0 or more")
-        return [_converted(x, np.int64) for x in arrays], axes
-    if "H" in axes and all(factors) and dtype in (None, str(torch.uint8)):
-        return [_converted(x, np.uint8, factor) for x, factor in zip(arrays, factors, strict=True)], axes
-    wide = dtype == str(torch.float64) if dtype else any(map(_needs_float64, arrays))
-    return [_converted(x, np.float64 if wide else np.float32) for x in arrays], axes
+        require(all(_is_whole(x) and x.min() >= 0 for x in arrays), f"{where}: tokens are whole numbers from 0")
+        dtype = "int64"
+    elif "H" in axes and all(factors) and (not like or like.dtype == "torch.uint8"):
+        parts, dtype = chain(*map(_whole_numbers, arrays, factors)), "uint8"
+    else:
+        is_wide = like.dtype == "torch.float64" if like else any(map(_needs_float64, arrays))
+        dtype = "float64" if is_wide else "float32"
+    return collect((torch.from_numpy(np.array(part, dtype)) for part in parts), sum(map(len, arrays)))
 
 
 def as_array(where: str, x: Any) -> np.ndarray:
@@ -93,11 +92,8 @@ def _is_whole(values: np.ndarray) -> bool:
     return values.dtype.kind in "biu"
 
 
-def _converted(x: np.ndarray, dtype: type, factor: int | None = None) -> Tensor:
-    parts = chunks(x)
-    if factor and x.dtype != np.uint8:
-        parts = (np.rint(part * float(factor)) for part in parts)
-    return collect((torch.from_numpy(np.array(part, dtype)) for part in parts), len(x))
+def _whole_numbers(x: np.ndarray, factor: int) -> Iterator[np.ndarray]:
+    return chunks(x) if x.dtype == np.uint8 else (np.rint(part * float(factor)) for part in chunks(x))
 
 
 def _needs_float64(x: np.ndarray) -> bool:
@@ -106,22 +102,22 @@ def _needs_float64(x: np.ndarray) -> bool:
         return False
     others = (0, *range(2, x.ndim))
     low, high = x.min(others).astype(np.float64), x.max(others).astype(np.float64)
-    size, limits = np.maximum(np.abs(low), np.abs(high)), np.finfo(np.float32)
+    size, limits = np.maximum(-low, high), np.finfo(np.float32)
     step = np.maximum(size * limits.eps / 2, limits.tiny)
     return bool((size > limits.max).any() or ((high > low) & (high - low < FEWEST_STEPS * step)).any())
 
 
-def _byte_factor(x: np.ndarray) -> int | None:
-    """What turns the values into whole numbers from 0 to 255, if anything does."""
+def _byte_factor(x: np.ndarray) -> int:
+    """What turns an array of images into whole numbers from 0 to 255, or 0 if nothing does."""
+    if x.ndim < 3:
+        return 0
     if x.dtype == np.uint8:
         return 1
+    low, high = float(x.min()), float(x.max())
+    # Rounding would leave one value of a range that is narrower than this.
+    if low < 0 or 0 < high - low < 0.5 / 255:
+        return 0
+    factor = 255 if x.dtype.kind in "fb" and high <= 1 else 1
+    values = (part.astype(np.float64) * factor for part in chunks(x))
     tolerance = 0.07 if x.dtype == np.float16 else 1e-4
-
-    def fits(part: np.ndarray, factor: int) -> bool:
-        values = part.astype(np.float64) * factor
-        return values.min() >= 0 and values.max() <= 255 and np.abs(values - np.rint(values)).max() <= tolerance
-
-    if x.dtype.kind == "f" and float(x.max()) - float(x.min()) < 0.5 / 255 and x.max() != x.min():
-        return None  # Rounding would leave one value.
-    factors = (255, 1) if x.dtype.kind in "fb" else (1,)
-    return next((factor for factor in factors if all(fits(part, factor) for part in chunks(x))), None)
+    return factor if high <= 255 and all(np.abs(v - np.rint(v)).max() <= tolerance for v in values) else 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cl_replay.data.layout import TOKENS
+from cl_replay.data.layout import TOKENS, Layout
 from cl_replay.errors import require, require_choice
 
 FEATURES = "NF"
@@ -56,8 +56,10 @@ def _has_one_scale(x: np.ndarray) -> bool:
     return True
 
 
-def axes_like(x: np.ndarray, shape: list[int], preferred: str | None) -> str | None:
-    """Those that give samples of `shape`. Where two would, the `preferred` ones."""
-    candidates = [axes for axes in AXES if len(axes) == x.ndim and (axes == TOKENS) == (preferred == TOKENS)]
-    fitting = [axes for axes in candidates if list(channels_first("", x, axes).shape[1:]) == shape]
-    return preferred if preferred in fitting else next(iter(fitting), None)
+def axes_like(x: np.ndarray, like: Layout | None) -> str | None:
+    """Those that give the samples of a trained model, if any do. Its own come first."""
+    if like:
+        for axes in (like.axes or FEATURES, *AXES):
+            if len(axes) == x.ndim and list(channels_first("", x, axes).shape[1:]) == like.raw_shape:
+                return axes
+    return None

@@ -11,33 +11,30 @@ from torch.utils.data import ConcatDataset, Dataset, Subset
 from cl_replay.errors import require
 
 
-def class_names(dataset: Any, field: int | str, labels: dict[int, int], may_differ: bool = False) -> dict[int, str]:
-    """By label. `labels` holds the label that was read for each row, which `may_differ` from the data set's own."""
+def class_names(dataset: Any, field: int | str, labels: dict[int, int], is_wrapped: bool = False) -> dict[int, str]:
+    """By label. There are none if a transform, a subclass or a wrapper may have changed the labels.
+
+    `labels` holds the label that was read for each row.
+    """
     if isinstance(dataset, Subset):
         inner = {int(dataset.indices[row]): label for row, label in labels.items()}
-        return class_names(dataset.dataset, field, inner, may_differ)
+        return class_names(dataset.dataset, field, inner, is_wrapped)
     if isinstance(dataset, ConcatDataset):
         parts = []
         for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
             start = end - _length(part)
             inner = {row - start: label for row, label in labels.items() if start <= row < end}
-            parts.append(class_names(part, field, inner, may_differ))
+            parts.append(class_names(part, field, inner, is_wrapped))
         return _joined(parts)
-    names = _stated_names(dataset, field)
-    if not names:
-        match [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, Dataset)]:
-            case [wrapped] if wrapped is not dataset and _length(wrapped) == _length(dataset) > 0:
-                return class_names(wrapped, field, labels, may_differ=True)
-        return {}
-    targets = getattr(dataset, "targets", ())
-    if not 0 < _length(targets) == _length(dataset) or not _are_numbers(targets):
-        return {} if may_differ or getattr(dataset, "target_transform", None) else names
-    # A transform, a subclass or a wrapper may change labels. A name follows its samples, if they keep one label.
-    pairs = {(label, int(targets[row])) for row, label in labels.items()}
-    if all(label == target for label, target in pairs) and not may_differ:
-        return names
-    moved = {label: names[target] for label, target in pairs if target in names}
-    return moved if len(moved) == len(pairs) == len({target for _, target in pairs}) else {}
+    if names := _stated_names(dataset, field):
+        targets = getattr(dataset, "targets", ())
+        if 0 < _length(targets) == _length(dataset):
+            return names if all(targets[row] == label for row, label in labels.items()) else {}
+        return {} if is_wrapped or getattr(dataset, "target_transform", None) else names
+    match [each for each in getattr(dataset, "__dict__", {}).values() if isinstance(each, Dataset)]:
+        case [wrapped] if wrapped is not dataset and _length(wrapped) == _length(dataset) > 0:
+            return class_names(wrapped, field, labels, is_wrapped=True)
+    return {}
 
 
 def are_numbered_alike(first: dict[int, str], second: dict[int, str]) -> bool:

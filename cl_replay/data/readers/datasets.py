@@ -5,16 +5,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
+from more_itertools import all_equal
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset
 
 from cl_replay.common.seeding import seeded
 from cl_replay.data import storage
 from cl_replay.data.readers.arrays import SEVERAL_LABELS, as_array
 from cl_replay.data.readers.dataset_names import are_numbered_alike, class_names
+from cl_replay.data.readers.labelled import Part, array_source
 from cl_replay.data.readers.numpy_files import PARTS
 from cl_replay.data.readers.pictures import as_pixels, is_grey
-from cl_replay.data.readers.reading import ROLES, Part, Raw, Reading, choose_splits
+from cl_replay.data.readers.reading import ROLES, Reading, choose_splits
+from cl_replay.data.source import Source
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, listed, require
 from cl_replay.settings.description import import_object
@@ -27,17 +30,17 @@ Pair = tuple[np.ndarray, Any]
 """A sample's input and label."""
 
 
-def read_datasets(reading: Reading, summary: Summary) -> Raw:
+def read_datasets(reading: Reading, summary: Summary) -> Source:
     """The source is a data set, a dict of them by split, or the import path of what makes one of those."""
-    reader = _Reader(reading, summary)
+    reader = _Reader(reading)
     with seeded(0, "data set"):
         parts = [reader.read(*named) for named in _by_split(reading, summary).items()]
-    require(reading.like or not (reader.axes and reading.axes), "data.axes has no meaning for pictures: unset it")
-    if reader.axes and reader.is_grey:
-        parts = [part._replace(x=part.x[:, :1]) for part in parts]
-    if len(parts) == 1 and not reading.splits:
-        summary.notes.append("If the data set has a test split of its own, give it by data.splits or in a dict.")
-    return Raw(parts, reader.class_names, reader.axes)
+    if reader.has_pictures:
+        require(reading.like or not reading.axes, "data.axes has no meaning for pictures: unset it")
+        summary.axes = "NCHW"
+        if reader.is_grey:
+            parts = [part._replace(x=part.x[:, :1]) for part in parts]
+    return array_source(parts, reader.class_names or {}, reading, summary)
 
 
 def read_rows(where: str, count: int, row: Callable[[int], Pair]) -> tuple[np.ndarray, list[Any]]:
@@ -47,20 +50,15 @@ def read_rows(where: str, count: int, row: Callable[[int], Pair]) -> tuple[np.nd
     x = storage.allocate([count, *first.shape], first.dtype)
     for number in range(count):
         values, label = row(number)
-        require(
-            values.shape == first.shape,
-            f"{where} has samples of shapes {first.shape} and {values.shape}: "
-            "resize them in the data set, or for pictures set data.image_size",
-        )
+        if values.shape != first.shape or (values.dtype == "uint8") != (first.dtype == "uint8"):
+            raise UsageError(
+                f"{where} must have one shape and scale, not {first.dtype} {first.shape} and {values.dtype} "
+                f"{values.shape}: resize them in the data set, or for pictures set data.image_size"
+            )
         x = x.astype(np.promote_types(x.dtype, values.dtype), copy=False)
         x[number] = values
         labels.append(label)
     return x, labels
-
-
-def are_equal(first: Iterable[np.ndarray], second: Iterable[np.ndarray]) -> bool:
-    """Whether two readings give the same inputs, as far as the shorter one goes."""
-    return all(np.array_equal(*pair, equal_nan=True) for pair in zip(first, second, strict=False))
 
 
 def _by_split(reading: Reading, summary: Summary) -> dict[str, Any]:
@@ -68,9 +66,7 @@ def _by_split(reading: Reading, summary: Summary) -> dict[str, Any]:
     source, stated = reading.source, reading.stated
     if isinstance(source, str):
         create, shared = import_object("data.source", source), reading.source_args or {}
-        require(callable(create), f"data.source: {source} is not a class or a function")
         if stated and all(isinstance(each, Mapping) for each in stated):
-            require(stated[0] not in stated[1:], "data.splits gives train and test the same arguments")
             return {role: _make(create, {**shared, **more}) for role, more in zip(ROLES, stated, strict=False)}
         source = _make(create, shared)
         # EMNIST has both, and its `split` names a variant.
@@ -100,27 +96,29 @@ def _make(create: Any, arguments: dict[str, Any]) -> Any:
 
 
 class _Reader:
-    """Reads the training split and then any test split. It finds their axes and class names on the way."""
+    """Reads the training split and then any test split. It finds their class names on the way."""
 
-    axes: str | None = None
     class_names: dict[int, str] | None = None
+    has_pictures = False
+    is_grey = True
+    """Whether one channel is enough for the model and for every sample so far."""
 
-    def __init__(self, reading: Reading, summary: Summary) -> None:
-        self.reading, self.summary = reading, summary
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
         self.fields: Any = reading.fields
         self.size = (reading.image_size, reading.image_size) if reading.image_size else None
-        self.is_grey = True
-        """Whether one channel is enough for the model and for every sample so far."""
         if reading.like and len(shape := reading.like.raw_shape) == 3:
             self.size, self.is_grey = (shape[2], shape[1]), shape[0] == 1
 
     def read(self, name: str, dataset: Any) -> Part:
+        has_rows = isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset)
         require(
-            not isinstance(dataset, DataLoader | Mapping) and (_has_rows(dataset) or isinstance(dataset, Iterable)),
+            (has_rows or isinstance(dataset, Iterable)) and not isinstance(dataset, DataLoader | Mapping),
             f"{name} is a {type(dataset).__name__}, not a Dataset with __len__ and __getitem__, or with __iter__. "
             "Of a DataLoader, give its dataset. Pass a benchmark as data.benchmark",
         )
-        x, labels = self._by_row(name, dataset) if _has_rows(dataset) else self._in_one_pass(name, dataset)
+        read = self._by_row if has_rows and hasattr(dataset, "__getitem__") else self._in_one_pass
+        x, labels = read(name, dataset)
         kinds = {(np.shape(label), isinstance(label, str | bytes)) for label in labels}
         require(len(kinds) == 1, f"{name} must give each sample one whole number or string. {SEVERAL_LABELS}")
         y = np.array(labels)
@@ -132,9 +130,8 @@ class _Reader:
         def row(number: int) -> Pair:
             return self._pair(dataset[number])
 
-        require(len(dataset), f"{name} has no samples")
         require(
-            are_equal([row(0)[0]] * 8, (row(0)[0] for _ in range(8))),
+            not len(dataset) or all_equal(row(0)[0].tobytes() for _ in range(9)),
             f"{name} changes its samples at random, and would be read only once: "
             "take the random transforms out, and use data.augment",
         )
@@ -146,11 +143,7 @@ class _Reader:
             pairs.append((x, label))
             room -= x.nbytes + SAMPLE_OVERHEAD
             require(room > 0, f"{name} is endless or too large to hold: end it, or raise CL_REPLAY_MEMORY_MB")
-        x, labels = read_rows(name, len(pairs), pairs.__getitem__)
-        with seeded(1, "data set"):
-            if not are_equal(x[:8], (self._pair(sample)[0] for sample in dataset)):
-                self.summary.warnings.append(f"Each pass over {name} differs, and only the first is kept.")
-        return x, labels
+        return read_rows(name, len(pairs), pairs.__getitem__)
 
     def _pair(self, sample: Any) -> Pair:
         self.fields = self.fields or _find_fields(sample)
@@ -163,7 +156,7 @@ class _Reader:
 
     def _as_array(self, x: Any) -> np.ndarray:
         if isinstance(x, Image.Image):
-            self.axes = "NCHW"
+            self.has_pictures = True
             self.is_grey &= is_grey(x)
             pixels = as_pixels(x, "I;16" if x.mode.startswith("I;16") else "RGB", self.size)
             return np.atleast_3d(pixels).transpose(2, 0, 1)
@@ -184,17 +177,7 @@ class _Reader:
                 None not in labels and len(label_of) == len(self.class_names),
                 "the two splits number their classes differently, and their names do not match either",
             )
-            self.summary.notes.append(
-                "The two splits number their classes differently, so they are matched by name."
-            )
         return np.array(labels)
-
-
-def _has_rows(dataset: Any) -> bool:
-    """Whether its samples can be taken by number. Every `Dataset` inherits a `__getitem__` that only raises."""
-    whole = dataset.dataset if isinstance(dataset, Subset) else dataset
-    has_item = getattr(type(dataset), "__getitem__", None) not in (None, Dataset.__getitem__)
-    return has_item and isinstance(dataset, Sized) and not isinstance(whole, IterableDataset)
 
 
 def _find_fields(sample: Any) -> Sequence[int | str]:
@@ -206,8 +189,8 @@ def _find_fields(sample: Any) -> Sequence[int | str]:
         )
         return [*(sample.keys() - labels), *labels]
     require(
-        isinstance(sample, tuple | list),
-        f"a sample must be (input, label), not a {type(sample).__name__}. Wrap whole arrays in a TensorDataset",
+        isinstance(sample, tuple | list) and len(sample) == 2,
+        "a sample must be (input, label). If it has more parts, set data.fields, such as [0, 1]. "
+        "Wrap whole arrays in a TensorDataset",
     )
-    require(len(sample) == 2, f"a sample has {len(sample)} parts: set data.fields, such as [0, 1]")
     return [0, 1]

@@ -15,14 +15,7 @@ def images_by_domain(root: Path, stated: list[Any], summary: Summary) -> dict[st
 
     The splits are folders within each domain's, or hold the domains' folders.
     """
-    names = [folder.name for folder in subfolders(root)]
-    require(names, f"{root} needs a folder for each task, which holds a folder for each class")
-    outer = [name for name in names if name.lower() in ROLE_WORDS]
-    if stated and (root / str(stated[0])).is_dir() and stated[0] != ".":
-        outer = list(map(str, stated))
-    else:
-        outer = choose_splits(str(root), outer) if len(outer) > 1 else []
-    summary.leave_out("the folders", names, outer or names)
+    outer = _outer_splits(root, stated, summary)
     splits: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
     counts = set()
     for first, parent in enumerate([root / name for name in outer] or [root]):
@@ -31,6 +24,18 @@ def images_by_domain(root: Path, stated: list[Any], summary: Summary) -> dict[st
             found = list_folders(domain, ["."] if outer else stated, summary)
             counts.add(len(found))
             for role, images in zip(("train", "test")[first:], found.values(), strict=False):
-                splits[role] += [(str(path), label, domain.name) for path, label in images.items()]
-    require(len(counts) == 1, f"{root}: some folders have a test split and others have none: lay them out alike")
+                splits[role] += [(str(path), label, domain.name) for path, label in images]
+    require(len(counts) == 1, f"{root} needs a folder for each task, and all or none of them need a test split")
     return splits
+
+
+def _outer_splits(root: Path, stated: list[Any], summary: Summary) -> list[str]:
+    """The names of the splits, if those hold the domains' folders."""
+    names = [folder.name for folder in subfolders(root)]
+    outer = [name for name in names if name.lower() in ROLE_WORDS]
+    if stated and (root / str(stated[0])).is_dir() and stated[0] != ".":
+        outer = list(map(str, stated))
+    else:
+        outer = choose_splits(root, outer) if len(outer) > 1 else []
+    summary.leave_out("the folders", names, outer or names)
+    return outer

@@ -2,11 +2,12 @@
 
 import os
 import unicodedata
-from collections import Counter
+from itertools import chain
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-from cl_replay.data.readers.reading import ROLE_WORDS, USE_A_DATASET, choose_splits, role_of
+from cl_replay.data.readers.reading import USE_A_DATASET, choose_splits, role_of
 from cl_replay.data.summary import Summary
 from cl_replay.errors import listed, require
 
@@ -19,7 +20,7 @@ NOT_CLASSES = {"images", "imgs", "jpegimages", "annotations", "masks", "labels",
 TINY_IMAGENET_LABELS = "val_annotations.txt"
 STATE_SPLITS = "set data.splits, such as {train: NAME, test: NAME}, or {train: .} if these folders are the classes"
 
-Labelled = dict[Path, str]
+Labelled = list[tuple[Path, str]]
 """Images with their classes, in the order in which they are read."""
 
 
@@ -27,16 +28,25 @@ def list_folders(root: Path, stated: list[Any], summary: Summary) -> dict[str, L
     """Returns each split by the name of its folder, the training split first."""
     places = [_stated(root, name) for name in stated] or [(each, "") for each in _split_folders(_unwrapped(root))]
     splits: dict[str, Labelled] = {}
-    seen: dict[str, Path] = {}
     for folder, inner in places:
-        if _is_annotated(folder):
-            images = _list_annotated(folder, seen)
-        else:
-            images = _list_classes(folder, inner, seen, summary, is_test=bool(splits))
+        images = _list_annotated(folder) if _is_annotated(folder) else _list_classes(folder, inner, bool(splits))
         splits[name_within(folder / "*" / inner if inner else folder, root)] = images
-    if unread := _unread([root, *dict(places)], set().union(*splits.values())):
+    require_one_place(splits)
+    if unread := _unread([root, *dict(places)], set(dict(chain(*splits.values())))):
         summary.left_out.append(f"{listed(name_within(path, root) for path in unread)} in {root.absolute().name}")
     return splits
+
+
+def require_one_place(splits: dict[str, Labelled]) -> None:
+    """Refuses a file that is in two classes or two splits, as links and lists can put it."""
+    places: dict[str, str] = {}
+    for split, images in splits.items():
+        for path, label in images:
+            place = f"the class {label} of {split}"
+            other = places.setdefault(os.path.realpath(path), place)
+            require(
+                other == place, f"{path} is one file in {other} and in {place}: check data.splits and any links"
+            )
 
 
 def _stated(root: Path, name: Any) -> tuple[Path, str]:
@@ -48,84 +58,52 @@ def _stated(root: Path, name: Any) -> tuple[Path, str]:
 
 
 def _split_folders(root: Path) -> list[Path]:
+    """The folders of the splits, or the root itself if its folders are the classes."""
     folders = {folder.name: _unwrapped(folder) for folder in subfolders(root)}
-    trees = [name for name, folder in folders.items() if _is_labelled(folder)]
+    trees = [name for name, folder in folders.items() if _has_classes(folder)]
+    with_role = list(filter(role_of, folders))
     if "train" in map(role_of, trees):
-        chosen = choose_splits(str(root), trees)
-        unlabelled = [name for name in folders if name not in trees and role_of(name) in ("test", "validation")]
-        require(
-            len(chosen) == 2 or not unlabelled,
-            f"{root}: {listed(unlabelled)} has no folder for each class, so it cannot be the test set. To test "
-            "on a part of the training set, set data.splits to {train: NAME}",
-        )
-        return [folders[name] for name in chosen]
+        # A test folder that has no classes is passed over only where another one can serve.
+        return [folders[name] for name in choose_splits(root, trees if len(trees) > 1 else with_role)]
     # `train` alone may be a class, as in CIFAR-100.
-    names = [name.lower() for name in folders]
-    is_paired = len(folders) < 4 and len(list(filter(role_of, folders))) > 1
     require(
-        NOT_CLASSES.isdisjoint(names) and len(ROLE_WORDS.intersection(names)) < 2 and not is_paired,
-        f"{root}: {listed(folders)} may not all be classes: {STATE_SPLITS}. {USE_A_DATASET}",
-    )
-    inner = Counter(each.name for name in trees for each in subfolders(folders[name]))
-    nested = [name for name in trees if not _loose_images(folders[name])]
-    require(
-        len(inner.keys() & folders) < 2
-        and (not nested or (2 * len(nested) < len(folders) and max(inner.values()) == 1)),
-        f"{root}: the folders in {listed(nested or trees)} may be the classes, or parts of one: "
-        f"{STATE_SPLITS}; '*/NAME' names one folder within each class's",
+        not trees and len(with_role) < 2 and NOT_CLASSES.isdisjoint(map(str.lower, folders)),
+        f"{root}: {listed(trees or folders)} may not all be classes: {STATE_SPLITS}; "
+        f"'*/NAME' names one folder within each class's. {USE_A_DATASET}",
     )
     return [root]
 
 
-def _list_classes(folder: Path, inner: str, seen: dict[str, Path], summary: Summary, is_test: bool) -> Labelled:
+def _list_classes(folder: Path, inner: str, is_test: bool) -> Labelled:
     loose = _loose_images(folder)
-    require(not loose, f"{folder}: {listed(x.name for x in loose)} has no class: give each class a folder")
-    images: Labelled = {}
+    require(
+        not loose, f"{folder}: {listed(x.name for x in loose)} has no class: give it a folder, or set data.splits"
+    )
+    images: Labelled = []
     for each in subfolders(folder):
-        found = _new_images(each / inner, seen) if (each / inner).is_dir() else []
+        found = _images_below(each / inner)
         require(found or is_test, f"the class folder {each / inner} holds no images")
-        images |= dict.fromkeys(found, each.name)
+        images += [(image, each.name) for image in found]
     require(images, f"{folder} needs a folder of images for each class. {USE_A_DATASET}")
-    if deeper := [image.parent.name for image, name in images.items() if image.parent != folder / name / inner]:
-        summary.notes.append(
-            f"{len(deeper):,} images in subfolders ({listed(dict.fromkeys(deeper), 4)}) "
-            "count for the class above them."
-        )
     return images
 
 
-def _list_annotated(folder: Path, seen: dict[str, Path]) -> Labelled:
+def _list_annotated(folder: Path) -> Labelled:
     rows = map(str.split, (folder / TINY_IMAGENET_LABELS).read_text("utf-8-sig").splitlines())
     classes = {row[0]: row[1] for row in rows if len(row) > 1}
-    images = _new_images(folder, seen)
-    unknown = [image.name for image in images if image.name not in classes]
-    require(not unknown, f"{folder / TINY_IMAGENET_LABELS} gives no class for {listed(unknown)}")
-    return {image: classes[image.name] for image in sorted(images, key=lambda image: classes[image.name])}
+    return sorted(((image, classes.get(image.name, "")) for image in _images_below(folder)), key=itemgetter(1))
 
 
-def _new_images(folder: Path, seen: dict[str, Path]) -> list[Path]:
-    """Lists each image below a class's folder once, however many links lead to it.
-
-    `seen` has the images of earlier classes and splits by their real paths, and gains these.
-    """
-    images: dict[str, Path] = {}
-    for path in filter(is_image, files_below(folder)):
-        real = os.path.realpath(path)
-        require(
-            real not in seen,
-            f"{path} and {seen.get(real)} are one file, in two classes or splits: check data.splits, and any links",
-        )
-        images.setdefault(real, path)
-    seen |= images
-    return list(images.values())
+def _images_below(folder: Path) -> list[Path]:
+    return list(filter(is_image, files_below(folder))) if folder.is_dir() else []
 
 
 def _unread(tops: list[Path], images: set[Path]) -> list[Path]:
-    """Returns the folders, and then the files, that lie below any of `tops` and gave none of the images."""
+    """Returns the folders and files that lie below any of `tops`, and gave none of the images."""
     above = {folder for image in images for folder in image.parents}
     entered = (folder for folder in above if any(map(folder.is_relative_to, tops)))
     paths = {path for folder in entered for path in _visible(folder) if path.name != TINY_IMAGENET_LABELS}
-    return sorted(paths - above - images, key=lambda path: (path.is_file(), path))
+    return sorted(paths - above - images)
 
 
 def name_within(path: Path, root: Path) -> str:
@@ -163,10 +141,8 @@ def _is_annotated(folder: Path) -> bool:
     return (folder / TINY_IMAGENET_LABELS).is_file()
 
 
-def _is_labelled(folder: Path) -> bool:
-    folders = subfolders(folder)
-    is_one_class = len(folders) == 1 and folders[0].name.lower() not in NOT_CLASSES and role_of(folder.name)
-    return len(folders) > 1 or bool(is_one_class) or _is_annotated(folder)
+def _has_classes(folder: Path) -> bool:
+    return _is_annotated(folder) or any(each.name.lower() not in NOT_CLASSES for each in subfolders(folder))
 
 
 def _unwrapped(folder: Path) -> Path:

@@ -9,7 +9,6 @@ from itertools import chain
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
-from warnings import warn
 
 import numpy as np
 import PIL
@@ -21,11 +20,13 @@ from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
 from cl_replay.data.decoding import Decoder, Picture, worker_count
 from cl_replay.data.image_files import ImageFiles
-from cl_replay.data.readers.arrays import as_samples
+from cl_replay.data.readers.arrays import as_labels, as_samples
 from cl_replay.data.readers.folder_layout import list_folders
-from cl_replay.data.readers.image_lists import LIST_SUFFIXES, list_files, read_lists
+from cl_replay.data.readers.image_lists import read_lists
+from cl_replay.data.readers.labelled import labelled_source
 from cl_replay.data.readers.pictures import as_pixels, is_grey, opened, upright_size
-from cl_replay.data.readers.reading import Part, Raw, Reading, role_of
+from cl_replay.data.readers.reading import Reading
+from cl_replay.data.source import Source
 from cl_replay.data.summary import Summary
 from cl_replay.data.transforms import isolated_draws
 from cl_replay.errors import UsageError, require
@@ -41,64 +42,52 @@ class ImageInfo(NamedTuple):
     is_grey: bool
     levels: float | None
     """Of a 16-bit image: how many 8-bit levels its pixels span, leaving out the extremes."""
-    has_frames: bool
 
 
 class Canvas(NamedTuple):
-    """What all images are brought to. `notes` say what that changes."""
+    """What all images are brought to."""
 
     mode: str
     width: int
     height: int
-    notes: list[str]
+
+    @property
+    def axes(self) -> str:
+        return "NHWC" if self.mode == "RGB" else "NHW"
 
 
-def read_images(reading: Reading, summary: Summary) -> Raw:
+def read_images(reading: Reading, summary: Summary) -> Source:
     """Reads a folder or a list."""
-    source = reading.path
-    lists = list_files(source, reading.stated)
-    splits = read_lists(source, lists, summary) if lists else list_folders(source, reading.stated, summary)
-    if not lists and not reading.stated:
-        summary.warnings += [
-            f"The classes are read from folders, not from {file.name}. To use that list, give it as data.source."
-            for file in source.iterdir()
-            if file.suffix.lower() in LIST_SUFFIXES and role_of(file.stem) == "train"
-        ]
-    pixels, axes = read_files(list(chain(*splits.values())), reading, summary)
-    divided = zip(splits.items(), storage.divide(pixels, list(map(len, splits.values()))), strict=True)
-    return Raw([Part(name, x, np.array(list(images.values()))) for (name, images), x in divided], axes=axes)
+    splits = read_lists(reading.path, reading.stated) or list_folders(reading.path, reading.stated, summary)
+    x = read_files([path for path, _ in chain(*splits.values())], reading, summary)
+    labels = {name: as_labels(name, np.array([y for _, y in own]), len(own)) for name, own in splits.items()}
+    return labelled_source(x, labels, {}, reading, summary)
 
 
-def read_files(paths: list[Path], reading: Reading, summary: Summary) -> tuple[Any, str]:
-    """Returns the pixels and their axes. The cache knows the files by their content."""
+def read_files(paths: list[Path], reading: Reading, summary: Summary) -> Any:
+    """The samples. The cache knows the files by their content."""
     pictures = _in_threads(Picture.at, paths)
     # The cache may outlast an upgrade or an edit of the readers, so their code is in the name.
     code = PIL.__version__, sha256(sorted(Path(__file__).parent.glob("*.py")))
-    settings = (
-        reading.image_size,
-        reading.like and [reading.like.raw_shape, reading.like.dtype],
-        bool(reading.test_transform),
-    )
+    settings = reading.image_size, reading.like and [reading.like.raw_shape, reading.like.dtype]
     cached = storage.cache_folder() / checksum([code, settings, sha256(each.digest for each in pictures)])
     with FileLock(cached.with_suffix(".lock")):  # Another run may be writing the same files.
         if not cached.exists():
             write_text(cached, json.dumps(_canvas(paths, reading)))
         canvas = Canvas(*json.loads(cached.read_bytes()))
+        summary.axes = canvas.axes
         if reading.lazy:
-            pixels: Any = _left_in_files(pictures, canvas, reading)
-        else:
-            pixels = _decoded_once(paths, canvas, cached.with_suffix(".npy"))
-    summary.notes += canvas.notes
-    return pixels, "NHWC" if canvas.mode == "RGB" else "NHW"
+            return _left_in_files(pictures, canvas, reading)
+        pixels = _decoded_once(paths, canvas, cached.with_suffix(".npy"))
+    return as_samples({"the images": pixels}, reading.like, summary)
 
 
-def read_unlabelled(images: list[Path], reading: Reading, summary: Summary) -> Any:
+def read_unlabelled(images: list[Path], reading: Reading) -> Any:
     """As samples for a trained model. They are not cached."""
     canvas = _canvas(images, reading)
-    summary.notes += canvas.notes
     if reading.lazy:
         return _left_in_files(_in_threads(Picture.at, images), canvas, reading)
-    return as_samples({"the images": _decode(images, canvas)}, None, reading.like)[0][0]
+    return as_samples({"the images": _decode(images, canvas)}, reading.like, Summary(axes=canvas.axes))
 
 
 def _left_in_files(pictures: list[Picture], canvas: Canvas, reading: Reading) -> ImageFiles:
@@ -127,17 +116,8 @@ def _decoded_once(paths: list[Path], canvas: Canvas, cached: Path) -> np.ndarray
 
 
 def _decode(paths: list[Path], canvas: Canvas) -> np.ndarray:
-    shape = [len(paths), canvas.height, canvas.width]
-    if canvas.mode == "RGB":
-        shape.append(3)
-    check_samples("data.image_size", shape)
+    shape = (len(paths), canvas.height, canvas.width, 3)[: len(canvas.axes)]
     pixels = storage.allocate(shape, np.dtype("<u2" if canvas.mode == "I;16" else "u1"))
-    if isinstance(pixels, np.memmap):
-        warn(
-            f"decoded, these images take {pixels.nbytes / 2**20:,.0f} MiB, which do not fit in memory, so they are "
-            "copied to disk. With --data.lazy true they stay in their files",
-            stacklevel=2,
-        )
     for row, path in enumerate(paths):
         with opened(path) as image:
             pixels[row] = as_pixels(image, canvas.mode, (canvas.width, canvas.height))
@@ -156,34 +136,24 @@ def _canvas(paths: list[Path], reading: Reading) -> Canvas:
             f"{'; '.join(damaged[:8])}. Mend or remove each damaged image, of which there are {len(damaged):,}. "
             "A run that has begun needs each as it was"
         )
-    sizes, are_grey, levels, have_frames = zip(*infos, strict=True)
+    sizes, are_grey, levels = zip(*infos, strict=True)
     deep = {path: span for path, span in zip(paths, levels, strict=True) if span is not None}
-    is_narrow = deep and np.median(list(deep.values())) < ENOUGH_LEVELS
+    is_narrow = deep and statistics.median(deep.values()) < ENOUGH_LEVELS
     can_keep_bits = all(are_grey) and len(deep) == len(paths)
-    if reading.like is None:
-        require(
-            can_keep_bits or not is_narrow,
-            f"16-bit images such as {next(iter(deep), '')} use a narrow range, which 8 bits would lose. All 16 are "
-            "read only if every image is 16-bit grey: stretch them to 8 bits, or save the data as an .npz file",
-        )
-        commonest = statistics.mode(sizes)
-        shrink = min(1, LONGEST_SIDE / max(commonest))
-        width, height = (reading.image_size or max(1, round(length * shrink)) for length in commonest)
-        channels, keeps_bits = 1 if all(are_grey) else 3, is_narrow
-    else:
-        shape = reading.like.raw_shape
+    if like := reading.like:
+        shape = like.raw_shape
         require(len(shape) == 3 and shape[0] in (1, 3), f"the model takes samples of shape {shape}, not pictures")
-        channels, height, width = shape
-        keeps_bits = can_keep_bits and (is_narrow or reading.like.dtype != "torch.uint8")
-    mode = "RGB" if channels == 3 else "I;16" if keeps_bits else "L"
-    other_sizes = len(sizes) - sizes.count((width, height))
-    counts = {
-        f"are scaled and cropped to {width} x {height}": 0 if reading.test_transform else other_sizes,
-        "are made grey": are_grey.count(False) if channels == 1 else 0,
-        "are cut from 16 bits to 8": 0 if mode == "I;16" else len(deep),
-        "have several frames, of which the first is read": sum(have_frames),
-    }
-    return Canvas(mode, width, height, [f"{count:,} images {what}." for what, count in counts.items() if count])
+        keeps_bits = can_keep_bits and (is_narrow or like.dtype != "torch.uint8")
+        return Canvas("RGB" if shape[0] == 3 else "I;16" if keeps_bits else "L", shape[2], shape[1])
+    require(
+        can_keep_bits or not is_narrow,
+        f"16-bit images such as {next(iter(deep), '')} use a narrow range, which 8 bits would lose. All 16 are "
+        "read only if every image is 16-bit grey: stretch them to 8 bits, or save the data as an .npz file",
+    )
+    commonest = statistics.mode(sizes)
+    shrink = min(1, LONGEST_SIDE / max(commonest))
+    width, height = (reading.image_size or max(1, round(length * shrink)) for length in commonest)
+    return Canvas("I;16" if is_narrow else "L" if all(are_grey) else "RGB", width, height)
 
 
 def _inspect(path: Path) -> ImageInfo | UsageError:
@@ -193,7 +163,6 @@ def _inspect(path: Path) -> ImageInfo | UsageError:
             # Pillow opens 16-bit colour as 8-bit, and says so only in how it means to decode the file.
             decoding = str(getattr(image, "tile", ""))
             is_deep = image.mode.startswith("I;16") or re.search(";16[BLN]", decoding)
-            has_frames = image.format != "MPO" and getattr(image, "is_animated", False)  # MPO: a camera's preview.
             size, levels = upright_size(image), None
             image.draft(None, (1, 1))  # A JPEG is then read to its end, but decoded at an eighth of its size.
             if is_deep:
@@ -201,8 +170,6 @@ def _inspect(path: Path) -> ImageInfo | UsageError:
                 low, high = np.percentile(pixels[..., :3] if pixels.ndim == 3 else pixels, [5, 95])
                 levels = (high - low) / (256 if pixels.itemsize == 2 else 1)
             as_pixels(image, "L", None)
-            return ImageInfo(
-                size, is_grey(image) and (not is_deep or image.mode.startswith("I")), levels, has_frames
-            )
+            return ImageInfo(size, is_grey(image) and (not is_deep or image.mode.startswith("I")), levels)
     except UsageError as error:
         return error

@@ -3,10 +3,11 @@
 import socket
 
 import numpy as np
-import torch
 
 from cl_replay.data import storage
-from cl_replay.data.readers.reading import Part, Raw, Reading
+from cl_replay.data.readers.labelled import Part, array_source
+from cl_replay.data.readers.reading import Reading
+from cl_replay.data.source import Source
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError
 
@@ -19,12 +20,12 @@ def known_name(source: str) -> str | None:
     return {name.lower(): name for name in NAMES}.get(source.lower().replace("-", "").replace("_", ""))
 
 
-def read_named(reading: Reading, summary: Summary) -> Raw:
+def read_named(reading: Reading, summary: Summary) -> Source:
     if (name := str(known_name(reading.source))) == "digits":
         from sklearn.datasets import load_digits
 
         digits = load_digits()
-        return Raw([Part(name, np.round(digits.images * 255 / 16).astype(np.uint8), digits.target)])
+        return array_source([Part(name, np.round(digits.images * 255 / 16), digits.target)], {}, reading, summary)
     from torchvision import datasets
 
     parts, patience = [], socket.getdefaulttimeout()
@@ -32,7 +33,7 @@ def read_named(reading: Reading, summary: Summary) -> Raw:
     try:
         for split in ("train", "test"):
             dataset = getattr(datasets, name)(storage.data_folder(), train=split == "train", download=True)
-            parts.append(Part(split, *(torch.as_tensor(each).numpy() for each in (dataset.data, dataset.targets))))
+            parts.append(Part(split, np.asarray(dataset.data), np.asarray(dataset.targets)))
     except Exception as error:
         raise UsageError(
             f"cannot download or read {reading.source} in {storage.data_folder()} ({error}). "
@@ -40,4 +41,4 @@ def read_named(reading: Reading, summary: Summary) -> Raw:
         ) from error
     finally:
         socket.setdefaulttimeout(patience)
-    return Raw(parts, dict(enumerate(dataset.classes)))
+    return array_source(parts, dict(enumerate(dataset.classes)), reading, summary)

@@ -5,7 +5,7 @@ import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,9 @@ from numpy.lib import format as npy
 from cl_replay.common.limits import check_samples
 from cl_replay.data import storage
 from cl_replay.data.readers.arrays import as_names
-from cl_replay.data.readers.reading import ROLES, USE_A_DATASET, Part, Raw, Reading, role_of
+from cl_replay.data.readers.labelled import Part, array_source
+from cl_replay.data.readers.reading import ROLES, USE_A_DATASET, Reading, role_of
+from cl_replay.data.source import Source
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, listed, require
 
@@ -30,14 +32,15 @@ STATE_SPLITS = "set data.splits, such as {train: [images, labels], test: [test_i
 
 class Npz:
     def __init__(self, path: Path) -> None:
-        unread = (
-            f"{path} is not an intact .npz file or an image folder. If it is an archive, unpack it. {USE_A_DATASET}"
+        self.path, self.members = path, []
+        with suppress(zipfile.BadZipFile, ValueError):
+            self._archive = zipfile.ZipFile(path)
+            self.members = [name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")]
+        require(
+            self.members,
+            f"{path} is not an intact .npz file or an image folder. If it is an archive, unpack it. "
+            + USE_A_DATASET,
         )
-        require(zipfile.is_zipfile(path), unread)
-        with _reading(path):
-            self.path, self._archive = path, zipfile.ZipFile(path)
-        self.members = [name.removesuffix(".npy") for name in self._archive.namelist() if name.endswith(".npy")]
-        require(self.members, unread)
 
     def read(self, name: str) -> np.ndarray:
         require(name in self.members, f"{self.path} has no array {name!r}; it holds {listed(self.members)}")
@@ -60,8 +63,6 @@ class Npz:
         words, splits = "|".join(PARTS[part]), "|".join(ROLES[role]) if role else ""
         pattern = f"({words})[-_ ]?({splits})|({splits})[-_ ]?({words})" if role else words
         found = [name for name in self.members if re.fullmatch(pattern, name.lower())]
-        plain = [name for name in found if re.fullmatch(f"{part}(_train|_test|_val)?", name.lower())]
-        found = plain or found
         require(len(found) < 2, f"{self.path}: any of {listed(found)} could be {part}: {STATE_SPLITS}")
         return found[0] if found else None
 
@@ -74,14 +75,15 @@ def _reading(where: object) -> Iterator[None]:
         raise UsageError(f"cannot read {where}: {error}") from error
 
 
-def read_npz(reading: Reading, summary: Summary) -> Raw:
-    file, names = Npz(reading.path), None
+def read_npz(reading: Reading, summary: Summary) -> Source:
+    file = Npz(reading.path)
     pairs = list(map(_stated_pair, reading.stated)) or _named_pairs(file)
     require(len(dict(pairs)) == len(pairs), "data.splits names the same samples for train and test")
-    parts, used = [Part(f"{x}, {y}", file.read(x), file.read(y)) for x, y in pairs], list(chain(*pairs))
+    used, class_names = set(chain(*pairs)), {}
     if named := [x for wanted in CLASS_NAMES for x in file.members if x.lower() == wanted and x not in used]:
-        names = dict(enumerate(as_names(file.read(named[0]).flat)))
-        used.append(named[0])
+        class_names = dict(enumerate(as_names(file.read(named[0]).flat)))
+        used.add(named[0])
+    parts = [Part(f"{x}, {y}", file.read(x), file.read(y)) for x, y in pairs]
     unused = summary.leave_out("the arrays", file.members, used)
     if len(pairs) == 1 and not reading.stated:
         sample = parts[0].x.shape[1:]
@@ -90,7 +92,7 @@ def read_npz(reading: Reading, summary: Summary) -> Raw:
             not doubtful,
             f"{file.path}: {listed(doubtful)} may hold a test set, which would be ignored: {STATE_SPLITS}",
         )
-    return Raw(parts, names)
+    return array_source(parts, class_names, reading, summary)
 
 
 def read_samples(path: Path) -> np.ndarray:

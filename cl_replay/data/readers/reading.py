@@ -1,13 +1,16 @@
 """What a user can state about a source, and how the names of its splits are understood."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
+
+from more_itertools import all_unique
 
 from cl_replay.data.layout import Layout
-from cl_replay.data.tables.serving import loose
+from cl_replay.data.tables.serving import MISSING, loose
 from cl_replay.errors import listed, require, require_choice
 
 ROLES = {
@@ -15,7 +18,8 @@ ROLES = {
     "test": ("test", "testing", "tst"),
     "validation": ("val", "valid", "validation", "eval", "evaluation", "dev", "holdout"),
 }
-ROLE_WORDS = {word for words in ROLES.values() for word in words}
+ROLE_WORDS = set(chain(*ROLES.values()))
+NEEDS = {"task_period": "task_by", "task_order": "task_by", "date_format": "task_period", "test_transform": "lazy"}
 USE_A_DATASET = "Any other kind of data works through a PyTorch Dataset, named by its import path as data.source"
 
 
@@ -54,9 +58,9 @@ class Reading:
     """How a trained model reads a table's rows."""
 
     def __post_init__(self) -> None:
-        for role in self.splits or {}:
-            require_choice("data.splits", role, ["train", "test"])
-        require(self.splits is None or "train" in self.splits, "data.splits must name train, and may name test")
+        if self.splits is not None:
+            require(self.splits.keys() - {"test"} == {"train"}, "data.splits must name train, and may name test")
+            require(all_unique(self.splits.values()), "data.splits names the same for train and test")
         require(self.fields is None or len(self.fields) == 2, "data.fields names two: the input and the label")
         require(self.image_size is None or self.image_size > 0, "data.image_size must be above 0")
         require(
@@ -76,60 +80,45 @@ class Reading:
     def path(self) -> Path:
         return Path(self.source).expanduser()
 
-
-NEEDS = {"task_period": "task_by", "task_order": "task_by", "date_format": "task_period", "test_transform": "lazy"}
-
-
-class Part(NamedTuple):
-    """One split of a source, as a reader found it."""
-
-    name: str
-    x: Any
-    """An array, or `ImageFiles`."""
-    y: Any
+    @property
+    def known_classes(self) -> set[str]:
+        """The names of the trained model's classes."""
+        return set(chain(*self.like.names)) if self.like else set()
 
 
-class Raw(NamedTuple):
-    """The training split, and then the test split if there is one."""
-
-    parts: list[Part]
-    class_names: dict[int, str] | None = None
-    """By label."""
-    axes: str | None = None
-    """Where the reader knows them."""
+def is_number(text: str) -> bool:
+    return bool(re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", text))
 
 
-def require_distinct(labels: Iterable[str], remedy: str) -> None:
-    """Refuses labels that differ only in their spelling."""
+def require_distinct(names: Iterable[str], remedy: str) -> None:
+    """Refuses names that differ only in their spelling."""
     spellings: dict[str, str] = {}
-    for label in labels:
-        other = spellings.setdefault(loose(label), label)
-        require(other == label, f"the labels {other!r} and {label!r} look alike. {remedy}")
+    for name in names:
+        other = spellings.setdefault(loose(name), name)
+        require(other == name, f"{other!r} and {name!r} look alike. {remedy}")
+
+
+def require_no_gaps(labels: Collection[str], where: object) -> None:
+    """Among numbers, a mark such as `NA` is no class."""
+    words = [label for label in labels if not is_number(label)]
+    if 0 < len(words) < len(labels):
+        require(set(map(str.lower, words)).difference(MISSING), f"{where}: drop the rows labelled {words[0]!r}")
 
 
 def role_of(name: str) -> str | None:
     """Such as `train` for `Training`, `seg_train`, `trainSet` or `train2017`."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
-    words = [word.removesuffix("set").removesuffix("data") for word in words]
-    roles = [role for role, spellings in ROLES.items() if any(word in spellings for word in words)]
+    stems = {word.removesuffix("set").removesuffix("data") for word in words}
+    roles = [role for role, spellings in ROLES.items() if stems.intersection(spellings)]
     return roles[0] if len(roles) == 1 else None
-
-
-def splits_beside(path: Path) -> list[str]:
-    """For the file or folder of a training split, the test and validation splits that lie next to it."""
-    others: Iterable[Path] = path.absolute().parent.glob(f"*{path.suffix}") if role_of(path.name) == "train" else ()
-    return sorted(other.name for other in others if role_of(other.name) in ("test", "validation"))
 
 
 def choose_splits(where: object, names: Sequence[str]) -> list[str]:
     """The training split, and the test split or else the validation split. Each must be beyond doubt."""
-    by_role = {role: [name for name in names if role_of(name) == role] for role in ROLES}
-    chosen = []
-    for candidates in (by_role["train"], by_role["test"] or by_role["validation"]):
-        plain = [name for name in candidates if name.lower() in ("train", "test", "val", "valid", "validation")]
-        chosen += plain if len(plain) == 1 else candidates
+    train, test, validation = ([name for name in names if role_of(name) == role] for role in ROLES)
+    chosen = train + (test or validation)
     require(
-        list(map(role_of, chosen)).count("train") == 1 and len(chosen) == min(2, len(names)),
+        len(train) == 1 and len(chosen) == min(2, len(names)),
         f"{where}: cannot tell which of {listed(names)} is for training and which for testing: "
         "set data.splits, such as {train: NAME, test: NAME}",
     )

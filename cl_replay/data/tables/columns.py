@@ -1,6 +1,7 @@
 """Which of a table's columns are inputs, and whether each holds numbers or categories."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -20,37 +21,41 @@ FEW_VALUES = 20
 
 def choose_kinds(table: Table, reading: Reading, summary: Summary) -> dict[str, str]:
     """For each input column, `number` or `category`."""
-    roles = [reading.label, reading.id, reading.task_by, *(reading.ignore or ())]
-    others = {table.column(name).name for name in roles if name}
-    chosen = [table.column(name).name for name in reading.features or ()]
-    unwanted = {table.column(name).name for name in [reading.label, *(reading.ignore or ())] if name}.intersection(
-        chosen
+
+    def columns(names: Sequence[str | None] | None) -> set[str]:
+        return {table.column(name).name for name in names or () if name}
+
+    label, ignored, chosen, stated = map(
+        columns, [[reading.label], reading.ignore, reading.features, reading.categories]
     )
-    require(not unwanted, f"data.features names {listed(unwanted)}, which is the label, or is in data.ignore")
-    names = chosen or [name for name in table.frame.columns if name not in others]
-    stated = {table.column(name).name for name in reading.categories or ()}
-    unused = stated - {*names, table.column(str(reading.label)).name}
-    require(not unused, f"data.categories: {listed(unused)} is no input: add it to data.features")
+    require(
+        chosen.isdisjoint(label | ignored), "data.features names a column which is the label, or is in data.ignore"
+    )
+    names = chosen or set(table.frame.columns) - label - ignored - columns([reading.id, reading.task_by])
+    require(
+        stated <= names | label, f"data.categories: {listed(stated - names)} is no input: add it to data.features"
+    )
     sample, kinds = some_rows(table.frame), {}
-    for name in names:
+    for name in sorted(names, key=plain_name):
         kind = "category" if name in stated else _kind_of(sample[name], len(table), name in chosen)
         if kind in ("number", "category"):
             kinds[name.strip()] = kind
         elif kind:
             summary.warnings.append(f"The column {name.strip() or 'with no name'} is left out, since it {kind}.")
     require(kinds, f"{table.path} has no column to learn from. {' '.join(summary.warnings)}")
-    return {name: kinds[name] for name in sorted(kinds, key=plain_name)}
+    return kinds
 
 
-def some_rows(frame: pl.DataFrame) -> pl.DataFrame:
-    """The same ones every time, in a shuffled order."""
-    return frame[np.random.default_rng(0).choice(frame.height, min(frame.height, LOOKED_AT), replace=False)]
+def some_rows(rows: Any) -> Any:
+    """Of a frame or an array. They are the same ones every time, in a shuffled order."""
+    return rows[np.random.default_rng(0).choice(len(rows), min(len(rows), LOOKED_AT), replace=False)]
 
 
-def giveaways(sample: pl.DataFrame, labels: np.ndarray) -> Iterator[str]:
+def giveaways(frame: pl.DataFrame, labels: np.ndarray) -> Iterator[str]:
     """The columns in whose order nearly every row has a neighbour of its own class."""
+    labels = some_rows(labels)
     counts = np.bincount(labels)
-    for column in sample if len(labels) >= ENOUGH_ROWS else ():
+    for column in some_rows(frame) if len(labels) >= ENOUGH_ROWS else ():
         y = labels[column.arg_sort().to_numpy()]
         is_same = y[1:] == y[:-1]
         shares = np.bincount(y, np.r_[is_same, False] | np.r_[False, is_same])[counts > 1] / counts[counts > 1]

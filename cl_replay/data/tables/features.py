@@ -12,11 +12,13 @@ column that did not vary at first, which gets no input.
 """
 
 import copy
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
+from more_itertools import chunked
 from torch import Tensor
 
 from cl_replay.data import storage
@@ -30,6 +32,8 @@ from cl_replay.errors import listed, require
 Encoding = dict[str, Any]
 NEW_CATEGORIES, MOST_CATEGORIES = 256, 1024
 """For one column: in one task, and in all."""
+MANY_UNKNOWN = 0.05
+"""A column gets a warning if more than this share of its rows have none of the model's categories."""
 FAR = 10
 """In deviations: a column whose median lies further from the training rows' mean gets a warning."""
 
@@ -46,34 +50,22 @@ class Features:
         self, tables: list[Table], kinds: dict[str, str], y: Tensor, ids: pl.Series | None, summary: Summary
     ) -> None:
         self.tables, self.kinds, self.y, self.ids, self.summary = tables, kinds, y, ids, summary
-        self.numbers, self.categories = ([x for x in kinds if kinds[x] == kind] for kind in ("number", "category"))
-        parts = zip(
-            *([*own.numbers(self.numbers), *map(own.words, self.categories)] for own in tables), strict=True
-        )
-        self.frame = pl.DataFrame(dict(zip(self.numbers + self.categories, map(pl.concat, parts), strict=True)))
-        self.values = {name: self.frame[name].unique().sort().to_list() for name in self.categories}
-        self.frame = self.frame.cast({name: pl.Enum(values) for name, values in self.values.items()}).rechunk()
-
-    def identities(self) -> Tensor:
-        return torch.tensor(self.frame.hash_rows().to_numpy().view(np.int64))
+        self.numbers, categories = ([x for x in kinds if kinds[x] == kind] for kind in ("number", "category"))
+        columns = (own.numbers(self.numbers) | {name: own.words(name) for name in categories} for own in tables)
+        frame = pl.concat(map(pl.DataFrame, columns))
+        self.values = {name: frame[name].unique().sort().to_list() for name in categories}
+        """Of each column of categories."""
+        self.frame = frame.cast({name: pl.Enum(values) for name, values in self.values.items()}).rechunk()
 
     def fit(self, known: Encoding | None, tasks: list[Task], first_task: int, at_once: bool) -> Encoding:
         """Grows the encoding by the training rows of each task that it has not met, or of all of them `at_once`."""
-        encoding: Encoding = copy.deepcopy(known) or {
-            "kinds": self.kinds,
-            "inputs": [],
-            "constants": {},
-            "widths": [],
-        }
-        new = tasks[len(encoding["widths"]) - first_task :]
-        for number, task in enumerate(new):
-            if not (at_once and number):
-                rows = torch.cat([each.train for each in new]) if at_once else task.train
-                encoding["inputs"] += self._further_inputs(encoding, rows.numpy())
-            encoding["widths"].append(len(encoding["inputs"]))
-        require(
-            encoding["widths"][0], "no column varies among the first task's rows, so there is nothing to learn from"
-        )
+        encoding = copy.deepcopy(known) or {"kinds": self.kinds, "inputs": [], "constants": {}, "widths": []}
+        inputs, widths = encoding["inputs"], encoding["widths"]
+        new = tasks[len(widths) - first_task :]
+        for group in chunked(new, None if at_once else 1):
+            inputs += self._further_inputs(encoding, torch.cat([task.train for task in group]).numpy())
+            widths += [len(inputs)] * len(group)
+        require(widths[0], "no column varies among the first task's rows, so there is nothing to learn from")
         return encoding
 
     def encode(self, encoding: Encoding, rows: Tensor) -> Tensor:
@@ -102,73 +94,54 @@ class Features:
         """Tells the user what the encoding makes of these rows."""
         notes, warnings, codes = self.summary.notes, self.summary.warnings, self._codes(encoding)
         if is_for_training:
-            kinds = {"numbers": self.numbers, "categories": [f"{x} ({len(set(codes[x].values()))})" for x in codes]}
-            notes += [f"{kind}: {listed(names, 30)}" for kind, names in kinds.items() if names]
-            labels = some_rows(pl.DataFrame(self.y.numpy())).to_series().to_numpy()
+            categories = (f"{name} ({len(set(code.values()))})" for name, code in codes.items())
+            notes += [f"numbers: {listed(self.numbers, 30)}", f"categories: {listed(categories, 30)}"]
             warnings += [
                 f"The column {name} alone gives the label away. If it is unknown when you predict, see data.ignore."
-                for name in giveaways(some_rows(self.frame), labels)
+                for name in giveaways(self.frame, self.y.numpy())
             ]
         if gaps := [f"{name} ({count:,})" for name in self.numbers if (count := self.frame[name].null_count())]:
             notes.append(f"Missing numbers count as the training rows' mean: {listed(gaps)}.")
         for name, code in codes.items():
-            if count := self.frame[name].is_in(list(set(self.values[name]) - code.keys())).sum():
-                (warnings if 20 * count > len(self.y) else notes).append(
-                    f"In {count:,} of {len(self.y):,} rows, {name} is none of the model's categories."
-                )
-        medians = some_rows(self.frame.tail(len(self.tables[-1]))).select(self.numbers).median()
+            if count := self.frame[name].is_in(list(self.values[name] - code.keys())).sum():
+                remarks = warnings if count > MANY_UNKNOWN * len(self.y) else notes
+                remarks.append(f"In {count:,} of {len(self.y):,} rows, {name} is none of the model's categories.")
+        warnings += self._far_numbers(encoding)
+
+    def _far_numbers(self, encoding: Encoding) -> Iterator[str]:
+        last = self.tables[-1]
+        medians = some_rows(self.frame.tail(len(last))).select(self.numbers).median()
         for name, _, mean, deviation in (each for each in encoding["inputs"] if each[1] == "number"):
             if (median := medians[name][0]) is not None and abs(median - mean) > FAR * deviation:
-                warnings.append(
-                    f"In {self.tables[-1].path.name}, {name} has the median {median:.6g}, where the first training "
-                    f"rows had the mean {mean:.6g} and the deviation {deviation:.3g}. Is it in another unit?"
+                yield (
+                    f"In {last.path.name}, {name} has the median {median:.6g}, where the first training rows had "
+                    f"the mean {mean:.6g} and the deviation {deviation:.3g}. Is it in another unit?"
                 )
 
     def _further_inputs(self, encoding: Encoding, rows: np.ndarray) -> list[list[Any]]:
         """No input is made of what a single row or owner had, since an exported model shows its encoding."""
-        numbers, flags, categories = [], [], []
+        numbers, flags, categories, constants = [], [], [], encoding["constants"]
         owners = pl.Series(rows).cast(pl.UInt64)
         if self.ids is not None:
             owners = owners.zip_with(self.ids[rows] == "", self.ids[rows].hash())
         present = {tuple(each[:2]) for each in encoding["inputs"]}
         for name in self.numbers:
-            values: Any = self.frame[name]
-            if (name, "missing") not in present and values.has_nulls() and values[rows].has_nulls():
+            column = self.frame[name]
+            if (name, "number") not in present and (scale := _new_scale(column[rows], owners, constants)):
+                numbers.append([name, "number", *scale])
+            if (name, "missing") not in present and column.has_nulls() and column[rows].has_nulls():
                 flags.append([name, "missing"])
-            if (name, "number") in present or not _are_several(owners.filter(values[rows].is_not_null())):
-                continue
-            values = values[rows]
-            # The earlier rows all had the constant, which must stay 0.
-            mean = encoding["constants"].pop(name, values.mean())
-            deviation = ((values - mean) ** 2).mean() ** 0.5
-            if deviation > 1e-12 * abs(mean):
-                numbers.append([name, "number", mean, deviation])
-            else:
-                encoding["constants"][name] = mean
         for name, known in self._categories(encoding).items():
-            if known.keys() >= set(self.values[name]):
-                continue
-            groups = pl.DataFrame({"value": self.frame[name][rows], "owner": owners}).group_by("value")
-            counts = groups.agg(pl.len(), is_shared=pl.col("owner").min() < pl.col("owner").max()).cast(
-                {"value": pl.String}
-            )
-            if not known and counts["is_shared"].to_list() == [True] and name not in encoding["constants"]:
-                encoding["constants"][name] = counts["value"][0]
-            taken = {
-                *known,
-                encoding["constants"].get(name),
-                *respellings(dict(counts.select("value", "len").rows()), known),
-            }
-            new = counts.filter("is_shared", ~pl.col("value").is_in(list(taken - {None}))).sort(
-                -pl.col("len").cast(int), "value"
-            )
-            chosen = new["value"][: min(NEW_CATEGORIES, MOST_CATEGORIES - len(known))]
-            categories += [[name, "is", value] for value in sorted(chosen, key=lambda x: (x.lower(), x))]
+            if self.values[name] - known.keys():
+                categories += [
+                    [name, "is", x] for x in _new_categories(self.frame[name][rows], owners, known, constants)
+                ]
         return numbers + flags + categories
 
     def _categories(self, encoding: Encoding) -> dict[str, dict[str, int]]:
-        """For each column, the input of each category."""
-        found: dict[str, dict[str, int]] = {name: {} for name in self.categories}
+        """For each column, the input of each category. That of a constant is -1."""
+        constants = encoding["constants"]
+        found = {name: {constants[name]: -1} if name in constants else {} for name in self.values}
         for place, (name, kind, *values) in enumerate(encoding["inputs"]):
             if kind == "is":
                 found[name][values[0]] = place
@@ -178,12 +151,33 @@ class Features:
         """Likewise, with the other spellings of categories that these rows have."""
         codes = self._categories(encoding)
         for name, code in codes.items():
-            if name in encoding["constants"]:
-                code[encoding["constants"][name]] = -1
-            new = dict.fromkeys(set(self.values[name]) - code.keys(), 1)
+            new = dict.fromkeys(self.values[name] - code.keys(), 1)
             code |= {value: code[usual] for value, usual in respellings(new, code).items()}
         return codes
 
 
-def _are_several(owners: pl.Series) -> bool:
-    return owners.min() != owners.max()
+def _new_scale(values: Any, owners: pl.Series, constants: dict[str, Any]) -> list[float]:
+    """The mean and deviation of a column of numbers, if it varies. If not, it is noted among the `constants`."""
+    owners = owners.filter(values.is_not_null())
+    if owners.min() != owners.max():
+        # The earlier rows all had the constant, which must stay 0.
+        mean = constants.pop(values.name, values.mean())
+        deviation = ((values - mean) ** 2).mean() ** 0.5
+        if deviation > 1e-12 * abs(mean):
+            return [mean, deviation]
+        constants[values.name] = mean
+    return []
+
+
+def _new_categories(values: pl.Series, owners: pl.Series, known: Collection[str], constants: dict) -> list[str]:
+    """The commonest of those that are not `known`. A column's only value is noted among the `constants`."""
+    groups = pl.DataFrame({"value": values, "owner": owners}).group_by("value")
+    counts = groups.agg(pl.len(), is_shared=pl.col("owner").min() < pl.col("owner").max())
+    sizes, shared = dict(counts.select("value", "len").rows()), sorted(counts.filter("is_shared")["value"])
+    if not known and len(sizes) == len(shared) == 1:
+        constants[values.name] = shared[0]
+        return []
+    taken = {*known, *respellings(sizes, known)}
+    new = sorted((value for value in shared if value not in taken), key=sizes.__getitem__, reverse=True)
+    room = min(NEW_CATEGORIES, MOST_CATEGORIES - len(known))
+    return sorted(sorted(new[:room]), key=str.lower)

@@ -13,6 +13,7 @@ from zipfile import BadZipFile
 
 import polars as pl
 import polars.selectors as cs
+from more_itertools import map_reduce
 from python_calamine import CalamineError, CalamineWorkbook
 
 from cl_replay.common.files import read_text
@@ -42,21 +43,18 @@ DAMAGED = (
 
 
 class Header(NamedTuple):
-    """A line that may name the columns. The best one compares highest."""
+    """A line that may name the columns, as one separator divides it."""
 
-    known_names: int
-    is_wide: bool
-    minus_line: int
-    cells: int
+    line: int
     separator: str
+    names: set[str]
 
 
-def read_table(path: Path, reading: Reading, summary: Summary, has_kinds: bool = True) -> Table:
-    """`has_kinds` says that a column which parses as numbers is one, unless the settings or the model say not."""
+def read_table(path: Path, reading: Reading, summary: Summary, is_first: bool = True) -> Table:
+    """Unless a trained model has settled it, the source's first table decides which columns hold numbers."""
     require(path.is_file(), f"there is no table at {path}")
     size, suffix = path.stat().st_size, suffix_of(path)
     require(size <= MAX_TABLE_BYTES, f"{path} is over {MAX_TABLE_BYTES >> 30} GiB: divide it, and use --extend")
-    require(size, f"{path} is empty")
     try:
         if suffix == ".parquet":
             frame, first = pl.read_parquet(path, glob=False), 1
@@ -64,7 +62,7 @@ def read_table(path: Path, reading: Reading, summary: Summary, has_kinds: bool =
             read = pl.read_json if suffix == ".json" else pl.read_ndjson
             frame, first = read(read_text(path).encode(), infer_schema_length=None), 1
         else:
-            frame, first = _read_cells(path, reading, summary, has_kinds)
+            frame, first = _read_cells(path, reading, summary, is_first)
     except DAMAGED as error:
         raise UsageError(f"cannot read {path}: {str(error).splitlines()[0][:200]}") from error
     require(frame.width <= MAX_COLUMNS, f"{path} has {frame.width:,} columns; the limit is {MAX_COLUMNS:,}")
@@ -78,83 +76,66 @@ def read_table(path: Path, reading: Reading, summary: Summary, has_kinds: bool =
     return Table(path, frame.filter(is_row), is_row.arg_true() + first, reading.decimal)
 
 
-def _read_cells(path: Path, reading: Reading, summary: Summary, has_kinds: bool) -> tuple[pl.DataFrame, int]:
+def _read_cells(path: Path, reading: Reading, summary: Summary, is_first: bool) -> tuple[pl.DataFrame, int]:
     """The frame, and the number of its first row. Cells stay text, since a guessed type would turn 007 into 7."""
     kinds = (reading.encoding or {}).get("kinds", {})
     texts = [reading.label, reading.id, reading.task_by, reading.text, reading.image, *(reading.categories or ())]
     texts += [name for name, kind in kinds.items() if kind == "category"]
     as_text = {plain_name(name) for name in texts if name}
     wanted = as_text | set(map(plain_name, [*kinds, *(reading.features or ()), *(reading.ignore or ())]))
-    sheets = _sheets(path) if suffix_of(path) in WORKBOOKS else {"": read_text(path).encode()}
-    headers = {name: _find_header(content, wanted, reading.separator) for name, content in sheets.items()}
-    name, *others = [name for name, own in headers.items() if own[:2] == max(headers.values())[:2]]
-    require(not others, f"{path}: the rows could be on any of the sheets {listed([name, *others])}: keep one")
-    summary.leave_out("the sheets", sheets, [name])
-    header, content = headers[name], sheets.pop(name)
-    content = content[sum(map(len, content[: 2**20].splitlines(keepends=True)[: -header.minus_line])) :]
-    read = partial(
-        pl.read_csv,
-        content,
-        separator=header.separator,
-        quote_char=None if header.separator == "\t" and STRAY_QUOTE.search(content) else '"',
-        eol_char="\n" if b"\n" in content else "\r",
-    )
+    content = _choose_sheet(path, wanted, summary) if suffix_of(path) in WORKBOOKS else read_text(path).encode()
+    line, separator, _ = _find_header(content, wanted, reading.separator or ",")
+    newline = "\n" if b"\n" in content else "\r"
+    content = content.split(newline.encode(), line)[-1]
+    quote = None if separator == "\t" and STRAY_QUOTE.search(content) else '"'
+    read = partial(pl.read_csv, content, separator=separator, quote_char=quote, eol_char=newline)
     # In a file with commas, a point is a decimal point. Numbers are then read at once, which is far quicker.
-    with suppress(pl.exceptions.PolarsError):  # The text will show which cell is in the way.
-        if has_kinds and header.separator == ",":
+    if separator == "," and (is_first or kinds):
+        with suppress(pl.exceptions.PolarsError):  # The text will show which cell is in the way.
             numbers = [x for x in read(n_rows=100).select(cs.numeric()).columns if plain_name(x) not in as_text]
-            frame = read(infer_schema=False, schema_overrides=dict.fromkeys(numbers, pl.Float64))
-            return frame, 2 - header.minus_line
-    return read(infer_schema=False), 2 - header.minus_line
+            return read(infer_schema=False, schema_overrides=dict.fromkeys(numbers, pl.Float64)), line + 2
+    return read(infer_schema=False), line + 2
 
 
-def _sheets(path: Path) -> dict[str, bytes]:
-    """Each sheet of a workbook as CSV, so that both are read alike."""
+def _choose_sheet(path: Path, wanted: set[str], summary: Summary) -> bytes:
+    """The one sheet that names the most of the `wanted` columns. It comes as CSV, so that both are read alike."""
     book, sheets = CalamineWorkbook.from_path(path), {}
     for name in book.sheet_names:
         csv.writer(text := io.StringIO()).writerows(book.get_sheet_by_name(name).to_python(skip_empty_area=False))
         sheets[name] = text.getvalue().encode()
-    return sheets
-
-
-def _find_header(content: bytes, wanted: set[str], stated: str | None) -> Header:
-    """The first line that names the most of the columns that we were told of."""
-    separators = [*SEPARATORS.values(), SEPARATORS.get(stated or ",", stated or ",")]
-    require(len(separators[-1].encode()) == 1, f"data.separator is one character, or tab, not {stated!r}")
-    lines = [
-        (
-            number,
-            separator,
-            set(map(plain_name, next(csv.reader([line.decode(errors="ignore")], delimiter=separator)))),
-        )
-        for number, line in enumerate(content[: 2**20].splitlines()[:HEADER_LINES] or [b""])
-        for separator in separators
-    ]
-    widest = max(len(cells) for *_, cells in lines)
-    return max(
-        # With a single column no separator gives more cells, and the comma is as good as any.
-        Header(
-            len(wanted & cells),
-            2 * len(cells - {""}) > widest,
-            -number,
-            len(cells),
-            separator if len(cells) > 1 else ",",
-        )
-        for number, separator, cells in lines
+    by_count = map_reduce(sheets, lambda name: len(wanted & _find_header(sheets[name], wanted, ",").names))
+    best = by_count[max(by_count)]
+    require(
+        len(best) == 1, f"{path}: data.label and the other columns could be on any of the sheets {listed(best)}"
     )
+    summary.leave_out("the sheets", sheets, best)
+    return sheets[best[0]]
+
+
+def _find_header(content: bytes, wanted: set[str], stated: str) -> Header:
+    """The first line that names the most of the `wanted` columns. The `stated` separator wins a tie."""
+    stated = SEPARATORS.get(stated, stated)
+    require(len(stated.encode()) == 1, f"data.separator is one character, or tab, not {stated!r}")
+    candidates = []
+    for number, line in enumerate(content[: 2**20].splitlines()[:HEADER_LINES] or [b""]):
+        for separator in (stated, *SEPARATORS.values()):
+            [cells] = csv.reader([line.decode(errors="ignore")], delimiter=separator)
+            candidates.append(Header(number, separator, set(map(plain_name, cells))))
+    widest = max(len(each.names) for each in candidates)
+
+    def merit(header: Header) -> tuple[int, ...]:
+        is_wide = 2 * len(header.names - {""}) > widest  # A title fills only a few cells.
+        return len(wanted & header.names), is_wide, -header.line, len(header.names)
+
+    return max(candidates, key=merit)
 
 
 def _is_no_row(frame: pl.DataFrame, path: Path, summary: Summary) -> pl.Series:
-    """Blank lines, rules, comments, a repeated header, and a total at the end."""
-    texts = frame.select(cs.string())
-    is_blank = frame.select(
-        pl.all_horizontal((~cs.string()).is_null(), cs.string().fill_null("").str.contains(r"^[-=_`\s]*$"))
-    )
-    found = is_blank.to_series()
-    if texts.width == frame.width > 1:
-        is_header = pl.all_horizontal(pl.nth(n).fill_null("") == name for n, name in enumerate(frame.columns))
-        is_comment = pl.nth(0).str.starts_with("#") & pl.all_horizontal((~cs.first()).is_null())
-        found |= frame.select((is_header | is_comment).fill_null(False)).to_series()
+    """Blank lines, rules, a repeated header, and a total at the end."""
+    is_filler = pl.all_horizontal((~cs.string()).is_null(), cs.string().fill_null("").str.contains(r"^[-=_`\s]*$"))
+    if frame.select(cs.string()).width == frame.width > 1:
+        is_filler |= pl.all_horizontal(pl.nth(n).fill_null("") == name for n, name in enumerate(frame.columns))
+    found = frame.select(is_filler).to_series()
     for row in (~found).arg_true().tail(1):
         if str(next(cell for cell in frame.row(row) if cell is not None)).strip(" :").lower() in TOTALS:
             found[row] = True

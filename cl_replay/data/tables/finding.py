@@ -1,8 +1,11 @@
 """Which files are tables, and which of them make up each split."""
 
 import re
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+from more_itertools import all_unique, map_reduce
 
 from cl_replay.data.readers.reading import choose_splits, role_of
 from cl_replay.errors import require
@@ -26,23 +29,19 @@ def is_table(path: Path, has_label: bool = False) -> bool:
 
 def find_splits(path: Path, stated: list[Any]) -> dict[str, list[Path]]:
     """The files of the training split and then of any test split, by a pattern that finds them again."""
-    folder = path if path.is_dir() else path.parent
-    if stated:
-        splits = {str(name): _tables(folder, str(name)) for name in stated}
-        require(all(splits.values()), f"data.splits: one of {', '.join(splits)} is no table in {folder}")
-        files = [file.resolve() for own in splits.values() for file in own]
-        require(len(set(files)) == len(files) >= len(stated), "data.splits: train and test are one file")
-        require(path.is_dir() or path.resolve() in files, f"data.splits must name {path.name}, or give its folder")
-        return splits
     if not path.is_dir():
         return {path.name: [path]}
+    if stated:
+        splits = {name: _tables(path, name) for name in map(str, stated)}
+        require(all(splits.values()), f"data.splits: one of {', '.join(splits)} is no table in {path}")
+        require(all_unique(chain(*splits.values()), Path.resolve), "data.splits: train and test are one file")
+        return splits
     # Shards have names that differ only in their numbers.
-    shards: dict[str, list[Path]] = {}
-    for file in _tables(path, "*"):
-        shards.setdefault(re.sub(r"\d+", "*", file.relative_to(path).as_posix()), []).append(file)
+    shards = map_reduce(_tables(path, "*"), lambda file: re.sub(r"\d+", "*", file.relative_to(path).as_posix()))
     splits = {name if own[1:] else own[0].relative_to(path).as_posix(): own for name, own in shards.items()}
-    names = list(filter(role_of, splits)) or list(splits)
-    return {name: splits[name] for name in (choose_splits(path, names) if len(splits) > 1 else names)}
+    if len(splits) == 1:
+        return splits
+    return {name: splits[name] for name in choose_splits(path, list(filter(role_of, splits)) or list(splits))}
 
 
 def _tables(folder: Path, pattern: str) -> list[Path]:

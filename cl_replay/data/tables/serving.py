@@ -79,7 +79,10 @@ def _categories() -> dict[str, set[str]]:
     """Of each column. A column of numbers has none."""
     found: dict[str, set[str]] = {}
     for column, kind, *values in ENCODING["inputs"]:
-        found.setdefault(column, set()).update(values if kind == "is" else ())
+        own = found.setdefault(column, set())
+        if kind == "is":
+            # A value that was constant at first has no input, and must not be taken for one that has.
+            own |= {values[0], ENCODING["constants"].get(column, values[0])}
     return found
 
 

@@ -48,10 +48,7 @@ class Table:
 
     def column(self, name: str) -> pl.Series:
         if name not in self:
-            names = listed(map(repr, self.frame.columns), 12)
-            raise UsageError(
-                f"{self.path} has no column {name!r}. Its header must name them all, and names {names}"
-            )
+            raise UsageError(f"{self.path} has no column {name!r}, but {listed(map(repr, self.frame.columns), 12)}")
         values, *others = self._columns[plain_name(name)]
         require(not others, f"{self.path} has several columns named {name!r}: rename one")
         require(
@@ -62,29 +59,35 @@ class Table:
     def refuse(self, name: str, is_bad: pl.Series, problem: str) -> None:
         if count := is_bad.sum():
             first = is_bad.arg_true()[0]
-            value, more = self.column(name)[first], f" (and {count - 1:,} more rows)" if count > 1 else ""
-            shown = "empty" if value in (None, "") else repr(listed([value]))
+            value, more = self.texts(name)[first][:40], f" (and {count - 1:,} more rows)" if count > 1 else ""
+            shown = repr(value) if value else "empty"
             raise UsageError(f"{self.path}, row {self.row_numbers[first]}{more}: {name} is {shown}, {problem}")
 
-    def words(self, name: str) -> pl.Series:
+    def texts(self, name: str) -> pl.Series:
         """As text, whatever the file's format. Null is empty."""
-        return by_distinct(self.column(name).cast(pl.String).fill_null(""), _plain_words)
+        return self.column(name).cast(pl.String).fill_null("")
 
-    def numbers(self, names: list[str]) -> list[pl.Series]:
+    def words(self, name: str) -> pl.Series:
+        """As names, which come out the same whichever program saved the file."""
+        return by_distinct(self.texts(name), _plain_words)
+
+    def filled(self, name: str) -> pl.Series:
+        """The `words` of a column in which no cell may be empty."""
+        words = self.words(name)
+        self.refuse(name, words == "", "and every row needs one: fill it in, or drop the row")
+        return words
+
+    def numbers(self, names: list[str]) -> dict[str, pl.Series]:
         """Null where a value is missing. The other columns settle one such as `1.050`, or else `data.decimal`."""
-        readings, found = [self._readings(name) for name in names], []
-        marks = (
-            {mark for own in readings for mark in own if len(own) == 1} if any(len(x) > 1 for x in readings) else ()
-        )
-        for name, own in zip(names, readings, strict=True):
+        readings, found = {name: self._readings(name) for name in names}, {}
+        marks = {mark for own in readings.values() if len(own) == 1 for mark in own}
+        mark = marks.pop() if len(marks) == 1 else self.decimal
+        for name, own in readings.items():
             values, *others = own.values()
-            if others and not values.equals(others[0]):
-                mark = "".join(marks) if len(marks) == 1 else self.decimal
-                if mark is None:
-                    self.refuse(name, values != others[0], "which can mean two numbers: set data.decimal to . or ,")
-                values = own[str(mark)]
-            self.refuse(name, values.abs() > LARGEST, f"which is over {LARGEST:g} in size")
-            found.append(values)
+            if others and not mark:
+                self.refuse(name, values != others[0], "which can mean two numbers: set data.decimal to . or ,")
+            found[name] = own.get(mark or "", values)
+            self.refuse(name, found[name].abs() > LARGEST, f"which is over {LARGEST:g} in size")
         return found
 
     def dates(self, name: str, form: str | None) -> pl.Series:
@@ -117,14 +120,7 @@ class Table:
             texts, factor = self._undecorated(name, texts)
         fits = {mark: texts.str.contains(pattern) for mark, pattern in BY_DECIMAL_MARK.items()}
         self.refuse(name, ~max(fits.values(), key=pl.Series.sum), NO_NUMBER)
-        return {
-            mark: texts.str.replace_all(f"[^{mark}\\deE+-]", "")
-            .str.replace(",", ".")
-            .cast(pl.Float64, strict=False)
-            * factor
-            for mark, own in fits.items()
-            if own.all()
-        }
+        return {mark: _parsed(texts, mark) * factor for mark, own in fits.items() if own.all()}
 
     def _undecorated(self, name: str, texts: pl.Series) -> tuple[pl.Series, pl.Series]:
         """The digits, and what their signs and a percent sign multiply them by. All must have one unit."""
@@ -171,6 +167,11 @@ def by_distinct(values: pl.Series, function: Callable[[pl.Series], pl.Series]) -
     return (
         values if results.equals(distinct) else values.replace_strict(distinct, results, return_dtype=results.dtype)
     )
+
+
+def _parsed(digits: pl.Series, decimal_mark: str) -> pl.Series:
+    without_thousands = digits.str.replace_all(f"[^{decimal_mark}\\deE+-]", "")
+    return without_thousands.str.replace(",", ".").cast(pl.Float64, strict=False)
 
 
 def _plain_words(texts: pl.Series) -> pl.Series:

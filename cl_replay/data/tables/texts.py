@@ -1,16 +1,17 @@
 """A table's column of texts as tokens."""
 
 import json
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
+from more_itertools import chunked
 from torch import Tensor
 
 from cl_replay.data import storage
 from cl_replay.data.summary import Summary
-from cl_replay.data.tables.table import Table
 from cl_replay.models.text import PADDING, import_library
 
 TEXTS_AT_ONCE = 4096
@@ -19,19 +20,15 @@ TEXTS_AT_ONCE = 4096
 class Texts:
     """The encoding holds the `tokenizer`."""
 
-    def __init__(self, tables: list[Table], name: str, summary: Summary) -> None:
-        self.texts = pl.concat([table.column(name).cast(pl.String).fill_null("") for table in tables])
-        self.summary, self._is_cut = summary, np.zeros(len(self.texts), bool)
-
-    def identities(self) -> Tensor:
-        return torch.tensor(self.texts.hash().to_numpy().view(np.int64))
+    def __init__(self, texts: pl.Series, summary: Summary) -> None:
+        self.frame, self.summary, self._is_cut = texts.to_frame("text"), summary, np.zeros(len(texts), bool)
 
     def encode(self, encoding: dict[str, Any], rows: Tensor) -> Tensor:
         tokenizer = import_library("tokenizers").Tokenizer.from_str(json.dumps(encoding["tokenizer"]))
         x = storage.allocate([len(rows), tokenizer.truncation["max_length"]], np.dtype(np.int32))
         x[:] = PADDING
-        batches = (self.texts.gather(own.numpy()).to_list() for own in rows.split(TEXTS_AT_ONCE))
-        for place, found in enumerate(each for texts in batches for each in tokenizer.encode_batch(texts)):
+        batches = chunked(self.frame["text"][rows.numpy()], TEXTS_AT_ONCE)
+        for place, found in enumerate(chain.from_iterable(map(tokenizer.encode_batch, batches))):
             x[place, : len(found)], self._is_cut[rows[place]] = found.ids, bool(found.overflowing)
         return torch.from_numpy(x)
 
@@ -39,7 +36,5 @@ class Texts:
         if count := self._is_cut.sum():
             length = encoding["tokenizer"]["truncation"]["max_length"]
             self.summary.warnings.append(
-                f"{count:,} of {len(self.texts):,} texts were cut short, to {length} tokens."
+                f"{count:,} of {len(self.frame):,} texts were cut short, to {length} tokens."
             )
-        if count := (self.texts.str.strip_chars() == "").sum():
-            self.summary.warnings.append(f"{count:,} texts are empty. They count as a text of no words.")
