@@ -35,8 +35,9 @@ class Inputs:
 def read_inputs(layout: Layout, settings: dict[str, Any], path: Path, is_labelled: bool = False) -> Inputs:
     """Of a source with a test split, only that split is read."""
     require(path.exists(), f"there is no file or folder at {path}")
+    inherited: dict[str, Any] = {name: settings.get(name) for name in OF_ANY_FILE}
     reading = Reading(
-        **{name: settings.get(name) for name in OF_ANY_FILE},
+        **inherited,
         source=str(path.absolute()),
         label=settings.get("label") if is_labelled else None,
         test_transform=transforms_of(layout.test_transform, "test_transform"),

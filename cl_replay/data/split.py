@@ -41,7 +41,8 @@ class Split:
 
     def __post_init__(self) -> None:
         count = self.num_tasks or len(self._listed_counts)
-        for size in (self.num_tasks, *(self._listed_counts or [self.classes_per_task])):
+        sizes: list[Any] = self._listed_counts or [self.classes_per_task]
+        for size in (self.num_tasks, *sizes):
             require(
                 size is None or size > 0, f"data.num_tasks and data.classes_per_task must be above 0, not {size}"
             )

@@ -9,6 +9,8 @@ from more_itertools import all_equal
 from cl_replay.migrations import ADDED_DEFAULTS
 
 Flat = dict[str, Any]
+OWN_CODE = "own code"
+"""In place of the module's class, which the settings of a `Scorecard` do not name."""
 WHOLE = ("corruptions", "args")
 """A mapping under such a name is one value: a later one replaces it, and is not merged into it."""
 
@@ -54,6 +56,17 @@ def with_added_settings(flats: Sequence[Flat]) -> list[Flat]:
     ]
 
 
+def with_own_settings(flats: Sequence[Flat], differing: list[Flat]) -> list[Flat]:
+    """Adds to `differing` what a run of a user's own code has set, and a run that would share its name has not."""
+    found = []
+    for flat, own in zip(flats, differing, strict=True):
+        namesakes = [other for other, theirs in zip(flats, differing, strict=True) if theirs == own]
+        further = [name for name in flat if " content" not in name and any(name not in x for x in namesakes)]
+        outermost = {name: flat[name] for name in further if name.rpartition(".")[0] not in further}
+        found.append(own | outermost if flat["model"] == OWN_CODE else own)
+    return found
+
+
 def _owner(flat: Flat, name: str) -> str | None:
     """The class that has this setting."""
     return flat.get(name.rpartition(".")[0])
@@ -63,7 +76,7 @@ def flatten_results(results: dict[str, Any]) -> Flat:
     """All that decided a run, apart from its seed."""
     flat: Flat = {
         "forks": [fork["at_task"] for fork in results.get("forks", [])],
-        "model": "own code",  # The settings of a `Scorecard` name no class.
+        "model": OWN_CODE,
         "processes": results.get("processes", 1),
         **ADDED_DEFAULTS,
         **flatten(results["settings"]),

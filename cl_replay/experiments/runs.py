@@ -9,7 +9,13 @@ from more_itertools import ilen, longest_common_prefix, map_reduce
 
 from cl_replay.common.files import read_json
 from cl_replay.errors import UsageError, require
-from cl_replay.experiments.naming import distinguishing, flatten_results, full_name, with_added_settings
+from cl_replay.experiments.naming import (
+    distinguishing,
+    flatten_results,
+    full_name,
+    with_added_settings,
+    with_own_settings,
+)
 from cl_replay.results.file import RESULTS, Results, read_results, results_in
 
 MANIFEST = "sweep.json"
@@ -106,7 +112,8 @@ def _name_by_settings(runs: dict[Path, Results], condition: str) -> Iterator[Rec
     for flat in flats:
         if "data content" in flat and "data.source" in flat:  # A copy of a file is the same data.
             flat["data.source"] = paths.setdefault(flat["data content"], flat["data.source"])
-    for folder, flat, own in zip(runs, flats, distinguishing(with_added_settings(flats)), strict=True):
+    differing = with_own_settings(flats, distinguishing(with_added_settings(flats)))
+    for folder, flat, own in zip(runs, flats, differing, strict=True):
         settings = [f"{key.removeprefix('model.')}={x}" for key, x in own.items() if key != "model.replay"]
         name = ", ".join([flat["model.replay"], *settings])
         yield Record(condition, name, runs[folder]["seed"], folder, runs[folder])

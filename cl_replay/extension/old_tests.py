@@ -71,7 +71,7 @@ def _from_the_test_split(stream: TaskStream, layout: Layout, test_split: str) ->
     source = load_source(replace(stream.reading, source=str(folder), splits=splits))
     rows_of = {task.name: task.train for task in source.tasks}
     for task in range(stream.split.first_task, len(layout.outputs)):
-        rows = rows_of.get(layout.task_names and layout.task_names[task], torch.arange(len(source.y)))
+        rows = rows_of.get(layout.task_names[task] if layout.task_names else None, torch.arange(len(source.y)))
         output_of = dict(zip(map(str, layout.classes[task]), layout.outputs[task], strict=True))
         test = source.samples(rows, layout.encoding).relabelled([output_of.get(str(x), -1) for x in source.classes])
         yield stream.preparation.varied(test.take(test.y >= 0))[0]

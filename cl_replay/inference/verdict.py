@@ -149,8 +149,8 @@ class Verdict:
         margin = math.nan
         if self.is_pair and len(self.rows) >= GROUPS:
             groups = np.random.default_rng(0).permutation(len(self.rows)) % GROUPS
-            gains = np.array([np.subtract(*values(self.rows[groups != group])) for group in range(GROUPS)])
-            margin = (GROUPS - 1) * _margin(gains)
+            pairs = np.array([values(self.rows[groups != group]) for group in range(GROUPS)])
+            margin = (GROUPS - 1) * _margin(pairs[:, 0] - pairs[:, 1])
         new, old = values(self.rows)
         return self._figures(new, old, margin)
 

@@ -24,7 +24,8 @@ class KeepWeights(Callback):
             if before is not now and isinstance(now, Tensor) and before.shape == now.shape:
                 now.data.copy_(before)
 
-    on_test_start = on_fit_start
+    def on_test_start(self, trainer: Trainer, module: LightningModule) -> None:
+        self.on_fit_start(trainer, module)
 
 
 class RefuseCarriedState(Callback):

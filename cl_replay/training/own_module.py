@@ -130,7 +130,7 @@ class _Sequence(TaskSequence):
         options: dict[str, Any],
     ) -> None:
         self.model, self.make, self.is_right, self.validation_sets = module, make, is_right, validation_sets
-        self.options = options | {"collate_fn": self.replay.collate, "shuffle": None}
+        self.options: dict[str, Any] = options | {"collate_fn": self.replay.collate, "shuffle": None}
         self.recipes = self.extra.setdefault("recipes", {})
         # A folder is taken up only with the trainers that it had.
         for kind, recipe in self.recipes.items():
@@ -192,18 +192,19 @@ class _Sequence(TaskSequence):
         # BatchNorm cannot train on a batch of one sample.
         is_lone = len(order) % self.options["batch_size"] == 1 < len(order)
         is_lone = is_lone and any(isinstance(layer, _BatchNorm) for layer in self.model.modules())
-        options = self.options | {"sampler": order, "generator": rng, "drop_last": is_lone or self.own["drop_last"]}
-        return DataLoader(stage, **options)
+        return self._loader(stage, sampler=order, generator=rng, drop_last=is_lone or self.own["drop_last"])
+
+    def _loader(self, data: Any, **changed: Any) -> DataLoader:
+        return DataLoader(data, **self.options | changed)
 
     def _in_order(self, sets: dict[int, Any]) -> DataLoader:
-        data: Any = ConcatDataset(
-            [Stage({task: data}, False, self.replay.with_task) for task, data in sets.items()]
-        )
-        return DataLoader(data, **self.options | {"drop_last": False, "generator": torch.Generator()})
+        stages = [Stage({task: data}, False, self.replay.with_task) for task, data in sets.items()]
+        return self._loader(ConcatDataset(stages), drop_last=False, generator=torch.Generator())
 
     def measure(self, data: Any, task: int) -> dict[str, float]:
-        module, loader, home, found = self.model, self._in_order({task: data}), self.model.device, {}
+        module, loader, home = self.model, self._in_order({task: data}), self.model.device
         device = self.latest.strategy.root_device
+        found: Mapping[str, float] = {}
         if self.keys != ["accuracy"]:
             # In each process alone, so that no row is repeated to fill a batch.
             [found] = Trainer(
@@ -212,7 +213,10 @@ class _Sequence(TaskSequence):
                 precision=self.latest.precision,
                 plugins=[LightningEnvironment()],
                 callbacks=[KeepWeights(module)],
-                **dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "inference_mode"], False),
+                logger=False,
+                enable_checkpointing=False,
+                enable_progress_bar=False,
+                inference_mode=False,
             ).test(module, loader, verbose=False)
             module.trainer = self.latest
         if "accuracy" in self.keys and "accuracy" not in found:

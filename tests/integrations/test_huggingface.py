@@ -26,6 +26,7 @@ from transformers import (
 
 from cl_replay import BalancedReview, Concurrent, Finetune, Hybrid, Joint, ReplayLoop, Sequential
 from cl_replay.errors import UsageError
+from cl_replay.experiments.runs import find_runs
 from cl_replay.integrations import train_tasks
 from cl_replay.replay import EWC, Distillation, TaskBalanced, WeightAverage
 
@@ -163,6 +164,22 @@ def test_a_further_task_needs_no_old_training_data_and_a_folder_takes_no_other_c
     assert card.matrix[2][0] == pytest.approx(nats_a_token(later, sets[0])), (
         "the model ends with the measured average"
     )
+
+
+def test_a_folder_takes_no_model_with_other_options_in_its_layers():
+    sets, other = tasks(2), tiny_gpt()
+    train_tasks(trainers(tiny_gpt()), loop(Finetune()), sets[:1], sets[:1], "run")
+    other.transformer.drop.p = 0.5
+    with pytest.raises(UsageError, match="layers"):
+        train_tasks(trainers(other), loop(Finetune()), sets, sets, "run")
+
+
+def test_a_report_tells_apart_runs_of_which_only_one_has_a_setting():
+    sets = tasks(1)
+    for folder, options in {"plain": {}, "decayed": {"weight_decay": 0.1}}.items():
+        train_tasks(trainers(tiny_gpt(), **options), loop(Finetune()), sets, sets, f"runs/{folder}")
+    names = {record.variant for record in find_runs([Path("runs")]).records}
+    assert names == {"Finetune", "Finetune, own.learning.weight_decay=0.1"}
 
 
 @pytest.mark.parametrize("objective", [Distillation(30), EWC(3000)])

@@ -152,3 +152,10 @@ def test_the_language_tables_are_the_reports(study, columns, capsys):
     cli("report", RESULTS / f"language-{study}", "--format=markdown", "--table_only", "--columns", *columns.split())
     [table] = tables_of(capsys.readouterr().out)
     assert table in tables_of(PAGE)
+
+
+def test_the_intents_table_is_the_report(capsys):
+    options = ["--baseline=Finetune, buffer.capacity=0", "--columns", "acc", "delta_acc", "bwt"]
+    cli("report", RESULTS / "intents", "--format=markdown", "--table_only", *options)
+    [table] = tables_of(capsys.readouterr().out)
+    assert table in tables_of(PAGE)

@@ -100,10 +100,12 @@ class Features:
                 f"The column {name} alone gives the label away. If it is unknown when you predict, see data.ignore."
                 for name in giveaways(self.frame, self.y.numpy())
             ]
-        if gaps := [f"{name} ({count:,})" for name in self.numbers if (count := self.frame[name].null_count())]:
+        if gaps := [
+            f"{name} in {count:,} rows" for name in self.numbers if (count := self.frame[name].null_count())
+        ]:
             notes.append(f"Missing numbers count as the training rows' mean: {listed(gaps)}.")
         for name, code in codes.items():
-            if count := self.frame[name].is_in(list(self.values[name] - code.keys())).sum():
+            if count := int(self.frame[name].is_in(list(self.values[name] - code.keys())).sum()):
                 remarks = warnings if count > MANY_UNKNOWN * len(self.y) else notes
                 remarks.append(f"In {count:,} of {len(self.y):,} rows, {name} is none of the model's categories.")
         warnings += self._far_numbers(encoding)

@@ -26,7 +26,7 @@ def read_labels(tables: list[Table], reading: Reading) -> tuple[Tensor, list[str
         )
         return torch.zeros(sum(map(len, tables))).long(), [""]
     labels = pl.concat([table.filled(column) for table in tables])
-    counts = dict(labels.alias("label").value_counts().rows())
+    counts: dict[str, int] = dict(labels.alias("label").value_counts().rows())
     require(len(counts) <= MAX_CLASSES, f"{column} has {len(counts):,} classes; the limit is {MAX_CLASSES:,}")
     usual: dict[str, str] = {}
     known = reading.known_classes

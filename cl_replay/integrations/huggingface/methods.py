@@ -72,7 +72,7 @@ class Methods:
             state |= {name: value.detach().clone() for name, value in _trained(model).items()}
             # A classifier's teacher knows only the classes that it has met.
             if (labels := next(rows.batches())[0]["labels"]).ndim == 1:
-                every = [state.get(CLASSES, labels), *(inputs["labels"] for inputs, _ in rows.batches())]
+                every: list[Any] = [state.get(CLASSES, labels), *(inputs["labels"] for inputs, _ in rows.batches())]
                 state[CLASSES] = torch.cat(every).unique()
 
     def evaluation_weights(self) -> Tensors:

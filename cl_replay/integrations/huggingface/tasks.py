@@ -75,7 +75,8 @@ def train_tasks(
     recorded |= settings or {}
     code = code_digest(first, first.data_collator, first.compute_loss_func, first.compute_metrics)
     frozen = {f"frozen weights {name}": checksum(x)[:10] for name, x in sequence.frozen().items() if folder}
-    sequence.own, call = recorded, recorded | {"code": code, "evaluated_on": evaluated_on}
+    layers = checksum(repr(sequence.model))[:10]  # With their options, such as the rate of dropout.
+    sequence.own, call = recorded, recorded | {"code": code, "layers": layers, "evaluated_on": evaluated_on}
     card = sequence.run(call, frozen, higher_is_better, evaluated_on=evaluated_on)
     sequence.model.load_state_dict(sequence.methods.evaluation_weights(), strict=False)
     return card

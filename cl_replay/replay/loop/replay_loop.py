@@ -207,7 +207,7 @@ class ReplayLoop(ReplayBase):
             for name, (old, new) in differences(state["method"], self._method()).items():
                 raise UsageError(
                     f"this state's {name} is {old}, and the loop's is {new}: "
-                    "build the loop as it was, or pass strict=False"
+                    "build the loop as it was, or call its load_state_dict with strict=False"
                 )
         if not self.follows_global_seed and self.memory.seed != state["seed"]:
             warnings.warn(f"the state's seed, {state['seed']}, replaces seed={self.memory.seed}", stacklevel=2)

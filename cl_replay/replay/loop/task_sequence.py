@@ -66,8 +66,13 @@ class TaskSequence(ABC):
             )
             for task, data in enumerate(own):
                 is_finished = task < self.state.get("loop", {}).get("task", 0)
-                if data is not None or name != "train_sets" or not is_finished:
+                if data is not None:
                     self.sets[f"{name}[{task}]"] = data
+                else:
+                    require(
+                        name == "train_sets" and is_finished,
+                        f"{name}[{task}] is None: only a finished task in the folder needs no training set",
+                    )
         if replay.first_task and not callable(replay.initial_memory):
             self.sets["initial_memory"] = replay.initial_memory
         for name, data in self.sets.items():
@@ -123,6 +128,7 @@ class TaskSequence(ABC):
             replay, len(self.train_sets), folder, measure=self.keys, higher_is_better=higher_is_better, **card
         )
         self.card.path = saved.path.with_name(RESULTS) if saved else None
+        self.card.content["model.code"] = call["code"]
         self._update_card()
         require(
             len(self.card.matrix) + 1 >= len(replay.plans) - replay.first_task,
