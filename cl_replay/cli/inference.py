@@ -82,6 +82,8 @@ def test(arguments: list[str]) -> None:
     model, stream = cli.build("model"), cli.stream
     trainer = inference_trainer(config.trainer, model.needs_float64 or precision == "64-true", precision)
     [values] = trainer.test(model, datamodule=stream, ckpt_path=config.ckpt_path, verbose=False)
+    has_rows = not isinstance(stream, TaskStream) or any(len(test.y) for test in stream.test)
+    require(has_rows, "this run has no test rows: give labelled rows as --input")
     print(f"Device: {device_name(trainer.strategy.root_device)}", file=sys.stderr)
     print(*format_metrics(model, values), sep="\n")
 

@@ -56,9 +56,10 @@ class Holdout:
         earlier = torch.where(self.is_free, UNSEEN, earlier_sides)
         settled = is_held.where(earlier == UNSEEN, earlier == HELD_OUT)[leaders]
         if count := (settled != is_held).sum():
-            fate = "are left out" if is_fixed else "keep that side"
+            fate = "are left out" if is_fixed else "stay in the set that they were in"
             self.source.summary.warnings.append(
-                f"{count:,} rows {fate}, since they or their data.id were on the other before."
+                f"{count:,} rows would change between the training and the test set, "
+                f"where they or their data.id were before. They {fate}."
             )
             if is_fixed:
                 tasks = [task.among(settled == is_held) for task in tasks]
@@ -66,7 +67,7 @@ class Holdout:
         self._note_copies(tasks)
         if self.kind == "none" and not validation:
             for task in tasks:
-                # A row that repeats an earlier run's is no news.
+                # A row that equals one that was trained on is no news.
                 task.next = task.among((earlier != TRAINED) | self.has_id).train
         return tasks
 

@@ -34,6 +34,11 @@ class Seen:
         sides[torch.isin(ids, self.trained_ids) & (ids != NO_ID)] = TRAINED
         return sides
 
+    def repeats(self, samples: Tensor) -> Tensor:
+        """Which of a source's samples were seen before. One that it has several times is taken for a common case."""
+        _, places, counts = samples.unique(return_inverse=True, return_counts=True)
+        return torch.isin(samples, torch.cat([self.trained, self.tested])) & (counts[places] == 1)
+
     def id_hashes(self, ids: Any) -> Tensor:
         """An id that is new takes the place of a known one that is the same in lower case."""
         distinct, places = np.unique(np.asarray(ids, object), return_inverse=True)

@@ -49,7 +49,11 @@ class Split:
         require(count <= MAX_TASKS, f"data.num_tasks may be at most {MAX_TASKS:,}, not {count}")
         if isinstance(self.classes_per_task, list | tuple) or self.tasks is not None:
             require(self.kind == "split", f"all {self.kind} tasks have the same classes, so they cannot be listed")
-            require(0 < len(self._listed_counts) == count, "list the classes of as many tasks as data.num_tasks")
+            require(
+                0 < len(self._listed_counts) == count,
+                f"the classes of {len(self._listed_counts)} tasks are listed, and data.num_tasks is {count}: "
+                "set it to null",
+            )
         require(
             not (self.tasks and (self.classes_per_task or self.class_order)),
             "data.tasks names each task's classes: unset data.classes_per_task and data.class_order",

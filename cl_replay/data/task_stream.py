@@ -16,7 +16,7 @@ from cl_replay.data.outputs import first_outputs, further_outputs, shared_heads
 from cl_replay.data.preparation import Preparation
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.scales import Scale, Standardization
-from cl_replay.data.seen import UNSEEN, Seen, sample_hashes
+from cl_replay.data.seen import Seen, sample_hashes
 from cl_replay.data.setting_types import SourceSetting, TransformSetting
 from cl_replay.data.source import Source
 from cl_replay.data.split import Split
@@ -236,7 +236,7 @@ class TaskStream(Stream):
     def divide(self, source: Source) -> list[Task]:
         """The rows of each task. A table's encoding is fitted on the way, to the training rows alone."""
         encoding, first = self.reading.encoding, self.split.first_task
-        tasks = self.split.divide(source, self._earlier_sides(source) if first else UNSEEN)
+        tasks = self._divide_after_earlier_runs(source) if first else self.split.divide(source)
         for number, task in enumerate(tasks, first):
             require(len(task.train), f"task {number} has no row to train on, since all are held out")
         if hasattr(source.x, "fit"):
@@ -250,11 +250,17 @@ class TaskStream(Stream):
             self.use_encoding({"tokenizer": backbone.tokenizer()})
         return tasks
 
-    def _earlier_sides(self, source: Source) -> Tensor:
-        """The side that each row had in the runs that this one extends."""
+    def _divide_after_earlier_runs(self, source: Source) -> list[Task]:
+        """Each row keeps the side that it had, and one that is repeated does not count for the next period."""
         encoding = self.reading.encoding
         whole = self.preparation.varied(source.samples(torch.arange(len(source.y)), encoding))[0]
-        return self.seen.sides(sample_hashes([whole.x], encoding), self.seen.id_hashes(whole.ids))
+        hashes = sample_hashes([whole.x], encoding)
+        tasks = self.split.divide(source, self.seen.sides(hashes, self.seen.id_hashes(whole.ids)))
+        if (is_repeat := self.seen.repeats(hashes)).any():
+            for task in tasks:
+                rows = task.test if task.next is None else task.next
+                task.next = rows[~is_repeat[rows]]
+        return tasks
 
     def samples(self, source: Source, tasks: list[Task], rows: list[Tensor]) -> list[Samples]:
         """Some rows of each task, not yet corrupted. Their labels count from 0 within the task."""

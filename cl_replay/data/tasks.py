@@ -25,7 +25,7 @@ class Task:
     """A benchmark's task label. Tasks that have the same one share a head."""
     test: Tensor = field(default_factory=lambda: torch.arange(0))
     next: Tensor | None = None
-    """Where none are held out, the rows on which the task is scored before it is trained."""
+    """The rows on which the task is scored before it is trained, if these are not `test`."""
 
     def among(self, is_used: Tensor) -> "Task":
         return replace(self, train=self.train[is_used[self.train]])

@@ -163,9 +163,7 @@ class ExtendedStream(TaskStream):
         self.sizes, self.sample_bytes = [], x.element_size() * math.prod(known.shape)
         self.fingerprint = self.source_fingerprint = ""
         self.layout = replace(known, outputs=[], classes=[], names=[], task_names=None)
-        warning = (
-            "Nothing was trained or measured, so these figures are from before the removal: see cl-replay test."
-        )
+        warning = "This run trained nothing, so results.json has the figures from before the removal."
         self.summary = Summary(warnings=[warning])
 
     def _remove(self) -> list[int]:

@@ -66,6 +66,20 @@ def test_rows_and_owners_keep_their_sides_through_extensions(has_ids):
         model, stream = extend(str(month), write_rows(f"{month + 1}.csv", rows))
 
 
+@pytest.mark.parametrize("holdout", [None, "none"])
+def test_rows_that_a_later_file_repeats_do_not_count_for_the_next_period(holdout):
+    old, new = visits(0, 100, 600), visits(1, 50, 600)
+    stream = TaskStream(
+        write_rows("0.csv", old), label="outcome", id="customer", features=["serial"], holdout=holdout
+    )
+    fit(tiny_model(Concurrent(), {"epochs": 1}, backbone=MLP([4])), stream, RunFolder("0"))
+    _, stream = extend("0", write_rows("1.csv", old + new))
+    stream.setup()
+    scored = set(stream.before_training(1).x[:, 0].tolist())
+    assert scored and scored.isdisjoint(torch.cat([stream.earlier.x[:, 0], stream.test[0].x[:, 0]]).tolist())
+    assert len(scored) == 50 if holdout else len(scored) < 20
+
+
 def test_a_periods_test_rows_are_two_blocks_of_whole_days():
     rows = [
         {"date": f"2024-01-{day:02}", "day": day, "outcome": "ab"[n % 2], "n": day * 10 + n + 0.5}

@@ -33,7 +33,7 @@ def test_validate_test_and_predict_agree_with_the_run(npz):
 
     saved = {"datamodule": validated(npz), "ckpt_path": "run/last.ckpt"}
     assert quiet_trainer().validate(tiny_model(metrics=["macro_f1"]), **saved, verbose=False) == [found]
-    assert quiet_trainer().test(tiny_model(), **saved, verbose=False)[0]["test/acc"] == found["acc"]
+    assert quiet_trainer().test(tiny_model(), **saved, verbose=False)[0]["val/acc"] == found["acc"]
     torch.testing.assert_close(quiet_trainer().predict(tiny_model(), **saved), logits)
     torch.testing.assert_close(quiet_trainer().predict(model, iter([(stream.test[1].x, 1)])), logits[1:2])
 
@@ -193,4 +193,6 @@ def test_test_with_no_model_takes_the_runs_last_checkpoint_and_calls_validation_
     [found] = trainer.test(datamodule=stream, ckpt_path="best", verbose=False)
     assert found["val/acc"] == pytest.approx(model.metrics()["acc"]) and "test/acc" not in found
     x = stream.test[0].x
-    assert torch.equal(torch.cat(trainer.predict(model, torch.utils.data.DataLoader(x, 99))), model.eval()(x))
+    assert torch.equal(
+        torch.cat(trainer.predict(model, torch.utils.data.DataLoader(x, batch_size=99))), model.eval()(x)
+    )
