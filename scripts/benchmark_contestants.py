@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import logging
 import tempfile
 import time
 import warnings
@@ -66,6 +67,8 @@ def ours(work: Work) -> tuple[int, float]:
         flags |= {"model.backbone": "MLP", "model.learning.optimizer": "Adam", "model.learning.lr": 0.001}
     if work.network == "resnet":
         flags |= {"model.backbone": "ResNet18", "model.backbone.width": 20}
+        # These stages are so short that we would pass over the data once more, which the others do not.
+        flags |= {"model.reestimate_batch_norm": False}
     flags |= {"data.source": work.source, "trainer.accelerator": work.device}
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         cl_replay(["fit", f"--run_dir={folder}", *(f"--{flag}={value}" for flag, value in flags.items())])
@@ -166,6 +169,7 @@ def lightning(work: Work) -> tuple[int, float]:
     """The bare loop's steps in a stock `Trainer` with all options off, which shows Lightning's own cost."""
     off = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
     module = Plain(work)
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
     with warnings.catch_warnings(record=True), contextlib.redirect_stderr(io.StringIO()):
         Trainer(accelerator=work.device, devices=1, max_epochs=1, **off).fit(module, _prepared(work))
     return module.images, work.clock() - module.start

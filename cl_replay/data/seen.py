@@ -35,7 +35,7 @@ class Seen:
         return sides
 
     def repeats(self, samples: Tensor) -> Tensor:
-        """Which of a source's samples were seen before. One that it has several times is taken for a common case."""
+        """Which of a source's samples were seen before. One that it has several times is a common case."""
         _, places, counts = samples.unique(return_inverse=True, return_counts=True)
         return torch.isin(samples, torch.cat([self.trained, self.tested])) & (counts[places] == 1)
 

@@ -284,7 +284,7 @@ class TaskStream(Stream):
         self.summary.describe(layout, train, test)
         upcoming = [task.next for task in tasks if task.next is not None]
         require(
-            upcoming or self.summary.used["test"],
+            self.summary.used["test"] or (upcoming and self.split.holdout == "none"),
             "no row is held out: add rows, or set data.validation or data.holdout",
         )
         if layout.encoding:
