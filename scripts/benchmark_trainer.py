@@ -1,4 +1,4 @@
-"""The time of `train_tasks` beside that of plain `Trainer`s on the same rows, evaluation aside."""
+"""The time of `train_tasks` beside that of plain `Trainer`s on the same rows. A test set has only one row."""
 
 import argparse
 import contextlib
@@ -21,9 +21,6 @@ TASKS, ROWS, SHARE = 3, 1440, 0.1
 class Timed(Trainer):
     seconds = 0.0
 
-    def evaluate(self, *args, **kwargs):
-        return {"eval_loss": 1.0}
-
     def train(self, **kwargs):
         start = time.perf_counter()
         super().train(**kwargs)
@@ -45,9 +42,8 @@ def run(with_replay: bool, folder: str) -> tuple[float, float]:
 
     Timed.seconds, start = 0.0, time.perf_counter()
     if with_replay:
-        train_tasks(
-            trainer, ReplayLoop(Concurrent(), TaskBalanced(500), seed=42, memory_share=SHARE), sets, sets, folder
-        )
+        replay = ReplayLoop(Concurrent(), TaskBalanced(500), seed=42, memory_share=SHARE)
+        train_tasks(trainer, replay, sets, [data.select([0]) for data in sets], folder)
     else:
         for data in sets:
             trainer(data).train()
