@@ -7,6 +7,7 @@ __all__ = [
     "BalancedReview",
     "Concurrent",
     "Context",
+    "CustomStage",
     "Finetune",
     "GDumb",
     "Hybrid",
@@ -14,6 +15,7 @@ __all__ = [
     "Plan",
     "RandomSplit",
     "ReplayLoop",
+    "ReviewForgotten",
     "Scorecard",
     "Sequential",
     "Strategy",
@@ -26,11 +28,13 @@ if TYPE_CHECKING:
     from cl_replay.replay.strategies import (
         BalancedReview,
         Concurrent,
+        CustomStage,
         Finetune,
         GDumb,
         Hybrid,
         Joint,
         RandomSplit,
+        ReviewForgotten,
         Sequential,
     )
 

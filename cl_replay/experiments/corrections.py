@@ -10,6 +10,7 @@ CORRECTIONS = [
     (1, "model.backbone", "Pretrained"),
     (1, "data.backbone", "Pretrained"),
     (1, "trainer.precision", "16-mixed"),
+    *((2, "model.objective", name) for name in ("BlendedDistillation", "WA", "BiC")),
 ]
 
 

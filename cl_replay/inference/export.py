@@ -35,7 +35,7 @@ class Standalone(nn.Module):
         self.network.to(memory_format=torch.contiguous_format)  # torch.export.save warns of any other layout.
         name, self.readout = first(method.readouts.items())
         fitted = method.fitted.get(name, {})
-        self.keys = list(fitted)
+        self.keys, self.task = list(fitted), task
         self.fitted = nn.ParameterList(nn.Parameter(value.cpu(), requires_grad=False) for value in fitted.values())
         self.register_buffer("outputs", (~self.network.hidden[task]).nonzero().flatten())
 
@@ -43,7 +43,7 @@ class Standalone(nn.Module):
         if x.ndim == 4 and list(x.shape[1:]) != (shape := self.network.sample_shape):
             x = center_crop(x.float(), shape[1:])  # To a larger size, this pads with zeros as `data.pad_to` does.
         fitted = dict(zip(self.keys, self.fitted, strict=True))
-        features, logits = self.network(x)
+        features, logits = self.network(x, tasks=self.task)
         return self.readout.calibrated_scores(features, logits, fitted).index_select(1, self.outputs)
 
 

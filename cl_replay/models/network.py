@@ -12,8 +12,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from cl_replay.errors import UsageError, require
 from cl_replay.models.heads import OutputLayer
+from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.similarity.probe import evaluating
 
+Tasks = Tensor | int | None
+"""Each row's task, or one for all rows."""
 USUAL_DEVIATIONS = 5
 """With `compresses`, standardised values far beyond this grow only as their logarithm."""
 
@@ -66,6 +69,7 @@ class Network(nn.Module):
             owns[task, units] = True
         self.register_buffer("owns", owns, persistent=False)
         self.register_buffer("hidden", ~owns)
+        self._head = head
         self.heads = head.build(self.num_features, self.num_outputs) if head else nn.Identity()
         self.parts = nn.ModuleDict()
         """The modules that a method's parts have built."""
@@ -73,25 +77,35 @@ class Network(nn.Module):
         """The keys of those that the logits pass through."""
         self.retired: list[int] = []
         """The outputs that no sample may use again."""
-        self.frozen_layers: dict[str, list[str]] = {}
-        """For each layer that `freeze` was given, the parameters that were trained until then."""
+        self.frozen_layers: dict[str, list[str] | None] = {}
+        """For each layer that `freeze` was given, the parameters that were trained until then.
+
+        One that has been unfrozen inside a frozen one has None. Later entries overrule earlier ones.
+        """
 
     def freeze(self, layer: nn.Module) -> None:
         """Until `unfreeze`, neither its weights nor its statistics move."""
-        self.frozen_layers.setdefault(self._name_of(layer), []).extend(
-            name for name, parameter in layer.named_parameters() if parameter.requires_grad
-        )
+        name = self._name_of(layer)
+        trained = [each for each, parameter in layer.named_parameters() if parameter.requires_grad]
+        self.frozen_layers[name] = (self.frozen_layers.pop(name, None) or []) + trained
         layer.requires_grad_(False).eval()
 
     def unfreeze(self, layer: nn.Module) -> None:
-        require(self._name_of(layer) in self.frozen_layers, "unfreeze takes a layer that freeze was given")
-        for name in self.frozen_layers.pop(self._name_of(layer)):
-            layer.get_parameter(name).requires_grad_(True)
+        name, own = self._name_of(layer), set(layer.parameters())
+        frozen = {outer: trained for outer, trained in self.frozen_layers.items() if trained is not None}
+        around = [outer for outer in frozen if f"{name}.".startswith(f"{outer}.")]
+        require(around, "unfreeze takes a layer that freeze was given, or one inside it")
+        for outer in around:
+            for parameter in own.intersection(map(self.get_submodule(outer).get_parameter, frozen[outer])):
+                parameter.requires_grad_(True)
+        self.frozen_layers.pop(name, None)
+        if around != [name]:
+            self.frozen_layers[name] = None
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for name in self.frozen_layers:
-            self.get_submodule(name).eval()
+        for name, trained in self.frozen_layers.items():
+            self.get_submodule(name).train(mode and trained is None)
         return self
 
     @contextmanager
@@ -123,6 +137,21 @@ class Network(nn.Module):
         self.retired = outputs
         self.owns[:, outputs] = False
 
+    def fit_heads(self) -> None:
+        """To a backbone whose width has changed. Further features get the weight 0, so the logits stay the same."""
+        if self._head is None or (width := self._count_features()) == self.num_features:
+            return
+        heads = self._head.build(width, self.num_outputs).to(self.mean)
+        if width > self.num_features:
+            shapes = {name: value.shape for name, value in heads.state_dict().items()}
+            heads.load_state_dict({name: grown(x, shapes[name]) for name, x in self.heads.state_dict().items()})
+        self.heads, self.num_features = heads, width
+
+    @property
+    def takes_task(self) -> bool:
+        """Whether the backbone's `forward` takes each row's task too."""
+        return getattr(self.backbone, "takes_task", False)
+
     def normalize(self, x: Tensor) -> Tensor:
         if self.takes_tokens:
             return x.long()
@@ -134,21 +163,21 @@ class Network(nn.Module):
             z = (x.to(self.mean.dtype).contiguous() - self.mean).div_(self.std)
         return (z / USUAL_DEVIATIONS).asinh() * USUAL_DEVIATIONS if self.compresses else z
 
-    def features(self, x: Tensor) -> Tensor:
-        return self.answer(x)[0]
+    def features(self, x: Tensor, tasks: Tasks = None) -> Tensor:
+        return self.answer(x, tasks)[0]
 
-    def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def answer(self, x: Tensor, tasks: Tasks = None) -> tuple[Tensor, Tensor]:
         """The features, and the logits of all outputs."""
-        features = self._run_backbone(x)
+        features = self._run_backbone(x, tasks)
         return features, self.heads(features)
 
     def mask(self, logits: Tensor, task: Tensor | int) -> Tensor:
         # A shared head has one mask for all tasks.
         return logits.masked_fill(self.hidden[0 if self.shared_head else task], -torch.inf)
 
-    def forward(self, x: Tensor, task: Tensor | int | None = None, are_features: bool = False) -> Any:
-        """The logits that samples of `task` may use, or without a task all that `answer` gives."""
-        features, logits = (x, self.heads(x)) if are_features else self.answer(x)
+    def forward(self, x: Tensor, task: Tasks = None, are_features: bool = False, tasks: Tasks = None) -> Any:
+        """The logits that samples of `task` may use. Otherwise all that `answer` gives for samples of `tasks`."""
+        features, logits = (x, self.heads(x)) if are_features else self.answer(x, tasks if task is None else task)
         for key in self.logit_layers:
             logits = self.parts[key](logits)
         return (features, logits) if task is None else self.mask(logits, task)
@@ -213,8 +242,15 @@ class Network(nn.Module):
         heads = self.head_of_task or range(len(self.owns))
         return [list(tasks)] if self.shared_head else map_reduce(tasks, heads.__getitem__).values()
 
-    def _run_backbone(self, x: Tensor) -> Tensor:
-        output = self.backbone(self.normalize(x))
+    def _told(self, x: Tensor, tasks: Tasks) -> Tensor | None:
+        """A shared head must find a sample's task by itself, so a backbone learns of it only in training."""
+        if self.shared_head and not self.training:
+            return None
+        return x.new_full((x.shape[0],), tasks, dtype=torch.long) if isinstance(tasks, int) else tasks
+
+    def _run_backbone(self, x: Tensor, tasks: Tasks = None) -> Tensor:
+        z = self.normalize(x)
+        output = self.backbone(z, self._told(x, tasks)) if self.takes_task else self.backbone(z)
         if not isinstance(output, Tensor):
             when = "in training" if self.backbone.training else "in evaluation"
             raise UsageError(

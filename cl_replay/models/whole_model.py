@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from cl_replay.errors import require
-from cl_replay.models.network import Network
+from cl_replay.models.network import Network, Tasks
 
 
 class WholeModel(Network):
@@ -20,14 +20,14 @@ class WholeModel(Network):
             layer, features = calls[-1]
             self._last_layer, self.num_features = self._name_of(layer), features[0].numel()
 
-    def answer(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def answer(self, x: Tensor, tasks: Tasks = None) -> tuple[Tensor, Tensor]:
         if not self.has_features:
-            logits = self._run_backbone(x)
+            logits = self._run_backbone(x, tasks)
             return logits[:, :0], logits
         inputs: list[Tensor] = []
         layer = self.get_submodule(self._last_layer)
         with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
-            logits = self._run_backbone(x)
+            logits = self._run_backbone(x, tasks)
         return inputs[-1].flatten(1), logits
 
     def _count_outputs(self, needed: int) -> int:

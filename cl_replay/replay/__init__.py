@@ -28,6 +28,7 @@ from cl_replay.replay.objectives import (
     CrossEntropy,
     DERPlusPlus,
     Distillation,
+    DynamicExpansion,
     FeatureDistillation,
     LiveDistillation,
     Mixup,
@@ -44,6 +45,7 @@ from cl_replay.replay.recipe import Recipe, ReviewRecipe
 from cl_replay.replay.recipe.muon import ConvMuon
 from cl_replay.replay.retrieval import MIR, Retrieval, Uniform
 from cl_replay.replay.similarity import (
+    Confidence,
     FeatureDistance,
     GivenDissimilar,
     GradientCosine,
@@ -71,10 +73,12 @@ __all__ = [
     "ClassBalanced",
     "ClassMeans",
     "Combination",
+    "Confidence",
     "ConvMuon",
     "CrossEntropy",
     "DERPlusPlus",
     "Distillation",
+    "DynamicExpansion",
     "Everything",
     "FeatureDistance",
     "FeatureDistillation",

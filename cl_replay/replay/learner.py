@@ -1,5 +1,6 @@
 """A strategy with its memory and its plans. Every engine holds one, and differs only in how it trains a stage."""
 
+import copy
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,10 +11,13 @@ from torch import Tensor
 
 from cl_replay.errors import require
 from cl_replay.replay.buffers import Buffer, Memory
-from cl_replay.replay.plan import Context, Plan, PlannedStage, Strategy, make_plan, without_empty
+from cl_replay.replay.plan import Context, Plan, PlannedStage, Strategy, checked_stage, make_plan, without_empty
 from cl_replay.replay.similarity import Probe
 from cl_replay.settings.description import describe
 from cl_replay.settings.type_checks import checked
+
+MAX_STAGES = 1000
+NEEDS_RECIPES = "{} adds stages or gives them settings, which only a Classifier or a Regressor can follow"
 
 
 @dataclass
@@ -27,6 +31,8 @@ class TaskHooks:
     store: Callable[[], object]
     """Calls `Learner.store`."""
     end: Callable[[], object] = lambda: None
+    react: Callable[[], object] = lambda: None
+    """Calls `Learner.react`."""
 
 
 class Learner:
@@ -38,7 +44,10 @@ class Learner:
     """
 
     @checked
-    def __init__(self, strategy: Strategy, buffer: Buffer, seed: int) -> None:
+    def __init__(self, strategy: Strategy, buffer: Buffer, seed: int, has_recipes: bool = False) -> None:
+        """`has_recipes` says that the engine trains by our recipes, and so can follow a `CustomStage`."""
+        self.has_recipes = has_recipes
+        require(has_recipes or not strategy.reacts, NEEDS_RECIPES.format(type(strategy).__name__))
         describe([strategy, buffer])  # Refuses arguments that were assigned after construction.
         self.strategy = strategy
         self.memory = Memory(strategy.buffer_for(buffer), seed)
@@ -70,6 +79,8 @@ class Learner:
         plan = self.plans[-1]
         for number in itertools.count(done or 0):
             self.memory.follow_slots()
+            if number == len(plan.stages) and not self.has_stored and self.strategy.reacts:
+                hooks.react()
             if number == len(plan.stages) and not self.has_stored:
                 hooks.store()  # The memory stages follow, less any that the buffer leaves empty.
             if number >= len(plan.all_stages):
@@ -89,8 +100,28 @@ class Learner:
         )
         del self.plans[len(self.memory.kept) :]
         context = Context([*self.memory.sizes, size], probe, self.memory.seed, self.plans, self.num_tasks)
-        self.plans.append(self.agree(make_plan(self.strategy, context)))
-        return self.plans[-1]
+        plan = self.agree(make_plan(self.strategy, context))
+        is_plain = not any(stage.settings for stage in plan.all_stages)
+        require(self.has_recipes or is_plain, NEEDS_RECIPES.format(type(self.strategy).__name__))
+        self.plans.append(plan)
+        return plan
+
+    def react(self, probe: Probe) -> None:
+        """Lets the strategy add a stage to the latest plan, which also gets the scores that it asks for."""
+        *earlier, plan = self.plans
+        done, who = len(plan.stages), f"{type(self.strategy).__name__}.next_stage at task {len(earlier)}"
+        require(done < MAX_STAGES, f"{who} has added {done} stages: it must return None in the end")
+        context = Context(
+            [*self.memory.sizes, plan.sizes[-1]], probe, self.memory.seed, earlier, self.num_tasks, done
+        )
+        stage, added = self.strategy.next_stage(context, copy.deepcopy(plan)), []
+        require(isinstance(stage, list | None), f"{who} must return a list of task numbers or None, not {stage!r}")
+        if stage is not None:
+            added = without_empty([checked_stage(stage, self.strategy, context, who)], context.sizes)
+            require(added, f"{who}: the stage {stage} has no samples. Return None to end the task")
+        added, scores = self.agree((added, context.recorded_scores()))
+        plan.stages += added
+        plan.scores |= {f"{name} after stage {done}": by_task for name, by_task in scores.items()}
 
     def store(self, labels: Tensor, probe: Probe, old_labels: Callable[[int], Tensor] | None = None) -> None:
         """Let the task enter the buffer, unless a learner that shares this memory has done so."""

@@ -75,6 +75,13 @@ class Part(Configurable, ABC):
         """A module to train and save with the network. It is found again as `step.module` or `view.module`."""
         return None
 
+    def expand(self, network: Any, task: int) -> nn.Module | None:
+        """Changes the network's shape as a task arrives. A module that it returns replaces the part's own.
+
+        It is called again for each task when a checkpoint is loaded, so the shapes must not depend on the weights.
+        """
+        return None
+
     def hold_out(self, view: View) -> Tensor | None:
         """For each sample of the memory and the new task, whether to keep it out of this task's training."""
         return None

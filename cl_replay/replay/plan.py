@@ -13,6 +13,7 @@ import torch
 from cl_replay.common.seeding import generator
 from cl_replay.errors import DivergedError, UsageError, require
 from cl_replay.replay.buffers import Buffer
+from cl_replay.replay.custom_stage import settings_of, with_settings
 from cl_replay.replay.similarity import GradientCosine, GroundTruth, Probe, Similarity, TextureDistance
 from cl_replay.settings.description import Configurable, describe, distinct_names
 
@@ -24,6 +25,8 @@ class PlannedStage:
     is_review: bool
     from_memory: bool
     """Whether the new task has entered the buffer, so that only its kept samples are at hand."""
+    settings: dict[str, Any] = field(default_factory=dict, hash=False)
+    """Those of a `CustomStage`."""
 
 
 @dataclass
@@ -61,7 +64,8 @@ class Plan:
         for number, tasks in enumerate([*self.stages, *self.memory_stages]):
             from_memory = number >= len(self.stages)
             is_review = new not in tasks or (from_memory and learned)
-            stages.append(PlannedStage(sorted(tasks, key=lambda task: (task != new, task)), is_review, from_memory))
+            ordered = sorted(tasks, key=lambda task: (task != new, task))
+            stages.append(PlannedStage(ordered, is_review, from_memory, settings_of(tasks)))
             learned = learned or new in tasks
         return stages
 
@@ -72,21 +76,29 @@ class Plan:
         """Plain data, as results and checkpoints hold it."""
         record = {
             "task": len(self.sizes) - 1,
-            "stages": self.stages,
+            "stages": list(map(list, self.stages)),
             "reason": self.reason,
             "scores": _with_keys(str, self.scores),
             "sizes": self.sizes,
         }
         if self.memory_stages:
-            record |= {"memory_stages": self.memory_stages, "memory_sizes": self.memory_sizes}
+            record |= {"memory_stages": list(map(list, self.memory_stages)), "memory_sizes": self.memory_sizes}
         if self.from_scratch:
             record["from_scratch"] = True
+        if any(settings := [stage.settings for stage in self.all_stages]):
+            record["stage_settings"] = settings
         return record
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
-        fields = {key: value for key, value in record.items() if key not in ("task", "scores")}
-        return cls(**fields, scores=_with_keys(int, record["scores"]))
+        fields = {key: value for key, value in record.items() if key not in ("task", "scores", "stage_settings")}
+        plan, settings = (
+            cls(**fields, scores=_with_keys(int, record["scores"])),
+            iter(record.get("stage_settings", ())),
+        )
+        plan.stages = [with_settings(stage, next(settings, {})) for stage in plan.stages]
+        plan.memory_stages = [with_settings(stage, next(settings, {})) for stage in plan.memory_stages]
+        return plan
 
 
 def _with_keys(kind: type, scores: dict[str, dict[Any, float]]) -> dict[str, dict[Any, float]]:
@@ -112,7 +124,9 @@ class Context:
         seed: int = 0,
         plans: Sequence[Plan] = (),
         num_tasks: int | None = None,
+        stages_done: int = 0,
     ) -> None:
+        self._position = [len(sizes) - 1, stages_done] if stages_done else [len(sizes) - 1]
         self.plans = tuple(plans)
         self.num_tasks = num_tasks
         self.sizes = tuple(sizes)
@@ -124,8 +138,8 @@ class Context:
 
     @cached_property
     def generator(self) -> torch.Generator:
-        """The generator for a strategy's own draws, seeded by the run and the task."""
-        return generator(self._seed, "plan", self.task)
+        """The generator for a strategy's own draws, seeded by the run, the task and the stages done."""
+        return generator(self._seed, "plan", *self._position)
 
     def ground_truth(self) -> GroundTruth:
         """The true vectors' norms and gaps, for an oracle. Only linear tasks have them."""
@@ -168,6 +182,21 @@ class Strategy(Configurable, ABC):
     @abstractmethod
     def plan(self, context: Context) -> Plan: ...
 
+    def next_stage(self, context: Context, plan: Plan) -> list[int] | None:
+        """One more stage once all of `plan.stages` are trained, or None. `context` measures the present weights.
+
+        It is asked again after each stage that it adds. The task then enters the buffer.
+        """
+        return None
+
+    @property
+    def reacts(self) -> bool:
+        return type(self).next_stage is not Strategy.next_stage
+
+    def objectives(self) -> list[Any]:
+        """Those that its `CustomStage`s may name, so that their hooks are called around every task."""
+        return []
+
     def buffer_for(self, configured: Buffer) -> Buffer:
         """The buffer that a run really uses."""
         return configured
@@ -191,12 +220,9 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
     plan = strategy.plan(context)
     who = f"{type(strategy).__name__}.plan at task {context.task}"
     try:
-        every = [list(map(operator.index, stage)) for stage in [*plan.stages, *plan.memory_stages]]
+        every = [checked_stage(stage, strategy, context, who) for stage in [*plan.stages, *plan.memory_stages]]
     except (AttributeError, TypeError) as error:
         raise UsageError(f"{who} must return a Plan of lists of task numbers, not {plan!r}") from error
-    for stage in every:
-        is_valid = len(stage) == len({task for task in stage if 0 <= task <= context.task})
-        require(is_valid, f"{who}: stage {stage} may name only tasks 0 to {context.task}, each once")
     waits = not every and context.task + 1 < (context.num_tasks or 0)
     require(waits or any(context.task in stage for stage in every), f"{who}: no stage trains the new task")
     return Plan(
@@ -209,8 +235,17 @@ def make_plan(strategy: Strategy, context: Context) -> Plan:
     )
 
 
+def checked_stage(stage: list[int], strategy: Strategy, context: Context, who: str) -> list[int]:
+    tasks, settings = list(map(operator.index, stage)), settings_of(stage)
+    is_valid = len(tasks) == len({task for task in tasks if 0 <= task <= context.task})
+    require(is_valid, f"{who}: stage {tasks} may name only tasks 0 to {context.task}, each once")
+    is_known = settings.get("objective") in [None, *describe(strategy.objectives())]
+    require(is_known, f"{who}: a stage's objective must be one of those that objectives() returns")
+    return with_settings(tasks, settings)
+
+
 def without_empty(stages: list[list[int]], sizes: Sequence[int]) -> list[list[int]]:
-    stages = [[task for task in stage if sizes[task]] for stage in stages]
+    stages = [with_settings([task for task in stage if sizes[task]], settings_of(stage)) for stage in stages]
     return [stage for stage in stages if stage]
 
 

@@ -32,6 +32,7 @@ from cl_replay.replay.initial_weights import inherit
 from cl_replay.replay.objectives import CrossEntropy, Objective
 from cl_replay.replay.part import Combination, Part, defines
 from cl_replay.replay.parts.access import Batch, Outputs
+from cl_replay.replay.parts.columns import completed
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.readouts import Head, Readout
 from cl_replay.replay.readouts.sums import FromSums
@@ -48,6 +49,7 @@ from cl_replay.settings.type_checks import UNCHECKED
 from cl_replay.training.classification import batch_norm, features, per_class
 from cl_replay.training.classification.dropped_writes import StrayWeights
 from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, means
+from cl_replay.training.classification.expansion import repeat_expansions
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.further_metrics import further_metrics
 from cl_replay.training.classification.method import Method
@@ -185,7 +187,7 @@ class Classifier(ContinualModule):
             self.layout.dtype != "torch.uint8" or not x.is_floating_point(),
             "this model takes uint8 pixels from 0 to 255, not floats, and standardises them itself",
         )
-        _, scores = self.method.scores(x, [readout])
+        _, scores = self.method.scores(x, task, [readout])
         return scores[:, ~self.network.hidden[task]]
 
     # A training step, in the order of Lightning's calls.
@@ -209,8 +211,11 @@ class Classifier(ContinualModule):
         steps = self.steps
         first, *others = steps.join(batch, steps.replayed) if steps.replayed else [batch]
         loss, steps.outputs = self._loss(first, steps.forward)
+        self.epoch.extra_samples += steps.outputs.y.shape[0] - first.y.shape[0]  # A part may have added rows.
         for rows in others:
-            loss = loss + self._loss(rows, steps.forward)[0]
+            further, outputs = self._loss(rows, steps.forward)
+            loss = loss + further
+            self.epoch.extra_samples += outputs.y.shape[0] - rows.y.shape[0]
         if batch_idx == 0:
             self._stray_weights = StrayWeights(loss, self.stage_optimizer.optimizer, self.method.states.values())
         return loss
@@ -219,10 +224,9 @@ class Classifier(ContinualModule):
         """The parts change the batch, the network answers, and the objectives' losses add up."""
         steps, losses = self.steps.of_part, []
         for key, part in self.method.batch_changers.items():
-            batch = part.change_batch(batch, steps[key])
-            require(isinstance(batch, Batch), f"{type(part).__name__}.change_batch must return a Batch")
+            batch = completed(part.change_batch(batch, steps[key]), type(part).__name__)
         outputs = forward(batch)
-        for key, loss_of in self.method.losses.items():
+        for key, loss_of in self._losses.items():
             outputs.step = steps[key]
             losses.append(loss_of(outputs))
         total = sum(losses[1:], losses[0])
@@ -231,9 +235,8 @@ class Classifier(ContinualModule):
         return total.squeeze() if total.ndim else total, outputs
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        for parameter in self._unknown_to_ddp:
-            if parameter.grad is not None:
-                parameter.grad = self.trainer.strategy.reduce(parameter.grad.contiguous())
+        if self._unknown_to_ddp:
+            processes.average_gradients(self.trainer.strategy, self._unknown_to_ddp)
         # The loss scaler skips a step whose gradient has overflowed.
         self._is_skipped = getattr(self.trainer.precision_plugin, "scaler", None) is not None and not all(
             each.grad.isfinite().all() for each in self.steps.parameters if each.grad is not None
@@ -306,6 +309,10 @@ class Classifier(ContinualModule):
             stepped=partial(self.stage_optimizer.stepped, parameters, clip=self.clip_gradients),
             log=self.training_log.later,
         )
+        self._losses = self.method.losses_in(self.stage)
+        self._unknown_to_ddp = [
+            x for x in parameters if self.trainer.world_size > 1 and x not in self._known_to_ddp
+        ]
         self.method.fitted = {}
         self._idle_heads = IdleHeads(self.network.heads, self.method.idle_outputs(self.stage.tasks))
 
@@ -349,6 +356,12 @@ class Classifier(ContinualModule):
         return Views(self.samples, self.seed, self.training_log.now)
 
     def probe(self) -> Probe:
+        probe, at_hand, held = self.network_probe(), self.samples.at_hand, self.method.held_out
+        probe.held_out = {task: torch.isin(x, held[task]) for task, x in at_hand.items() if len(held.get(task, ()))}
+        probe.sample_bytes = lambda: self.stream.sample_bytes + self.views.column_bytes()  # type: ignore[method-assign]
+        return probe
+
+    def network_probe(self) -> Probe:
         return ClassifierProbe(self.samples)
 
     def on_task_start(self) -> None:
@@ -534,7 +547,7 @@ class Classifier(ContinualModule):
     def _build(self, layout: Layout, saved: RunState | None = None) -> None:
         """`saved` is the run whose weights are about to be loaded."""
         # `setup` builds before Lightning shows the checkpoint, whose backbone may have been built in another way.
-        if hasattr(self, "network") and (not saved or saved.network["blueprint"] == self.network.blueprint):
+        if hasattr(self, "network") and (not saved or self._can_become(saved)):
             require(
                 saved or (layout.outputs, layout.classes) == (self.layout.outputs, self.layout.classes),
                 "this model's outputs stand for other tasks or classes than this stream's: give it its own stream",
@@ -554,6 +567,10 @@ class Classifier(ContinualModule):
             metric.of(torch.eye(2, network.num_outputs).double().softmax(1), torch.arange(2))
         if hasattr(self, "settings") and self.settings["trainer"]["precision"] == "64-true":
             self.double()  # Lightning does so only after a checkpoint has been rounded to float32.
+
+    def _can_become(self, saved: RunState) -> bool:
+        """Whether the present network is that of the checkpoint, or an earlier form of it."""
+        return saved.network["blueprint"] == self.network.blueprint and self.method.expanded <= saved.cursor.task
 
     def build_network(self, layout: Layout, saved: RunState | None) -> Network:
         given, arguments = self.backbone, layout.network_arguments()
@@ -608,12 +625,13 @@ class Classifier(ContinualModule):
         self.history.test_sizes = self.history.test_sizes or [len(test.y) for test in self.stream.test]
         if not self.finished:
             self.flops.try_on(self.network)
-        # DDP does not average the gradient of a parameter that is frozen now, and that a part unfreezes later.
-        self._unknown_to_ddp = [x for x in self.parameters() if self.trainer.world_size > 1 and not x.requires_grad]
+        # DDP does not average the gradient of a parameter that a part adds or unfreezes later.
+        self._known_to_ddp = set(self.trained_parameters())
         # Another class of network may not put its heads on its features.
         if (
             self.freeze_backbone
             and not (self.finished or self.stream.store.augment)
+            and not (self.network.takes_task or self.method.defining("expand"))
             and type(self.network) is Network
         ):
             code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]
@@ -664,11 +682,12 @@ class Classifier(ContinualModule):
             (saved.layout.outputs, saved.layout.heads) == (self.layout.outputs, self.layout.heads),
             "this checkpoint's outputs do not follow the benchmark's labels and task labels: train it again",
         )
+        self.method.load_state_dict(saved.method)
+        repeat_expansions(self.method, self.learner, self.cursor.task, self.seed)
         comparison.check_layer_names(saved.weights, self.state_dict())
         self.network.load_record(saved.network)
         if saved.initial_weights or not self.replay.from_scratch:
             self._missing_weights = None
-        self.method.load_state_dict(saved.method)
         before = list(always_iterable(saved.arguments("model").get("readout"), base_type=dict))
         for name, readout in self.method.readouts.items():
             if describe(readout) not in before:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -76,7 +77,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.replay, self.buffer, self.recipes = replay, buffer, recipes
         self.learning, self.review = recipes["learning"], recipes["review"]
         self.evaluate, self.seed = evaluate, resolve_seed(seed)
-        self.learner = Learner(replay, buffer, self.seed)
+        self.learner = Learner(replay, buffer, self.seed, has_recipes=True)
         self.memory = self.learner.memory
         self.cursor, self.history = Cursor(), History()
         self.stage_optimizer = StageOptimizer()
@@ -147,7 +148,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def _train_stream(self) -> Iterator[None]:
         """From the cursor on. At each `yield`, Lightning trains the cursor's epoch."""
-        hooks = TaskHooks(self._plan_task, self._restart, self._store_task, self.on_task_end)
+        hooks = TaskHooks(self._plan_task, self._restart, self._store_task, self.on_task_end, self._react)
         while not self._is_stopping:
             is_planned = self.cursor.task < len(self.learner.plans)
             for stage, _ in self.learner.stages(hooks, self.cursor.stage if is_planned else None):
@@ -166,6 +167,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
         with self.flops.counting():
             plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
         self.history.plans.append(plan.as_record())
+
+    def _react(self) -> None:
+        with self.flops.counting():
+            self.learner.react(self.probe())
+        self.history.plans[-1] = self.plan.as_record()
 
     def _restart(self) -> None:
         if not self.cursor.epoch:
@@ -317,7 +323,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
             require(any(group["params"] for group in groups), "every weight is frozen, so nothing can be trained")
             steps = math.ceil(len(self.epoch.batches) / trainer.accumulate_grad_batches)
             self.stage_optimizer.start(
-                self.stage_kind, self.recipe, groups, dict(self.named_parameters()), steps, self.may_fuse()
+                self.stage_kind,
+                self.recipe,
+                groups,
+                dict(self.named_parameters()),
+                steps,
+                self.may_fuse(),
+                self.span,
             )
             trainer.strategy.setup_optimizers(trainer)
         self._generators.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
@@ -425,11 +437,18 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def recipe(self) -> Recipe:
-        return self.recipes[self.recipe_name]
+        recipe, changes = self.recipes[self.recipe_name], self.stage.settings.get("recipe")
+        return replace(recipe, **rebuild(changes, "a stage's recipe")) if changes else recipe
+
+    @property
+    def span(self) -> range:
+        """Those of the recipe's epochs that the stage trains."""
+        ends = self.stage.settings.get("span", (0, 1))
+        return range(*(math.ceil(round(end * self.recipe.epochs, 6)) for end in ends))
 
     @property
     def stage_epochs(self) -> int:
-        return 1 if self.trainer.fast_dev_run else self.recipe.epochs
+        return 1 if self.trainer.fast_dev_run else len(self.span)
 
     @property
     def tasks_learned(self) -> int:

@@ -66,6 +66,9 @@ class OwnModel(Classifier):
         return _with_labels_as_outputs(stream) if stream.layout.from_benchmark else stream
 
     def build_network(self, layout: Layout, saved: RunState | None) -> Network:
+        require(
+            not self.method.expanded, "this model has grown, so it cannot go back to a checkpoint: build it anew"
+        )
         kind = LabelledModel if layout.from_benchmark else WholeModel
         return kind(self.backbone, **layout.network_arguments())
 
@@ -77,7 +80,7 @@ class OwnModel(Classifier):
             )
         return notes
 
-    def probe(self) -> Probe:
+    def network_probe(self) -> Probe:
         samples = self.samples
 
         def batches(task: int, size: int) -> Iterator[tuple[Batch, int]]:

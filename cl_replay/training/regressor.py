@@ -65,6 +65,7 @@ class Regressor(ContinualModule):
             learning = review = ONE_WHOLE_STEP
         super().__init__(replay, buffer, {"learning": learning, "review": review}, evaluate, seed)
         self.learner.require_no_network(NO_NETWORK)
+        require(not replay.objectives(), "a stage's objective needs a Classifier")
         self.solver, self.ridge = solver, ridge
 
     def forward(self, x: Tensor) -> Tensor:

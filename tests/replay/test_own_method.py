@@ -25,7 +25,7 @@ from support import (
 )
 from torch.nn.functional import cross_entropy
 
-from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, Sequential, replay
+from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, ReviewForgotten, Sequential, replay
 from cl_replay.errors import UsageError
 from cl_replay.models import Cosine, Linear
 from cl_replay.training import RunFolder
@@ -137,10 +137,13 @@ def random_settings(rng, seed):
         return rng.sample(parts, rng.randint(1, 2))
 
     inner = rng.choice([Concurrent(), Sequential(), Finetune(), GDumb(), Hybrid(threshold=1.0, max_reviews=1)])
+    if seed % 3 == 0:
+        inner = ReviewForgotten(checks=2, drop=0.0)
     buffers = [replay.PerClass(3), replay.Reservoir(15), replay.ClassBalanced(14), replay.Herding(14)]
     buffers += [replay.OnlineReservoir(14), replay.OnlineClassBalanced(14)] * 2
     penalties = replay.Distillation(), replay.LiveDistillation(), replay.FeatureDistillation(), Rehearse()
     penalties += replay.EWC(1), replay.EWC(1, 0.5, "empirical"), replay.SI(), replay.CLSER(0.1)
+    penalties += (replay.DynamicExpansion(),)
     wholes = replay.CrossEntropy(), replay.DERPlusPlus(), replay.ERACE(), replay.Mixup(), *OF_NEW_CLASSES
     # Each seed has one for certain, so that all are covered.
     every = [*wholes, *penalties]
@@ -161,7 +164,7 @@ def random_settings(rng, seed):
     }
 
 
-@pytest.mark.parametrize("seed", [*range(15), *(pytest.param(n, marks=pytest.mark.slow) for n in range(15, 36))])
+@pytest.mark.parametrize("seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 36))])
 def test_any_combination_of_parts_resumes_exactly(npz, seed):
     rng = random.Random(seed)
 

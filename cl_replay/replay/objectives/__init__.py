@@ -7,6 +7,7 @@ from cl_replay.replay.objectives.blended_distillation import BlendedDistillation
 from cl_replay.replay.objectives.cls_er import CLSER
 from cl_replay.replay.objectives.der import DERPlusPlus
 from cl_replay.replay.objectives.distillation import Distillation
+from cl_replay.replay.objectives.dynamic_expansion import DynamicExpansion
 from cl_replay.replay.objectives.er_ace import ERACE
 from cl_replay.replay.objectives.ewc import EWC
 from cl_replay.replay.objectives.feature_distillation import FeatureDistillation
@@ -32,6 +33,7 @@ __all__ = [
     "CrossEntropy",
     "DERPlusPlus",
     "Distillation",
+    "DynamicExpansion",
     "FeatureDistillation",
     "LiveDistillation",
     "Mixup",

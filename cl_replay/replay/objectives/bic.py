@@ -39,11 +39,17 @@ class BiC(BlendedDistillation):
         if not (old.any() and new.any()):
             return None
         labels = labels_of(view).cpu()
-        fewest = int(labels.bincount(minlength=len(old))[(old | new).cpu()].min())
-        require(fewest > 1, "BiC holds out samples of every class, so it needs two of each: make the buffer larger")
-        count = min(fewest - 1, max(1, int(self.validation * view.only("memory").size / int(old.sum()))))
+        counts = labels.bincount(minlength=len(old)).to(old.device)
+        can_spare = counts > 1  # A class keeps its only sample for training.
+        require(
+            can_spare[old].any(), "BiC holds out kept samples, so it needs two of a class: make the buffer larger"
+        )
+        if not can_spare[new].any():
+            return None
+        wanted = max(1, int(self.validation * view.only("memory").size / int(old.sum())))
+        count = min(wanted, int(counts[can_spare].min()) - 1)
         order, held = torch.randperm(view.size, generator=view.generator), torch.zeros(view.size, dtype=torch.bool)
-        for label in labels.unique():
+        for label in can_spare.nonzero().flatten().tolist():
             held[order[labels[order] == label][:count]] = True
         return held
 

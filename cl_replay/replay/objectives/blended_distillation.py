@@ -12,7 +12,7 @@ from cl_replay.settings.type_checks import Positive
 class BlendedDistillation(Objective):
     """`1 - L` times cross-entropy, plus `L` times the cross-entropy to a frozen copy's answers on the old classes.
 
-    `L` is the old classes' share of all so far.
+    `L` is `old / (old + present)`, of the numbers of old classes and of the task's own, which may repeat old ones.
 
     Args:
         temperature: Softens both answers. The term is not multiplied by its square.
@@ -29,8 +29,9 @@ class BlendedDistillation(Objective):
             return entropy
         assert batch.old_heads is not None and batch.teacher.old_heads is not None
         now, before = (each[:, 0] / self.temperature for each in (batch.old_heads, batch.teacher.old_heads))
-        old, new = batch.step.network.old_and_new(batch.task)
-        share = old.sum() / (old | new).sum().to(entropy.dtype)
+        network = batch.step.network
+        old = network.old_and_new(batch.task)[0].sum().to(entropy.dtype)
+        share = old / (old + network.owns[batch.task].sum())
         return (1 - share) * entropy + share * cross_entropy(now, before.softmax(1))
 
     def check(self, scenario: str) -> None:

@@ -75,6 +75,21 @@ def joined(first: Batch, second: Batch) -> Batch:
     return whole.with_features(_both(first.features, second.features))
 
 
+def completed(batch: Batch, who: str) -> Batch:
+    """What `change_batch` has given, with blanks in the columns of any rows that it has added at the end."""
+    require(isinstance(batch, Batch), f"{who}.change_batch must return a Batch")
+    rows = len(batch.y)
+    require(
+        all(len(each) == rows for each in batch[:4]),
+        f"{who}.change_batch must give x, y, task and replayed the same number of rows",
+    )
+    short = {name: x for name, x in batch.columns.items() if isinstance(x, Tensor) and x.ndim and len(x) < rows}
+    if short:
+        before = len(next(iter(short.values())))
+        batch = batch.replace(columns=batch.columns | _stacked(short, before, {}, rows - before))
+    return batch if batch.ids is None or len(batch.ids) == rows else batch.replace(ids=None)
+
+
 def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
     return None if first is None or second is None else torch.cat([first, second])
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -33,9 +34,17 @@ class StageOptimizer:
         self._interrupted: dict[str, Any] | None = None
 
     def start(
-        self, kind: str, recipe: Recipe, groups: list[dict[str, Any]], by_name: Parameters, steps: int, fuse: bool
+        self,
+        kind: str,
+        recipe: Recipe,
+        groups: list[dict[str, Any]],
+        by_name: Parameters,
+        steps: int,
+        fuse: bool,
+        span: range,
     ) -> None:
-        self.recipe = recipe
+        """For the `span` of the recipe's epochs, each of which has `steps`."""
+        self.recipe, self._is_continued = recipe, span.stop < recipe.epochs
         self._slot = f"{kind} {recipe.optimizer}{' grouped' if len(groups) > 1 else ''}"
         saved, kept = self._interrupted, self._kept.pop(self._slot, None)
         if saved and "names" in saved:  # A part may have frozen some inside the stage.
@@ -48,7 +57,9 @@ class StageOptimizer:
         if saved:
             optimizer.load_state_dict(saved["optimizer"])
             self.scheduler.load_state_dict(saved["scheduler"])
-        elif kept and recipe.keep_optimizer_state:
+        elif span.start:
+            _skip(self.scheduler, span.start * (steps if recipe.scheduler_interval == "step" else 1))
+        if kept and not saved and (recipe.keep_optimizer_state or span.start):
             fresh = optimizer.state_dict()
             for number, name in enumerate(chain(*self._names)):
                 if state := kept.get(name, kept.get(number)):
@@ -100,7 +111,7 @@ class StageOptimizer:
     def end_epoch(self, loss: float) -> None:
         if self.recipe.scheduler_interval == "epoch":
             step_schedule(self.scheduler, loss)
-        if self.recipe.keep_optimizer_state:
+        if self.recipe.keep_optimizer_state or self._is_continued:
             names = list(chain(*self._names))
             self._kept[self._slot] = {names[n]: state for n, state in self.optimizer.state_dict()["state"].items()}
 
@@ -156,6 +167,13 @@ class IdleHeads:
 
     def _values(self) -> list[Tensor]:
         return [parameter.data[self.rows] for parameter in self.parameters]
+
+
+def _skip(scheduler: LRScheduler, steps: int) -> None:
+    """As if the loss had fallen all the while, for a schedule that watches it."""
+    with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
+        for step in range(steps):
+            step_schedule(scheduler, 1 / (step + 1))
 
 
 def _grown(value: Any, parameter: Tensor, key: str) -> Any:

@@ -1,6 +1,7 @@
 """How alike two tasks are, and the probes that measure a network for that."""
 
 from cl_replay.replay.similarity.measures import (
+    Confidence,
     FeatureDistance,
     GivenDissimilar,
     GradientCosine,
@@ -12,6 +13,7 @@ from cl_replay.replay.similarity.measures import (
 )
 
 __all__ = [
+    "Confidence",
     "FeatureDistance",
     "GivenDissimilar",
     "GradientCosine",

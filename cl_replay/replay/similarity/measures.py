@@ -1,7 +1,7 @@
 """How alike a new task and the old ones are. A higher score always means more alike."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -32,6 +32,8 @@ class Probe:
     """What an engine can measure at the current weights: on the new task's data, or an old task's memory."""
 
     remedy = "choose another similarity"
+    held_out: Mapping[int, Tensor] = {}
+    """For each task of which a part holds samples out of training, a bool for each sample."""
 
     def __init__(self, remedy: str = remedy) -> None:
         self.remedy = remedy
@@ -51,6 +53,10 @@ class Probe:
     def textures(self, task: int) -> Tensor:
         """For each sample and each filter of the first convolution, the standard deviation of its response."""
         raise UsageError(f"there are no textures to compare: {self.remedy}")
+
+    def sample_bytes(self) -> int:
+        """What one kept sample takes, with all that the method records for it."""
+        raise UsageError("only a Classifier knows the size of a sample")
 
     def has_textures(self, task: int) -> bool:
         return False
@@ -125,6 +131,19 @@ class FeatureDistance(Similarity):
     def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
         gaps = _frechet_terms(probe.features, new, old)
         return [-float(distance.sum() / variance.sum().clamp_min(1e-100)) for distance, variance in gaps]
+
+
+class Confidence(Similarity):
+    """The mean probability that the network gives to the right class, on an old task's kept samples.
+
+    If a part holds some of those out of training, only these count.
+    """
+
+    default_threshold = 0.5
+
+    def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
+        chances = {task: probe.losses(task).neg().exp() for task in old}
+        return [float(x[probe.held_out.get(task, slice(None))].mean()) for task, x in chances.items()]
 
 
 class TrueGap(Similarity):

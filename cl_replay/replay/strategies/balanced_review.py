@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.plan import Context, Plan, Strategy
@@ -29,6 +30,16 @@ class BalancedReview(Strategy):
             return plan
         stages = [*plan.memory_stages, [context.task, *context.old]]
         return replace(plan, memory_stages=stages, reason=f"{plan.reason}; then the whole memory is reviewed")
+
+    def next_stage(self, context: Context, plan: Plan) -> list[int] | None:
+        return self.strategy.next_stage(context, plan)
+
+    @property
+    def reacts(self) -> bool:
+        return self.strategy.reacts
+
+    def objectives(self) -> list[Any]:
+        return self.strategy.objectives()
 
     def buffer_for(self, configured: Buffer) -> Buffer:
         return self.strategy.buffer_for(configured)

@@ -61,7 +61,7 @@ class Evaluation:
         network = self.method.network
         # Mixed precision is for training alone.
         with torch.autocast(x.device.type, enabled=False):
-            logits, *by_readout = self.method.scores(x, self.readouts, self.are_features)
+            logits, *by_readout = self.method.scores(x, task, self.readouts, self.are_features)
         losses = cross_entropy(network.mask(logits, task), y, reduction="none")
         for name, scores in zip(self.readouts, by_readout, strict=True):
             # Even an output that a readout rules out beats one that the sample may not use.

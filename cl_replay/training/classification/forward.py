@@ -51,14 +51,14 @@ class Forward:
     def _outputs(self, network: Network, run: Callable[..., Any], batch: Batch) -> Outputs:
         method, is_shared = self.method, self.processes.world_size > 1
         known = batch.features if batch.known and not method.layers else None
-        x = batch.x if known is None else known
+        x, tasks = batch.x if known is None else known, batch.task
         if is_shared:
-            x = x[share_of(self.processes, len(x))]
+            x, tasks = (each[share_of(self.processes, len(each))] for each in (x, tasks))
         if method.layers:
             with network.recording(method.layers) as layers:
-                features, logits = run(x)
+                features, logits = run(x, tasks=tasks)
         else:
-            (features, logits), layers = run(x, None, known is not None), {}
+            (features, logits), layers = run(x, None, known is not None, tasks), {}
         if is_shared:
             features, logits, *inner = self._gathered([features, logits, *layers.values()], len(batch.y))
             layers = dict(zip(layers, inner, strict=True))

@@ -17,9 +17,10 @@ from cl_replay.replay.buffers import Buffer
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.objectives import CrossEntropy, Objective, Penalty
 from cl_replay.replay.part import Combination, Part, defines
-from cl_replay.replay.parts.access import Tensors, View
+from cl_replay.replay.parts.access import Outputs, Tensors, View
 from cl_replay.replay.parts.columns import Columns
 from cl_replay.replay.parts.teacher import OldHeads
+from cl_replay.replay.plan import PlannedStage
 from cl_replay.replay.readouts import Readout
 from cl_replay.replay.readouts.base import FACTOR
 from cl_replay.replay.retrieval import Retrieval
@@ -33,6 +34,7 @@ UPDATE_HOOKS = (
     "after_step",
     "evaluation_weights",
     "build",
+    "expand",
     "hold_out",
     "before_task",
     "change_batch",
@@ -48,6 +50,8 @@ class Method:
 
     network: Network
     """From `build` on."""
+    expanded = 0
+    """For how many tasks the parts have changed the network's shape."""
 
     def __init__(
         self,
@@ -65,6 +69,11 @@ class Method:
         self.objectives = {f"objective {number}": each for number, each in enumerate(objectives)}
         if all(isinstance(each, Penalty) for each in objectives):
             self.objectives = {"objective": CrossEntropy(), **self.objectives}
+        self.losses: dict[str, Callable[[Outputs], Any]] = {
+            key: x.penalty if isinstance(x, Penalty) else x.loss for key, x in self.objectives.items()
+        }
+        self.of_stages = {f"stage objective {n}": each for n, each in enumerate(others.strategy.objectives())}
+        self.objectives |= self.of_stages
         self.updates: dict[str, Update] = {
             key: each for key, each in self.objectives.items() if isinstance(each, Update)
         }
@@ -77,7 +86,6 @@ class Method:
         self.keys_in_steps = [key for key in self.parts if key not in self.readouts]
         if getattr(buffer, "sees_steps", False):
             self.keys_in_steps.append(BUFFER)
-        self.losses = {key: x.penalty if isinstance(x, Penalty) else x.loss for key, x in self.objectives.items()}
         self.batch_changers = self.defining("change_batch")
         self.others, others.parts = others, list(self.parts.values())
         self._check(objectives, updates)
@@ -132,19 +140,23 @@ class Method:
     @property
     def may_skip_weights(self) -> bool:
         """Whether a step may leave weights without a gradient: a part can skip its module, or freeze a layer."""
-        return any(defines(x, "build") or not x.__module__.startswith("cl_replay.") for x in self.others.parts)
+        has_own = any(not part.__module__.startswith("cl_replay.") for part in self.others.parts)
+        return has_own or bool(self.defining("build")) or self.network.takes_task
+
+    def losses_in(self, stage: PlannedStage) -> dict[str, Callable[[Outputs], Any]]:
+        """The terms of a stage's loss, by their parts' keys."""
+        own = [(key, x.loss) for key, x in self.of_stages.items() if describe(x) == stage.settings.get("objective")]
+        return dict(own[:1]) or self.losses
 
     def defining(self, hook: str) -> dict[str, Part]:
         return {key: part for key, part in self.parts.items() if defines(part, hook)}
 
     def build(self, network: Network, scenario: str, seed: int) -> None:
         """Lets each part refuse the network, and hangs their modules in it."""
-        self.network, others = network, self.others
+        self.network, self.expanded, others = network, 0, self.others
         others.classes, others.opens_all = network.owns.sum(1).tolist(), network.opens_all
         if isinstance(network.heads, nn.Identity):
             others.head = ""
-        for layer in self.layers:
-            require_choice("needs_layers", layer, [name for name, _ in network.backbone.named_modules() if name])
         for key, part in self.parts.items():
             part.check(scenario)
             part.check_with(others)
@@ -154,16 +166,25 @@ class Method:
             )
             with seeded(seed, f"weights of {key}"), evaluating(network):
                 module = part.build(network)
-            if module is not None or part.changes_logits:
-                require(
-                    isinstance(module, nn.Module),
-                    f"{type(part).__name__}.build must return an nn.Module, not {module!r}",
-                )
-                # A copy, or a module that the part holds would carry its training into the part's next run.
-                is_held = any(value is module for value in vars(part).values())
-                network.parts[_module_name(key)] = copy.deepcopy(module) if is_held else module  # type: ignore[assignment]
+            require(
+                module is not None or not part.changes_logits, f"{type(part).__name__}.build must return a module"
+            )
+            self.set_module(key, module)
             if part.changes_logits:
                 network.logit_layers.append(_module_name(key))
+        for layer in self.layers:
+            require_choice("needs_layers", layer, [name for name, _ in network.backbone.named_modules() if name])
+
+    def set_module(self, key: str, module: Any) -> None:
+        """Hangs what a part's `build` or `expand` has given in the network."""
+        if module is not None:
+            part = self.parts[key]
+            require(
+                isinstance(module, nn.Module), f"{type(part).__name__} must return an nn.Module, not {module!r}"
+            )
+            # A copy, or a module that the part holds would carry its training into the part's next run.
+            is_held = any(value is module for value in vars(part).values())
+            self.network.parts[_module_name(key)] = copy.deepcopy(module) if is_held else module
 
     def module_of(self, key: str) -> nn.Module | None:
         return getattr(self.network.parts, _module_name(key), None)
@@ -185,7 +206,9 @@ class Method:
         if learned and any(each.needs_old_heads for each in objectives):
             self.old_heads = OldHeads(self.network.heads_of(learned))
         if learned and any(each.needs_teacher for each in objectives):
-            self.teacher = copy.deepcopy(self.network).eval().requires_grad_(False)
+            # One that exists is from before the network grew.
+            self.teacher = self.teacher or copy.deepcopy(self.network).eval().requires_grad_(False)
+            self.teacher.to(self.network.mean)
             if self._teacher_weights:
                 self.teacher.load_state_dict(self._teacher_weights)
             self._teacher_weights = self.teacher.state_dict()
@@ -224,10 +247,10 @@ class Method:
             wanted |= given
         return using_weights(self.network, wanted)
 
-    def scores(self, x: Tensor, readouts: Sequence[str], are_features: bool = False) -> list[Tensor]:
+    def scores(self, x: Tensor, task: int, readouts: Sequence[str], are_features: bool = False) -> list[Tensor]:
         """The logits, and then each readout's scores of all outputs. Validation, `test` and `predict` use this."""
         with self.evaluation_weights():
-            features, logits = self.network(x, are_features=are_features)
+            features, logits = self.network(x, are_features=are_features, tasks=task)
         found = [logits]
         for name in readouts:
             readout = self.readouts[name]

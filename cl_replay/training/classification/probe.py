@@ -24,7 +24,7 @@ class ClassifierProbe(NetworkProbe):
             list(network.backbone.parameters()),
             lambda task: samples.in_order(samples.positions([task])),
             lambda batch: cross_entropy(network(batch.x, batch.task), batch.y, reduction="sum"),
-            lambda batch: network.features(batch.x),
+            lambda batch: network.features(batch.x, batch.task),
         )
 
     def features(self, task: int) -> Tensor:

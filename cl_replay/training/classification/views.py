@@ -1,5 +1,6 @@
 """What a method's parts do while the network is not training, and the views that they do it with."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,6 +18,7 @@ from cl_replay.replay.readouts.base import FACTOR
 from cl_replay.replay.readouts.temperature import fit_factor
 from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.training.classification.dropped_writes import LentColumns
+from cl_replay.training.classification.expansion import expand, shapes_of
 from cl_replay.training.classification.forward import Forward
 from cl_replay.training.classification.samples import Positions, SampleStore
 
@@ -36,6 +38,7 @@ class Views:
             for key in method.objectives | method.updates:
                 method.states.pop(key, None)
         method.make_teacher(self.learner.learned_tasks(self.task))
+        expand(method, self.task, self.seed)
         self._hold_out()
         self._record("before_task", self.samples.at_hand, method.task_columns)
 
@@ -51,6 +54,14 @@ class Views:
         is_recorded_by_steps = memory.buffer.is_online and self.task in chain(*self.learner.plans[-1].stages)
         if memory.sizes[-1] and not is_recorded_by_steps:
             self._record("on_store", {self.task: memory.kept[-1]}, self.method.stored_columns)
+
+    def column_bytes(self) -> int:
+        """What `on_store` records for one sample. The trial leaves the parts' states as they are."""
+        method, states = self.method, self.method.states
+        method.states = copy.deepcopy(states)
+        columns = method.record("on_store", 1, partial(self._view, "on_store", {self.task: torch.arange(1)}))
+        method.states = states
+        return sum(column.nbytes for column in columns.values())
 
     def after_task(self) -> None:
         for key, part in self.method.defining("after_task").items():
@@ -138,9 +149,15 @@ class Views:
                 write=samples.write,
             )
 
+        shapes = shapes_of(method.network)
         # Not in inference mode, as `Trainer.test` is, since a part may turn gradients on.
         with torch.inference_mode(False), torch.no_grad(), evaluating(method.network):
             with seeded(self.seed, f"{hook} {key} globally", task):
                 yield view_of(positions, task if hook == "after_task" else samples.new_task)
             lent.check_unchanged()
         method.check_states()
+        require(
+            shapes_of(method.network) == shapes,
+            f"{type(method.parts[key]).__name__}.{hook} has changed the network's shape, so no checkpoint would "
+            "load: do that in expand(network, task)",
+        )

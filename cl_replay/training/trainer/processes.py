@@ -1,6 +1,7 @@
 """What the processes of a distributed run exchange. With one process, each function does nothing."""
 
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any, TypeVar
 
 import torch
@@ -27,6 +28,14 @@ def gather(processes: Processes, value: T) -> list[T]:
 
 def mean(processes: Processes, value: Any) -> float:
     return float(processes.reduce(torch.tensor(float(value), device=processes.root_device)))
+
+
+def average_gradients(processes: Processes, parameters: list[torch.nn.Parameter]) -> None:
+    """Of parameters that DDP does not know. One may have a gradient in only some of the processes."""
+    has_gradient = torch.tensor([x.grad is not None for x in parameters], device=processes.root_device)
+    for parameter in compress(parameters, processes.reduce(has_gradient.float()).tolist()):
+        own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+        parameter.grad = processes.reduce(own.contiguous())
 
 
 def broadcast(processes: Processes, tensors: Iterable[Tensor]) -> None:

@@ -1,0 +1,44 @@
+"""Reviews that are chosen while a task is being learned."""
+
+from typing import Annotated
+
+from cl_replay.replay.custom_stage import CustomStage
+from cl_replay.replay.plan import Context, Plan, Strategy
+from cl_replay.replay.similarity import Confidence, Similarity
+from cl_replay.settings.type_checks import PositiveInt, Range
+
+
+class ReviewForgotten(Strategy):
+    """Concurrent replay that stops at intervals, and reviews the old tasks that it is forgetting.
+
+    Args:
+        checks: How often it measures. The learning epochs are divided into so many equal parts, each with a check
+            at its end.
+        drop: A task is reviewed if its `Confidence` is more than this below what it was when the new task arrived.
+    """
+
+    def __init__(self, checks: PositiveInt = 3, drop: Annotated[float, Range(at_least=0, below=1)] = 0.1) -> None:
+        self.checks, self.drop = checks, drop
+
+    def plan(self, context: Context) -> Plan:
+        if not context.scores(Confidence()):
+            return Plan([[context.task]], "there is nothing to forget")
+        return Plan(
+            [self._learning(context, 0)], "old tasks are replayed, and reviewed if they are being forgotten"
+        )
+
+    def next_stage(self, context: Context, plan: Plan) -> list[int] | None:
+        if "Confidence" not in plan.scores:
+            return None
+        if context.task in plan.stages[-1]:
+            before, now = plan.scores["Confidence"], context.scores(Confidence())
+            if forgotten := [task for task in now if before[task] - now[task] > self.drop]:
+                return forgotten
+        done = sum(context.task in stage for stage in plan.stages)
+        return self._learning(context, done) if done < self.checks else None
+
+    def similarities(self) -> list[Similarity | None]:
+        return [Confidence()]
+
+    def _learning(self, context: Context, part: int) -> CustomStage:
+        return CustomStage([context.task, *context.old], span=(part / self.checks, (part + 1) / self.checks))

@@ -1,0 +1,55 @@
+"""A network that changes shape between tasks. A checkpoint's network is rebuilt by making the same changes."""
+
+import torch
+from torch import nn
+
+from cl_replay.common.devices import avoid_channels_last
+from cl_replay.common.seeding import seeded
+from cl_replay.replay.initial_weights import grown
+from cl_replay.replay.learner import Learner
+from cl_replay.replay.similarity.probe import evaluating
+from cl_replay.training.classification.method import Method
+
+Shapes = dict[str, torch.Size]
+
+
+def shapes_of(network: nn.Module) -> Shapes:
+    return {name: x.shape for name, x in network.state_dict().items() if isinstance(x, torch.Tensor)}
+
+
+def expand(method: Method, task: int, seed: int) -> None:
+    """Calls the parts' `expand` for this task, unless that has been done."""
+    network, parts = method.network, method.defining("expand")
+    if not parts or task < method.expanded:
+        return
+    before = shapes_of(network)
+    with torch.inference_mode(False), torch.no_grad(), evaluating(network):
+        for key, part in parts.items():
+            with seeded(seed, f"expand {key}", task):
+                method.set_module(key, part.expand(network, task))
+                network.to(network.mean)  # New layers are made on the CPU, in float32.
+                network.fit_heads()
+    avoid_channels_last(network, network.mean.device)
+    _follow(method, before, shapes_of(network))
+    method.expanded = task + 1
+
+
+def repeat_expansions(method: Method, learner: Learner, finished: int, seed: int) -> None:
+    """Gives the network the shape of a checkpoint's, from which `method` and `learner` have been loaded."""
+    states, method.states = method.states, {}  # These have their shapes already.
+    for task in range(len(learner.plans) if method.defining("expand") else 0):
+        if task == finished:
+            method.make_teacher(learner.learned_tasks(task))
+        expand(method, task, seed)
+    method.states = states
+
+
+def _follow(method: Method, before: Shapes, now: Shapes) -> None:
+    """What a part keeps under a weight's name, such as its average, is padded with zeros or dropped with it."""
+    for state in method.states.values():
+        for name, value in list(state.items()):
+            weight = name.rpartition(" ")[2]
+            if value.shape == before.get(weight) != now.get(weight):
+                del state[name]
+                if len(shape := now.get(weight, ())) == value.ndim > 0:
+                    state[name] = grown(value[tuple(map(slice, shape))], shape)
