@@ -17,6 +17,7 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch, request):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PL_GLOBAL_SEED", raising=False)  # An earlier command has set it, and DDP would use it.
     if not request.node.get_closest_marker("real_data"):
         monkeypatch.setenv("CL_REPLAY_DATA", str(tmp_path / ".data"))
     monkeypatch.setattr(

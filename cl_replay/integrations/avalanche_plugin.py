@@ -196,7 +196,9 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
         recipe, loader, optimizer = self.review, host.dataloader, self._review_optimizer
         by_name = dict(host.model.named_parameters())
         trained = [each for each in by_name.values() if each.requires_grad]
-        optimizer.start("review", recipe, [{"params": trained}], by_name, len(loader), fuse=False)
+        optimizer.start(
+            "review", recipe, [{"params": trained}], by_name, len(loader), fuse=False, span=range(recipe.epochs)
+        )
         host.optimizer = optimizer.optimizer
         norms = torch.nn.ModuleList(layer for layer in host.model.modules() if isinstance(layer, _BatchNorm))
         for _ in range(recipe.epochs):

@@ -80,7 +80,7 @@ class Network(nn.Module):
         self.frozen_layers: dict[str, list[str] | None] = {}
         """For each layer that `freeze` was given, the parameters that were trained until then.
 
-        One that has been unfrozen inside a frozen one has None. Later entries overrule earlier ones.
+        One that is trained although it may lie inside a frozen one has None. Later entries overrule earlier ones.
         """
 
     def freeze(self, layer: nn.Module) -> None:
@@ -101,6 +101,18 @@ class Network(nn.Module):
         self.frozen_layers.pop(name, None)
         if around != [name]:
             self.frozen_layers[name] = None
+
+    def adopt(self, layers: set[nn.Module]) -> None:
+        """Makes each of these new layers frozen or trained as a whole, by its weights and wherever it lies."""
+        present = dict(self.named_modules())
+        self.frozen_layers = {name: x for name, x in self.frozen_layers.items() if name in present}
+        done = tuple(f"{name}." for name in self.frozen_layers if present[name] in layers)
+        for name, layer in present.items():
+            if layer in layers and name not in self.frozen_layers and not name.startswith(done):
+                is_trained = {each: parameter.requires_grad for each, parameter in layer.named_parameters()}
+                if len(set(is_trained.values())) == 1:
+                    self.frozen_layers[name] = None if any(is_trained.values()) else list(is_trained)
+                    done += (f"{name}.",)
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -272,6 +284,7 @@ class Network(nn.Module):
             require(
                 self.takes_tokens or not embeds, "the backbone has an embedding: for tokens, set data.axes to NT"
             )
+            told = " and a task of None" if self.takes_task else ""
             raise UsageError(
-                f"the backbone gives no features for samples of shape {self.sample_shape}: {error}"
+                f"the backbone gives no features for samples of shape {self.sample_shape}{told}: {error}"
             ) from error

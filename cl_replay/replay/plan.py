@@ -151,6 +151,9 @@ class Context:
 
     def scores(self, similarity: Similarity) -> dict[int, float]:
         """How alike each task in `old` is to the new one. Scores are recorded with the plan."""
+        require(
+            not isinstance(similarity, type), "context.scores takes an object, such as Confidence(), not a class"
+        )
         if not self.old:
             return {}
         scores = list(map(float, similarity.scores(self._probe, self.task, self.old)))

@@ -168,6 +168,10 @@ class Classifier(ContinualModule):
             require(self.evaluate in ("task", "stage"), "model.evaluate_every needs model.evaluate task or stage")
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
+            require(
+                not self.method.defining("expand"),
+                "a part expands the network: turn model.freeze_backbone off, and call network.freeze in expand",
+            )
             require(not any(each and each.needs_gradient for each in self.replay.similarities()), NO_GRADIENT)
         for name, given in (("replay", self.replay), ("buffer", self.buffer)):
             require(
@@ -631,7 +635,7 @@ class Classifier(ContinualModule):
         if (
             self.freeze_backbone
             and not (self.finished or self.stream.store.augment)
-            and not (self.network.takes_task or self.method.defining("expand"))
+            and not self.network.takes_task
             and type(self.network) is Network
         ):
             code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]

@@ -444,7 +444,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def span(self) -> range:
         """Those of the recipe's epochs that the stage trains."""
         ends = self.stage.settings.get("span", (0, 1))
-        return range(*(math.ceil(round(end * self.recipe.epochs, 6)) for end in ends))
+        span = range(*(math.ceil(round(end * self.recipe.epochs, 6)) for end in ends))
+        require(
+            span,
+            f"model.{self.recipe_name}.epochs is too few to divide among {type(self.replay).__name__}'s stages",
+        )
+        return span
 
     @property
     def stage_epochs(self) -> int:

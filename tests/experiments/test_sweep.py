@@ -29,6 +29,7 @@ variants:
 
 
 @pytest.mark.slow
+@pytest.mark.counts_flops
 def test_a_killed_sweep_gives_the_table_of_an_unbroken_one(sweep, capsys):
     process = start_python("-m", "cl_replay", "sweep", sweep, "--jobs=2", start_new_session=True)
     try:

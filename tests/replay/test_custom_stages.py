@@ -10,6 +10,7 @@ from cl_replay.errors import UsageError
 from cl_replay.linear import expected_errors
 from cl_replay.replay import Confidence, Objective, TaskBalanced, Update
 from cl_replay.training import RunFolder
+from cl_replay.training.callbacks.progress import StreamProgress
 
 
 class Planned(Strategy):
@@ -80,6 +81,7 @@ def test_a_stages_objective_replaces_the_runs_and_is_recorded(npz):
         ({"recipe": {"epoch": 1}}, "epoch"),
         ({"recipe": {"epochs": 0}}, "epochs"),
         ({"span": (0.5, 0.5)}, "span"),
+        ({"span": (0.6, 0.9)}, "too few"),
         ({"objective": Doubled()}, "objectives"),
     ],
 )
@@ -126,8 +128,18 @@ def test_confidence_is_taken_on_the_held_out_rows_if_there_are_any(npz):
                 chances = view.only("held_out").collect(lambda x: x.logits.softmax(1).gather(1, x.y[:, None]))
                 expected[view.task] = chances.mean().item()
 
-    model = fit(tiny_model(ReviewForgotten(), update=HoldOut()), tiny_stream(npz))
+    model = fit(tiny_model(ReviewForgotten(checks=2), update=HoldOut()), tiny_stream(npz))
     assert {task: model.learner.plans[task].scores["Confidence"][0] for task in (1, 2)} == pytest.approx(expected)
+
+
+def test_a_stage_that_is_chosen_late_is_printed_with_its_reason(npz, capsys):
+    class Once(Concurrent):
+        def next_stage(self, context, plan):
+            return CustomStage([0], reason="it is old") if context.task == 1 == len(plan.stages) else None
+
+    fit(tiny_model(Once()), tiny_stream(npz), StreamProgress(), enable_progress_bar=True)
+    out = capsys.readouterr().out
+    assert out.count("Task 1: [new + 0] [0]") == out.count("Stage 2: it is old") == 1
 
 
 @pytest.mark.parametrize(("stage", "cause"), [([], "no samples"), ([7], "only tasks"), ("all", "list")])

@@ -1,5 +1,6 @@
 """Networks that change shape between tasks, and backbones that are told the task."""
 
+import copy
 import runpy
 
 import numpy as np
@@ -40,7 +41,6 @@ from cl_replay.replay import (
     FeatureDistillation,
     LiveDistillation,
     Penalty,
-    Ridge,
     Update,
     WeightAverage,
 )
@@ -156,12 +156,44 @@ def test_an_extension_adds_its_branch_to_the_earlier_ones(npz):
 )
 def test_two_processes_grow_the_network_that_one_does(config, own, monkeypatch, tmp_path):
     (tmp_path / "task_adapters.py").write_text((EXAMPLES / "task_adapters.py").read_text())
-    flags = ["fit", "--config", config, *own, "--model.replay=ReviewForgotten", "--trainer.precision=64-true"]
+    flags = [
+        "fit",
+        "--config",
+        config,
+        *own,
+        "--model.replay=ReviewForgotten",
+        "--model.replay.checks=2",
+        "--trainer.precision=64-true",
+    ]
     run_python("-m", "cl_replay", *flags, "--trainer.devices=2", "--run_dir=two", *dump("two"), env=LOOPBACK)
     cli(*flags, "--run_dir=one", *dump("one"))
     one, first, second = (torch.load(f"{name}.pt")["weights"] for name in ("one-0", "two-0", "two-1"))
     assert same_weights(first, second)
     torch.testing.assert_close(first, one, atol=1e-6, rtol=0)
+
+
+def test_a_layer_that_is_added_inside_a_frozen_one_is_trained_whole_and_a_frozen_copy_not_at_all(npz):
+    class Add(Update):
+        def expand(self, network, task):
+            if task == 1:
+                network.backbone.append(nn.BatchNorm1d(12))
+                network.freeze(network.backbone)
+                network.backbone.append(nn.BatchNorm1d(12))
+            if task == 2:
+                network.backbone.append(copy.deepcopy(network.backbone[-2]))
+
+    *_, frozen, trained, copied = fit(tiny_model(Finetune(), update=Add()), tiny_stream(npz)).network.backbone
+    assert trained.running_mean.any() and trained.bias.any()
+    assert same_weights(frozen, nn.BatchNorm1d(12)) and same_weights(copied, frozen)
+
+
+def test_a_backbone_that_expand_returns_is_refused(npz):
+    class Wrap(Update):
+        def expand(self, network, task):
+            return nn.Sequential(network.backbone, nn.Linear(12, 12))
+
+    with pytest.raises(UsageError, match="assign network"):
+        fit(tiny_model(update=Wrap()), tiny_stream(npz))
 
 
 def test_a_change_of_shape_in_another_hook_is_refused(npz):
@@ -178,7 +210,7 @@ def test_a_change_of_shape_in_another_hook_is_refused(npz):
     [
         ({"objective": [DynamicExpansion(), FeatureDistillation()]}, "FeatureDistillation"),
         ({"objective": DynamicExpansion(), "freeze_backbone": True}, "freeze_backbone"),
-        ({"update": ADAPTERS["AddAdapter"](), "freeze_backbone": True, "readout": Ridge()}, "grow"),
+        ({"update": ADAPTERS["AddAdapter"](), "freeze_backbone": True}, "freeze in expand"),
     ],
 )
 def test_what_needs_the_features_to_stay_is_refused(settings, cause):

@@ -56,7 +56,6 @@ class DynamicExpansion(Penalty):
     def check_with(self, others: Combination) -> None:
         others.require_learning_in_turn(self)
         require(others.head, "DynamicExpansion widens our head, which OwnModel lacks: use Classifier")
-        require(not others.freeze_backbone, "DynamicExpansion trains a new branch: turn model.freeze_backbone off")
         for part in others.parts:
             require(
                 not (part.needs_features and (getattr(part, "needs_teacher", False) or defines(part, "build"))),

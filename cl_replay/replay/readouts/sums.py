@@ -9,7 +9,7 @@ from torch.nn.functional import one_hot, pad
 
 from cl_replay.common.devices import for_float64
 from cl_replay.errors import require
-from cl_replay.replay.part import Combination, defines
+from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Tensors, View
 from cl_replay.replay.readouts.base import Readout
 
@@ -27,10 +27,6 @@ class FromSums(Readout):
         require(
             others.freeze_backbone,
             f"{type(self).__name__} sums features over tasks, so they must not change: set model.freeze_backbone",
-        )
-        require(
-            not any(defines(part, "expand") for part in others.parts),
-            f"{type(self).__name__} sums features over tasks, so the network must not grow: use NearestMean",
         )
 
 

@@ -18,7 +18,7 @@ class StreamProgress(ProgressBar):
         super().__init__()
         self._enabled = True
         self._bar = tqdm(disable=True)  # A bar that has been closed is disabled too.
-        self._announced: int | None = None
+        self._announced: list[str] = []
 
     def enable(self) -> None:
         self._enabled = True
@@ -37,9 +37,12 @@ class StreamProgress(ProgressBar):
         cursor, epochs, batches = pl_module.cursor, pl_module.stage_epochs, int(trainer.num_training_batches)
         if cursor.epoch == 0:
             self._close()
-        if self._announced != cursor.task:
-            self._announced = cursor.task
-            print(describe_plan(pl_module.history.plans[cursor.task]), flush=True)
+        # A strategy that reacts adds to the plan and its scores.
+        lines = describe_plan(pl_module.history.plans[cursor.task]).splitlines()
+        is_new_task = not (cursor.stage or cursor.epoch)
+        if news := [line for line in lines if is_new_task or line not in self._announced]:
+            print(*news, sep="\n", flush=True)
+        self._announced = lines
         title = (
             f"  task {cursor.task}, stage {cursor.stage + 1}/{len(pl_module.plan.all_stages)} "
             f"({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
@@ -74,4 +77,6 @@ class StreamProgress(ProgressBar):
 
 def describe_plan(plan: dict[str, Any]) -> str:
     reason = f"  ({plan['reason']})" if plan["task"] and plan["reason"] else ""
-    return "\n  ".join([f"Task {plan['task']}: {format_plan(plan)}{reason}", *format_scores(plan)])
+    stages = enumerate(plan.get("stage_settings", ()), 1)
+    reasons = [f"Stage {number}: {settings['reason']}" for number, settings in stages if "reason" in settings]
+    return "\n  ".join([f"Task {plan['task']}: {format_plan(plan)}{reason}", *format_scores(plan), *reasons])

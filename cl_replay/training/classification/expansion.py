@@ -1,10 +1,13 @@
 """A network that changes shape between tasks. A checkpoint's network is rebuilt by making the same changes."""
 
+import inspect
+
 import torch
 from torch import nn
 
 from cl_replay.common.devices import avoid_channels_last
 from cl_replay.common.seeding import seeded
+from cl_replay.errors import require
 from cl_replay.replay.initial_weights import grown
 from cl_replay.replay.learner import Learner
 from cl_replay.replay.similarity.probe import evaluating
@@ -22,11 +25,23 @@ def expand(method: Method, task: int, seed: int) -> None:
     network, parts = method.network, method.defining("expand")
     if not parts or task < method.expanded:
         return
+    require(
+        network.takes_task or "task" not in inspect.signature(network.backbone.forward).parameters,
+        "the backbone's forward has a task, which it gets only if its class sets takes_task = True",
+    )
     before = shapes_of(network)
     with torch.inference_mode(False), torch.no_grad(), evaluating(network):
         for key, part in parts.items():
             with seeded(seed, f"expand {key}", task):
-                method.set_module(key, part.expand(network, task))
+                old = set(network.modules())
+                module = part.expand(network, task)
+                require(
+                    not isinstance(module, nn.Module)
+                    or set(module.modules()).isdisjoint(network.backbone.modules()),
+                    f"{type(part).__name__}.expand returns only a module of its own: assign network.backbone",
+                )
+                network.adopt(set(network.modules()) - old)
+                method.set_module(key, module)
                 network.to(network.mean)  # New layers are made on the CPU, in float32.
                 network.fit_heads()
     avoid_channels_last(network, network.mean.device)

@@ -84,6 +84,7 @@ def silence_stray_warnings() -> None:
     # Lightning's use of torch, which no user can mend.
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec.. is deprecated")
     warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule`")
+    warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # Frozen layers are meant to be.
     # Reviews are short by design, and each epoch's loss is logged anyway.
     warnings.filterwarnings("ignore", "The number of training batches .* is smaller than the logging interval")
 
