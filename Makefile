@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: install demo test test-slow test-lowest gpu-report gpu-study test-slurm test-real-data test-real-weights lint
+.PHONY: install demo docs test test-slow test-lowest gpu-report gpu-study test-slurm test-real-data test-real-weights lint
 
 install: $(INSTALLED)
 
@@ -15,6 +15,9 @@ $(INSTALLED): pyproject.toml
 
 demo: install
 	$(BIN)/cl-replay demo
+
+docs: install
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

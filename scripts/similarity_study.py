@@ -131,7 +131,10 @@ def threshold_check(streams: list[dict[str, Any]]) -> str:
             for task, score in enumerate(decision["scores"]["TextureDistance"]):
                 below[task == stream["corrupted"]].append(score < threshold)
     corrupted, clean = (f"{sum(each)} of {len(each)}" for each in below.values())
-    return f"Of the six kinds, {corrupted} corrupted and {clean} clean old tasks had textures below {threshold}."
+    return (
+        f"For the first six kinds, `TextureDistance` was below its threshold of {threshold} "
+        f"for {corrupted} corrupted tasks, and for {clean} clean ones."
+    )
 
 
 def main() -> None:

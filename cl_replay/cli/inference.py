@@ -54,7 +54,7 @@ def _flag(text: str, kind: Any = str, default: Any = None) -> dict[str, Any]:
     return {"type": kind | None if default is None else kind, "default": default, "help": text}
 
 
-TASK = _flag("Whose classes to choose from, if there is a head per task.", int)
+TASK = _flag("The task whose head to use, if each task has its own.", int)
 
 
 def test(arguments: list[str]) -> None:
@@ -65,7 +65,7 @@ def test(arguments: list[str]) -> None:
         input=_flag("A labelled table, folder, list or .npz file, in place of the run's test set."),
         versus=_flag("An older checkpoint, to compare with on the same rows."),
         max_loss=_flag(
-            f"Exit with {FAILED} if any metric is more points worse than this, or such as '{{acc: 0.5}}'.",
+            f"Exit with {FAILED} if a metric has lost more points than this. For one metric, write '{{acc: 0.5}}'.",
             float | dict[str, float],
         ),
         task=TASK,

@@ -15,8 +15,8 @@ from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
 
 from cl_replay.checkpoints.run_state import RunState
 from cl_replay.cli.arguments import CONFIG_FORMAT, configs_first, joined, merge, plain_message
+from cl_replay.cli.help import short_help
 from cl_replay.cli.merging import with_defaults
-from cl_replay.common.presets import preset_names
 from cl_replay.data import transforms
 from cl_replay.data.readers.named import known_name
 from cl_replay.data.stream import Stream
@@ -78,6 +78,9 @@ class StreamCLI(LightningCLI):
         self, command: str, description: str, arguments: list[str], in_order: bool = False, **extra: dict[str, Any]
     ) -> None:
         """With `in_order`, a config beats the flags before it. `extra` are the command's own flags."""
+        if {"-h", "--help"}.intersection(arguments):
+            print(short_help(command, description, extra), end="")
+            sys.exit(0)
         self.trains, self.extra = command == "fit", extra
         for package in ("lightning.pytorch", "lightning.fabric"):
             logging.getLogger(package).setLevel(logging.WARNING)
@@ -85,10 +88,6 @@ class StreamCLI(LightningCLI):
         # As under `python -m`, a class path may name a module in the current folder.
         if "" not in sys.path:
             sys.path.append("")
-        epilog = (
-            f"Presets: {', '.join(preset_names())}. For the model's and the data's settings, "
-            "see --model.help Classifier and --data.help TaskStream, or add --print_config."
-        )
         super().__init__(
             ContinualModule,
             Stream,
@@ -105,7 +104,6 @@ class StreamCLI(LightningCLI):
             parser_kwargs={
                 "prog": f"cl-replay {command}",
                 "description": description,
-                "epilog": epilog,
                 "print_config": None,
             },
             args=joined(arguments) if in_order else configs_first(arguments),
@@ -127,6 +125,8 @@ class StreamCLI(LightningCLI):
             parser.add_argument(f"--{name}", **options)
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        if "--help_all" in args:
+            parser.parse_args(["--help"])
         if others := [word for word in args if not word.startswith("--") or re.match(r"[^=]*\bhelp(=|$)", word)]:
             parser.parse_args(others)  # It prints the help, or names the word that is no flag.
         # With defaults, the parser would check every class's arguments many times over.

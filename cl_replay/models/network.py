@@ -153,7 +153,7 @@ class Network(nn.Module):
         """To a backbone whose width has changed. Further features get the weight 0, so the logits stay the same."""
         if self._head is None or (width := self._count_features()) == self.num_features:
             return
-        heads = self._head.build(width, self.num_outputs).to(self.mean)
+        heads = self._head.build(width, self.num_outputs).to(self.mean.device, self.mean.dtype)
         if width > self.num_features:
             shapes = {name: value.shape for name, value in heads.state_dict().items()}
             heads.load_state_dict({name: grown(x, shapes[name]) for name, x in self.heads.state_dict().items()})
@@ -180,7 +180,7 @@ class Network(nn.Module):
 
     def answer(self, x: Tensor, tasks: Tasks = None) -> tuple[Tensor, Tensor]:
         """The features, and the logits of all outputs."""
-        features = self._run_backbone(x, tasks)
+        features = self.run_backbone(x, tasks)
         return features, self.heads(features)
 
     def mask(self, logits: Tensor, task: Tensor | int) -> Tensor:
@@ -239,7 +239,7 @@ class Network(nn.Module):
             for layer in self.backbone.modules():
                 if isinstance(layer, kind):
                     hooks.enter_context(layer.register_forward_pre_hook(lambda each, x: calls.append((each, x[0]))))
-            self._run_backbone(self.example())
+            self.run_backbone(self.example())
         return calls
 
     def _name_of(self, layer: nn.Module) -> str:
@@ -260,7 +260,7 @@ class Network(nn.Module):
             return None
         return x.new_full((x.shape[0],), tasks, dtype=torch.long) if isinstance(tasks, int) else tasks
 
-    def _run_backbone(self, x: Tensor, tasks: Tasks = None) -> Tensor:
+    def run_backbone(self, x: Tensor, tasks: Tasks = None) -> Tensor:
         z = self.normalize(x)
         output = self.backbone(z, self._told(x, tasks)) if self.takes_task else self.backbone(z)
         if not isinstance(output, Tensor):
@@ -278,7 +278,7 @@ class Network(nn.Module):
     def _count_features(self) -> int:
         try:
             with evaluating(self.backbone):
-                return self._run_backbone(self.example()).shape[1]
+                return self.run_backbone(self.example()).shape[1]
         except (RuntimeError, AttributeError, IndexError, TypeError) as error:
             embeds = any(isinstance(layer, nn.Embedding | nn.EmbeddingBag) for layer in self.backbone.modules())
             require(

@@ -22,12 +22,12 @@ class WholeModel(Network):
 
     def answer(self, x: Tensor, tasks: Tasks = None) -> tuple[Tensor, Tensor]:
         if not self.has_features:
-            logits = self._run_backbone(x, tasks)
+            logits = self.run_backbone(x, tasks)
             return logits[:, :0], logits
         inputs: list[Tensor] = []
         layer = self.get_submodule(self._last_layer)
         with layer.register_forward_pre_hook(lambda _, given: inputs.append(given[0])):
-            logits = self._run_backbone(x, tasks)
+            logits = self.run_backbone(x, tasks)
         return inputs[-1].flatten(1), logits
 
     def _count_outputs(self, needed: int) -> int:

@@ -1,4 +1,5 @@
 import csv
+import re
 import signal
 import time
 import warnings
@@ -299,12 +300,25 @@ def test_none_is_null_under_a_wandb_agent_alone(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("flags", "shown"), [(["-h"], "--keep_samples"), (["--model.help", "Classifier"], "--model.freeze_backbone")]
+    ("flags", "shown"),
+    [(["--help_all"], "--keep_samples"), (["--model.help", "Classifier"], "--model.freeze_backbone")],
 )
 def test_help(capsys, flags, shown):
     with pytest.raises(SystemExit, match="0"):
         cli("fit", "--config", "demo", *flags)
     assert shown in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("command", ["fit", "test", "predict", "export", "samples"])
+def test_the_short_help_fits_a_screen_and_names_only_real_flags(capsys, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "120")
+    shown = []
+    for flags in (["--help"], ["--help_all"], ["--model.help", "Classifier"], ["--data.help", "TaskStream"]):
+        with pytest.raises(SystemExit, match="0"):
+            cli(command, *flags)
+        shown.append(capsys.readouterr().out)
+    short, *long = (set(re.findall(r"--[\w.]+\w", text)) for text in shown)
+    assert len(shown[0].splitlines()) < 40 and short - set.union(*long) == {"--help_all"}
 
 
 def test_null_unsets_an_argument_of_a_class(capsys):

@@ -281,7 +281,7 @@ def test_each_goes_on_in_an_extension(npz, objective):
         ({"objective": WA(), "update": replay.WeightAverage()}, "class", "evaluates other weights"),
         ({"objective": [BiC(), CLSER()]}, "class", "evaluates other weights"),
         ({"objective": BiC(), "replay": Finetune()}, "class", "replays none"),
-        ({"objective": BiC(), "buffer": replay.PerClass(1)}, "class", "two of each"),
+        ({"objective": BiC(), "buffer": replay.PerClass(1)}, "class", "two of a class"),
         ({"objective": BiC(), "buffer": replay.OnlineReservoir(9)}, "class", "held out"),
         ({"objective": LUCIR()}, "class", "Cosine"),
         ({"objective": CLSER(), "replay": Finetune()}, "class", "replays none"),

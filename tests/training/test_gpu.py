@@ -16,7 +16,18 @@ from support import Digits, cli, digit_tasks, fit, results, saved_classes, tiny_
 from support_avalanche import Net, avalanche, tiny_benchmark
 from torch import nn
 
-from cl_replay import BalancedReview, Concurrent, Finetune, GDumb, Hybrid, Joint, ReplayLoop, Sequential, replay
+from cl_replay import (
+    BalancedReview,
+    Concurrent,
+    Finetune,
+    GDumb,
+    Hybrid,
+    Joint,
+    ReplayLoop,
+    ReviewForgotten,
+    Sequential,
+    replay,
+)
 from cl_replay.data import RegressionStream, TaskStream
 from cl_replay.errors import UsageError
 from cl_replay.integrations import StrategyPlugin
@@ -94,6 +105,8 @@ METHODS = {
     "textures": {"replay": review(replay.TextureDistance()), "backbone": TwoLayers()},
     "frozen": {"freeze_backbone": True, "readout": [replay.Ridge(random_features=20), replay.ClassMeans()]},
     "EWC, SI and mixup": {"objective": [replay.EWC(1), replay.SI(), replay.Mixup()], "backbone": MLP([8])},
+    "growing": {"objective": [replay.DynamicExpansion(), replay.LiveDistillation()]},
+    "reacting": {"replay": ReviewForgotten(checks=1, drop=0.0)},
     "WA": {"objective": replay.WA()},
     "BiC": {"objective": replay.BiC()},
     "LUCIR": {"objective": replay.LUCIR(), "head": Cosine()},

@@ -35,17 +35,12 @@ class BiC(BlendedDistillation):
         return ScaleAndShift(network.num_outputs)
 
     def hold_out(self, view: View) -> Tensor | None:
-        old, new = view.network.old_and_new(view.task)
-        if not (old.any() and new.any()):
-            return None
-        labels = labels_of(view).cpu()
-        counts = labels.bincount(minlength=len(old)).to(old.device)
+        old, new = (outputs.cpu() for outputs in view.network.old_and_new(view.task))
+        counts = (labels := labels_of(view).cpu()).bincount(minlength=len(old))
         can_spare = counts > 1  # A class keeps its only sample for training.
-        require(
-            can_spare[old].any(), "BiC holds out kept samples, so it needs two of a class: make the buffer larger"
-        )
-        if not can_spare[new].any():
+        if not (old.any() and can_spare[new].any()):
             return None
+        require(can_spare[old].any(), "BiC holds samples out, so it needs two of a class: make the buffer larger")
         wanted = max(1, int(self.validation * view.only("memory").size / int(old.sum())))
         count = min(wanted, int(counts[can_spare].min()) - 1)
         order, held = torch.randperm(view.size, generator=view.generator), torch.zeros(view.size, dtype=torch.bool)

@@ -31,7 +31,7 @@ def reestimate(samples: SampleStore, batches: Sequence[Tensor], rng: torch.Gener
         layer.reset_running_stats()
         layer.momentum = None
     for batch in samples.batches(batches, NO_TASK, rng):
-        network.features(batch.x, batch.task)
+        network.run_backbone(batch.x, batch.task)
     for layer, momentum in momenta.items():
         layer.momentum = momentum
 

@@ -42,7 +42,7 @@ def expand(method: Method, task: int, seed: int) -> None:
                 )
                 network.adopt(set(network.modules()) - old)
                 method.set_module(key, module)
-                network.to(network.mean)  # New layers are made on the CPU, in float32.
+                network.to(network.mean.device, network.mean.dtype)  # New layers are made on the CPU, in float32.
                 network.fit_heads()
     avoid_channels_last(network, network.mean.device)
     _follow(method, before, shapes_of(network))

@@ -141,7 +141,7 @@ class Method:
     def may_skip_weights(self) -> bool:
         """Whether a step may leave weights without a gradient: a part can skip its module, or freeze a layer."""
         has_own = any(not part.__module__.startswith("cl_replay.") for part in self.others.parts)
-        return has_own or bool(self.defining("build")) or self.network.takes_task
+        return has_own or bool(self.defining("build")) or (hasattr(self, "network") and self.network.takes_task)
 
     def losses_in(self, stage: PlannedStage) -> dict[str, Callable[[Outputs], Any]]:
         """The terms of a stage's loss, by their parts' keys."""
@@ -167,7 +167,8 @@ class Method:
             with seeded(seed, f"weights of {key}"), evaluating(network):
                 module = part.build(network)
             require(
-                module is not None or not part.changes_logits, f"{type(part).__name__}.build must return a module"
+                module is not None or not part.changes_logits,
+                f"{type(part).__name__}.build must return an nn.Module",
             )
             self.set_module(key, module)
             if part.changes_logits:
@@ -208,7 +209,7 @@ class Method:
         if learned and any(each.needs_teacher for each in objectives):
             # One that exists is from before the network grew.
             self.teacher = self.teacher or copy.deepcopy(self.network).eval().requires_grad_(False)
-            self.teacher.to(self.network.mean)
+            self.teacher.to(self.network.mean.device, self.network.mean.dtype)
             if self._teacher_weights:
                 self.teacher.load_state_dict(self._teacher_weights)
             self._teacher_weights = self.teacher.state_dict()
