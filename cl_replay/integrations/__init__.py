@@ -1,4 +1,4 @@
-"""The strategies inside other frameworks."""
+"""Replay in other frameworks: a plugin for Avalanche, and `train_tasks` for Hugging Face's `Trainer`."""
 
 import warnings
 from typing import TYPE_CHECKING, Any

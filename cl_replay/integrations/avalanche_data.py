@@ -1,4 +1,4 @@
-"""An Avalanche host's experiences as tasks, and batches of them."""
+"""Avalanche's experiences as tasks, and the batch samplers that mix them with replayed samples."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,7 +20,9 @@ class TaskData:
     """One experience, or the pieces into which an online stream has cut one.
 
     Args:
-        numbers: Those of the classes so far, which it adds to. With None, all samples are of class 0.
+        experience: The experience, or its first piece.
+        numbers: The numbers of the classes so far, to which new classes are added. With None, all samples are of
+            class 0.
     """
 
     def __init__(self, experience: Any, numbers: ClassNumbers | None) -> None:
@@ -28,7 +30,7 @@ class TaskData:
         self.origin, self.numbers = origin_of(experience), numbers
         self.size = len((self.origin or experience).dataset)
         self.pieces: dict[str, list[Any]] = {"train": [], "eval": []}
-        """With each of Avalanche's two groups of transforms."""
+        """The pieces' data sets, with each of Avalanche's two groups of transforms."""
         self.labels: list[int] = []
         self.add(experience)
 
@@ -47,7 +49,7 @@ class TaskData:
 
 
 def _labels(data: Any, numbers: ClassNumbers) -> list[int]:
-    """A target is another class under another task label."""
+    """The number of each sample's class. One target under two task labels makes two classes."""
     classes = as_classes(_heads_and_targets(data), "give the data set `targets`")
     for each in sorted(set(classes)):
         numbers.setdefault(each, len(numbers))
@@ -73,7 +75,7 @@ def origin_of(experience: Any) -> Any:
 
 @dataclass
 class Batches:
-    """A new shuffle for each pass. It follows `shuffle` and `drop_last` in the `options` given to `train`."""
+    """A batch sampler for a stage. It follows `shuffle` and `drop_last` in the `options` given to `train`."""
 
     recipe: Recipe
     new: int
@@ -98,9 +100,11 @@ class Batches:
 
 @dataclass
 class OnlineBatches:
-    """Rows count through all samples of all tasks, whose first rows are `starts`. `new` are those to train on.
+    """A batch sampler that adds replayed samples to each batch of new ones, and then offers those to the buffer.
 
-    What the buffer keeps does not depend on the weights, so a loader may read ahead.
+    It indexes all tasks' samples joined together, where each task begins at its entry in `starts`. `new` has the
+    positions in the last task to train on, and `labels` their classes. What the buffer keeps does not depend on the
+    weights, so a loader may read ahead.
     """
 
     learner: Learner

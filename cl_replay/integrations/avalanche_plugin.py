@@ -28,7 +28,7 @@ from cl_replay.replay.retrieval import Retrieval, Uniform
 from cl_replay.replay.similarity import Probe
 from cl_replay.settings.type_checks import checked
 
-# These count or report the epochs of the experience itself.
+# These plugins count or report the experience's own epochs, so they are not called in other stages.
 RESTING_IN_EXTRA_STAGES = (
     plugins.LRSchedulerPlugin,
     plugins.EarlyStoppingPlugin,
@@ -38,16 +38,39 @@ RESTING_IN_EXTRA_STAGES = (
 
 
 class StrategyPlugin(ReplayBase, SupervisedPlugin):
-    """Avalanche trains the plan's first learning stage as its experience; the plugin trains any others.
+    """Adds any of our replay strategies to an Avalanche strategy, in place of `ReplayPlugin`.
+
+    Avalanche trains each task's first learning stage as its experience, with its own optimizer, epochs and batch
+    size. The plugin mixes the replayed samples into those batches, and trains any other stages itself.
 
     Args:
-        strategy: Any of our strategies.
-        buffer: Any of our buffers.
-        review: The recipe for review stages. Learning stages use Avalanche's optimizer, epochs and batch size.
-        mixing: How new data and memory share a learning stage.
-        memory_share: The part of each batch that is memory, with `mixing="share"`.
-        seed: For the buffer and the shuffles. By default the one last given to `torch.manual_seed`.
-        retrieval: With an online buffer, a `Uniform`. By default a step replays as many samples as are new.
+        strategy: Decides which tasks are trained together, and in what order.
+        buffer: Decides which samples are stored.
+        review: The optimizer, the epochs and the batch size of review stages.
+        mixing: How new and replayed samples share the batches of a learning stage, as in `Recipe`.
+        memory_share: The share of each batch that is replayed. It needs `mixing="share"`.
+        seed: The seed of the buffer and of the shuffles. The default is the one last given to `torch.manual_seed`.
+        retrieval: With an online buffer, a `Uniform` that says how many samples each step replays. By default a
+            step replays as many samples as it has new ones.
+
+    Example:
+        ```python
+        import torch
+        from avalanche.benchmarks import nc_benchmark
+        from avalanche.training import Naive
+
+        from cl_replay import Sequential
+        from cl_replay.integrations import StrategyPlugin
+
+        y = torch.arange(80) % 4
+        data = torch.utils.data.TensorDataset(torch.eye(4)[y], y)
+        data.targets = y.tolist()
+        benchmark = nc_benchmark(data, data, n_experiences=2, task_labels=False)
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        learner = Naive(model=model, optimizer=optimizer, train_mb_size=8, plugins=[StrategyPlugin(Sequential())])
+        learner.train(benchmark.train_stream)
+        ```
     """
 
     @checked
@@ -72,6 +95,10 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
         self._mixing = Recipe(mixing=mixing, memory_share=memory_share)
         self._tasks: list[TaskData] = []
         self._review_optimizer = StageOptimizer()
+        self._main_stage = 0
+        """The number of the present task's stage that Avalanche trains."""
+        self._shuffles: dict[int, torch.Generator] = {}
+        """The generator of each of the present task's stages. It lasts from one piece of a task to the next."""
 
     def before_training(self, host: Any, **kwargs: Any) -> None:
         require("ffcv_args" not in kwargs, "StrategyPlugin makes its own loaders: leave out ffcv_args")
@@ -97,7 +124,7 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
     def after_training_exp(self, host: Any, **kwargs: Any) -> None:
         if self._tasks[-1].is_complete:
             self._finish_task(host, kwargs)
-            # Avalanche may take its evaluation after the last epoch for final, though further stages have followed.
+            # Avalanche skips its final evaluation if it evaluated after the last epoch. But more stages followed.
             for other in host.plugins:
                 if isinstance(other, PeriodicEval) and self._main_stage + 1 < len(self.plans[-1].all_stages):
                     other.do_final = other.eval_every > -1
@@ -105,7 +132,7 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
     def _start_task(self, host: Any, options: dict[str, Any]) -> None:
         numbers = self._class_numbers if self.memory.buffer.needs_labels else None
         self._tasks[len(self.memory.kept) :] = [TaskData(host.experience, numbers)]
-        self._shuffles: dict[int, torch.Generator] = {}
+        self._shuffles.clear()
         for number, stage in self.learner.stages(self._hooks(host)):
             if not stage.is_review:
                 self._main_stage = number  # Avalanche trains this one, and `_finish_task` goes on from it.
@@ -180,6 +207,7 @@ class StrategyPlugin(ReplayBase, SupervisedPlugin):
         )
 
     def _train_extra(self, host: Any, number: int, options: dict[str, Any]) -> None:
+        """Trains a stage other than the one that Avalanche trains as its experience."""
         with _restoring(host, "optimizer", "dataloader", "plugins", "_stop_training"):
             host._stop_training = False  # Early stopping ends the experience's epochs, not the plan.
             host.dataloader = self._loader(host, number, options)

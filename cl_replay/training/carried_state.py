@@ -29,7 +29,7 @@ class KeepWeights(Callback):
 
 
 class RefuseCarriedState(Callback):
-    """An object may serve several fits only if it starts each as it started its first."""
+    """Refuses a callback, plugin, optimizer or scheduler whose state an earlier fit has changed."""
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]

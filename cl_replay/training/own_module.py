@@ -5,6 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +15,8 @@ from lightning.pytorch.plugins.environments import LightningEnvironment
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch import Tensor
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.data import ConcatDataset, DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 
-from cl_replay.common.devices import device_name
 from cl_replay.errors import DivergedError, UsageError, require, require_choice
 from cl_replay.replay.loop.processes import of_first_process
 from cl_replay.replay.loop.replay_loop import ReplayLoop
@@ -44,7 +44,7 @@ _trained: weakref.WeakSet[LightningModule] = weakref.WeakSet()
 
 
 def highest_logit_is_label(module: LightningModule, batch: Any) -> Tensor:
-    """The default `is_right`, for batches `(x, y)`, or with task labels `((x, y), task)`."""
+    """The default `is_right` of `fit_tasks`. It takes batches `(x, y)`, or `((x, y), task)` with task labels."""
     remedy = "pass is_right=, a function of the module and a batch that says which samples it gets right"
     require(isinstance(batch, list | tuple) and len(batch) == 2, f"a batch is not a pair (x, y): {remedy}")
     if isinstance(batch[0], list | tuple):
@@ -77,175 +77,239 @@ def fit_tasks(
     higher_is_better: Directions = None,
     **loader_options: Any,
 ) -> Scorecard:
-    """Trains `module` in place, with one `Trainer.fit` for each stage, and measures it after each task.
+    """Trains your LightningModule on each task in turn, with replay, and measures it after each task.
+
+    Each stage is one `Trainer.fit`, with the module's own `training_step` and `configure_optimizers`.
 
     Args:
-        module: Its `configure_optimizers` is called anew for each stage.
-        replay: The strategy, the buffer and the seed.
-        train_sets: A data set for each task. That of a task which the folder has finished may be None.
-        test_sets: A data set for each task.
-        trainer: Makes a new trainer for a stage, with new callbacks and plugins. Give all the same logger, which
-            gets the matrix and the metrics.
-        folder: For `results.json` and the state. A call goes on from it, after a kill or with further tasks.
-        batch_size: In each process. With an online buffer, of the new samples in a step.
-        is_right: Of the module and a test batch, gives a bool for each sample.
-        validation_sets: For the module's `validation_step`, which gets those of the stage's tasks.
-        settings: Recorded beside the module's `hparams`, to tell runs apart.
-        measure: `accuracy`, a key that the module's `test_step` logs, or a list of them.
-        higher_is_better: For a measure whose name does not say it, or a dict for several.
-        loader_options: For each `DataLoader`, such as `num_workers`.
+        module: The module to train in place. Its `configure_optimizers` is called again for each stage.
+        replay: A new `ReplayLoop`, which holds the strategy, the buffer and the seed.
+        train_sets: A training set for each task. It may be None for a task that `folder` has already finished.
+        test_sets: A test set for each task.
+        trainer: A function that takes a stage and returns a new `Trainer`, with new callbacks and plugins. It is
+            also called before any training, to check its settings. If all trainers share a logger, that logger
+            gets the scores and the metrics after each task.
+        folder: Where to write `results.json` and `state.pt`. A later call with the same folder resumes the run,
+            or adds further tasks to it.
+        batch_size: The number of samples in each process's batch. With an online buffer, it counts the new
+            samples alone, and the replayed ones are added to them.
+        is_right: A function of the module and a test batch that returns one bool for each sample. By default a
+            batch is `(x, y)`, and a sample is right if its highest logit in `module(x)` is that of `y`.
+        validation_sets: A validation set for each task. The module's `validation_step` gets the sets of the tasks
+            that are in the stage.
+        settings: Anything else that affects the result. It is recorded beside the module's `hparams`, so that
+            reports can tell runs apart.
+        measure: What to record: `accuracy`, a key that the module's `test_step` logs, or a list of these.
+        higher_is_better: Whether a higher score is better, for a measure whose name does not say so. For several
+            measures, give a dict by name.
+        **loader_options: Further arguments for each `DataLoader`, such as `num_workers`.
+
+    Returns:
+        The run's `Scorecard`.
+
+    Example:
+        ```python
+        import torch
+        from lightning import LightningModule, Trainer
+
+        from cl_replay import Concurrent, ReplayLoop
+        from cl_replay.training import fit_tasks
+
+
+        class Net(LightningModule):
+            def __init__(self):
+                super().__init__()
+                self.layer = torch.nn.Linear(4, 4)
+
+            def forward(self, x):
+                return self.layer(x)
+
+            def training_step(self, batch):
+                return torch.nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters(), lr=0.5)
+
+
+        def trainer(stage):
+            return Trainer(max_epochs=5, devices=1, logger=False, enable_checkpointing=False)
+
+
+        tasks = [[(torch.eye(4)[y], y) for y in classes * 20] for classes in ([0, 1], [2, 3])]
+        card = fit_tasks(Net(), ReplayLoop(Concurrent(), seed=0), tasks, tasks, trainer)
+        print(card.metrics()["acc"])
+        ```
     """
-    sets = {"train_sets": train_sets, "test_sets": test_sets} | (
-        {"validation_sets": validation_sets} if validation_sets else {}
-    )
-    sequence = _Sequence(replay, sets, {}, folder, measure)
-    _check_arguments(module, replay, trainer, bool(sequence.state))
-    _check_loader_options(loader_options, replay)
+    require(isinstance(module, LightningModule), f"module must be a LightningModule, not {type(module).__name__}")
+    takes_stage = callable(trainer) and inspect.signature(trainer).parameters
+    require(takes_stage, "trainer must be a function that makes a Trainer for a stage: lambda stage: Trainer(...)")
     require(batch_size > 0, f"batch_size must be above 0, not {batch_size}")
-    require(
-        sequence.keys == ["accuracy"] or is_overridden("test_step", module),
-        "measure takes the keys that the module's test_step logs, and it has no test_step",
-    )
     silence_stray_warnings()
-    sequence.start(module, trainer, is_right, validation_sets, loader_options | {"batch_size": batch_size})
-    own = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **(settings or {})}
-    own["drop_last"] = bool(loader_options.get("drop_last"))
-    given = {name: vars(module).get(name) for name in inspect.signature(type(module)).parameters}
-    call = own | {"code": code_digest(module, is_right, replay.transform, replay.collate), "arguments": given}
+    lists = {"train_sets": train_sets, "test_sets": test_sets}
+    if validation_sets:
+        lists["validation_sets"] = validation_sets
+    sequence = _ModuleSequence(
+        module, replay, lists, trainer, folder, batch_size, is_right, settings or {}, measure, loader_options
+    )
     sizes = list(map(len, test_sets)) if result_name(sequence.keys[0]) == "accuracy" else []
-    sequence.own = own
-    return sequence.run(call, {}, higher_is_better, test_sizes=sizes)
+    return sequence.run(higher_is_better=higher_is_better, test_sizes=sizes)
 
 
-class _Sequence(TaskSequence):
+class _ModuleSequence(TaskSequence):
+    """Trains and measures with Lightning. The arguments are those of `fit_tasks`.
+
+    Attributes:
+        trainer: The trainer of the latest stage. Before the first stage, it is one that is only checked.
+        recipes: How the first learning stage and the first review were optimised.
+    """
+
     model: LightningModule
-    latest: Any = None
 
-    def start(
+    def __init__(
         self,
         module: LightningModule,
-        make: Callable[[Stage], Trainer],
+        replay: ReplayLoop,
+        lists: dict[str, Any],
+        make_trainer: Callable[[Stage], Trainer],
+        folder: str | os.PathLike[str] | None,
+        batch_size: int,
         is_right: IsRight,
-        validation_sets: Any,
+        settings: Mapping[str, Any],
+        measure: Keys,
         options: dict[str, Any],
     ) -> None:
-        self.model, self.make, self.is_right, self.validation_sets = module, make, is_right, validation_sets
-        self.options: dict[str, Any] = options | {"collate_fn": self.replay.collate, "shuffle": None}
-        self.recipes = self.extra.setdefault("recipes", {})
-        # A folder is taken up only with the trainers that it had.
-        for kind, recipe in self.recipes.items():
-            self._next_trainer(Stage({self.replay.first_task: self.test_sets[0]}, kind == "review"))
-            for name, now in describe(_flags(self.latest)).items():
-                before = recipe.get(name, now)
-                require(
-                    before == now,
-                    f"the folder holds a run whose {kind} {name} is {before}, not {now}: choose another",
-                )
+        super().__init__(replay, lists, {}, folder, measure)
+        self.model, self.make_trainer, self.is_right = module, make_trainer, is_right
+        self.validation_sets = lists.get("validation_sets")
+        self._check_module()
+        _check_loader_options(options, replay)
+        self.batch_size, self.drop_last = batch_size, bool(options.get("drop_last"))
+        options = options | {"batch_size": batch_size, "collate_fn": replay.collate, "shuffle": None}
+        self.loader: Callable[..., DataLoader] = partial(DataLoader, **options)
 
-    def _next_trainer(self, stage: Stage) -> None:
-        trainer: Any = self.make(stage)
+        self.settings = {"module": type(module).__name__, **module.hparams, "batch_size": batch_size, **settings}
+        self.settings["drop_last"] = self.drop_last
+        self.call = self.settings | {
+            "code": code_digest(module, is_right, replay.transform, replay.collate),
+            "arguments": {name: vars(module).get(name) for name in inspect.signature(type(module)).parameters},
+        }
+
+        self.trainer = module.trainer = self._trial_trainer("learning")
+        self.device, self.processes = self.trainer.strategy.root_device, self.trainer.world_size
+        self.callbacks = sorted(type(x).__name__ for x in self.trainer.callbacks if not isinstance(x, HARMLESS))
+        self.recipes = self.extra.setdefault("recipes", {})
+        for kind, recipe in self.recipes.items():
+            flags = describe(_flags(self._trial_trainer(kind)))
+            self.saved.require_same({kind: flags | recipe}, {kind: recipe | flags})  # The entries that both have.
+        if self.saved.state.get("weights", {}).keys() - module.state_dict().keys():
+            # The module builds these layers only as training starts, and the saved weights need them now.
+            module.setup("fit")
+            module.configure_model()
+
+    def train(self, stage: Stage) -> None:
+        trainer = self._new_trainer(stage)
+        lightning_internals.continue_logged_steps(trainer, self.trainer)
+        trainer.callbacks = [KeepWeights(self.model), RefuseCarriedState(), *trainer.callbacks]
+        self.trainer = trainer
+        _trained.add(self.model)
+        batches = _OnlinePass(stage, self.batch_size) if stage.online_pass else self._shuffled(stage)
+        trainer.fit(self.model, batches, self._validation(stage))
+        self.recipes.setdefault("review" if stage.is_review else "learning", describe(_recipe(trainer)))
+
+    def measure(self, data: Any, task: int) -> Mapping[str, float]:
+        module, loader, home = self.model, self._in_order({task: data}), self.model.device
+        found = {} if self.keys == ["accuracy"] else self._test(loader)
+        module.trainer = self.trainer
+        if "accuracy" in self.keys and "accuracy" not in found:
+            found["accuracy"] = _accuracy(module.to(self.device).eval(), loader, self.is_right)
+        module.to(home)
+        return found
+
+    def log(self, values: dict[str, float]) -> None:
+        for logger in self.trainer.loggers:
+            logger.log_metrics(values, step=lightning_internals.logged_steps(self.trainer))
+            logger.save()
+
+    def record(self, card: Scorecard) -> None:
+        # A finished task's training set may be None, so its size is taken from its plan.
+        sizes = [plan.sizes[-1] for plan in self.replay.plans[self.replay.first_task :]]
+        sizes += map(len, self.train_sets[len(sizes) :])
+        counts = {"training_samples": sum(sizes), "test_samples": sum(map(len, self.test_sets))}
+        card.settings = {"own": self.settings | counts | self.recipes}
+        card.content |= content_of(type(self.model), "model.own")
+
+    def _check_module(self) -> None:
+        require(
+            self.saved.state or self.model not in _trained,
+            "this module has the weights of an earlier fit_tasks: build one for each run",
+        )
+        require(
+            self.keys == ["accuracy"] or is_overridden("test_step", self.model),
+            "measure takes the keys that the module's test_step logs, and this module has no test_step",
+        )
+        if self.replay.learner.strategy.from_scratch and self.replay.model is not None:
+            is_part = not set(self.replay.model.parameters()).isdisjoint(self.model.parameters())
+            require(is_part, "the loop would reset another model's weights: give it this module as model=")
+
+    def _trial_trainer(self, kind: str) -> Any:
+        """The trainer that a stage of this kind would get. It never trains."""
+        return self._new_trainer(Stage({self.replay.first_task: self.test_sets[0]}, kind == "review"))
+
+    def _new_trainer(self, stage: Stage) -> Any:
+        trainer: Any = self.make_trainer(stage)
         require(
             isinstance(trainer, Trainer) and not trainer.global_step, "trainer must make a new Trainer each time"
         )
-        self.latest, before = trainer, self.latest
-        require(
-            trainer.world_size == 1 or self.latest.strategy.cluster_environment.creates_processes_externally,
-            "for several devices, start the script with torchrun or srun: otherwise set devices=1",
-        )
-        require(
-            trainer.world_size == 1 or not stage.online_pass, "an online buffer needs one process: set devices=1"
-        )
+        if trainer.world_size > 1:
+            require(
+                trainer.strategy.cluster_environment.creates_processes_externally,
+                "for several devices, start the script with torchrun or srun: otherwise set devices=1",
+            )
+            require(not stage.online_pass, "an online buffer needs one process: set devices=1")
         is_limited = trainer.max_epochs not in (None, -1) or trainer.max_steps != -1
         require(is_limited, "each stage's trainer needs max_epochs or max_steps")
-        if before is not None:
-            lightning_internals.continue_logged_steps(trainer, before)
-        callbacks = self.latest.callbacks
-        if not stage.is_review:
-            self.callbacks = sorted(type(each).__name__ for each in callbacks if not isinstance(each, HARMLESS))
-        self.latest.callbacks = [KeepWeights(self.model), RefuseCarriedState(), *callbacks]
-        self.model.trainer = trainer
-
-    def build(self) -> None:
-        self.model.setup("fit")
-        self.model.configure_model()
-
-    def train(self, stage: Stage) -> None:
-        self._next_trainer(stage)
-        _trained.add(self.model)
-        first = self.replay.first_task
-        sets = {
-            task: self.validation_sets[task - first]
-            for task in stage.tasks
-            if task >= first and self.validation_sets
-        }
-        batches = _OnlinePass(stage, self.options["batch_size"]) if stage.online_pass else self._shuffled(stage)
-        self.latest.fit(
-            self.model, batches, self._in_order({task - first: x for task, x in sets.items()}) if sets else None
-        )
-        self.recipes.setdefault("review" if stage.is_review else "learning", describe(_recipe(self.latest)))
+        return trainer
 
     def _shuffled(self, stage: Stage) -> DataLoader:
-        # The first stage draws as the user's own shuffled loader would.
+        # The first stage draws from the global generator, as the user's own shuffled loader would.
         is_first = self.replay.position == [0, 0] and self.replay.memory.seed == torch.initial_seed()
         rng = None if is_first else stage.generator
-        order = _Order(stage, rng, self.latest.world_size, self.latest.global_rank)
+        order = _Order(stage, rng, self.trainer.world_size, self.trainer.global_rank)
         # BatchNorm cannot train on a batch of one sample.
-        is_lone = len(order) % self.options["batch_size"] == 1 < len(order)
-        is_lone = is_lone and any(isinstance(layer, _BatchNorm) for layer in self.model.modules())
-        return self._loader(stage, sampler=order, generator=rng, drop_last=is_lone or self.own["drop_last"])
+        ends_with_one = len(order) > 1 and len(order) % self.batch_size == 1
+        must_drop = ends_with_one and any(isinstance(layer, _BatchNorm) for layer in self.model.modules())
+        return self.loader(stage, sampler=order, generator=rng, drop_last=must_drop or self.drop_last)
 
-    def _loader(self, data: Any, **changed: Any) -> DataLoader:
-        return DataLoader(data, **self.options | changed)
+    def _validation(self, stage: Stage) -> DataLoader | None:
+        tasks = [task - self.replay.first_task for task in stage.tasks if task >= self.replay.first_task]
+        if self.validation_sets and tasks:
+            return self._in_order({task: self.validation_sets[task] for task in tasks})
+        return None
 
     def _in_order(self, sets: dict[int, Any]) -> DataLoader:
-        stages = [Stage({task: data}, False, self.replay.with_task) for task, data in sets.items()]
-        return self._loader(ConcatDataset(stages), drop_last=False, generator=torch.Generator())
+        data = Stage(sets, with_task=self.replay.with_task)
+        return self.loader(data, drop_last=False, generator=torch.Generator())
 
-    def measure(self, data: Any, task: int) -> dict[str, float]:
-        module, loader, home = self.model, self._in_order({task: data}), self.model.device
-        device = self.latest.strategy.root_device
-        found: Mapping[str, float] = {}
-        if self.keys != ["accuracy"]:
-            # In each process alone, so that no row is repeated to fill a batch.
-            [found] = Trainer(
-                accelerator=device.type,
-                devices=1 if device.index is None else [device.index],
-                precision=self.latest.precision,
-                plugins=[LightningEnvironment()],
-                callbacks=[KeepWeights(module)],
-                logger=False,
-                enable_checkpointing=False,
-                enable_progress_bar=False,
-                inference_mode=False,
-            ).test(module, loader, verbose=False)
-            module.trainer = self.latest
-        if "accuracy" in self.keys and "accuracy" not in found:
-            found = {"accuracy": _accuracy(module.to(device).eval(), loader, self.is_right), **found}
-        module.to(home)
-        return dict(found)
-
-    def log(self, values: dict[str, float]) -> None:
-        for logger in self.latest.loggers:
-            logger.log_metrics(values, step=lightning_internals.logged_steps(self.latest))
-            logger.save()
-
-    def facts(self) -> dict[str, Any]:
-        replay = self.replay
-        sizes = [plan.sizes[-1] for plan in replay.plans[replay.first_task :]]
-        sizes += map(len, self.train_sets[len(sizes) :])
-        counts = {"training_samples": sum(sizes), "test_samples": sum(map(len, self.test_sets))}
-        self.card.settings = {"own": self.own | counts | self.recipes}
-        self.card.content |= content_of(type(self.model), "model.own")
-        device = self.latest.strategy.root_device if self.latest else self.model.device
-        return {
-            "device": device.type,
-            "device_name": device_name(device),
-            "processes": self.latest.world_size if self.latest else 1,
-        }
+    def _test(self, loader: DataLoader) -> dict[str, float]:
+        """What the module's `test_step` logs. Each process tests alone, so no row is repeated to fill a batch."""
+        tester = Trainer(
+            accelerator=self.device.type,
+            devices=1 if self.device.index is None else [self.device.index],
+            precision=self.trainer.precision,
+            plugins=[LightningEnvironment()],
+            callbacks=[KeepWeights(self.model)],
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            inference_mode=False,
+        )
+        return dict(tester.test(self.model, loader, verbose=False)[0])
 
 
 @dataclass
 class _OnlinePass:
+    """Gives Lightning a new pass over a stage for each epoch."""
+
     stage: Stage
     batch_size: int
 
@@ -254,7 +318,7 @@ class _OnlinePass:
 
 
 class _Order(DistributedSampler):
-    """One process's share of a shuffle. The processes' batches together are those of one process."""
+    """One process's share of a shuffle. Together, the processes train on the batches that a single one would."""
 
     def __init__(self, stage: Stage, rng: torch.Generator | None, processes: int, rank: int) -> None:
         super().__init__(stage, processes, rank)
@@ -266,21 +330,6 @@ class _Order(DistributedSampler):
 
     def set_epoch(self, epoch: int) -> None:
         self.stage.set_epoch(epoch)
-
-
-def _check_arguments(
-    module: LightningModule, replay: ReplayLoop, trainer: Callable[[Stage], Trainer], goes_on: bool
-) -> None:
-    require(isinstance(module, LightningModule), f"module must be a LightningModule, not {type(module).__name__}")
-    require(
-        goes_on or module not in _trained,
-        "this module has the weights of an earlier fit_tasks: build one for each run",
-    )
-    takes_stage = callable(trainer) and inspect.signature(trainer).parameters
-    require(takes_stage, "trainer must make a new one for each stage: lambda stage: Trainer(...)")
-    if replay.learner.strategy.from_scratch and replay.model is not None:
-        is_part = not set(replay.model.parameters()).isdisjoint(module.parameters())
-        require(is_part, "the loop would reset another model's weights: give it this module as model=")
 
 
 def _check_loader_options(options: dict[str, Any], replay: ReplayLoop) -> None:
@@ -304,7 +353,7 @@ def _flags(trainer: Trainer) -> dict[str, Any]:
 
 
 def _recipe(trainer: Trainer) -> dict[str, Any]:
-    """What can be seen of how a stage was optimised."""
+    """The main arguments of a trainer that has run, with its optimizers and schedulers."""
     recipe = _flags(trainer) | {
         "schedulers": [type(each.scheduler).__name__ for each in trainer.lr_scheduler_configs]
     }
@@ -315,7 +364,7 @@ def _recipe(trainer: Trainer) -> dict[str, Any]:
 
 @torch.no_grad()
 def _accuracy(module: LightningModule, loader: DataLoader, is_right: IsRight) -> float:
-    """Batches take the way that they would in `Trainer.test`: through the precision and the module's hooks."""
+    """As in `Trainer.test`, each batch passes through the precision plugin and the module's transfer hooks."""
     trainer, answers = module.trainer, []
     trainer.testing = True
     for batch in loader:
@@ -334,10 +383,9 @@ def _bools(answer: Any) -> Tensor:
         right = torch.atleast_1d(torch.as_tensor(answer))
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(ONE_BOOL) from error
-    require(right.dtype == torch.bool, f"{ONE_BOOL}, not {right.dtype}")
     require(
-        right.ndim == 1,
-        f"{ONE_BOOL}, not the shape {tuple(right.shape)}: reduce it, as with .flatten(1).all(1), "
-        "or give your own measure to a Scorecard",
+        right.dtype == torch.bool and right.ndim == 1,
+        f"{ONE_BOOL}, not {right.dtype} of the shape {tuple(right.shape)}. If it has one for each pixel or token, "
+        "reduce it, as with .flatten(1).all(1), or log your own score in test_step and name it in measure=",
     )
     return right

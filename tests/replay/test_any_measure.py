@@ -44,7 +44,7 @@ def test_forgetting_is_a_change_for_the_worse_whichever_way_a_measure_runs(sign)
     loop = ReplayLoop(Concurrent(), Everything(), seed=0)
     settings = {"measure": "score", "higher_is_better": sign < 0}
     card = Scorecard(loop, 3, **settings)
-    card.start([sign * 7.0] * 3, {"old": sign * 2.0})
+    card.start(torch.full((3,), sign * 7.0), {"old": sign * 2.0})
     for task, row in enumerate(LOSSES):
         finish(loop)
         logged = card.add([sign * x for x in row], {"old": sign * (3.0 + task)})

@@ -1,6 +1,5 @@
 """Distillation, EWC and weight averaging in a `Trainer`. The mathematics is that of the methods' own classes."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,14 +10,18 @@ from cl_replay.errors import require
 from cl_replay.integrations.huggingface.measuring import GRADIENT_ROWS, IGNORED, Inputs, Rows, aligned_labels
 from cl_replay.replay.objectives import EWC, Distillation, LiveDistillation
 from cl_replay.replay.parts.access import Tensors
-from cl_replay.replay.similarity.probe import backward_in_evaluation, evaluating, run_with, using_weights
+from cl_replay.replay.similarity.probe import backward_in_evaluation, evaluating, run_with
 from cl_replay.replay.updates import WeightAverage
 
 CLASSES = "classes so far"
 
 
 class Methods:
-    """Their states are kept in `saved`. Only trained weights are copied, so a teacher of adapters is small."""
+    """Applies the `objective` and the `update` of `train_tasks` to each stage's trainer.
+
+    What the methods remember is kept in the dict `saved`. They copy only the weights that are trained, so the
+    teacher of a model with adapters is small.
+    """
 
     def __init__(self, objective: Any, update: Any, saved: dict[str, Any]) -> None:
         self.penalties, self.average = list(always_iterable(objective)), update
@@ -32,6 +35,7 @@ class Methods:
         self.averaged: Tensors = saved.setdefault("average", {})
 
     def attach(self, trainer: Any) -> None:
+        """Adds the penalties to the trainer's loss, and has it update the average after each step."""
         from transformers import TrainerCallback
 
         model, own_loss, methods = trainer.model, trainer.compute_loss, self
@@ -62,6 +66,7 @@ class Methods:
             trainer.add_callback(Averaging())
 
     def finish_task(self, rows: Rows) -> None:
+        """Measures EWC's importances on the task's rows, and makes the present model the teacher."""
         model = rows.model
         for penalty, state in zip(self.penalties, self.states, strict=True):
             if isinstance(penalty, EWC):
@@ -77,9 +82,6 @@ class Methods:
 
     def evaluation_weights(self) -> Tensors:
         return self.average.evaluation_weights(self.averaged) if self.average else {}
-
-    def evaluating(self, model: Any) -> AbstractContextManager[None]:
-        return using_weights(model, self.evaluation_weights())
 
     def _penalty(self, model: Any, inputs: Inputs, outputs: Any) -> Any:
         total: Any = 0.0

@@ -8,11 +8,11 @@ HARMLESS = re.compile(
     r"_|(output|logging)_dir|log|report_to|run_name|project|trackio|disable_tqdm|hub_|push_to_hub|local_rank|seed$"
     r"|save_(total_limit|only_model|on_each_node)|dataloader_(pin_memory|prefetch)|per_device_eval|skip_memory"
 )
-"""The arguments that begin so cannot change a result. The seed is recorded apart."""
+"""Matches the arguments that cannot change a result, and the seed, which is recorded elsewhere."""
 
 
 def changed_arguments(args: Any) -> dict[str, Any]:
-    """Those that are not at their defaults, so that a later version's new arguments make no difference."""
+    """The arguments that are not at their defaults, so that one which a later version adds changes nothing."""
     defaults = {each.name: getattr(each.default, "value", each.default) for each in fields(args)}
     changed = {
         name: x for name, x in args.to_dict().items() if x != defaults.get(name) and not HARMLESS.match(name)
@@ -23,7 +23,7 @@ def changed_arguments(args: Any) -> dict[str, Any]:
 
 
 def adapters(model: Any) -> dict[str, Any]:
-    """PEFT's settings, but for those that are off, and for versions and paths."""
+    """The settings of each PEFT adapter, without versions, paths and options that are off."""
     found = {}
     for name, config in getattr(model, "peft_config", {}).items():
         own = {

@@ -6,12 +6,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from cl_replay.common.seeding import isolated
-from cl_replay.errors import UsageError, require
+from cl_replay.errors import require
 from cl_replay.replay.loop.stage import Stage
 
 MARK = "A stage of cl_replay"
-"""The description of a stage's data set, which lasts through a trainer's preparation."""
+"""The description of a stage's data set. It shows that a set which a trainer has tokenised came from the stage."""
 SAME_MODEL = (
     "trainer must give every Trainer the same model: build it once, outside, with get_peft_model in place of "
     "peft_config, and with no model_init"
@@ -19,15 +18,19 @@ SAME_MODEL = (
 
 
 class Trainers:
-    """Calls the user's function, and checks what it gives."""
+    """Makes trainers with the user's function, and checks that each one trains the same model on its stage."""
 
     def __init__(self, make: Callable[[Any], Any]) -> None:
         require(callable(make), "trainer must be a function: lambda stage: Trainer(..., train_dataset=stage)")
         self.make = make
         self.model: Any = None
+        self._parameters: list[int] = []
 
     def of(self, stage: Stage, has_share: bool = False) -> Any:
-        """Its arguments are its own copy. With `has_share`, each epoch draws from the rows that it has prepared."""
+        """A new trainer for the stage, with a copy of its arguments that the caller may change.
+
+        With `has_share`, the trainer first prepares all of the stage's rows, and each epoch then draws from those.
+        """
         from transformers import Trainer
 
         data = _as_dataset(stage)
@@ -68,61 +71,38 @@ class Trainers:
         trainer.args = copy.copy(trainer.args)
         return trainer
 
-    def try_on(self, stage: Stage, has_share: bool) -> None:
-        """Collates the stage's first and last rows together."""
-        trainer = self.of(stage, has_share)
-        try:
-            with isolated(0):
-                loader = trainer.get_train_dataloader()
-                loader.collate_fn([loader.dataset[0], loader.dataset[len(loader.dataset) - 1]])
-        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError) as error:
-            remedy = "give all sets the same form" + (", or leave out memory_share" if has_share else "")
-            raise UsageError(
-                f"the trainer cannot batch the tasks {sorted(stage.tasks)} ({error}): {remedy}"
-            ) from error
-
 
 def release(trainer: Any) -> None:
-    """Accelerate prepares a model only once, so the next trainer would get this one's precision, or none."""
+    """Undoes Accelerate's preparation of the model. Otherwise the next trainer would not get its own precision."""
     trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
     vars(trainer.model).pop("_is_accelerate_prepared", None)
 
 
-def is_huggingface(data: Any) -> bool:
+def _is_huggingface(data: Any) -> bool:
     return "datasets" in sys.modules and isinstance(data, getattr(sys.modules["datasets"], "Dataset", ()))
 
 
 def _as_dataset(stage: Stage) -> Any:
-    """For Hugging Face data sets, one that joins all of the stage's rows, since TRL takes no other kind."""
-    like = next(filter(is_huggingface, [*stage.parts.values(), stage.like]), None)
+    """If the task is a Hugging Face `Dataset`, the stage's rows as one too, since TRL takes no other kind."""
+    like = next(filter(_is_huggingface, [*stage.parts.values(), stage.like]), None)
     if like is None or stage.transform or like.format["type"] == "custom":
         return stage
     from datasets import Dataset, concatenate_datasets
 
-    parts = []
-    for own in stage.parts.values():
-        if not is_huggingface(own):
-            rows = [own[row] for row in range(len(own))]
-            require(
-                isinstance(rows[0], Mapping),
-                f"the memory's samples must be dicts with the columns {like.column_names}",
-            )
-            columns = sorted({name for row in rows for name in row})
-            require(
-                set(columns) <= set(like.column_names),
-                f"the memory has the columns {columns}, and this task {like.column_names}: give all sets the same",
-            )
-            own = Dataset.from_list(rows)
-            own = own.cast(type(like.features)({name: like.features[name] for name in own.column_names}))
-        parts.append(own)
-    shown = like.format["columns"] or like.column_names
-    for own in parts:
+    columns = like.format["columns"] or like.column_names
+    new, parts = like.select_columns(columns), []
+    for part in stage.parts.values():
+        if part is like:
+            parts.append(new)
+            continue
+        rows = [part[row] for row in range(len(part))]
         require(
-            set(shown) <= set(own.column_names),
-            f"the memory has the columns {own.column_names}, and this task {shown}: "
+            all(isinstance(row, Mapping) and set(columns) <= set(row) <= set(like.column_names) for row in rows),
+            f"the memory's samples must be dicts with this task's columns, {columns}: "
             "give all sets the same, or drop the others with remove_columns",
         )
-    joined = concatenate_datasets([own.select_columns(shown) for own in parts])
+        parts.append(Dataset.from_list(rows).select_columns(columns).cast(new.features))
+    joined = concatenate_datasets(parts)
     joined.set_format(like.format["type"], **like.format["format_kwargs"])
     joined.info.description = MARK
     joined.is_review, joined.tasks, joined.new_rows = stage.is_review, stage.tasks, stage.new_rows

@@ -1,4 +1,4 @@
-"""What `ReplayLoop` and the Avalanche plugin have in common: the model and the training step are the user's."""
+"""What `ReplayLoop` and the Avalanche plugin share. In both, the model and the training step are the user's."""
 
 import os
 import sys
@@ -20,11 +20,11 @@ from cl_replay.replay.similarity import Probe
 from cl_replay.replay.similarity.probe import LastLayerProbe, sized_batches
 
 ClassNumbers = dict[Hashable, int]
-"""The number that a buffer gets for each class. A class is a head and a label."""
+"""The number by which the buffer knows each class. A class is a pair of a head and a label."""
 
 
 class ReplayBase:
-    """Holds the learner, and checks the seed, the retrieval and the classes that the user's code gives it."""
+    """Holds the `Learner`, and checks the seed and the retrieval."""
 
     def __init__(self, strategy: Strategy, buffer: Buffer, seed: int | None, retrieval: Retrieval | None) -> None:
         super().__init__()
@@ -46,10 +46,10 @@ class ReplayBase:
             )
         if retrieval is None:
             return
-        require(self.memory.buffer.is_online, "here a retrieval needs an online buffer, such as OnlineReservoir")
+        require(self.memory.buffer.is_online, "retrieval= needs an online buffer, such as OnlineReservoir")
         require(
             not retrieval.needs_network and retrieval.loss == "mean",
-            "here the training step is not ours, so the retrieval must be Uniform, with one mean loss",
+            "with your own training step, the retrieval must be Uniform, with loss='mean'",
         )
         if not (strategy.replays and strategy.learns_in_turn):
             warnings.warn(
@@ -57,15 +57,11 @@ class ReplayBase:
                 stacklevel=4,
             )
 
-    def _numbering(self) -> ClassNumbers:
-        """An online buffer remembers its classes' numbers. For any other, each task numbers them afresh."""
-        return {} if self.memory.slots is None else self._class_numbers
-
 
 def probe_of(
     model: nn.Module, loss: Callable[[Any], Tensor], sets: Sequence[Any], collate: Any, batch_size: int
 ) -> Probe:
-    """Measures the model on `sets`, which has the samples that each task may use."""
+    """A probe that measures the model on `sets`, which holds the samples that each task may use."""
     tasks = [task for task, data in enumerate(sets) if len(data)]
     return LastLayerProbe(
         model, lambda task, size: sized_batches(sets[task], size, collate), loss, tasks, batch_size
@@ -75,10 +71,10 @@ def probe_of(
 def online_steps(
     learner: Learner, stage: list[int], retrieval: Retrieval, new: Tensor
 ) -> Iterator[list[list[int]]]:
-    """For each step on a batch of `new` positions, the task and position of each sample to replay."""
+    """Yields, for each step on the samples at the positions `new`, the task and position of each one to replay."""
     slots: Any = learner.memory.slots
     allowed = np.flatnonzero(np.isin(slots.tasks, stage if learner.strategy.replays else []))
-    # Seeded by the batch too, since a later epoch leaves the memory as it is.
+    # The batch is part of the seed, since `slots.seen` no longer changes after the first epoch.
     rng = generator(learner.memory.seed, "retrieval", slots.seen, *new.tolist())
     for _ in range(retrieval.steps):
         chosen = allowed[torch.randperm(len(allowed), generator=rng)[: retrieval.samples].numpy()]

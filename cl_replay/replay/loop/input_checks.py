@@ -41,7 +41,7 @@ def require_same_classes(sets: dict[str, Any]) -> None:
 
 
 def as_text(sample: Any) -> str:
-    """The same for equal samples."""
+    """A text that is the same for equal samples, and differs for others."""
     sample = apply_to_collection(sample, Tensor, checksum, allow_frozen=True)
     return repr(
         values_of(
@@ -57,7 +57,7 @@ def is_random(data: Any) -> bool:
 
 
 def as_classes(pairs: Iterable[tuple[Any, Any]], remedy: str) -> list[tuple[Any, Any]]:
-    """Checks each sample's head and label. If `pairs` is lazy, a failure to read one gets the advice too."""
+    """Checks each sample's pair of a head and a label. With a generator, a failed read gets `remedy` too."""
     try:
         return [(head, _as_class(label)) for head, label in pairs]
     except (TypeError, LookupError, ValueError, RuntimeError) as error:

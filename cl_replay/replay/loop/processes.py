@@ -13,12 +13,12 @@ def is_distributed() -> bool:
 
 
 def is_first_process() -> bool:
-    """Only that one writes files. torchrun says which it is before the processes have met."""
+    """Whether this process has rank 0, and so writes the files. torchrun sets `RANK` before the group is formed."""
     return not (distributed.get_rank() if is_distributed() else int(os.environ.get("RANK", "0")))
 
 
 def of_first_process(value: T) -> T:
-    """All processes must call this together."""
+    """The first process's `value`. All processes must call this together."""
     values = [value]
     if is_distributed():
         distributed.broadcast_object_list(values)

@@ -21,12 +21,8 @@ from cl_replay.errors import UsageError, require
 from cl_replay.replay.buffers import Buffer, PerClass, Slots
 from cl_replay.replay.initial_weights import restart
 from cl_replay.replay.learner import TaskHooks
-from cl_replay.replay.loop.base import ClassNumbers, ReplayBase, online_steps, probe_of
-from cl_replay.replay.loop.input_checks import (
-    as_classes,
-    is_random,
-    require_samples,
-)
+from cl_replay.replay.loop.base import ReplayBase, online_steps, probe_of
+from cl_replay.replay.loop.input_checks import as_classes, is_random, require_samples
 from cl_replay.replay.loop.processes import of_first_process
 from cl_replay.replay.loop.share import Draws
 from cl_replay.replay.loop.stage import Stage
@@ -41,38 +37,62 @@ FORMAT = 4
 MANY_CLASSES = 10
 NO_MODEL = "pass model= and loss= to ReplayLoop"
 FROZEN = (
-    "the data set of task {} augmented its samples itself and is not at hand, so each kept sample has one "
-    "augmentation from now on: give the sets to read_again_from, or move the augmentation into transform="
+    "the data set of task {} augments its samples itself, and the restored loop does not have it. So each stored "
+    "sample is replayed with one fixed augmentation: give the sets to read_again_from, or use transform= instead"
 )
 REPEATED_STAGE = (
-    "a state from inside a stage trains that stage again: save it with state_dict(stage_done=True) "
-    "once the stage is trained, and with stage_done=False before"
+    "a state from inside a stage trains that stage again when it is loaded: call state_dict(stage_done=True) "
+    "once the stage is trained, or state_dict(stage_done=False) if it is not"
 )
 
 
 class ReplayLoop(ReplayBase):
-    """Turns each new task's data set into the stages to train, and keeps copies of the buffer's samples.
+    """Adds replay to your own training loop.
+
+    Give each new task's data set to `stages`, and train on every stage that it yields. The loop decides what is
+    replayed and when, and it keeps copies of the samples that the buffer chooses.
 
     Args:
-        strategy: Any strategy.
-        buffer: Any buffer. By default `PerClass()`.
-        model: With `loss`, lets a strategy or a buffer measure it. Its last linear layer counts as the head.
-            A strategy that trains from scratch resets its weights.
-        loss: The mean loss of a batch, as your loader would give it.
-        label: A sample's class, for a buffer that balances classes. By default `sample[1]`.
-        with_task: Give `(sample, task)` pairs, for a model with several heads.
-        transform: Augmentation, applied whenever a sample is read. A data set that augments its samples itself
-            must stay at hand, since its kept samples are read from it again.
-        collate: Makes batches for `loss`, if the default does not suit your samples.
-        seed: For the buffer. By default the one last given to `torch.manual_seed`.
-        retrieval: With an online buffer, a `Uniform`. By default a step replays as many samples as are new.
+        strategy: Decides which tasks are trained together, and in what order.
+        buffer: Decides which samples are stored. The default is `PerClass()`.
+        model: Your model. Pass it with `loss` if the strategy or the buffer measures the model, as `Hybrid` and
+            `Herding` do. Its last linear layer counts as the head. `GDumb` needs it to reset its weights.
+        loss: A function that takes a batch, as your loader would give it, and returns its mean loss.
+        label: A function that gives a sample's class, for a buffer that balances classes. By default the class is
+            `sample[1]`.
+        with_task: Whether each item is a pair `(sample, task)`, for a model with a head for each task.
+        transform: An augmentation, which is applied to a sample whenever it is read.
+        collate: Joins samples into a batch, for `Stage.batches`, `loss` and `record`. The default is PyTorch's.
+        seed: The seed of the buffer and of the shuffles. The default is the one last given to `torch.manual_seed`.
+        retrieval: With an online buffer, a `Uniform` that says how many samples each step replays. By default a
+            step replays as many samples as it has new ones.
         memory_share: The share of an epoch's rows that are replayed, counted over all stages of a task. By default
-            each kept sample comes once.
-        initial_memory: Data that was never a task, or a function that makes it just before the first task. The
-            buffer takes it as task 0, so in plans and stages your tasks count from 1.
-        with_replayed: Give `(sample, is_replayed, stored)` triples. `stored` is `-inf` where nothing was recorded.
-        record: From a batch of samples that enter the buffer to a value to store for each, such as its logits.
-            It runs without gradients, and with `model` in evaluation mode. It implies `with_replayed`.
+            an epoch has each stored sample once.
+        initial_memory: Data to replay that was never a task, or a function that makes it just before the first
+            task. The buffer takes it as task 0, so in plans and stages your tasks count from 1.
+        with_replayed: Whether each item is a triple `(sample, is_replayed, stored)`. `stored` is the value that
+            `record` gave for the sample, or `-inf` if there is none.
+        record: A function that takes a batch of samples as they enter the buffer, and returns a value to store for
+            each, such as its logits. It runs without gradients, with `model` in evaluation mode. It implies
+            `with_replayed`.
+
+    Example:
+        ```python
+        import torch
+
+        from cl_replay import Concurrent, ReplayLoop
+
+        tasks = [[(torch.eye(4)[y], y) for y in classes * 20] for classes in ([0, 1], [2, 3])]
+        model = torch.nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        loop = ReplayLoop(Concurrent(), seed=0)
+        for task in tasks:
+            for stage in loop.stages(task):
+                for x, y in stage.batches(8):
+                    optimizer.zero_grad()
+                    torch.nn.functional.cross_entropy(model(x), y).backward()
+                    optimizer.step()
+        ```
     """
 
     @checked
@@ -110,7 +130,7 @@ class ReplayLoop(ReplayBase):
         """The number that plans and stages give to your first task."""
         self._check_replay_settings(strategy, with_task)
         self.make_probe: Callable[[Sequence[Any]], Probe] | None = None
-        """In place of `model` and `loss`: from each task's samples at hand to what measures them."""
+        """Used if there is no `loss`. It takes the samples that each task may use, and returns a probe of them."""
         self.model, self.loss, self.label = model, loss, (lambda sample: sample[1]) if label is None else label
         self.with_task, self.transform, self.collate = with_task, transform, collate
         self.record, self.with_replayed = record, with_replayed or record is not None
@@ -121,15 +141,15 @@ class ReplayLoop(ReplayBase):
         self.matrices: dict[str, list[list[float | None]]] = {}
         """The rows of each `Scorecard`, held here so that they are saved with the state."""
         self.other_scores: dict[str, dict[str, Any]] = {}
-        """Likewise what each has of the untrained model and of watched sets."""
+        """Each scorecard's scores of the untrained model and of watched sets."""
         self.scorecards: list[str] = []
         """The names of the scorecards that were built since the last restore."""
         self._samples: list[dict[int, Any]] = []
-        """For each task, the copies of its kept samples by position. They are replaced, and never changed."""
+        """For each task, the copies of its kept samples by position. A dict is replaced, and never changed."""
         self._records: list[dict[int, Tensor]] = []
-        """Likewise, what `record` has given for them."""
+        """For each task, what `record` gave for its kept samples."""
         self._random_sets: dict[int, Any] = {}
-        """The tasks whose data sets augment their samples themselves. A set that is not at hand is None."""
+        """The data sets that augment their samples themselves, by task. After a restore, they are None."""
         self._stages_done = 0
         self._in_stage = False
 
@@ -138,24 +158,29 @@ class ReplayLoop(ReplayBase):
         """The numbers of the present task and stage."""
         return [self.task, self._stages_done]
 
-    def expect(self, num_tasks: int) -> None:
-        self.learner.expect(self.first_task + num_tasks)
-
     @staticmethod
     def copy_of(sample: Any) -> Any:
         # Cloned first, since the copy of a view would hold its whole data set.
         return copy.deepcopy(apply_to_collection(sample, Tensor, lambda x: x.detach().clone(), allow_frozen=True))
 
     def stages(self, dataset: Any) -> Iterator[Stage]:
-        """The task is finished when this is exhausted. After a break, the unfinished stage comes again."""
+        """Yields the stages to train for the next task.
+
+        The task is finished once the iterator is exhausted. If you leave the loop early, the next call starts with
+        the stage that was not finished.
+
+        Args:
+            dataset: The task's training set. It must be indexable and have a length. Samples may be of any type.
+        """
         require_samples(dataset, f"task {self.task}")
-        numbers = self._numbering()
-        labels = self._labels(dataset, self._new, numbers)
+        if self.memory.slots is None:  # Only an online buffer remembers the numbers of its classes.
+            self._class_numbers.clear()
+        labels = self._labels(dataset, self._new)
         self._check_default_buffer(labels)
         if is_random(dataset):
             self._random_sets[self._new] = dataset
         if self.first_task and not self.plans:
-            self._store_initial(numbers)
+            self._store_initial()
         is_planned = len(self.plans) > self._new
         if is_planned:
             size = self.plans[-1].sizes[-1]
@@ -163,7 +188,7 @@ class ReplayLoop(ReplayBase):
         hooks = TaskHooks(
             plan=lambda: self.learner.plan(len(dataset), self._probe(self._sets(dataset))),
             restart=partial(restart, self.model, self._initial_weights),  # type: ignore[arg-type]
-            store=lambda: self._store(dataset, labels, numbers),
+            store=lambda: self._store(dataset, labels),
         )
         for number, planned in self.learner.stages(hooks, self._stages_done if is_planned else None):
             self._stages_done, self._in_stage = number, True
@@ -174,7 +199,12 @@ class ReplayLoop(ReplayBase):
         self.task, self._stages_done = self.task + 1, 0
 
     def state_dict(self, stage_done: bool | None = None) -> dict[str, Any]:
-        """Inside the loop over `stages`, `stage_done` says whether a resume skips the stage or trains it."""
+        """Returns the buffer's samples, the plans, the position and the rows of each `Scorecard`.
+
+        Args:
+            stage_done: Needed inside the loop over `stages`. Pass True if the present stage has been trained, and
+                False if a resumed run should train it.
+        """
         may_repeat = self._in_stage and stage_done is None
         if may_repeat:
             warnings.warn(REPEATED_STAGE, stacklevel=2)
@@ -192,12 +222,18 @@ class ReplayLoop(ReplayBase):
             "may_repeat": may_repeat,
             "matrices": copy.deepcopy(self.matrices),
             "other_scores": copy.deepcopy(self.other_scores),
-            "class_numbers": dict(self._class_numbers),
+            "class_numbers": {} if self.memory.slots is None else dict(self._class_numbers),
             "initial_weights": dict(self._initial_weights),
         }
 
     def load_state_dict(self, state: dict[str, Any], strict: bool = True) -> None:
-        """With `strict=False`, the state may come from a loop with another strategy or buffer."""
+        """Restores a saved loop, with its seed. Go on with the task whose number is then in `task`.
+
+        Args:
+            state: What `state_dict` returned.
+            strict: Whether to refuse the state of a loop with another strategy, buffer, retrieval, `memory_share`
+                or `with_task`.
+        """
         require("format" in state and "plans" in state, "this is not the state_dict() of a ReplayLoop")
         require(state["format"] <= FORMAT, f"this state has format {state['format']}, from a later cl_replay")
         state = migrations.loop_state(state)
@@ -229,26 +265,33 @@ class ReplayLoop(ReplayBase):
         self.is_restored, self._in_stage = True, False
 
     def read_again_from(self, train_sets: Sequence[Any]) -> None:
-        """After `load_state_dict`, gives the loop back those of the sets that augment their samples themselves."""
+        """Gives a restored loop the data sets that augment their samples themselves, to replay from.
+
+        Args:
+            train_sets: The training sets, in the order of their tasks. Those with no augmentation are ignored.
+        """
         self._random_sets |= {
             task: x for task, x in enumerate(train_sets, self.first_task) if task in self._random_sets
         }
 
     @property
     def further_settings(self) -> dict[str, Any]:
-        """Those that are set, of the ones that earlier releases lacked."""
+        """The settings that are recorded only if they are used."""
         given = {"memory_share": self.memory_share, "initial_memory": bool(self.first_task)}
         return {name: value for name, value in given.items() if value}
 
     @property
     def _new(self) -> int:
+        """The present task's number in plans and stages."""
         return self.first_task + self.task
 
     def _check_replay_settings(self, strategy: Strategy, with_task: bool) -> None:
         name = type(strategy).__name__
         if (share := self.memory_share) is not None:
             require(0 < share < 1, f"memory_share must lie between 0 and 1, not {share}: for none, use Finetune")
-            require(strategy.learns_in_turn, f"{name} has no new rows to keep a memory_share beside")
+            require(
+                strategy.learns_in_turn, f"{name} cannot take a memory_share, since its stages have no new rows"
+            )
         if self.first_task:
             require(not with_task, "an initial_memory has no head, so it cannot go with with_task")
             if not callable(self.initial_memory):
@@ -259,7 +302,7 @@ class ReplayLoop(ReplayBase):
                 warnings.warn(f"{setting} has no effect, since {name} replays nothing", stacklevel=4)
 
     def _check_default_buffer(self, labels: Tensor) -> None:
-        """It has no capacity, so whole-number regression targets would let it keep all."""
+        """The default buffer has no capacity, so it would keep nearly all samples of a regression on counts."""
         counts = labels.bincount()
         kept, classes = int(counts.clamp_max(PerClass().samples).sum()), counts.count_nonzero()
         require(
@@ -273,26 +316,26 @@ class ReplayLoop(ReplayBase):
         )
 
     def _agree(self, decision: Any) -> Any:
-        """Scores may differ between devices by rounding, and plans and memories must not."""
+        """All processes follow the first one's decision, since their scores may differ by rounding."""
         seed, decision = of_first_process((self.memory.seed, decision))
         require(seed == self.memory.seed, "the processes' loops have different seeds: pass all the same seed=")
         return decision
 
-    def _store_initial(self, numbers: ClassNumbers) -> None:
+    def _store_initial(self) -> None:
         with seeded(self.memory.seed, "initial memory"):
             data = self.initial_memory() if callable(self.initial_memory) else self.initial_memory
         require_samples(data, "initial_memory")
         self.plans.append(Plan([], "the initial memory", sizes=[len(data)]))
-        self._store(data, self._labels(data, 0, numbers), numbers)
+        self._store(data, self._labels(data, 0))
 
     def _method(self) -> dict[str, Any]:
         parts = {"strategy": self.learner.strategy, "buffer": self.memory.buffer, "retrieval": self.retrieval}
         # Through JSON, which leaves only types that `torch.load` accepts.
         return json.loads(json.dumps(describe(parts | self.further_settings | {"with_task": bool(self.with_task)})))
 
-    def _store(self, dataset: Any, labels: Tensor, numbers: ClassNumbers) -> None:
+    def _store(self, dataset: Any, labels: Tensor) -> None:
         sets = self._sets(dataset)
-        self.learner.store(labels, self._probe(sets), lambda old: self._labels(sets[old], old, numbers))
+        self.learner.store(labels, self._probe(sets), lambda old: self._labels(sets[old], old))
         self._copy_kept(self.memory.kept, dataset)
 
     def _copy_kept(self, kept: list[Tensor], new: Any) -> None:
@@ -306,10 +349,10 @@ class ReplayLoop(ReplayBase):
 
     @torch.no_grad()
     def _recorded(self, task: int, samples: dict[int, Any], known: dict[int, Tensor]) -> dict[int, Tensor]:
-        """A value for each of a task's kept samples. Only those that have none yet are run."""
+        """The recorded value of each of a task's kept samples. `record` runs only on those that are not `known`."""
         assert self.model is not None and self.record is not None
         missing = [position for position in samples if position not in known]
-        stage = Stage({task: [samples[position] for position in missing]}, False, self.with_task)
+        stage = Stage({task: [samples[position] for position in missing]}, with_task=self.with_task)
         with evaluating(self.model):
             values = [
                 row for batch, _ in sized_batches(stage, 64, self.collate) for row in self.record(batch).cpu()
@@ -335,8 +378,9 @@ class ReplayLoop(ReplayBase):
         if not (planned.is_review or planned.from_memory):
             stage.new_task = self._new
         if self.with_replayed:
-            kept = [list(samples) for samples in self._samples]
-            stage.stored = lambda task, row: self._stored(task, None if task == stage.new_task else kept[task][row])
+            stage.stored = lambda task, row: self._stored(
+                task, None if task == stage.new_task else sets[task].indices[row]
+            )
         new = len(parts.get(self._new, ()))
         if self.memory_share and len(stage) > new:
             seed = derive_seed(self.memory.seed, "share", self.task, number)
@@ -348,7 +392,7 @@ class ReplayLoop(ReplayBase):
     def _online_pass(
         self, slots: Slots, dataset: Any, labels: Tensor, tasks: list[int], rng: torch.Generator, batch_size: int
     ) -> Iterator[list[tuple[int, Any, bool, Any]]]:
-        """A first pass that was broken off goes on with the samples that the buffer has not been offered."""
+        """Yields each step's rows. A first pass that was interrupted goes on with the samples not yet offered."""
         order = torch.randperm(len(dataset), generator=rng)
         rest = slots.not_offered(order)
         for positions in (rest if len(rest) else order).split(batch_size):
@@ -362,7 +406,7 @@ class ReplayLoop(ReplayBase):
                 self._copy_kept([*self.memory.kept, slots.kept(self.task)], new)
 
     def _kept_of(self, task: int) -> Any:
-        """What gives a task's kept samples by their positions."""
+        """A task's kept samples by position: their copies, or the data set itself if it augments them."""
         if self._random_sets.get(task) is not None:
             return self._random_sets[task]
         if task in self._random_sets:
@@ -374,16 +418,17 @@ class ReplayLoop(ReplayBase):
         kept = [Subset(self._kept_of(task), list(self._samples[task])) for task in range(len(self.memory.kept))]
         return kept if len(kept) > self._new else [*kept, dataset]
 
-    def _labels(self, samples: Any, task: int, numbers: ClassNumbers) -> Tensor:
-        """Classes by their `numbers`, which grow. With a head for each task, no two tasks share a class."""
+    def _labels(self, samples: Any, task: int) -> Tensor:
+        """The number of each sample's class. With a head for each task, no two tasks share a class."""
         if not self.memory.buffer.needs_labels:
             return torch.zeros(len(samples), dtype=torch.long)
         head = task if self.with_task else None
         classes = as_classes(((head, self.label(samples[i])) for i in range(len(samples))), "pass label=")
+        numbers = self._class_numbers
         return torch.tensor([numbers.setdefault(each, len(numbers)) for each in classes], dtype=torch.long)
 
     def _probe(self, sets: Sequence[Any]) -> Probe:
         if self.model is None or self.loss is None:
             return self.make_probe(sets) if self.make_probe else Probe(NO_MODEL)
-        stages = [Stage({task: data}, False, self.with_task) for task, data in enumerate(sets)]
+        stages = [Stage({task: data}, with_task=self.with_task) for task, data in enumerate(sets)]
         return probe_of(self.model, self.loss, stages, self.collate, batch_size=64)

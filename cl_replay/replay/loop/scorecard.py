@@ -40,20 +40,37 @@ Watched = Mapping[str, SupportsFloat | Mapping[str, SupportsFloat]]
 
 
 class Scorecard:
-    """Give it the scores after each task. Its rows are saved and restored with the loop's state.
+    """Records the scores of your own training loop, works out the metrics, and writes `results.json`.
+
+    Call `add` after each task. The scores are saved and restored with the loop's state.
 
     Args:
         replay: The loop, whose strategy, buffer, plans and seed are recorded.
-        num_tasks: The run is complete once it has a row for each. With None, it is complete after every row.
-        folder: Where to write `results.json` after each task. It may hold one only if the loop is restored
-            from that run.
-        settings: Whatever else decides the outcome, such as the learning rate. Reports average the runs that agree
-            in these, and name the others by them.
-        test_sizes: Each task's number of test samples, for `acc_pooled`.
-        evaluated_on: What the scores are measured on.
-        measure: The scores' name, such as `loss`, or a list of names. Reports rank by the first. Any but `accuracy`
-            is shown as it is, not in percent.
-        higher_is_better: Needed for a measure whose name does not say it. For several, give a dict.
+        num_tasks: How many tasks there are. The run is complete once each has its row. With None, it counts as
+            complete after every task.
+        folder: Where to write `results.json` after each task. If that file exists, the loop must have been
+            restored from the same run.
+        settings: Everything else that affects the result, such as the learning rate. Reports treat runs with
+            equal settings as seeds of one method.
+        test_sizes: Each task's number of test samples, which `acc_pooled` needs.
+        evaluated_on: Whether the scores are measured on `test` or `validation` data.
+        measure: The name of the scores, such as `loss`, or a list of names. Reports rank by the first. They show
+            `accuracy` in percent, and any other measure as it is.
+        higher_is_better: Whether a higher score is better, for a measure whose name does not say so. For several
+            measures, give a dict by name.
+
+    Example:
+        ```python
+        from cl_replay import Concurrent, ReplayLoop, Scorecard
+
+        loop = ReplayLoop(Concurrent(), seed=0)
+        card = Scorecard(loop, num_tasks=2)
+        for task, accuracies in [([("a", 0), ("b", 1)], [0.9]), ([("c", 2), ("d", 3)], [0.7, 0.8])]:
+            for stage in loop.stages(task):
+                pass  # Train here, and measure the accuracies after the last stage.
+            card.add(accuracies)
+        print(card.metrics()["acc"])  # 0.75
+        ```
     """
 
     @checked
@@ -85,7 +102,7 @@ class Scorecard:
         """Further fields of the results, such as `samples_trained`."""
         self.notes = [INITIAL_MEMORY] if replay.first_task else []
         self.content = content_of({"replay": replay.learner.strategy, "buffer": replay.memory.buffer}, "model")
-        # A loop may have several scorecards. Each finds its rows by its settings, and then by its turn.
+        # A loop may have several scorecards. Each finds its rows by its settings, and equal ones by their order.
         name = json.dumps([evaluated_on, describe(self.settings)], sort_keys=True)
         names = {x: name if x == "accuracy" else f"{name} {x}" for x in self.directions}
         self._keys = {measure: f"{name} {replay.scorecards.count(name)}" for measure, name in names.items()}
@@ -96,7 +113,7 @@ class Scorecard:
 
     @property
     def matrix(self) -> list[list[float | None]]:
-        """That of the first measure."""
+        """The first measure's scores. `matrix[i][j]` is the score on task `j` after task `i`, or None."""
         return self.matrices[self.measure]
 
     @property
@@ -109,16 +126,26 @@ class Scorecard:
         return found
 
     def _others(self, measure: str) -> dict[str, Any]:
-        """`untrained`: a score for each task. `watched`: for each set, one before the first task and one a row."""
+        """A measure's scores that are not in its matrix.
+
+        `untrained` has each task's score before any training. `watched` has a list for each watched set, with its
+        score before the first task and after each.
+        """
         return self.replay.other_scores.setdefault(self._keys[measure], {"untrained": [], "watched": {}})
 
     @checked
-    def start(self, scores: Scores = (), watched: Watched | None = None) -> None:
-        """Takes the scores before the first task: on all tasks, or on none, and on the watched sets."""
+    def start(self, scores: Scores | None = None, watched: Watched | None = None) -> None:
+        """Records the model's scores before the first task.
+
+        Args:
+            scores: A score for every task, which `fwt` needs. With several measures, a dict of such lists.
+            watched: The score of each set that is never trained on, by name.
+        """
         require(
             not self.replay.plans, "start() is for the model before the first task: after a resume, leave it out"
         )
-        for measure, (row, others) in self._by_measure(scores or dict.fromkeys(self._keys, ()), watched).items():
+        scores = dict.fromkeys(self._keys, ()) if scores is None else scores
+        for measure, (row, others) in self._by_measure(scores, watched).items():
             require(
                 self.num_tasks is None or len(row) in (0, self.num_tasks),
                 f"start() takes a score for each of {self.num_tasks} tasks, not {len(row)}",
@@ -127,7 +154,17 @@ class Scorecard:
 
     @checked
     def add(self, accuracies: Scores, watched: Watched | None = None) -> dict[str, float]:
-        """Takes a score for each task so far, or for all, and any watched sets'. Returns the values to log."""
+        """Records the scores after a task, and writes `results.json`.
+
+        Args:
+            accuracies: A score for each task so far, or for all tasks. Accuracies are fractions from 0 to 1. With
+                several measures, give a dict of such lists by measure.
+            watched: The score of each set that is never trained on, by name. With several measures, each score is
+                a dict by measure.
+
+        Returns:
+            The task's number, its row of scores and the metrics so far, by name, for your logger.
+        """
         given, task = self._by_measure(accuracies, watched), self._next_task()
         is_latest = task + 1 == self.replay.task == len(self.replay.plans) - self.replay.first_task
         for measure, (row, others) in given.items():
@@ -136,7 +173,7 @@ class Scorecard:
                 not known or known.keys() == others.keys(),
                 f"give watched= the same sets each time: {', '.join(known)}",
             )
-            # Only its length says to which task a late row belongs.
+            # If the loop has gone on to later tasks, only a row's length says to which task it belongs.
             require(
                 is_latest or len(row) == task + 1 != self.num_tasks,
                 f"task {task} has no row, and the loop has gone on: first add its scores on tasks 0 to {task} "
@@ -166,7 +203,7 @@ class Scorecard:
         self.write()
 
     def metrics(self) -> dict[str, float | None]:
-        """The metrics after the latest row. Undefined ones are None."""
+        """Returns the metrics after the latest task, such as `acc` and `bwt`. Those that are undefined are None."""
         known, values = self.facts | self._scores(), {}
         for metric in metrics_of([known]):
             # A metric that takes a further field exists if that is known. Any other must hold in every scenario.
@@ -176,6 +213,7 @@ class Scorecard:
         return {key: None if math.isnan(value) else value for key, value in values.items()}
 
     def results(self) -> dict[str, Any]:
+        """Returns the content of `results.json`."""
         replay, seed, complete = self.replay, self.replay.memory.seed, len(self.matrix) >= (self.num_tasks or 1)
         method = {"replay": replay.learner.strategy, "buffer": replay.memory.buffer, "retrieval": replay.retrieval}
         method |= replay.further_settings
@@ -199,7 +237,7 @@ class Scorecard:
         return [plan.as_record() for plan in self.replay.plans[: self.replay.first_task + tasks]]
 
     def _scores(self) -> dict[str, Any]:
-        """As the results hold them. A further measure's fields end in its name."""
+        """The fields of the results that hold scores. Those of a further measure end in its name."""
         (first, is_higher), *further = self.directions.items()
         fields: dict[str, Any] = {
             "measure": first,
@@ -258,25 +296,23 @@ class Scorecard:
         return task
 
     def write(self) -> None:
+        """Writes `results.json`, if there is a folder. `add` and `skip` do this themselves."""
         if self.path and is_first_process():
             write_json(self.path, self.results())
 
     def _continue_file(self, path: Path) -> None:
-        """Takes the rows from the restored run's own file, which may have been written after the state."""
+        """Checks that the file is the restored run's own, and takes any rows that the state lacks."""
         found, replay = results_in(path.parent), self.replay
         require(
             found and replay.is_restored and replay.plans,
             f"{path} would be lost: choose another folder, or first load the state of its run into the loop",
         )
         count, expected = min(len(found[MATRIX]), replay.task), json.loads(json.dumps(self.results()))
-        width = min((len(rows[0]) for rows in (found[MATRIX], self.matrix) if rows), default=0)
+        rows_of_both = zip(found[MATRIX], self.matrix, strict=False)
         require(
             all(found.get(key) == expected.get(key) for key in SAME)
             and found.get("plans", [])[: replay.first_task + count] == self._plans(count)
-            and all(
-                theirs[:width] == ours[:width]
-                for theirs, ours in zip(found[MATRIX][:count], self.matrix, strict=False)
-            )
+            and all(x == y for theirs, ours in rows_of_both for x, y in zip(theirs, ours, strict=False))
             and all(len(row) <= (self.num_tasks or len(row)) for row in found[MATRIX]),
             f"{path} is from another run, or has other settings: choose another folder",
         )

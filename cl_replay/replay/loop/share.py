@@ -1,4 +1,4 @@
-"""A replay ratio: how many kept samples each stage replays in an epoch, and which."""
+"""`memory_share`: how many stored samples each stage replays in an epoch, and which."""
 
 from functools import lru_cache
 
@@ -10,18 +10,19 @@ from cl_replay.replay.plan import Plan
 
 
 class Draws:
-    """An epoch of a stage has its `new` rows, and `count` of the `kept` rows after them.
+    """Chooses the rows of each epoch of a stage: all `new` rows, followed by `count` of the `kept` rows.
 
-    Those come in turn from reshuffles, so that all are replayed equally often. The stages' counts are in proportion
-    to their memory, and together they are `share` of the rows, whatever the plan.
+    The kept rows are taken in turn from one shuffle after another, so that all are replayed equally often. A task's
+    replayed rows are divided among its stages in proportion to the memory that each holds. So every plan replays
+    the same number.
 
     Args:
         plan: The task's plan.
-        number: The stage's number in it.
-        share: Of all rows, the share that is replayed.
+        number: The stage's number in the plan.
+        share: The share of all rows that is replayed.
         new: How many rows the stage has of the new task.
         kept: How many it has of the old tasks.
-        seed: For the reshuffles.
+        seed: The seed of the shuffles.
     """
 
     def __init__(self, plan: Plan, number: int, share: float, new: int, kept: int, seed: int) -> None:
@@ -33,7 +34,7 @@ class Draws:
         self.new, self.kept, self.count, self.seed = new, kept, end - start, seed
         if number >= len(plan.stages):  # The new task's kept samples come as often as the old ones.
             self.new, self.kept, self.count = 0, new + kept, round(self.count * (new + kept) / kept)
-        self._epoch = torch.zeros((), dtype=torch.long).share_memory_()  # A loader's lasting workers must see it.
+        self._epoch = torch.zeros((), dtype=torch.long).share_memory_()  # Persistent workers must see it.
 
     def set_epoch(self, epoch: int) -> None:
         require(epoch >= 0, f"epochs count from 0, not from {epoch}")

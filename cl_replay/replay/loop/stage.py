@@ -17,29 +17,38 @@ STALE_DRAWS = "with memory_share, every epoch replays the same samples unless yo
 
 @dataclass
 class Stage(Dataset):
-    """A stage's data: the new task's samples, then the replayed ones. Shuffle it, or use `batches`."""
+    """The data of one training stage, as `ReplayLoop.stages` yields it. You never build one yourself.
+
+    A stage is a PyTorch `Dataset` that has the new task's samples first and the replayed ones after them. So give
+    it to a `DataLoader` with `shuffle=True`, or loop over `batches`.
+
+    Attributes:
+        is_review: Whether the stage trains on stored samples alone, to review what the model has learned.
+    """
 
     parts: dict[int, Any]
-    is_review: bool
+    """The samples of each task in the stage."""
+    is_review: bool = False
     with_task: bool = False
     transform: Callable[[Any], Any] | None = None
     collate: Callable[[list[Any]], Any] | None = None
     generator: torch.Generator = field(default_factory=torch.Generator)
     online_pass: Callable[[int], Iterator[list[tuple[int, Any, bool, Any]]]] | None = None
-    """With an online buffer: for a batch size, each step's rows, as the arguments of `_item`."""
+    """With an online buffer, a function of the batch size that yields each step's rows, as `_item` takes them."""
     draws: Draws | None = None
-    """With `memory_share`: which rows of `parts` make an epoch."""
+    """With `memory_share`, it chooses the rows of each epoch."""
     like: Any = None
-    """The new task's data set, whose kind a stage of kept samples should take."""
+    """The new task's data set. If that is a Hugging Face `Dataset`, a `Trainer` gets the stage as one too."""
     new_task: int | None = None
-    """The task whose samples are not replayed ones. A review has none."""
+    """The task whose samples are new. A review has none."""
     stored: Callable[[int, int], Tensor] | None = None
-    """With `with_replayed`: from a task and a row of its part to the value that was stored for that sample."""
+    """With `with_replayed`, a function of a task and a row of its part that gives that sample's recorded value."""
     _passes: int = field(default=0, init=False)
     _reads: int = field(default=0, init=False)
 
     @property
     def tasks(self) -> list[int]:
+        """The numbers of the tasks whose samples are in the stage."""
         return list(self.parts)
 
     @property
@@ -48,13 +57,22 @@ class Stage(Dataset):
         return len(self.parts.get(self.new_task, ()))  # type: ignore[arg-type]
 
     def set_epoch(self, epoch: int) -> None:
-        """With `memory_share`, takes that epoch's draws from the memory. They count from 0 in each stage."""
+        """With `memory_share`, chooses the stored samples for an epoch. `batches` calls this for you.
+
+        Args:
+            epoch: The epoch's number, which starts from 0 in each stage.
+        """
         self._reads = 0
         if self.draws:
             self.draws.set_epoch(epoch)
 
     def batches(self, batch_size: int) -> Iterator[Any]:
-        """One shuffled epoch. With an online buffer, a batch is `batch_size` new samples, then replayed ones."""
+        """Yields the batches of one shuffled epoch.
+
+        Args:
+            batch_size: The number of samples in a batch. With an online buffer it counts the new samples alone,
+                and the replayed ones follow them in the same batch.
+        """
         require(batch_size > 0, f"batch_size must be above 0, not {batch_size}")
         if self.online_pass is None:
             self.set_epoch(self._passes)

@@ -6,12 +6,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+import torch
 from more_itertools import always_iterable
 from torch import nn
 
+from cl_replay.common.devices import device_name
 from cl_replay.common.hashing import checksum, sha256
 from cl_replay.common.seeding import isolated
 from cl_replay.errors import require
@@ -30,24 +31,39 @@ Directions = bool | Mapping[str, bool] | None
 
 
 class TaskSequence(ABC):
-    """Checks all sets, goes on from a folder if nothing has changed, and then trains, measures and saves.
+    """Trains each task's stages, measures the model after each task, and saves the run after each stage.
+
+    A subclass does the training and measuring with one framework. Its constructor calls this one, which checks the
+    data and reads the folder, and then sets the attributes below.
 
     Args:
-        sets: The lists `train_sets` and `test_sets`, and any others with a set for each task.
+        replay: A loop that has not been used yet.
+        lists: `train_sets`, `test_sets` and any other list with a data set for each task, by name.
         watch: Further sets to measure, by name.
-        measure: The keys to measure.
+        folder: Where the results and the state are written, if anywhere.
+        measure: The names of the metrics to record.
+
+    Attributes:
+        model: The model that is trained in place.
+        device: Where it is trained.
+        processes: How many processes train it.
+        call: What must be the same for a saved run to be resumed. Its entry `code` is a `code_digest`.
+        callbacks: The names of the callbacks that may change training. They are compared only with a finished
+            run's, since a callback may be what stopped an unfinished one.
     """
 
     model: nn.Module
-    own: dict[str, Any]
-    """The settings that the results record."""
+    device: torch.device
+    processes: int
+    call: dict[str, Any]
+    callbacks: list[str]
     measures_ahead = False
     """Whether every task is measured from the start, and not only once it has been learned."""
 
     def __init__(
         self,
         replay: ReplayLoop,
-        sets: dict[str, Any],
+        lists: dict[str, Any],
         watch: Mapping[str, Any],
         folder: str | os.PathLike[str] | None,
         measure: Keys,
@@ -55,114 +71,110 @@ class TaskSequence(ABC):
         require(isinstance(replay, ReplayLoop), "replay must be a loop, such as ReplayLoop(Concurrent())")
         require(not replay.plans, "this ReplayLoop has been used: make a new one")
         self.replay, self.watch, self.keys = replay, watch, list(always_iterable(measure))
-        self.train_sets, self.test_sets = sets["train_sets"], sets["test_sets"]
-        self.saved = None if folder is None else SavedRun(Path(folder).expanduser(), replay)
-        self.state = self.saved.state if self.saved else {}
-        self.sets = {f"watch[{name!r}]": data for name, data in watch.items()}
-        for name, own in sets.items():
-            is_list = isinstance(own, list | tuple) and len(own) == len(self.train_sets) > 0
-            require(
-                is_list and not isinstance(own[0], Mapping), f"{name} must be a list with a data set for each task"
-            )
-            for task, data in enumerate(own):
-                is_finished = task < self.state.get("loop", {}).get("task", 0)
-                if data is not None:
-                    self.sets[f"{name}[{task}]"] = data
-                else:
-                    require(
-                        name == "train_sets" and is_finished,
-                        f"{name}[{task}] is None: only a finished task in the folder needs no training set",
-                    )
-        if replay.first_task and not callable(replay.initial_memory):
-            self.sets["initial_memory"] = replay.initial_memory
-        for name, data in self.sets.items():
-            require_samples(data, name)
-        if not replay.with_task:
-            require_same_classes(self.sets)
-        replay.expect(len(self.train_sets))
-        self.extra: dict[str, Any] = {"train_seconds": 0.0} | self.state.get("extra", {})
-        """What is saved besides the weights and the loop."""
-        self.callbacks: list[str] = []
+        self.train_sets, self.test_sets = lists["train_sets"], lists["test_sets"]
+        self.saved = SavedRun(folder, replay)
+        self.extra = self.saved.state.get("extra", {"train_seconds": 0.0})
+        """Plain data that is saved and restored with the weights."""
+        self.digests = {name: _digest(data) for name, data in self._checked_sets(lists).items() if self.saved.path}
+        """A digest of each data set, by name. A later call may leave a set out or add one, but not change one."""
+        replay.learner.expect(replay.first_task + len(self.train_sets))
 
     @abstractmethod
-    def train(self, stage: Stage) -> None: ...
+    def train(self, stage: Stage) -> None:
+        """Trains the model on one stage, with a new trainer."""
 
     @abstractmethod
-    def measure(self, data: Any, task: int) -> dict[str, float]:
-        """At least the values of `keys`, over every row."""
+    def measure(self, data: Any, task: int) -> Mapping[str, float]:
+        """Measures the model on every row of `data`. The result should have a value for each of `keys`."""
 
     @abstractmethod
-    def log(self, values: dict[str, float]) -> None: ...
+    def log(self, values: dict[str, float]) -> None:
+        """Gives a task's metrics to the latest trainer's loggers."""
 
     @abstractmethod
-    def facts(self) -> dict[str, Any]:
-        """Further fields of the results."""
-
-    def weights(self) -> dict[str, Any]:
-        """Those to save."""
-        return self.model.state_dict()
-
-    def build(self) -> None:  # noqa: B027
-        """Has the model make any layers that it makes only as training starts."""
-
-    def run(
-        self, call: dict[str, Any], digests: dict[str, str], higher_is_better: Directions, **card: Any
-    ) -> Scorecard:
-        """Goes on from the folder only if `call` is the same, and those of the `digests` that both calls have.
-
-        `card` has further arguments of the scorecard.
-        """
-        replay, saved = self.replay, self.saved
-        self._call = describe(call | {"seed": replay.memory.seed, "watched": list(self.watch)})
-        self._digests = digests | {name: _digest(data) for name, data in self.sets.items() if saved}
-        if saved and self.state:
-            saved.require_same("call", self._call)
-            saved.require_same("digests", self._digests | {"measure": " ".join(self.keys)}, may_lack=True)
-            if self.state["is_complete"]:
-                saved.require_same("callbacks", {"list of callbacks": self.callbacks})
-            self._digests = self.state["digests"] | self._digests
-            saved.restore(self.model, self.train_sets, self.build)
-        # After a resume the results are written anew, since they may be a row ahead of the state.
-        folder = saved.path.parent if saved and not self.state else None
-        self.card = Scorecard(
-            replay, len(self.train_sets), folder, measure=self.keys, higher_is_better=higher_is_better, **card
-        )
-        self.card.path = saved.path.with_name(RESULTS) if saved else None
-        self.card.content["model.code"] = call["code"]
-        self._update_card()
-        require(
-            len(self.card.matrix) + 1 >= len(replay.plans) - replay.first_task,
-            "the folder's run has other measures",
-        )
-        if self.extra.get("has_batch_means") and len(self.card.matrix) < len(self.train_sets):
-            self._forget_scores()
-        if self.measures_ahead and not self.state:
-            self.card.start(*self._scores(len(self.test_sets)))
-        for task in range(len(self.card.matrix), len(self.train_sets)):
-            if task == replay.task:
-                self._learn(self.train_sets[task])
-            self._update_card()
-            if replay.plans[-1].trains:
-                self.log(self.card.add(*self._scores(len(self.test_sets) if self.measures_ahead else task + 1)))
-            else:
-                self.card.skip()
-            self._digests["measure"] = " ".join(self.keys)
-            self._save()
-        self._update_card()
-        self.card.write()
-        return self.card
+    def record(self, card: Scorecard) -> None:
+        """Puts the run's settings, and any further fields of the results, into the scorecard."""
 
     def finish_task(self, data: Any) -> None:  # noqa: B027
-        """After its last stage."""
+        """Called with a task's training set after its last stage."""
 
-    def _forget_scores(self) -> None:
-        """Forgetting must not be a difference between two ways of measuring."""
-        self.extra |= {
-            "has_batch_means": False,
-            "notes": [f"An earlier release measured {self.card.matrix}, as means over batches."],
-        }
-        self.card.matrix[:] = [[] for _ in self.card.matrix]
-        self.replay.other_scores.clear()
+    def weights(self) -> dict[str, Any]:
+        """The entries of the model's `state_dict` that are saved."""
+        return self.model.state_dict()
+
+    def run(self, **card_options: Any) -> Scorecard:
+        """Trains all tasks that the folder has not finished. `card_options` are arguments of `Scorecard`."""
+        is_resumed = bool(self.saved.state)
+        self.call = describe(self.call | {"seed": self.replay.memory.seed, "watched": list(self.watch)})
+        if is_resumed:
+            self._resume()
+        card = self._scorecard(card_options)
+        if self.measures_ahead and not is_resumed:
+            card.start(*self._scores())
+        for data in self.train_sets[self.replay.task :]:
+            self._learn(data)
+            self._update(card)
+            if self.replay.plans[-1].trains:
+                self.log(card.add(*self._scores()))
+            else:
+                card.skip()
+            # Until now a misspelt measure could be corrected without losing the first task's training.
+            self.digests["measure"] = " ".join(self.keys)
+            self._save()
+        self._update(card)
+        card.write()
+        return card
+
+    def _checked_sets(self, lists: dict[str, Any]) -> dict[str, Any]:
+        """Checks every data set that was given, and returns them by the names that messages use."""
+        sets = {f"watch[{name!r}]": data for name, data in self.watch.items()}
+        finished = self.saved.state["loop"]["task"] if self.saved.state else 0
+        for name, given in lists.items():
+            is_list = isinstance(given, list | tuple) and len(given) == len(self.train_sets) > 0
+            require(
+                is_list and not isinstance(given[0], Mapping),
+                f"{name} must be a list with a data set for each task",
+            )
+            for task, data in enumerate(given):
+                if data is None:
+                    require(
+                        name == "train_sets" and task < finished,
+                        f"{name}[{task}] is None: only a task that the folder has finished needs no training set",
+                    )
+                else:
+                    sets[f"{name}[{task}]"] = data
+        if self.replay.first_task and not callable(self.replay.initial_memory):
+            sets["initial_memory"] = self.replay.initial_memory
+        for name, data in sets.items():
+            require_samples(data, name)
+        if not self.replay.with_task:
+            require_same_classes(sets)
+        return sets
+
+    def _resume(self) -> None:
+        saved, state = self.saved, self.saved.state
+        saved.require_same(state["call"], self.call, may_lack=state["is_partial"])
+        saved.require_same(state["digests"], self.digests | {"measure": " ".join(self.keys)}, may_lack=True)
+        if state["is_complete"]:
+            saved.require_same(state["callbacks"], {"list of callbacks": self.callbacks})
+        self.digests = state["digests"] | self.digests
+        saved.restore(self.model, self.train_sets)
+
+    def _scorecard(self, options: dict[str, Any]) -> Scorecard:
+        path = self.saved.path
+        # A new run must not replace a `results.json`. A resumed one does, since it may be a row ahead of the state.
+        folder = path.parent if path and not self.saved.state else None
+        card = Scorecard(self.replay, len(self.train_sets), folder, measure=self.keys, **options)
+        card.path = path and path.with_name(RESULTS)
+        card.content["model.code"] = self.call["code"]
+        require(len(card.matrix) == self.replay.task, "the folder's run has other measures: choose another folder")
+        # Forgetting must not be a difference between two ways of measuring, so such scores are only kept in a note.
+        if self.replay.task < len(self.train_sets) and self.extra.pop("has_batch_means", False):
+            self.extra["notes"] = [f"An earlier release measured {card.matrix}, as means over batches."]
+            card.matrix[:] = [[] for _ in card.matrix]
+            self.replay.other_scores.clear()
+        card.notes += self.extra.get("notes", [])
+        return card
 
     def _learn(self, data: Any) -> None:
         start = time.perf_counter()
@@ -173,45 +185,45 @@ class TaskSequence(ABC):
             start = time.perf_counter()
         self.finish_task(data)
 
-    def _scores(self, tasks: int) -> tuple[dict[str, list[float]], dict[str, dict[str, float]]]:
-        """Of the first tasks and of the watched sets. Measuring changes neither the model nor any generator."""
-
-        def measured(data: Any, task: int) -> dict[str, float]:
-            with isolated(0), evaluating(self.model):
-                found = self.measure(data, task)
-            for key in self.keys:
-                require(key in found, f"measure: the trainer has no metric {key!r}, but {', '.join(found)}")
-            return of_first_process({result_name(key): float(found[key]) for key in self.keys})
-
-        rows = [measured(data, task) for task, data in enumerate(self.test_sets[:tasks])]
-        watched = {name: measured(data, 0) for name, data in self.watch.items()}
+    def _scores(self) -> tuple[dict[str, list[float]], dict[str, dict[str, float]]]:
+        """The tasks' scores and the watched sets' scores, as `Scorecard.add` takes them."""
+        tests = self.test_sets if self.measures_ahead else self.test_sets[: self.replay.task]
+        rows = [self._measured(data, task) for task, data in enumerate(tests)]
+        watched = {name: self._measured(data, 0) for name, data in self.watch.items()}
         return {name: [row[name] for row in rows] for name in rows[0]}, watched
 
-    def _update_card(self) -> None:
-        self.card.facts |= self.facts() | of_first_process({"train_seconds": self.extra["train_seconds"]})
-        self.card.notes += [note for note in self.extra.get("notes", ()) if note not in self.card.notes]
-        if self.saved:
-            sets = {
-                name: digest
-                for name, digest in self._digests.items()
-                if name.startswith(("train_", "test_", "watch"))
-            }
-            self.card.facts["data_fingerprint"] = checksum(sorted(sets.items()))[:10]
+    def _measured(self, data: Any, task: int) -> dict[str, float]:
+        """Measuring changes neither the model nor any random generator."""
+        with isolated(0), evaluating(self.model):
+            found = self.measure(data, task)
+        for key in self.keys:
+            require(key in found, f"measure: the trainer has no metric {key!r}. It has {', '.join(found)}")
+        return of_first_process({result_name(key): float(found[key]) for key in self.keys})
+
+    def _update(self, card: Scorecard) -> None:
+        self.record(card)
+        card.facts |= {
+            "device": self.device.type,
+            "device_name": device_name(self.device),
+            "processes": self.processes,
+            "train_seconds": of_first_process(self.extra["train_seconds"]),
+        }
+        if sets := [item for item in self.digests.items() if item[0].startswith(("train_", "test_", "watch"))]:
+            card.facts["data_fingerprint"] = checksum(sorted(sets))[:10]
 
     def _save(self) -> None:
-        if self.saved:
-            self.saved.save(
-                call=self._call,
-                digests=self._digests,
-                callbacks={"list of callbacks": self.callbacks},
-                is_complete=len(self.card.matrix) == len(self.train_sets),
-                weights=self.weights(),
-                extra=self.extra,
-            )
+        self.saved.save(
+            call=self.call,
+            digests=self.digests,
+            callbacks={"list of callbacks": self.callbacks},
+            is_complete=self.replay.task == len(self.train_sets),
+            weights=self.weights(),
+            extra=self.extra,
+        )
 
 
 def code_digest(*objects: Any) -> str:
-    """Of the text of these functions and of these objects' classes. Other lines of their files may change."""
+    """A digest of the source of these functions and of these objects' classes, without the rest of their files."""
     texts = []
     for each in filter(None, objects):
         for code in [each] if inspect.isroutine(each) else type(each).__mro__:
@@ -223,6 +235,6 @@ def code_digest(*objects: Any) -> str:
 
 
 def _digest(data: Any) -> str:
-    """Of every sample."""
+    """A digest of every sample in a data set."""
     with isolated(0):
         return sha256(as_text(data[row]).encode() for row in range(len(data)))[:10]
