@@ -248,8 +248,10 @@ def test_accuracy_is_measured_beside_the_loss_and_sets_must_number_their_classes
 
 
 def test_the_pages_lines_add_replay():
-    how_to, sampling = code_blocks("language.md", "python")
+    setup, how_to, sampling = code_blocks("language.md", "python")
     assert len(list(filter(None, how_to.splitlines()))) <= 10
+    exec(setup + how_to.replace("runs/replay", "as-written"), {})
+    assert results("as-written")["complete"]
     sets = tasks(2, Dataset.from_list)
     script = {"Trainer": Trainer, "args": TrainingArguments("out", **OPTIONS), "collator": COLLATOR, "torch": torch}
     exec(how_to, script := script | {"model": tiny_gpt(), "train_sets": sets, "test_sets": sets})

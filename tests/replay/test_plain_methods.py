@@ -27,6 +27,11 @@ def test_der_on_plain_tensors_is_the_classifiers_loss(npz):
     assert all(torch.equal(ours, theirs) for ours, _, theirs in found) and found[-1][1].isfinite().any()
 
 
+def test_the_manuals_first_loop_runs_as_it_is_written():
+    exec(code_blocks("integrations.md", "python")[0], names := {})
+    assert names["model"](torch.eye(4)).argmax(1).tolist() == [0, 1, 2, 3]
+
+
 def test_the_manuals_loops_forget_less_than_with_no_method():
     def forgetting(code):
         torch.manual_seed(0)
