@@ -1,7 +1,7 @@
 """The linear setting on real images."""
 
 import os
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -12,13 +12,14 @@ from cl_replay.data.loading import load_source
 from cl_replay.data.readers.named import known_name
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.regression_file import StoredTasks
-from cl_replay.data.setting_types import SourceSetting
+from cl_replay.data.setting_types import Share, SourceSetting
 from cl_replay.data.source import Source
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import require, require_tasks
 from cl_replay.models.pretrained import Pretrained
 from cl_replay.settings.content import content_of
+from cl_replay.settings.type_checks import PositiveInt, Range
 
 MAX_VALUES = 2**29
 
@@ -42,20 +43,17 @@ class ImageRegression(StoredTasks):
     def __init__(
         self,
         source: SourceSetting = "digits",
-        num_tasks: int = 5,
-        samples: int = 100,
-        random_features: int | None = 500,
+        num_tasks: Annotated[int, Range(above=0, at_most=MAX_TASKS)] = 5,
+        samples: Annotated[int, Range(above=1)] = 100,
+        random_features: Annotated[int | None, Range(above=0)] = 500,
         backbone: Pretrained | None = None,
         outliers: tuple[int, ...] = (1,),
         flipped: int = 0,
-        test_samples: int = 2000,
-        validation: float = 0.0,
+        test_samples: PositiveInt = 2000,
+        validation: Share = 0.0,
         seed: int | None = None,
     ) -> None:
         super().__init__(validation, seed)
-        require(0 < num_tasks <= MAX_TASKS, f"data.num_tasks runs from 1 to {MAX_TASKS:,}, not {num_tasks}")
-        require(samples > 1 and test_samples > 0, "data.samples must be above 1, and data.test_samples above 0")
-        require(random_features is None or random_features > 0, "data.random_features must be above 0, or null")
         require_tasks("data.outliers", outliers if flipped else (), num_tasks)
         require(outliers or not flipped, "data.flipped needs a task in data.outliers")
         self.source, self.num_tasks, self.samples = source, num_tasks, samples
@@ -122,8 +120,9 @@ class ImageRegression(StoredTasks):
         features = x.flatten(1).double()
         features = features - features[: self.samples].mean(0)
         if self.random_features:
-            draw: Any = {"generator": generator(self.seed, "features"), "dtype": torch.float64}
-            features = (features @ torch.randn(self.random_features, width, **draw).T).relu()
+            rng = generator(self.seed, "features")
+            weights = torch.randn(self.random_features, width, generator=rng, dtype=torch.float64)
+            features = (features @ weights.T).relu()
         scale = features[: self.samples].square().mean().sqrt()
         require(scale > 0, "the first task's images are all the same")
         return features / scale

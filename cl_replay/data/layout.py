@@ -76,9 +76,9 @@ class Layout:
 
     def check(self, what: str, parts: list[Any]) -> list[str]:
         """Refuses samples that the model cannot take. Returns any warnings."""
-        shape, dtype = list(parts[0].shape[1:]), str(parts[0].dtype)
         if self.encoding:
             return []
+        shape, dtype = list(parts[0].shape[1:]), str(parts[0].dtype)
         require(
             (shape, dtype) == (self.shape, self.dtype),
             f"{what} has {dtype} samples of shape {shape}, "

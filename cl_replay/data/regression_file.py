@@ -15,7 +15,7 @@ from cl_replay.common.seeding import generator
 from cl_replay.data.readers.numpy_files import Npz
 from cl_replay.data.regression_stream import RegressionTasks
 from cl_replay.data.scales import Scale
-from cl_replay.data.setting_types import PathSetting
+from cl_replay.data.setting_types import PathSetting, Share
 from cl_replay.data.stream import fingerprint
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import listed, require
@@ -27,8 +27,7 @@ class StoredTasks(RegressionTasks):
     train: list[Samples]
     test: list[Samples]
 
-    def __init__(self, validation: float, seed: int | None) -> None:
-        require(0 <= validation < 1, f"data.validation must be from 0 to below 1, not {validation}")
+    def __init__(self, validation: Share, seed: int | None) -> None:
         super().__init__(seed)
         self.validation = validation
         self._warnings: list[str] = []
@@ -58,8 +57,8 @@ class StoredTasks(RegressionTasks):
         return statistics.fmean(float((y - mean).square().mean()) for _, y in self.test)
 
     def summary_text(self) -> str:
-        measured, split = sum(len(y) for _, y in self.test), self.evaluated_on
-        counts = f"{sum(self.sizes):,} training and {measured:,} {split} samples"
+        measured = sum(len(y) for _, y in self.test)
+        counts = f"{sum(self.sizes):,} training and {measured:,} {self.evaluated_on} samples"
         return f"{len(self.sizes)} regression tasks with {self.dim:,} features, {counts}. There is no intercept."
 
     def facts(self) -> dict[str, Any]:
@@ -80,7 +79,7 @@ class RegressionFile(StoredTasks):
         seed: For that share. By default the run's seed.
     """
 
-    def __init__(self, source: PathSetting, validation: float = 0.0, seed: int | None = None) -> None:
+    def __init__(self, source: PathSetting, validation: Share = 0.0, seed: int | None = None) -> None:
         super().__init__(validation, seed)
         self.source = source
 

@@ -48,8 +48,6 @@ class RegressionStream(RegressionTasks):
         seed: For the samples. By default the run's seed.
     """
 
-    read_in_training = ("seed",)
-
     def __init__(
         self,
         num_tasks: int = 5,
@@ -72,7 +70,7 @@ class RegressionStream(RegressionTasks):
         if self.problem.stored:
             during, earlier_uses = task, 0
         rng = generator(self.seed, "samples", task, during, earlier_uses)
-        values = torch.randn(self.sizes[task], self.problem.dim + 1, generator=rng, dtype=torch.float64)[positions]
+        values = torch.randn(self.sizes[task], self.dim + 1, generator=rng, dtype=torch.float64)[positions]
         x, noise = values[:, :-1], values[:, -1]
         return x, x @ self.truths[task] + self.problem.noise * noise
 

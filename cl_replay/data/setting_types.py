@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from torch.utils.data import Dataset
 
-from cl_replay.settings.type_checks import UNCHECKED
+from cl_replay.settings.type_checks import UNCHECKED, Range
+
+Share = Annotated[float, Range(at_least=0, below=1)]
 
 if TYPE_CHECKING:
     PathSetting = str | os.PathLike

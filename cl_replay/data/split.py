@@ -40,27 +40,22 @@ class Split:
     """How many tasks come before these, in an extension."""
 
     def __post_init__(self) -> None:
-        count = self.num_tasks or len(self._listed_counts)
-        sizes: list[Any] = self._listed_counts or [self.classes_per_task]
-        for size in (self.num_tasks, *sizes):
-            require(
-                size is None or size > 0, f"data.num_tasks and data.classes_per_task must be above 0, not {size}"
-            )
-        require(count <= MAX_TASKS, f"data.num_tasks may be at most {MAX_TASKS:,}, not {count}")
         if isinstance(self.classes_per_task, list | tuple) or self.tasks is not None:
+            counts = self._listed_counts
             require(self.kind == "split", f"all {self.kind} tasks have the same classes, so they cannot be listed")
             require(
-                0 < len(self._listed_counts) == count,
-                f"the classes of {len(self._listed_counts)} tasks are listed, and data.num_tasks is {count}: "
+                0 < len(counts) <= MAX_TASKS and all(counts),
+                f"data.tasks or data.classes_per_task must list 1 to {MAX_TASKS:,} tasks, each with a class",
+            )
+            require(
+                self.num_tasks in (None, len(counts)),
+                f"the classes of {len(counts)} tasks are listed, and data.num_tasks is {self.num_tasks}: "
                 "set it to null",
             )
         require(
             not (self.tasks and (self.classes_per_task or self.class_order)),
             "data.tasks names each task's classes: unset data.classes_per_task and data.class_order",
         )
-        require(0 <= self.validation < 1, f"data.validation is a share from 0 to below 1, not {self.validation}")
-        require(0 <= self.blurry < 1, f"data.blurry is a share from 0 to below 1, not {self.blurry}")
-        require(self.imbalance is None or self.imbalance >= 1, "data.imbalance is a factor of 1 or more")
 
     @property
     def by_classes(self) -> bool:

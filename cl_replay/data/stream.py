@@ -36,9 +36,8 @@ class Stream(Configurable, LightningDataModule, ABC):
         self.seed = resolve_seed(seed)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {
-            "trainer": None
-        }  # As a LightningModule does, since a running trainer cannot be copied.
+        # A running trainer cannot be copied, so it is left out, as a LightningModule does.
+        return vars(self) | {"trainer": None}
 
     def state_dict(self) -> dict[str, Any]:
         """What `fingerprint` leaves out. Lightning keeps it in checkpoints, and older ones lack it."""

@@ -43,11 +43,8 @@ class Summary:
     def describe(self, layout: Layout, train: list[Samples], test: list[Samples]) -> None:
         """Adds what the stream has made of the source. `train` and `test` have each task's samples."""
         scale = layout.training_scale()
-        self.shape, self.dtype, self.range = (
-            layout.shape,
-            layout.dtype.removeprefix("torch."),
-            [scale.low, scale.high],
-        )
+        self.shape, self.range = layout.shape, [scale.low, scale.high]
+        self.dtype = layout.dtype.removeprefix("torch.")
         self.used = {
             "tasks": len(train),
             "classes": len(set(chain(*layout.classes))),

@@ -4,11 +4,12 @@ import itertools
 import json
 import os
 from dataclasses import asdict, replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor
 
+from cl_replay.common.limits import MAX_TASKS
 from cl_replay.data import benchmarks, storage
 from cl_replay.data.layout import Layout
 from cl_replay.data.loading import kind_of, load_source
@@ -17,7 +18,7 @@ from cl_replay.data.preparation import Preparation
 from cl_replay.data.readers.reading import Reading
 from cl_replay.data.scales import Scale, Standardization
 from cl_replay.data.seen import Seen, sample_hashes
-from cl_replay.data.setting_types import SourceSetting, TransformSetting
+from cl_replay.data.setting_types import Share, SourceSetting, TransformSetting
 from cl_replay.data.source import Source
 from cl_replay.data.split import Split
 from cl_replay.data.store import Store
@@ -27,6 +28,7 @@ from cl_replay.data.transforms import SETTINGS, Transforms, transforms_of
 from cl_replay.errors import listed, require, require_tasks
 from cl_replay.settings.content import digest
 from cl_replay.settings.description import describe, from_settings, object_name
+from cl_replay.settings.type_checks import Range
 
 
 class TaskStream(Stream):
@@ -96,16 +98,16 @@ class TaskStream(Stream):
     def __init__(
         self,
         source: SourceSetting = "digits",
-        num_tasks: int | None = None,
+        num_tasks: Annotated[int | None, Range(above=0, at_most=MAX_TASKS)] = None,
         kind: Literal["split", "permuted", "rotated"] = "split",
-        classes_per_task: int | list[int] | None = None,
+        classes_per_task: Annotated[int | list[int] | None, Range(above=0)] = None,
         class_order: list[int | str] | None = None,
         scenario: Literal["task", "class", "domain"] | None = None,
         benchmark: Any = None,
         benchmark_args: dict[str, Any] | None = None,
-        validation: float = 0.0,
+        validation: Share = 0.0,
         augment: TransformSetting = False,
-        image_size: int | None = None,
+        image_size: Annotated[int | None, Range(above=0)] = None,
         pad_to: int | None = None,
         corruptions: dict[int, list[str] | str] | None = None,
         corrupt_test: bool = True,
@@ -117,7 +119,7 @@ class TaskStream(Stream):
         standardize: Literal["all", "first_task", "none"] | None = None,
         mean: float | list[float] | None = None,
         std: float | list[float] | None = None,
-        blurry: float = 0.0,
+        blurry: Share = 0.0,
         lazy: bool | None = None,
         test_transform: TransformSetting | None = None,
         label: str | None = None,
@@ -134,7 +136,7 @@ class TaskStream(Stream):
         separator: str | None = None,
         decimal: str | None = None,
         holdout: Literal["time", "none", "rows"] | None = None,
-        imbalance: float | None = None,
+        imbalance: Annotated[float | None, Range(at_least=1)] = None,
         tasks: list[list[int | str]] | None = None,
     ) -> None:
         given = dict(locals())

@@ -29,6 +29,3 @@ class VirtualRows(ABC):
         rows = self.row_numbers[index]
         chunks = self.batches(rows.flatten().split(storage.chunk_rows(self.shape)))
         return torch.cat(list(chunks)).reshape(rows.shape + self.shape[1:])
-
-    def element_size(self) -> int:
-        return self.dtype.itemsize

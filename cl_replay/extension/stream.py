@@ -160,7 +160,7 @@ class ExtendedStream(TaskStream):
         known, kept, reading = self.known, self.earlier, self.reading
         x = ImageFiles([], Decoder(known.shape, reading.test_transform)) if reading.lazy else kept.x[:0]
         self.store = Store(Samples(x, kept.y[:0]), [], [], [])
-        self.sizes, self.sample_bytes = [], x.element_size() * math.prod(known.shape)
+        self.sizes, self.sample_bytes = [], x.dtype.itemsize * math.prod(known.shape)
         self.fingerprint = self.source_fingerprint = ""
         self.layout = replace(known, outputs=[], classes=[], names=[], task_names=None)
         warning = "This run trained nothing, so results.json has the figures from before the removal."

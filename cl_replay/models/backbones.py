@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from torchvision.ops import Conv2dNormActivation
 from cl_replay.common.limits import MAX_PARAMETERS
 from cl_replay.errors import UsageError, require
 from cl_replay.settings.description import Configurable, import_object
+from cl_replay.settings.type_checks import Range
 
 
 class MissingWeights(UsageError):
@@ -60,8 +61,11 @@ class ResNet18(Backbone):
         width: The channels of the first block; there are 8 times as many features.
     """
 
-    def __init__(self, stem: Literal["3x3", "3x3-stride2", "7x7"] = "3x3", width: int = 64) -> None:
-        require(0 < width <= 1024, f"backbone.width runs from 1 to 1024, not {width}")
+    def __init__(
+        self,
+        stem: Literal["3x3", "3x3-stride2", "7x7"] = "3x3",
+        width: Annotated[int, Range(above=0, at_most=1024)] = 64,
+    ) -> None:
         self.stem = stem
         self.width = width
 
@@ -112,9 +116,11 @@ class ResNet7(Backbone):
         features: Those of the last convolution.
     """
 
-    def __init__(self, widths: tuple[int, int, int] = (32, 64, 256), features: int = 1024) -> None:
-        require(all(0 < width <= 4096 for width in widths), f"backbone.widths run from 1 to 4,096, not {widths}")
-        require(0 < features <= 16_384, f"backbone.features runs from 1 to 16,384, not {features}")
+    def __init__(
+        self,
+        widths: Annotated[tuple[int, int, int], Range(above=0, at_most=4096)] = (32, 64, 256),
+        features: Annotated[int, Range(above=0, at_most=16_384)] = 1024,
+    ) -> None:
         self.widths, self.features = widths, features
 
     def build(self, shape: Sequence[int]) -> nn.Module:
@@ -153,14 +159,11 @@ class MLP(Backbone):
     """
 
     def __init__(
-        self, hidden: Sequence[int] = (400, 400), dropout: float = 0.0, frequencies: int | None = None
+        self,
+        hidden: Annotated[Sequence[int], Range(above=0)] = (400, 400),
+        dropout: Annotated[float, Range(at_least=0, below=1)] = 0.0,
+        frequencies: Annotated[int | None, Range(above=0, at_most=256)] = None,
     ) -> None:
-        require(
-            frequencies is None or 0 < frequencies <= 256,
-            f"backbone.frequencies runs from 1 to 256, not {frequencies}",
-        )
-        require(all(width > 0 for width in hidden), f"backbone.hidden must be above 0, not {hidden}")
-        require(0 <= dropout < 1, f"backbone.dropout must be from 0 to below 1, not {dropout}")
         self.hidden = hidden
         self.dropout = dropout
         self.frequencies = frequencies

@@ -1,14 +1,13 @@
 """The output layer, whose groups of rows are the heads."""
 
-import math
 from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-from cl_replay.errors import require
 from cl_replay.settings.description import Configurable
+from cl_replay.settings.type_checks import Positive
 
 
 class OutputLayer(Configurable, ABC):
@@ -34,8 +33,7 @@ class Cosine(OutputLayer):
         learns_scale: Whether that is trained.
     """
 
-    def __init__(self, scale: float = 10.0, learns_scale: bool = True) -> None:
-        require(0 < scale < math.inf, f"head.scale must be a number above 0, not {scale}")
+    def __init__(self, scale: Positive = 10.0, learns_scale: bool = True) -> None:
         self.scale, self.learns_scale = scale, learns_scale
 
     def build(self, features: int, outputs: int) -> nn.Module:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated
 
 import torch
 from torch import nn
@@ -11,6 +12,7 @@ from cl_replay.errors import require
 from cl_replay.models.libraries import from_timm, from_torchvision, from_transformers, version_1
 from cl_replay.models.libraries.base import WRONG_SIZE, Blueprint, LibraryBackbone, failing_as, unused_parameters
 from cl_replay.models.preprocessing import Preprocess, measure
+from cl_replay.settings.type_checks import Range
 
 LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "transformers": from_transformers}
 
@@ -26,8 +28,9 @@ class Pretrained(LibraryBackbone):
     normalizes_itself = True
     blueprint_version = 2
 
-    def __init__(self, name: str = "timm/resnet18.a1_in1k", size: int | None = None) -> None:
-        require(size is None or 0 < size <= 2048, f"backbone.size runs from 1 to 2048, not {size}")
+    def __init__(
+        self, name: str = "timm/resnet18.a1_in1k", size: Annotated[int | None, Range(above=0, at_most=2048)] = None
+    ) -> None:
         self.name, self.size = name, size
 
     def load(self, shape: Sequence[int]) -> tuple[nn.Module, Blueprint]:

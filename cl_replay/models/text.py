@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,9 +17,10 @@ from cl_replay.models.libraries.base import (
     unused_parameters,
 )
 from cl_replay.models.libraries.from_transformers import describe_model, from_pretrained, rebuild_model
+from cl_replay.settings.type_checks import Range
 
 PADDING = -1
-"""Fills a row of tokens up. A tokenizer's own padding token could stand in a text."""
+"""Pads a row of tokens. The tokenizer's own padding token would not do, because a text could contain it."""
 MOST_TOKENS = 512
 """By default, since every row is stored at this length."""
 POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
@@ -43,10 +44,9 @@ class TextEncoder(LibraryBackbone):
     def __init__(
         self,
         name: str = "sentence-transformers/all-MiniLM-L6-v2",
-        max_tokens: int | None = None,
+        max_tokens: Annotated[int | None, Range(above=2)] = None,
         pooling: Literal["mean", "cls"] | None = None,
     ) -> None:
-        require(max_tokens is None or max_tokens > 2, f"backbone.max_tokens must be above 2, not {max_tokens}")
         self.name, self.max_tokens, self.pooling = name, max_tokens, pooling
 
     def tokenizer(self) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def test_a_corruption_changes_its_own_task_alone(npz):
 
 def test_rows_are_indexed_as_a_tensors_are(npz):
     x, whole = permuted(npz).train.x, torch.cat(by_hand(permuted(npz, num_tasks=1).train.x[:]))
-    assert (len(x), x.shape, x.dtype, x.element_size()) == (360, whole.shape, whole.dtype, 1)
+    assert (len(x), x.shape, x.dtype) == (360, whole.shape, whole.dtype)
     masks_and_tables = torch.arange(360) % 3 == 0, torch.tensor([[130], [250]])
     for index in (-1, slice(5, 300, 7), slice(0), slice(None), [200, 3], np.array([250, 1]), *masks_and_tables):
         assert torch.equal(x[index], whole[index])

@@ -58,14 +58,10 @@ def _joined(parts: list[dict[int, str]]) -> dict[int, str]:
 def _stated_names(dataset: Any, field: int | str) -> dict[int, str]:
     features, numbers = getattr(dataset, "features", None), getattr(dataset, "class_to_idx", None)
     names = getattr(features.get(field), "names", None) if isinstance(features, Mapping) else None
-    if not names and isinstance(numbers, Mapping) and _are_numbers(numbers.values()):
+    if not names and isinstance(numbers, Mapping) and all(isinstance(x, Integral) for x in numbers.values()):
         return map_reduce(numbers, numbers.__getitem__, str, "+".join)  # Several names may share a label.
     names = names or getattr(dataset, "classes", None)
     return dict(enumerate(map(str, names))) if isinstance(names, list | tuple | np.ndarray) else {}
-
-
-def _are_numbers(values: Any) -> bool:
-    return all(isinstance(x, Integral) for x in (values.tolist() if hasattr(values, "tolist") else values))
 
 
 def _length(sized: Any) -> int:

@@ -62,7 +62,6 @@ class Reading:
             require(self.splits.keys() - {"test"} == {"train"}, "data.splits must name train, and may name test")
             require(all_unique(self.splits.values()), "data.splits names the same for train and test")
         require(self.fields is None or len(self.fields) == 2, "data.fields names two: the input and the label")
-        require(self.image_size is None or self.image_size > 0, "data.image_size must be above 0")
         require(
             not (self.test_transform and self.image_size),
             "data.test_transform sets the size: unset data.image_size",
