@@ -1,4 +1,4 @@
-"""What a finished run keeps so that it can be extended: its buffer's samples, and where its test sets were."""
+"""The file `memory.pt`, which lets a finished run be extended without its training data."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,29 +22,37 @@ from cl_replay.settings.description import describe, from_settings
 
 FILE = "memory.pt"
 OF_EXTENSION = ("run", "remove", "remove_classes", "retire_classes")
+"""The settings that `ExtendedStream` adds to those of `TaskStream`."""
 FORMAT = 4
 
 
 @dataclass
 class StoredMemory:
+    """The samples in a finished run's buffer, and what is needed to find its test sets again."""
+
     run_fingerprint: str
     source_fingerprint: str
     sizes: list[int]
-    """Of the tasks' whole training sets."""
+    """The size of each task's whole training set."""
     positions: list[Tensor]
-    """Of each task's kept samples, in rising order."""
+    """For each task, the positions of the kept samples in its training set, in rising order."""
     x: Tensor
     y: Tensor
     increments: list[dict[str, Any]]
-    """For each source: its data `settings`, the name of its `test_split`, and a checksum of each task's `tests`."""
+    """An entry for the first run and for each extension that brought data.
+
+    Each holds the data `settings`, the name of the `test_split`, and under `tests` a checksum of each task's test
+    set.
+    """
     seen: Seen
     file_sizes: list[int] | None
-    """Of lazy images. Then `x` holds the bytes of their files, one after another."""
+    """With lazy images, the size of each kept file. `x` then holds the files' bytes, one after another."""
     ids: Tensor
     """A hash of each kept sample's id, or 0 where it has none."""
 
     @classmethod
     def of(cls, stream: TaskStream, kept: list[Tensor]) -> "StoredMemory":
+        """Collects a stream's buffered samples. `kept` lists their positions for each task."""
         earlier, first = getattr(stream, "earlier", None), stream.split.first_task
         if earlier and first == len(stream.sizes):
             return replace(earlier, run_fingerprint=stream.fingerprint)
@@ -78,7 +86,7 @@ class StoredMemory:
         )
 
     def keep(self, stays: Tensor) -> None:
-        """Drops the other samples."""
+        """Drops the samples for which the mask `stays` is false."""
         by_task = zip(self.positions, stays.split(list(map(len, self.positions))), strict=True)
         self.positions = [positions[chosen] for positions, chosen in by_task]
         self.y, self.ids = self.y[stays], self.ids[stays]
@@ -88,7 +96,10 @@ class StoredMemory:
         self.x = self.x[stays]
 
     def inputs(self, like: Any) -> Any:
-        """The kept samples, with the decoder of `like` if they are lazy images, or else with as many inputs."""
+        """Returns the kept samples in the form of `like`, which holds an extension's new samples.
+
+        Lazy images get the decoder of `like`. A table's rows get zeros for the inputs that were added since.
+        """
         if self.file_sizes is None:
             return grown(self.x, [len(self.x), *like.shape[1:]])
         files = self.x.split(self.file_sizes) if self.file_sizes else ()
@@ -106,7 +117,10 @@ class StoredMemory:
 
 
 def is_trained(saved: run_state.RunState, x: Any) -> Tensor:
-    """Whether the run has trained on each of these samples, as far as the file beside its checkpoint tells."""
+    """Returns whether the run has trained on each of the samples `x`.
+
+    The answer comes from the `memory.pt` beside the checkpoint. Without that file, it is false for every sample.
+    """
     path, seen = saved.folder / FILE, Seen()
     if path.exists() and (kept := StoredMemory.read(path)).run_fingerprint == saved.fingerprint:
         seen = kept.seen

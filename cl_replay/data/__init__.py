@@ -1,4 +1,4 @@
-"""Streams of tasks."""
+"""Lightning data modules that turn a data set into a sequence of tasks."""
 
 from cl_replay.data.image_regression import ImageRegression
 from cl_replay.data.regression_file import RegressionFile

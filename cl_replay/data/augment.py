@@ -12,12 +12,13 @@ from cl_replay.errors import require
 
 
 def crop_and_flip(x: Tensor, rng: torch.Generator) -> Tensor:
-    """Pad with zeros by an eighth of the shorter side, crop each image at random, and mirror half of them."""
+    """Pads each image with zeros by an eighth of its shorter side, crops it at random, and may mirror it."""
     size = x.shape[2:]
     return apply_batched([v2.RandomCrop(size, max(1, min(size) // 8)), v2.RandomHorizontalFlip()], x, rng)
 
 
 def pad(x: Tensor, side: int | None) -> Tensor:
+    """Centres each image on a square of zeros with this `side`. With None, the images stay as they are."""
     if side is None:
         return x
     require(x.ndim == 4 and max(x.shape[2:]) <= side, f"data.pad_to {side} cannot hold shape {tuple(x.shape[1:])}")

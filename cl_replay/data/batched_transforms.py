@@ -1,6 +1,7 @@
-"""The usual torchvision transforms for a whole batch on its device, with a draw for each image.
+"""The usual torchvision transforms, applied to a whole batch on its device. Each image gets its own random draw.
 
-Every draw is made on the CPU, so no step waits for the device, and all devices see the same draws.
+All random numbers are drawn on the CPU. That way no step waits for the device, and every device sees the same
+draws.
 """
 
 import math
@@ -17,12 +18,13 @@ from cl_replay.common.devices import send
 from cl_replay.data.transform_settings import is_torchvisions
 
 Boxes = tuple[Tensor, Tensor, Tensor, Tensor]
-"""For each image: the top, left, height and width."""
+"""The top, the left, the height and the width of a box in each image."""
 ATTEMPTS = 10
-"""So often torchvision draws a box before it gives up on one that fits."""
+"""How many boxes torchvision draws before it gives up on finding one that fits in the image."""
 
 
 def can_batch(step: Any) -> bool:
+    """Returns whether this module can apply the transform, with all of its arguments, to a whole batch."""
     if not is_torchvisions(step):
         return False
     match type(step).__name__:
@@ -48,7 +50,10 @@ def apply_batched(steps: Sequence[Any], x: Tensor, rng: Generator) -> Tensor:
 
 
 def resized_crop(x: Tensor, boxes: Boxes, size: Sequence[int]) -> Tensor:
-    """Bilinear with antialiasing, which is one matrix for each image's rows and one for its columns."""
+    """Crops each image to its box and resizes it, with bilinear interpolation and antialiasing.
+
+    That resizing is linear, so it takes one matrix product for an image's rows and one for its columns.
+    """
     real = x if x.dtype == torch.float64 else x.float()
 
     def weights(start: Tensor, length: Tensor, before: int, after: int) -> Tensor:
@@ -75,7 +80,7 @@ def erase(x: Tensor, boxes: Boxes, value: Any) -> Tensor:
 
 
 def adjust(name: str, x: Tensor, factors: Tensor) -> Tensor:
-    """torchvision's `adjust_NAME`, with a factor for each image."""
+    """Does what torchvision's `adjust_<name>` does, with a separate factor for each image."""
     if x.shape[1] == 1 and name in ("saturation", "hue"):
         return x
     factors, is_float = send(factors, x.device).view(-1, 1, 1, 1), x.is_floating_point()
@@ -99,7 +104,7 @@ def _turn_hue(x: Tensor, turns: Tensor) -> Tensor:
 
 
 def crop_boxes(step: Any, shape: Sequence[int], rng: Generator) -> Boxes:
-    """Draws as `RandomResizedCrop` does, for a batch of this shape."""
+    """Draws a box for each image of a batch of this shape, as `RandomResizedCrop` would."""
     count, _, height, width = shape
     across, down = _sides(step, count, height * width, rng)
     found, down, across = _first((across > 0) & (across <= width) & (down > 0) & (down <= height), down, across)
@@ -110,7 +115,7 @@ def crop_boxes(step: Any, shape: Sequence[int], rng: Generator) -> Boxes:
 
 
 def erased_boxes(step: Any, shape: Sequence[int], rng: Generator) -> Boxes:
-    """Draws as `RandomErasing` does. A box that never fitted is empty."""
+    """Draws a box for each image, as `RandomErasing` would. If no attempt fits, the box is empty."""
     count, _, height, width = shape
     down, across = _sides(step, count, height * width, rng)
     found, down, across = _first((down < height) & (across < width), down, across)
@@ -125,6 +130,7 @@ def _sides(step: Any, count: int, area: int, rng: Generator) -> tuple[Tensor, Te
 
 
 def _first(fits: Tensor, *attempts: Tensor) -> list[Tensor]:
+    """Returns, for each image, whether any attempt fits, and the values of the first that does."""
     first = fits.byte().argmax(1, keepdim=True)
     return [each.gather(1, first)[:, 0] for each in (fits, *attempts)]
 
@@ -180,4 +186,5 @@ FORMS: dict[str, Callable[..., Tensor]] = {
     "RandomGrayscale": lambda step, x, rng: functional.rgb_to_grayscale(x).expand_as(x),
     "RandomErasing": _random_erasing,
 }
-"""What each transform does to a batch. One with a probability `p` gets only the images that it has drawn."""
+"""The batched form of each transform. One with a probability `p` is given only the images that were drawn for it.
+"""

@@ -14,6 +14,7 @@ from cl_replay.settings.description import import_object
 
 
 def import_avalanche() -> Any:
+    """Imports and returns Avalanche, without its warnings and even if the home folder is read-only."""
     with warnings.catch_warnings(action="ignore"), _writable_home():  # It warns of solvers that we never call.
         import avalanche
     return avalanche
@@ -34,7 +35,10 @@ def _writable_home() -> Iterator[None]:
 
 
 def built(benchmark: Any, arguments: dict[str, Any]) -> Any:
-    """Calls a benchmark's function. Its downloads go to our data folder, unless Avalanche has one already."""
+    """Returns the benchmark. If `benchmark` is the import path of a function, that is called with `arguments`.
+
+    Downloads go to our data folder, unless Avalanche's own data folder exists already.
+    """
     if not isinstance(benchmark, str):
         return benchmark
     config = import_avalanche().benchmarks.datasets.dataset_utils.AVALANCHE_CONFIG

@@ -1,4 +1,4 @@
-"""Corruptions that make a task less like the others. An image's outcome depends on it and the seed alone."""
+"""Corruptions, which make one task less like the others. The result depends only on the image and the seed."""
 
 import itertools
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ IMAGECORRUPTIONS = (
     *("snow", "frost", "fog", "spatter", "brightness", "contrast", "saturate"),
     *("elastic_transform", "pixelate", "jpeg_compression"),
 )
-# Default and greatest strength: degrees either way, share of pixels, share of labels.
+# The default and the greatest strength of our own corruptions: in degrees, as a share of pixels, and of labels.
 OWN = {"rotation": (180.0, 180.0), "color_swap": (0.5, 1.0), "label_noise": (0.2, 1.0)}
 DEFAULT_SEVERITY = 3
 SMALLEST_SIDE = 32
@@ -35,7 +35,7 @@ class Corruption:
 
     @classmethod
     def parse(cls, text: str, field: str = "corruption") -> "Corruption":
-        """From `name` or `name:strength`."""
+        """Reads `name` or `name:strength`. `field` is the setting to name in an error."""
         name, _, given = (part.strip() for part in text.lower().replace("colour", "color").partition(":"))
         require_choice(field, name, [*IMAGECORRUPTIONS, *OWN])
         default, most = OWN.get(name, (DEFAULT_SEVERITY, 5))
@@ -51,6 +51,7 @@ class Corruption:
 
 
 def corrupt(samples: Samples, chain: Sequence[Corruption], seed: int, num_classes: int) -> Samples:
+    """Applies the corruptions of `chain` to each sample, in order."""
     if not chain or not len(samples.y):
         return samples
     y = samples.y.clone()

@@ -1,4 +1,4 @@
-"""Image files into tensors when they are asked for, in worker processes."""
+"""Decodes lazy images in worker processes, at the moment when they are needed."""
 
 import copy
 import io
@@ -27,12 +27,12 @@ MOST_WORKERS = 8
 
 
 class Picture(NamedTuple):
-    """A file as it was when the data was read."""
+    """An image file, with a digest of the content that it had when the data was read."""
 
     path: str
     digest: bytes
     content: bytes | None = None
-    """Of a picture that a finished run has kept, whose file may be gone."""
+    """The file's bytes, if the picture comes from a finished run's memory. The file itself may be gone."""
 
     @classmethod
     def at(cls, path: Path) -> "Picture":
@@ -59,11 +59,17 @@ class Picture(NamedTuple):
 
 
 Request = list[tuple[Picture, int | None]]
-"""Pictures, each with the seed of its augmentation, or with None to get it as it is tested."""
+"""A batch of pictures to decode. Each has the seed of its augmentation, or None for the test transform."""
 
 
 class Decoder(Dataset):
-    """With no `test_transform`, a picture is tested scaled and cropped to `shape`."""
+    """Turns image files into uint8 tensors, through the workers of a `DataLoader`.
+
+    Args:
+        shape: The shape of one sample.
+        test_transform: What to apply to a picture that is not augmented. With None, it is scaled and cropped to
+            `shape`.
+    """
 
     def __init__(self, shape: Sequence[int], test_transform: Transforms | None) -> None:
         self.shape, self.test_transform = list(shape), test_transform
@@ -73,7 +79,7 @@ class Decoder(Dataset):
 
     def set_augment(self, augment: Transforms | None) -> None:
         self.augment = augment
-        self.stop_workers()  # They hold the one before.
+        self.stop_workers()  # They still hold the earlier augmentation.
 
     def stop_workers(self) -> None:
         self._idle = []
@@ -87,10 +93,10 @@ class Decoder(Dataset):
         return torch.from_numpy(np.array(np.atleast_3d(pixels))).permute(2, 0, 1)
 
     def batches(self, requests: Sequence[Request]) -> Iterator[Tensor]:
-        """Gives one batch for each request. The workers run ahead of the caller."""
+        """Yields one batch for each request. The workers decode ahead of the caller."""
         if not requests:
             return
-        # Few requests are cut up, so that all workers have a share.
+        # If there are fewer requests than workers, each is cut into pieces so that no worker is idle.
         shares = math.ceil(max(1, self._workers) / len(requests))
         pieces = [list(chunked(request, math.ceil(len(request) / shares) or 1)) for request in requests]
         # A step may ask for replayed pictures in the middle of an epoch, and then gets a second loader.
@@ -107,7 +113,7 @@ class Decoder(Dataset):
             yield torch.cat(found) if found else torch.empty(0, *self.shape, dtype=torch.uint8)
 
     def __getitem__(self, request: Request) -> Tensor | str:
-        """A fault comes back as its message, since the loader would put a traceback into an exception."""
+        """Decodes one batch. An error is returned as text, because a loader would add a traceback to it."""
         threads = torch.get_num_threads()
         try:
             torch.set_num_threads(1)  # As in a worker, so that sums are rounded alike.
@@ -141,7 +147,7 @@ class Decoder(Dataset):
 
 
 def worker_count() -> int:
-    """CL_REPLAY_WORKERS, or this process's share of the cores."""
+    """Returns CL_REPLAY_WORKERS if it is set, and otherwise this process's share of the cores."""
     share = min(MOST_WORKERS, suggested_max_num_workers(storage.processes()) + 1)
     may_have_children = not multiprocessing.current_process().daemon
     return storage.from_environment("CL_REPLAY_WORKERS", share if may_have_children else 0)

@@ -1,4 +1,4 @@
-"""Which rows are held out. No other code decides what is trained on and what is measured."""
+"""Decides which rows are held out. No other code decides what is trained on and what is measured."""
 
 from dataclasses import replace
 
@@ -13,15 +13,22 @@ from cl_replay.errors import require
 
 TEST_SHARE = 0.2
 COMMON = 0.02
-"""Equal rows that make up more than this share of the data are taken for a common case, and not for copies."""
+"""Equal rows that make up more than this share of the data count as a common case, and not as copies."""
 FEWEST_TIMES = 10
-"""A period with fewer distinct times is cut into blocks by the order of its rows."""
+"""A period with fewer distinct times than this is cut into blocks by the order of its rows."""
 
 
 class Holdout:
-    """Rows that belong together go to the same side: those of one owner, and copies of one row.
+    """Puts each row on one *side* of the split: among the training rows, or among the held-out rows.
 
-    One of them is the *leader*, whose side the others take. `kind` is the setting `data.holdout`.
+    Rows with the same id form a group, and so do copies of one row. One row of each group is its *leader*. Sides
+    are chosen for the leaders, and every other row follows its leader.
+
+    Args:
+        source: The rows.
+        kind: The setting `data.holdout`.
+        seed: Chooses the validation rows. The test rows do not depend on it.
+        first_task: In an extension, how many tasks come before these.
     """
 
     def __init__(self, source: Source, kind: str | None, seed: int, first_task: int) -> None:
@@ -35,10 +42,14 @@ class Holdout:
         _, self.groups, sizes = keys.unique(return_inverse=True, return_counts=True)
         is_common = ~self.has_id & (sizes[self.groups] > max(1, COMMON * len(keys)))
         self.is_free = is_common | (kind == "rows")
-        """Whether a row takes its side by itself, whatever its group and the earlier runs did."""
+        """Whether a row gets its side by itself, regardless of its group and of earlier runs."""
 
     def apply(self, tasks: list[Task], validation: float, earlier_sides: Tensor | int) -> list[Task]:
-        """Each task with its held-out rows as `test`. With `validation`, the test rows are not used at all."""
+        """Returns the tasks, with their held-out rows moved from `train` to `test`.
+
+        With a `validation` share, `test` holds the validation rows, and the real test rows are not used at all.
+        `earlier_sides` says which side each row had in the runs that this one extends.
+        """
         is_held = self.source.is_test
         # A stated test set stays as it was published, even if it has copies of training samples.
         is_fixed = bool(is_held.any()) and not validation
@@ -58,8 +69,8 @@ class Holdout:
         if count := (settled != is_held).sum():
             fate = "are left out" if is_fixed else "stay in the set that they were in"
             self.source.summary.warnings.append(
-                f"{count:,} rows would change between the training and the test set, "
-                f"where they or their data.id were before. They {fate}."
+                f"{count:,} rows would move between the training and the test set, since they or their data.id "
+                f"were on the other side before. They {fate}."
             )
             if is_fixed:
                 tasks = [task.among(settled == is_held) for task in tasks]
@@ -67,24 +78,27 @@ class Holdout:
         self._note_copies(tasks)
         if self.kind == "none" and not validation:
             for task in tasks:
-                # A row that equals one that was trained on is no news.
+                # A row that equals one that was trained on says nothing about the next period.
                 task.next = task.among((earlier != TRAINED) | self.has_id).train
         return tasks
 
     def _leaders(self, tasks: list[Task], is_alone: Tensor) -> Tensor:
-        """For each row, a row of its group from the group's first task. No seed changes which."""
+        """Returns each row's leader, which is a row of its group from the first task that has the group.
+
+        The choice does not depend on the run's seed. A row for which `is_alone` is true leads itself.
+        """
         count, rank = len(self.rows), torch.full_like(self.rows, len(tasks))
         for number, task in reversed(list(enumerate(tasks))):
             rank[task.train] = number
         rank += self.source.is_test * (len(tasks) + 1)
-        # By chance within that task, since the first rows of all owners may be from one day.
+        # Within that task the leader is drawn at random, since every owner's first row may be from the same day.
         order = torch.randperm(count, generator=generator(0, "leaders"))
         places = rank[order] * count + self.rows
         first = self.rows.scatter_reduce(0, self.groups[order], places, "amin", include_self=False)
         return self.rows.where(is_alone, order[first[self.groups] % count])
 
     def _test_rows(self, tasks: list[Task], leaders: Tensor) -> Tensor:
-        """Whether each row is for testing, in a source that has no test split. The summary gains that split."""
+        """Chooses the test rows of a source that has no test split, as a mask, and records them in the summary."""
         name, is_held, summary = "none", self.source.is_test, self.source.summary
         if self.kind != "none":
             name = "blocks of time" if self.by_time else "every fifth sample of each class"
@@ -100,7 +114,7 @@ class Holdout:
         return is_held
 
     def _choose(self, tasks: list[Task], leaders: Tensor, validation: float) -> Tensor:
-        """Whether each row is for validation, or with a share of 0, for testing."""
+        """Returns a mask of the validation rows, or of the test rows if the `validation` share is 0."""
         is_held, is_leader = torch.zeros_like(self.has_id), leaders == self.rows
         times = self.rows if self.source.times is None else self.source.times
         for number, task in enumerate(tasks, self.first_task):
@@ -113,6 +127,7 @@ class Holdout:
         return is_held[leaders]
 
     def _note_copies(self, tasks: list[Task]) -> None:
+        """Adds a note if some test rows belong to a group that is also trained on."""
         is_trained = torch.zeros_like(self.has_id)
         is_trained[self.groups[torch.cat([task.train for task in tasks])]] = True
         test = self.groups[torch.cat([task.test for task in tasks])]
@@ -122,13 +137,16 @@ class Holdout:
 
 
 def _at_random(rows: Tensor, share: float, rng: torch.Generator) -> Tensor:
-    """At least one, and never all."""
+    """Chooses this share of the rows. It takes at least one if there are two, and never takes all."""
     count = min(max(1, round(share * len(rows))), len(rows) - 1)
     return rows[torch.randperm(len(rows), generator=rng)[:count]]
 
 
 def _in_blocks(times: Tensor, share: float) -> Tensor:
-    """Whether each row is in the middle of the period's first or second half. Rows of one time stay together."""
+    """Marks the rows in the middle of a period's first half and of its second half.
+
+    Together the two blocks have about this `share` of the rows. Rows with the same time stay together.
+    """
     if len(times.unique()) < FEWEST_TIMES:
         times = times.argsort(stable=True).argsort()
     progress = torch.searchsorted(times.sort().values, times) / len(times)

@@ -1,4 +1,4 @@
-"""The linear setting on real images."""
+"""Linear regression tasks that are made from real images."""
 
 import os
 from typing import Annotated, Any
@@ -25,19 +25,32 @@ MAX_VALUES = 2**29
 
 
 class ImageRegression(StoredTasks):
-    """Every task has images of all classes, and the same half of the classes have the target +1, the others -1.
+    """A stream of regression tasks for a `Regressor`, made from a data set of labelled images.
+
+    Every task has images of all classes. Half of the classes have the target +1, and the others have -1. In the
+    `outliers` tasks, some classes have the opposite target, which makes those tasks unlike the rest.
 
     Args:
-        source: Images with classes, as for a TaskStream.
-        num_tasks: How many tasks there are. No two have a training image in common.
-        samples: The training images of each task.
-        random_features: The number of random ReLU features. With null, the pixels or the backbone's features.
+        source: The images and their classes, in any form that `TaskStream` takes as its `source`.
+        num_tasks: The number of tasks. No two tasks share a training image.
+        samples: The number of training images in each task.
+        random_features: The number of random ReLU features to compute from each image. With None, the pixels or the
+            backbone's features are used as they are.
         backbone: A frozen network whose features take the place of the pixels.
         outliers: The tasks in which some classes have the opposite target.
-        flipped: How many classes those are.
-        test_samples: The most images to measure on. All tasks have the same ones.
-        validation: Measure on this share of the training images, in place of the test images.
-        seed: For the images, the targets and the random features. By default the run's seed.
+        flipped: How many classes have the opposite target in those tasks.
+        test_samples: The greatest number of images to measure on. All tasks are measured on the same images.
+        validation: The share of the training images to hold out and measure on, in place of the test images.
+        seed: Chooses the images, the targets and the random features. By default it is the run's seed.
+
+    Example:
+        ```python
+        from cl_replay.data import ImageRegression
+
+        stream = ImageRegression("digits", num_tasks=3, samples=50, outliers=(1,), flipped=4)
+        stream.setup()
+        print(stream.sizes)  # [50, 50, 50]
+        ```
     """
 
     def __init__(
@@ -69,7 +82,7 @@ class ImageRegression(StoredTasks):
         return load_source(Reading(os.fspath(self.source) if isinstance(self.source, os.PathLike) else self.source))
 
     def _identify(self, source: Source | None = None) -> None:
-        """A named source is always the same, and need not be downloaded to know that."""
+        """Computes the source's checksums. A built-in data set never changes, so it is not downloaded for this."""
         form = self._content = ""
         if not known_name(str(self.source)):
             source = source or self._read()
@@ -98,7 +111,7 @@ class ImageRegression(StoredTasks):
         return train, test
 
     def _images(self, source: Source, count: int) -> Samples:
-        """`count` to train on, then those to measure on."""
+        """Returns `count` images to train on, followed by the images to measure on."""
         train, test = source.halves()
         order = self._shuffled(len(train.y), "samples")
         free = len(order) - round(self.validation * len(order))
@@ -109,7 +122,10 @@ class ImageRegression(StoredTasks):
 
     @torch.no_grad()
     def _features(self, x: Tensor) -> Tensor:
-        """The first task alone gives the inputs' centre, and the scale: a mean square of 1, as in the theory."""
+        """Returns the images' features, centred and scaled by the first task alone.
+
+        The scale gives the first task's features a mean square of 1, as the theory assumes.
+        """
         if self.backbone is not None:
             require(x.dtype == torch.uint8, f"data.backbone needs images of bytes, not of {x.dtype}")
             network = self.backbone.build(x.shape[1:]).eval()

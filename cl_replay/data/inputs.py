@@ -1,4 +1,4 @@
-"""Samples from outside a run's own data, read as its model takes them."""
+"""Reads a file that is not the run's own data, such as `--input`, into samples that a trained model takes."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +20,7 @@ from cl_replay.data.transforms import transforms_of
 from cl_replay.errors import listed, require
 
 OF_ANY_FILE = ("id", "text", "image", "categories", "separator", "decimal", "lazy")
-"""The settings of a run's data that hold for other files too."""
+"""The data settings of a run that also apply when its model reads another file."""
 
 
 @dataclass
@@ -28,12 +28,15 @@ class Inputs:
     x: Any
     warnings: list[str]
     shown: dict[str, Any] = field(default_factory=dict)
-    """The columns that tell a user which sample is which."""
+    """The columns that tell a user which sample is which, such as a row number or a file name."""
     labels: list[str] = field(default_factory=list)
 
 
 def read_inputs(layout: Layout, settings: dict[str, Any], path: Path, is_labelled: bool = False) -> Inputs:
-    """Of a source with a test split, only that split is read."""
+    """Reads `path` for the model that has this `layout` and these data `settings`.
+
+    If the file or folder has a test split, only that split is returned.
+    """
     require(path.exists(), f"there is no file or folder at {path}")
     inherited: dict[str, Any] = {name: settings.get(name) for name in OF_ANY_FILE}
     reading = Reading(
@@ -46,7 +49,8 @@ def read_inputs(layout: Layout, settings: dict[str, Any], path: Path, is_labelle
     )
     if is_labelled or layout.encoding or is_table(path):
         require(
-            reading.label or not (is_labelled and is_table(path)), "say which column holds the classes: data.label"
+            reading.label or not (is_labelled and is_table(path)),
+            "say which column holds the classes: set data.label",
         )
         found = _from_source(reading)
     elif path.is_dir() or is_image(path):

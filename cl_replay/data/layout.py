@@ -1,4 +1,4 @@
-"""What a network must know of a stream. It travels in checkpoints, so that they load without the data."""
+"""What a network must know about its data. Checkpoints hold it, so that they load without the data."""
 
 from dataclasses import dataclass
 from itertools import chain
@@ -13,7 +13,11 @@ TOKENS = "NT"
 
 @dataclass
 class Layout:
-    """`outputs[t][j]` is the network output that stands for `classes[t][j]`, named `names[t][j]`."""
+    """The form of a stream's samples, and how its classes map to the network's outputs.
+
+    The class `classes[t][j]` of task `t` has the name `names[t][j]`, and is predicted by the output
+    `outputs[t][j]`.
+    """
 
     shape: list[int]
     dtype: str
@@ -24,25 +28,25 @@ class Layout:
     mean: list[float]
     std: list[float]
     heads: list[int] | None = None
-    """Each task's head, where several tasks share one in the task scenario."""
+    """Each task's head. It is set only if some tasks share a head in the task scenario."""
     from_benchmark: bool = False
-    """If so, a user's own model has the output `c` for the class `c`."""
+    """Whether the data is an Avalanche benchmark. A user's own model then predicts the class `c` by output `c`."""
     is_blurry: bool = False
     axes: str | None = None
-    """Those of the source's arrays."""
+    """The axes of the source's arrays, such as `NHWC`."""
     scale: dict[str, Any] | None = None
     """The fields of the training set's `Scale`."""
     unpadded_shape: list[int] | None = None
-    """Of a sample before `pad_to`."""
+    """The shape of a sample before `pad_to` was applied."""
     test_transform: list[dict[str, Any]] | None = None
-    """What makes a sample of a full-size picture."""
+    """The description of the transforms that turn a full-size picture into a sample."""
     encoding: dict[str, Any] | None = None
-    """What makes a sample of a table's row."""
+    """How a table's row or text is turned into a sample."""
     task_names: list[str | None] | None = None
     retired: list[int] | None = None
-    """The outputs that are never chosen again."""
+    """The outputs of the classes that are never predicted again."""
     compresses: bool = False
-    """Whether the network draws in the features that lie far outside the first task's range."""
+    """Whether the network shrinks the features that lie far outside the first task's range."""
 
     @property
     def is_text(self) -> bool:
@@ -50,7 +54,7 @@ class Layout:
 
     @property
     def widths(self) -> list[int] | None:
-        """How many inputs a table had at each task."""
+        """For a table, the number of inputs at each task."""
         return (self.encoding or {}).get("widths")
 
     @property
@@ -59,7 +63,7 @@ class Layout:
 
     @property
     def shares_outputs(self) -> bool:
-        """Whether a model can answer a task's rows before it is trained on them."""
+        """Whether tasks have outputs in common, so that a model can answer a task before training on it."""
         return self.scenario != "task" and len(set(chain(*self.outputs))) < len(self.named_outputs)
 
     @property
@@ -68,14 +72,14 @@ class Layout:
 
     @property
     def named_outputs(self) -> list[tuple[str, int]]:
-        """Of all tasks, in their order."""
+        """The name and the output of every class of every task, in the order of the tasks."""
         return list(zip(chain(*self.names), chain(*self.outputs), strict=True))
 
     def training_scale(self) -> Scale:
         return Scale(**self.scale) if self.scale else Scale(self.mean, self.std)
 
     def check(self, what: str, parts: list[Any]) -> list[str]:
-        """Refuses samples that the model cannot take. Returns any warnings."""
+        """Refuses samples that the model cannot take, and returns any warnings. `what` names them in messages."""
         if self.encoding:
             return []
         shape, dtype = list(parts[0].shape[1:]), str(parts[0].dtype)
@@ -88,7 +92,7 @@ class Layout:
         return self.training_scale().check(what, parts) if has_scale else []
 
     def brightest_pixel(self) -> float:
-        """For a backbone that takes pixels from 0 to 1."""
+        """Returns the value of white, 255 or 1, for a backbone that takes pixels from 0 to 1."""
         if self.dtype == "torch.uint8":
             return 255.0
         scale = self.training_scale()

@@ -1,4 +1,4 @@
-"""Choosing the reader for a source."""
+"""Chooses the reader for a source, and runs it."""
 
 import importlib.util
 import os
@@ -50,7 +50,7 @@ KINDS: dict[str, tuple[Callable[[Reading, Summary], Source], tuple[str, ...]]] =
 
 
 def kind_of(reading: Reading) -> str:
-    """A key of `KINDS`. It reads nothing, and refuses any setting that would have no effect."""
+    """Returns the source's key in `KINDS`, without reading it. Refuses any setting that would have no effect."""
     kind = _kind(reading)
     given = [each.name for each in fields(reading) if each.repr and getattr(reading, each.name) != each.default]
     # A trained model's settings come along even where the new data is of another kind.
@@ -65,6 +65,7 @@ def kind_of(reading: Reading) -> str:
 
 
 def load_source(reading: Reading) -> Source:
+    """Reads the source. Refuses one that has a single class, or test classes that it has no training rows of."""
     read, _ = KINDS[kind_of(reading)]
     source = read(reading, Summary(axes=reading.axes and reading.axes.upper()))
     if not reading.like and reading.benchmark is None:

@@ -1,4 +1,4 @@
-"""Which of the network's outputs stands for each class of each task."""
+"""Assigns one of the network's outputs to each class of each task."""
 
 from itertools import chain
 
@@ -12,7 +12,7 @@ from cl_replay.errors import listed, require
 
 
 def shared_heads(tasks: list[Task], scenario: str) -> list[int] | None:
-    """Each task's head, if some share one and others do not."""
+    """Returns each task's head if a benchmark gives several tasks the same task label, and otherwise None."""
     numbers: dict[int | None, int] = {}
     heads = [numbers.setdefault(task.head, len(numbers)) for task in tasks]
     require(
@@ -24,6 +24,7 @@ def shared_heads(tasks: list[Task], scenario: str) -> list[int] | None:
 
 
 def first_outputs(source: Source, tasks: list[Task], scenario: str) -> list[list[int]]:
+    """Returns the output of each class of each task, for a run that extends no other."""
     heads = shared_heads(tasks, scenario) or range(len(tasks))
     require(
         scenario != "class" or not source.reuses_labels,
@@ -34,7 +35,8 @@ def first_outputs(source: Source, tasks: list[Task], scenario: str) -> list[list
         choices.setdefault(0 if scenario == "class" else head, set()).update(task.classes)
     require(
         min(map(len, choices.values())) > 1,
-        f"a task with one class is always right in the {scenario} scenario: give it more, or lower data.num_tasks",
+        f"a task with one class is always right in the {scenario} scenario: "
+        "give each task more classes, or lower data.num_tasks",
     )
     first, *others = tasks
     has_own_classes = set(first.classes).isdisjoint(chain(*(task.classes for task in others)))
@@ -52,7 +54,7 @@ def first_outputs(source: Source, tasks: list[Task], scenario: str) -> list[list
 
 
 def further_outputs(known: Layout, source: Source, tasks: list[Task]) -> list[list[int]]:
-    """For an extension, whose classes are matched by name."""
+    """Returns the outputs for an extension's tasks. Their classes are matched to the `known` ones by name."""
     by_name, count, rows = dict(known.named_outputs), known.output_count, []
     named = [[source.names[label] for label in task.classes] for task in tasks]
     every = set(chain(*named))
@@ -88,6 +90,7 @@ def further_outputs(known: Layout, source: Source, tasks: list[Task]) -> list[li
 
 
 def require_matchable(names: set[str], known: set[str]) -> None:
+    """Refuses data whose classes are only numbers when the model's have names, and the other way round."""
     unnamed, were_unnamed = (all(name.lstrip("-").isdecimal() for name in each) for each in (names, known))
     require(
         unnamed == were_unnamed or names & known,

@@ -9,7 +9,10 @@ from cl_replay.data.virtual_rows import VirtualRows
 
 
 class PermutedRows(VirtualRows):
-    """All of `samples` with their pixels in the first of `orders`, then all in the second, and so on."""
+    """Stands in for the samples of several permuted tasks, without a copy for each task.
+
+    Its rows are all of `samples` with their pixels in the first of `orders`, then all in the second, and so on.
+    """
 
     def __init__(self, samples: Tensor, orders: Tensor) -> None:
         super().__init__([len(orders) * len(samples), *samples.shape[1:]], samples.dtype, samples.device)

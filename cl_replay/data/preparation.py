@@ -20,7 +20,7 @@ from cl_replay.errors import require
 
 @dataclass(frozen=True)
 class Preparation:
-    """The settings of `TaskStream` with these names."""
+    """Applies these settings of `TaskStream`, which have the same names there."""
 
     pad_to: int | None
     kind: str
@@ -38,6 +38,7 @@ class Preparation:
 
     @cached_property
     def chains(self) -> dict[int, list[Corruption]]:
+        """The corruptions of each task that has any."""
         return {
             int(task): [
                 Corruption.parse(text, f"data.corruptions.{task}")
@@ -48,17 +49,17 @@ class Preparation:
 
     @property
     def variations(self) -> int:
-        """How many tasks are made of each task of the split."""
+        """How many tasks are made from each task of the split. Only a permuted or rotated stream has several."""
         return 1 if self.kind == "split" else self.num_tasks or DEFAULT_TASKS
 
     def varied(self, samples: Samples) -> list[Samples]:
-        """The samples with their padding, once for each of the `variations`."""
+        """Pads the samples, and returns them once for each of the `variations`."""
         x = pad(samples.x, self.pad_to)
         check_samples(f"{self.variations} tasks", [self.variations * len(x), *x.shape[1:]])
         return [replace(samples, x=self._variation(x, number)) for number in range(self.variations)]
 
     def finished(self, samples: Samples, task: int, outputs: list[int], is_test: bool) -> Samples:
-        """With the task's corruptions, and with its `outputs` in place of labels that count from 0 within it."""
+        """Applies the task's corruptions, and replaces each label, which counts from 0, by its output."""
         chain = self.chains.get(task, [])
         if is_test:  # Its labels stay true.
             chain = [step for step in chain if self.corrupt_test and step.name != "label_noise"]

@@ -1,4 +1,4 @@
-"""Regression tasks with real samples, and those from a user's file."""
+"""Regression tasks whose samples are held in memory, such as those from a user's file."""
 
 import statistics
 from abc import abstractmethod
@@ -22,7 +22,11 @@ from cl_replay.errors import listed, require
 
 
 class StoredTasks(RegressionTasks):
-    """A buffer replays the very samples that were trained on, and a task's error is its mean squared one."""
+    """Regression tasks with a fixed set of samples.
+
+    A buffer replays the same samples that were trained on. A task's error is the mean squared error on its test
+    set.
+    """
 
     train: list[Samples]
     test: list[Samples]
@@ -37,7 +41,7 @@ class StoredTasks(RegressionTasks):
 
     @abstractmethod
     def make_tasks(self) -> tuple[list[Samples], list[Samples]]:
-        """For each task, the samples to train on and those to measure on."""
+        """Returns two lists: each task's training samples, and each task's samples to measure on."""
 
     def setup(self, stage: str | None = None) -> None:
         if hasattr(self, "train"):
@@ -71,12 +75,32 @@ class StoredTasks(RegressionTasks):
 
 
 class RegressionFile(StoredTasks):
-    """Your own features and targets, which are used as they are.
+    """A stream of regression tasks for a `Regressor`, read from your own .npz file.
+
+    The features and the targets are used as they are. They are not standardised, and no intercept is added.
 
     Args:
-        source: An .npz file with x_train, y_train, task_train, x_test, y_test and task_test. Tasks count from 0.
-        validation: Measure on this share of each task's training samples, in place of its test samples.
-        seed: For that share. By default the run's seed.
+        source: An .npz file with the arrays `x_train`, `y_train`, `task_train`, `x_test`, `y_test` and `task_test`.
+            The `x` arrays are samples by features. The others hold each sample's target and task. Tasks count from
+            0.
+        validation: The share of each task's training samples to hold out and measure on, in place of its test
+            samples.
+        seed: Chooses the validation samples. By default it is the run's seed.
+
+    Example:
+        ```python
+        import numpy as np
+
+        from cl_replay.data import RegressionFile
+
+        x, task = np.random.default_rng(0).normal(size=(60, 8)), np.arange(60) % 2
+        y = x.sum(1)
+        train = {"x_train": x[:40], "y_train": y[:40], "task_train": task[:40]}
+        np.savez("mine.npz", **train, x_test=x[40:], y_test=y[40:], task_test=task[40:])
+        stream = RegressionFile("mine.npz")
+        stream.setup()
+        print(stream.sizes)  # [20, 20]
+        ```
     """
 
     def __init__(self, source: PathSetting, validation: Share = 0.0, seed: int | None = None) -> None:

@@ -14,21 +14,28 @@ from cl_replay.replay.similarity import GroundTruth
 
 
 class RegressionTasks(Stream):
-    """What a `Regressor` needs of its data. All is float64."""
+    """The base class of the data modules that a `Regressor` takes. All of their tensors are float64."""
 
     dim: int
     ground_truth: GroundTruth | None = None
 
     @abstractmethod
     def draw(self, task: int, positions: Tensor, during: int, earlier_uses: int) -> tuple[Tensor, Tensor]:
-        """Samples of `task` for a stage of task `during`."""
+        """Returns the inputs and the targets of some samples, for one stage of training.
+
+        Args:
+            task: The task that the samples belong to.
+            positions: Their positions in that task's training set.
+            during: The task that is being learned.
+            earlier_uses: How often samples of `task` have already been drawn while learning it.
+        """
 
     @abstractmethod
     def errors(self, weights: Tensor, count: int) -> list[float]:
-        """On each of the first `count` tasks."""
+        """Returns the error of a linear model with these `weights` on each of the first `count` tasks."""
 
     def constant_error(self) -> float:
-        """The mean error over the tasks of always predicting the mean training target, where that is known."""
+        """Returns the mean error of always predicting the mean training target, or infinity if that is unknown."""
         return math.inf
 
     def labels(self, task: int) -> Tensor:
@@ -36,16 +43,28 @@ class RegressionTasks(Stream):
 
 
 class RegressionStream(RegressionTasks):
-    """Linear tasks with Gaussian inputs. Samples are drawn from the seed whenever they are needed.
+    """A stream of synthetic linear regression tasks for a `Regressor`, as the theory assumes them.
+
+    Each task has a true weight vector. Inputs are standard Gaussian, and a target is the input times that vector,
+    plus noise. No sample is stored: each is drawn from the seed when it is needed.
 
     Args:
-        num_tasks: How many tasks there are.
-        dim: The number of weights.
-        samples: The samples of every task, or of each.
-        noise: The deviation of the noise on the targets.
-        truths: The true vectors: EqualGaps, Orthonormal, Clustered or GivenTruths.
-        stored: Replay the very samples that were trained on. The papers assume fresh draws.
-        seed: For the samples. By default the run's seed.
+        num_tasks: The number of tasks.
+        dim: The number of features, which is also the number of weights.
+        samples: The number of training samples in every task, or a list with a number for each task.
+        noise: The standard deviation of the noise on the targets.
+        truths: How the tasks' true vectors are chosen: `EqualGaps`, `Orthonormal`, `Clustered` or `GivenTruths`.
+        stored: Whether to replay the same samples that were trained on. By default replayed samples are drawn
+            afresh, as the papers assume.
+        seed: Seeds the samples. By default it is the run's seed.
+
+    Example:
+        ```python
+        from cl_replay.data import RegressionStream
+
+        stream = RegressionStream(num_tasks=3, dim=100, samples=20, noise=0.1)
+        print(stream.sizes)  # [20, 20, 20]
+        ```
     """
 
     def __init__(
@@ -66,7 +85,7 @@ class RegressionStream(RegressionTasks):
         self.fingerprint = fingerprint([self.truths.float().round(decimals=5) + 0.0])
 
     def draw(self, task: int, positions: Tensor, during: int, earlier_uses: int) -> tuple[Tensor, Tensor]:
-        """Fresh ones are new each time that a task is used."""
+        """Returns new samples each time that a task is used, unless `stored` is set."""
         if self.problem.stored:
             during, earlier_uses = task, 0
         rng = generator(self.seed, "samples", task, during, earlier_uses)

@@ -1,4 +1,4 @@
-"""The scale of a training set: to standardise by, and to notice samples that are on another."""
+"""Measures a training set's scale, to standardise samples and to notice those that are on another scale."""
 
 import itertools
 import math
@@ -19,7 +19,7 @@ MOST_DECODED = 2000
 
 @dataclass
 class Scale:
-    """Of a training set: each channel's mean and deviation, and its least and greatest value or NaN."""
+    """Each channel's mean and deviation, and the least and the greatest value, which are NaN if unknown."""
 
     mean: list[float]
     std: list[float]
@@ -28,7 +28,10 @@ class Scale:
 
     @classmethod
     def of(cls, parts: list[Tensor], is_encoded: bool = False) -> "Scale":
-        """A constant channel gets a deviation of 1. Of many lazy images, an evenly spread sample is measured."""
+        """Measures the samples of all `parts` together. A constant channel gets a deviation of at least 1.
+
+        If there are many lazy images, only an evenly spread sample of them is decoded.
+        """
         if is_encoded:  # A table's encoding has scaled them already.
             return cls([0.0], [1.0], float(min(map(torch.min, parts))), float(max(map(torch.max, parts))))
         if storage.is_lazy(parts[0]):
@@ -51,7 +54,7 @@ class Scale:
         return cls(mean.tolist(), torch.where(std > least, std, std.clamp_min(1)).tolist(), low, high)
 
     def check(self, what: str, parts: list[Tensor]) -> list[str]:
-        """Refuses samples that are ten times off. Returns a warning for a lesser difference."""
+        """Refuses samples whose scale is ten times larger or smaller. Returns a warning for a lesser difference."""
         stride = max(1, sum(part.shape.numel() for part in parts) // MOST_VALUES)
         x = _by_channel(torch.cat([part[::stride] for part in parts])).T
         z = (x - x.new_tensor(self.mean)) / x.new_tensor(self.std)
@@ -78,7 +81,7 @@ def _by_channel(x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Standardization:
-    """The settings of `TaskStream` with these names."""
+    """Applies these settings of `TaskStream`, which have the same names there."""
 
     standardize: str | None = None
     mean: Any = None
@@ -92,7 +95,7 @@ class Standardization:
             require(is_valid, f"data.mean must be finite and data.std above 0, not {self.mean} and {self.std}")
 
     def fit(self, layout: Any, first_task: Tensor) -> None:
-        """Gives the layout its `mean` and `std`, in the samples' own units."""
+        """Sets the layout's `mean` and `std`, in the units of the raw samples."""
         unit, channels = 255.0 if first_task.dtype == torch.uint8 else 1.0, first_task.shape[1]
         is_default = self == Standardization()
         is_tokens = layout.axes == "NT"

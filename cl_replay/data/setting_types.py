@@ -1,4 +1,4 @@
-"""Settings that are text on the command line, and may be objects in Python."""
+"""The types of data settings. Some are text on the command line, but may be objects in Python."""
 
 import os
 from collections.abc import Mapping

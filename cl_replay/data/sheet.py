@@ -11,7 +11,10 @@ from cl_replay.errors import require
 
 
 def draw_sheet(stream: TaskStream, path: Path, columns: int = 10) -> None:
-    """A row of samples for each task, and under a corrupted task the same samples as they are trained on."""
+    """Saves a picture with a row of training samples for each task.
+
+    A corrupted task gets a second row, which shows the same samples with their corruptions.
+    """
     source, rows = stream.read(), []
     tasks = stream.divide(source)
     by_class = [torch.cat(task.by_class(source.y)) for task in tasks]

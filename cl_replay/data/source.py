@@ -1,4 +1,4 @@
-"""A source is all rows of one kind of input. It says nothing of which are trained on, beyond what it was told."""
+"""What every reader returns: all rows of the data, before they are divided into tasks."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,27 +19,28 @@ class Source:
     """The rows of the training split, and then those of the test split if there is one."""
 
     x: Any
-    """Samples with their channels first, `ImageFiles`, or a table's columns."""
+    """The inputs: a tensor with the channels first, `ImageFiles`, or a table's `Features` or `Texts`."""
     y: Tensor
-    """Positions in `classes`."""
+    """Each row's class, as a position in `classes`."""
     classes: list[Label]
     names: list[str]
     summary: Summary
     tasks: list[Task] = field(default_factory=list)
-    """Where the source itself says which rows make a task."""
+    """The tasks, if the source itself defines them, as a benchmark or a table does."""
     scenario: str = "task"
-    """The one that suits it by default."""
+    """The scenario to use if the user sets none."""
     ids: Any = None
-    """A table's column of them."""
+    """A table's column `data.id`."""
     times: Tensor | None = None
-    """Numbers that rise with time, if the tasks are periods."""
+    """If the tasks are periods, a number for each row that rises with its time."""
     shown: dict[str, Any] = field(default_factory=dict)
     """The columns that tell a user which row is which."""
     reuses_labels: bool = False
-    """Whether a benchmark has the same label for other classes under other task labels."""
+    """Whether a benchmark uses one label for different classes under different task labels."""
     fingerprint: str = ""
+    """A checksum of the rows. It does not depend on the seed."""
     form: str = ""
-    """Checksums of the rows, and of their shape, dtype and class names. No seed affects them."""
+    """A checksum of the rows' shape, dtype and class names. It does not depend on the seed either."""
 
     def __post_init__(self) -> None:
         self.summary.classes, self.summary.first_classes = len(self.names), self.names[:10]
@@ -50,13 +51,13 @@ class Source:
         return Samples(x, self.y[rows], None if self.ids is None else self.ids.gather(rows.numpy()).to_numpy())
 
     def identities(self) -> Tensor:
-        """A number for each row, which is the same where the inputs are. It holds only within this process."""
+        """Returns a number for each row that is equal for equal inputs. It is valid only in this process."""
         if hasattr(self.x, "frame"):
             return torch.tensor(self.x.frame.hash_rows().to_numpy().view("int64"))
         return torch.tensor(list(map(hash, sample_bytes([self.x]))))
 
     def halves(self) -> tuple[Samples, Samples]:
-        """The training and the test split. Where there is none, every fifth sample of a class is for testing."""
+        """Returns the training and the test split. Without a test split, every fifth sample of a class serves."""
         is_test, rows = self.is_test.clone(), torch.arange(len(self.y))
         if not is_test.any():
             is_test[torch.cat(list(map(every_fifth, grouped(rows, self.y))))] = True
@@ -64,5 +65,5 @@ class Source:
 
 
 def form_of(x: Any, names: list[Any]) -> str:
-    """A checksum of what a fingerprint of the samples `x` leaves out."""
+    """Returns a checksum of the samples' shape and dtype and of the class names, which a fingerprint leaves out."""
     return fingerprint([], repr((list(x.shape[1:]), str(x.dtype), names)))

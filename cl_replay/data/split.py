@@ -1,4 +1,4 @@
-"""Which rows of a source make each task, and which of those are trained on."""
+"""Divides a source's rows into tasks, and each task's rows into training rows and held-out rows."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ DEFAULT_TASKS = 10
 
 @dataclass(frozen=True)
 class Split:
-    """The settings of `TaskStream` with these names."""
+    """Applies these settings of `TaskStream`, which have the same names there."""
 
     num_tasks: int | None
     kind: str
@@ -66,7 +66,7 @@ class Split:
 
     @property
     def scenario(self) -> str | None:
-        """The one that these tasks call for by default, if any."""
+        """The default scenario for these tasks, or None to leave the choice to the source."""
         if self.kind != "split":
             return "domain"
         return None if all_unique(chain(*self.tasks or ())) else "class"
@@ -77,10 +77,11 @@ class Split:
         return list(listed or map(len, self.tasks or ()))
 
     def divide(self, source: Source, earlier_sides: Tensor | int = UNSEEN) -> list[Task]:
-        """A permuted or rotated stream gets one task, of which the others are variations.
+        """Returns the tasks. A permuted or rotated stream gets one, from which `Preparation` makes the others.
 
         Args:
-            earlier_sides: In an extension, what `Seen.sides` says of each row.
+            source: The rows to divide.
+            earlier_sides: In an extension, the side that each row had before, as `Seen.sides` gives it.
         """
         tasks = self._by_classes(source) if self.by_classes or not source.tasks else source.tasks
         holdout = Holdout(source, self.holdout, self.seed, self.first_task)
@@ -88,7 +89,10 @@ class Split:
         return self._with_long_tail(tasks, source.y, self.imbalance) if self.imbalance else tasks
 
     def blurred(self, samples: Samples, sizes: list[int]) -> tuple[Samples, list[int]]:
-        """The training samples and each task's number of them, after some are dealt out to the other tasks."""
+        """Moves the share `blurry` of each task's training samples to the other tasks.
+
+        Returns the samples in their new order, and the new size of each task.
+        """
         count, arrivals = len(sizes), torch.repeat_interleave(torch.tensor(sizes))
         require(count > 1, "data.blurry needs two tasks or more")
         leaving = [min(round(self.blurry * size), size - 1) for size in sizes]
@@ -99,7 +103,7 @@ class Split:
         return samples.take(arrivals.argsort(stable=True)), arrivals.bincount().tolist()
 
     def _by_classes(self, source: Source) -> list[Task]:
-        """A class that several tasks have gives its rows to them in turn."""
+        """Gives each task the rows of its classes. A shared class's rows are dealt out to its tasks in turn."""
         groups = [_positions(source, own, "tasks") for own in self.tasks or ()] or self._groups(source)
         rows = grouped(torch.arange(len(source.y)), source.y)
         repeats, turns, tasks = Counter(chain(*groups)), Counter[int](), []
@@ -110,7 +114,7 @@ class Split:
         return tasks
 
     def _groups(self, source: Source) -> list[list[int]]:
-        """Each task's classes."""
+        """Returns the classes of each task."""
         order = torch.randperm(len(source.classes), generator=generator(self.seed, "classes"))
         if self.class_order is not None:
             order = torch.tensor(_positions(source, self.class_order, "class_order"))
@@ -128,7 +132,7 @@ class Split:
         return [group.tolist() for group in order[: sum(sizes)].split(sizes)]
 
     def _with_long_tail(self, tasks: list[Task], y: Tensor, factor: float) -> list[Task]:
-        """As in "Class-Balanced Loss Based on Effective Number of Samples"."""
+        """Shrinks the classes exponentially, as in "Class-Balanced Loss Based on Effective Number of Samples"."""
         order = dict.fromkeys(label for task in tasks for label in task.classes)
         shares = {label: (1 / factor) ** (n / max(1, len(order) - 1)) for n, label in enumerate(order)}
         rng, stays = generator(self.seed, "imbalance", self.first_task), torch.zeros_like(y).bool()
@@ -140,7 +144,7 @@ class Split:
 
 
 def _positions(source: Source, classes: Sequence[Label], setting: str) -> list[int]:
-    """Of classes that are given by their labels, or else by their names."""
+    """Returns the positions of these classes in the source. Each is looked up as a label, and then as a name."""
     labels, positions = list(map(str, source.classes)), []
     for given in map(str, classes):
         known = labels if given in labels else source.names

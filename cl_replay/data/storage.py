@@ -1,4 +1,4 @@
-"""Room for samples: in memory while they fit, and memory-mapped from the cache folder past that."""
+"""Allocates room for samples: in memory while they fit, and otherwise in memory-mapped files."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ def data_folder() -> Path:
 
 
 def cache_folder(size: int = 0) -> Path:
-    """With room for `size` more bytes."""
+    """Returns the cache folder, after checking that its disk has room for `size` more bytes."""
     folder = data_folder() / "cache"
     folder.mkdir(parents=True, exist_ok=True)
     free = shutil.disk_usage(folder).free
@@ -45,7 +45,7 @@ def cache_folder(size: int = 0) -> Path:
 
 @contextmanager
 def shared_by(trainer: Any) -> Iterator[None]:
-    """Meanwhile this process is one of the trainer's on its machine, which each hold the data."""
+    """Within this context, memory and cores are divided among the trainer's processes on this machine."""
     token = _processes.set(getattr(trainer, "num_devices", 1))
     try:
         yield
@@ -58,7 +58,10 @@ def processes() -> int:
 
 
 def memory_budget() -> int:
-    """The bytes of samples to hold in memory: CL_REPLAY_MEMORY_MB, or a quarter of this process's share."""
+    """Returns how many bytes of samples to hold in memory.
+
+    That is CL_REPLAY_MEMORY_MB if it is set, and otherwise a quarter of this process's share of the memory.
+    """
     megabytes = [psutil.virtual_memory().total >> 20]
     with suppress(OSError, ValueError):  # A container may have no limit.
         megabytes.append(int(Path("/sys/fs/cgroup/memory.max").read_text()) >> 20)
@@ -74,6 +77,7 @@ def from_environment(name: str, default: int = 0) -> int:
 
 
 def allocate(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
+    """Returns an empty array, which is memory-mapped if it would exceed the memory budget."""
     check_samples("the data", shape)
     size = math.prod(shape) * dtype.itemsize
     if not size or size + sum(array.nbytes for array in _in_memory.values()) <= memory_budget():
@@ -92,13 +96,13 @@ def chunk_rows(shape: Sequence[int]) -> int:
 
 
 def chunks(x: Any) -> Iterator[Any]:
-    """At least one, which may be empty."""
+    """Yields the samples in chunks of a bounded size. There is always at least one chunk, which may be empty."""
     rows = chunk_rows(x.shape)
     return (x[start : start + rows] for start in range(0, max(1, len(x)), rows))
 
 
 def collect(parts: Iterable[Tensor], count: int) -> Tensor:
-    """`torch.cat` for `count` samples that may not fit in memory."""
+    """Does what `torch.cat` does, for `count` samples that may not fit in memory."""
     parts = iter(parts)
     first = next(parts)
     whole = torch.from_numpy(allocate([count, *first.shape[1:]], first[:0].numpy().dtype))
@@ -111,13 +115,13 @@ def collect(parts: Iterable[Tensor], count: int) -> Tensor:
 
 
 def divide(x: Any, sizes: Iterable[int]) -> list[Any]:
-    """Into parts of these sizes, with no copy."""
+    """Splits the samples into parts of these sizes, without copying them."""
     bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
     return [select(x, torch.arange(start, end)) if is_lazy(x) else x[start:end] for start, end in bounds]
 
 
 def join(parts: Sequence[Any]) -> Tensor:
-    """With no copy if they are all the parts of one tensor, in order."""
+    """Concatenates samples. If they are the consecutive parts of one tensor, that tensor is returned uncopied."""
     whole, sizes = getattr(parts[0], "_base", None), list(map(len, parts))
     if whole is not None and len(whole) == sum(sizes) and all(map(Tensor.is_set_to, whole.split(sizes), parts)):
         return whole
@@ -130,7 +134,7 @@ def is_lazy(x: Any) -> bool:
 
 
 def identities(x: Any) -> Tensor:
-    """Rows that are equal where the samples are."""
+    """Returns rows to compare or hash in place of the samples. For lazy images these are digests of the files."""
     return x.identities() if is_lazy(x) else x
 
 

@@ -16,20 +16,20 @@ from cl_replay.errors import require
 
 
 class Store:
-    """Holds the samples in tensors or in their files, and gives them to training with their augmentation.
+    """Holds the samples in tensors or in their files, and returns them with their augmentation.
 
     Args:
-        train: The training rows, task after task. Their labels are the network's outputs.
-        counts: How many of them each task has.
+        train: The training rows of all tasks, one task after another. Their labels are the network's outputs.
+        counts: How many of those rows each task has.
         test: Each task's held-out rows.
-        next: The rows on which each task is scored before it is trained.
+        next: For each task, the rows on which the model is scored before it trains on that task.
     """
 
     augment: Transforms | bool = False
     device = CPU
     train_features: Tensor | None = None
     test_features: list[Tensor] | None = None
-    """A frozen backbone's, in the copy of the store that its module holds."""
+    """A frozen backbone's features. The two are set only on the module's own copy of the store."""
 
     def __init__(self, train: Samples, counts: list[int], test: list[Samples], next: list[Samples]) -> None:
         self.train, self.test, self.next = train, test, next
@@ -57,11 +57,11 @@ class Store:
         return self.train.y[self.starts[task] : self.starts[task + 1]]
 
     def view(self, rows: Tensor, rng: torch.Generator | None = None) -> Tensor:
-        """The inputs of these training rows, on the device. With `rng` they are augmented anew."""
+        """Returns the inputs of these training rows, on the device. With `rng`, they get a new augmentation."""
         return next(self.views([rows], rng))
 
     def views(self, batches: Sequence[Tensor], rng: torch.Generator | None = None) -> Iterator[Tensor]:
-        """The `view` of each of `batches`. Lazy images are decoded ahead."""
+        """Yields the `view` of each of `batches`. Lazy images are decoded ahead of the caller."""
         x = self.train.x
         batches = [rows if rows.device == x.device else send(rows, x.device) for rows in batches]
         if isinstance(x, Tensor):

@@ -1,4 +1,4 @@
-"""What every data module offers a continual module."""
+"""The base class of all data modules."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
@@ -17,19 +17,22 @@ from cl_replay.settings.description import Configurable
 
 
 class Stream(Configurable, LightningDataModule, ABC):
-    """A sequence of tasks. After `setup`, `sizes` holds each task's number of training samples."""
+    """A Lightning data module that holds a sequence of tasks.
+
+    After `setup`, `sizes` holds each task's number of training samples.
+    """
 
     sizes: list[int]
     sample_bytes: int
-    """The size of one sample's inputs."""
+    """The size of one sample's inputs, in bytes."""
     fingerprint: str
     """A checksum of the samples' bytes. Stored runs hold it, so it must never be computed in another way."""
     source_form = ""
-    """A checksum of what `content_id` leaves out, such as shapes and class names. Known once that is."""
+    """A checksum of what `content_id` leaves out, such as shapes and class names. It is set by `content_id`."""
     content_follows_seed = False
     """Whether `content_id` differs between seeds."""
     looks_forward = False
-    """Whether the tasks are in the order of time, so that a model is judged by the next one."""
+    """Whether the tasks are in the order of time, so that the main score is the accuracy on the next task."""
 
     def __init__(self, seed: int | None) -> None:
         super().__init__()
@@ -40,7 +43,7 @@ class Stream(Configurable, LightningDataModule, ABC):
         return vars(self) | {"trainer": None}
 
     def state_dict(self) -> dict[str, Any]:
-        """What `fingerprint` leaves out. Lightning keeps it in checkpoints, and older ones lack it."""
+        """Returns what a resumed run must match besides `fingerprint`. Lightning keeps it in checkpoints."""
         return {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -69,32 +72,33 @@ class Stream(Configurable, LightningDataModule, ABC):
         self.trainer.lightning_module.end_fit()  # type: ignore[union-attr, operator]
 
     def content_id(self) -> str:
-        """What identifies the data beyond its settings, such as a digest of a file. Empty if they say it all."""
+        """Returns what identifies the data beyond its settings, such as a digest of a file. It may be empty."""
         return " ".join(content_of(self.arguments(), "data").values())
 
     def content(self) -> dict[str, str]:
-        """Digests of the user's code that the stream runs, by setting."""
+        """Returns a digest of the user's own code that the stream runs, for each setting that names some."""
         return content_of(type(self), "data")
 
     @property
     def evaluated_on(self) -> Any:
-        """`test` or `validation`, or None where errors are computed exactly."""
+        """`test` or `validation`, or None if the errors are computed exactly and need no samples."""
         return self.facts().get("evaluated_on")
 
     def summary_text(self) -> str:
-        """What was read, to print before training."""
+        """Returns a description of what was read, which is printed before training."""
         return ""
 
     def warnings(self) -> list[str]:
+        """Returns the warnings about the data that the user should see before training."""
         return []
 
     @abstractmethod
     def labels(self, task: int) -> Tensor:
-        """The classes of a task's training samples, for the buffer."""
+        """Returns the class of each of a task's training samples. The buffer chooses by them."""
 
     @abstractmethod
     def facts(self) -> dict[str, Any]:
-        """What `results.json` records of the data."""
+        """Returns what `results.json` records about the data."""
 
 
 def fingerprint(tensors: Iterable[Tensor], text: str = "") -> str:

@@ -1,4 +1,4 @@
-"""What was read of a source, as it is printed before training and kept in the results."""
+"""A description of the data that was read. It is printed before training, and kept in `results.json`."""
 
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ AXIS_NAMES = {1: "features", 2: "channels x steps", 3: "channels x height x widt
 
 @dataclass
 class Summary:
-    """Readers, the split and the stream each add what they know."""
+    """The reader, the split and the stream each add what they know to this one object."""
 
     splits: dict[str, dict[str, Any]] = field(default_factory=dict)
     """For `train` and `test`: its `name` in the source, and its number of `samples` there."""
@@ -35,7 +35,7 @@ class Summary:
         self.splits["test" if self.splits else "train"] = {"name": name, "samples": samples}
 
     def leave_out(self, what: str, names: Iterable[str], used: Container[str]) -> list[str]:
-        """Notes and returns those of a source's `names` that are not used."""
+        """Records and returns those of the `names` that are not `used`. `what` says what they are."""
         if unused := [name for name in names if name not in used]:
             self.left_out.append(f"{what} {listed(unused)}")
         return unused

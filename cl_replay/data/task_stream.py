@@ -32,59 +32,101 @@ from cl_replay.settings.type_checks import Range
 
 
 class TaskStream(Stream):
-    """A data set divided into classification tasks, or an Avalanche benchmark.
+    """A Lightning data module that divides a labelled data set into a sequence of classification tasks.
+
+    Give it to `Trainer.fit` with a `Classifier`. On the command line, its arguments are the `--data.` flags.
+
+    After `setup()`, `sizes` holds each task's number of training samples. `train` holds those samples, one task
+    after another, and `test[t]` holds the held-out samples of task `t`. Each has inputs `x` and labels `y`, and a
+    label is the index of the network's output for that class.
 
     Args:
-        source: digits, mnist, fashion-mnist, cifar10, cifar100; an .npz file; a folder or a list of images; a
-            table, or a folder of them; a Dataset, a dict of them by split, or the import path of what makes one.
-        num_tasks: By default 10, or fewer if the classes do not suffice for two in each task. For a table, one.
-        kind: Split the classes over the tasks, or give each task all of them, permuted or rotated.
-        classes_per_task: Use only this many classes in every task, or in each. By default all are shared out.
-        class_order: The classes to use, in order, by label or name. By default the seed shuffles them.
-        scenario: A head per task, one head over all classes so far, or one head for all tasks. By default task;
-            domain if permuted or rotated; class for a table, with `task_by`, or if a benchmark has no task labels.
-        benchmark: In place of `source`, an Avalanche benchmark, or the path of a function that makes one.
-        benchmark_args: That function's arguments.
-        validation: Hold out this share of each class, and evaluate on it in place of the test set.
-        augment: True crops and flips training images at random. Or a transform, or a list of them: objects, names
-            from torchvision, or `class_path` and `init_args`.
-        image_size: Scale and crop a folder's images to this side. By default to their commonest size, up to 224.
-        pad_to: Pad images with zeros to this height and width.
-        corruptions: For each corrupted task, a chain such as `[rotation, "glass_blur:3"]`.
-        corrupt_test: Corrupt the evaluation images too. Their labels always stay true.
-        seed: For the class order, the split and the corruptions. By default the run's seed.
-        splits: What `train` and `test` are: folders, pairs of arrays, keys of a dict, or a Dataset's arguments.
-        axes: What an array's axes are: NF, NHW, NCHW, NHWC, NCL or NLC for a series, or NT for tokens.
-        source_args: The arguments for a source that is an import path.
-        fields: Which two parts of a Dataset's sample are the input and the label.
-        standardize: By the training samples of `all` tasks, by those of the `first_task`, or `none`, which only
-            divides bytes by 255. By default as `first_task`, with features far outside its range drawn in.
-            A benchmark is not standardised by default.
-        mean: In place of `standardize`: one number, or one for each channel. Bytes count as 0 to 1.
-        std: With `mean`, likewise.
-        blurry: This share of each task's training samples arrives in the other tasks, evenly.
-        lazy: Leave the images of a folder or a list in their files. `augment` then acts on the full-size pictures.
-        test_transform: With `lazy`, what makes a sample of a picture wherever it is not augmented, such as Resize
-            and CenterCrop. By default it is scaled and cropped as `image_size` says.
-        label: A table's column of classes.
-        text: Its column of texts, for a `TextEncoder`.
-        image: Its column of paths of images, which start from the table's folder.
-        features: Its columns of numbers and categories to learn from. By default all the others.
-        ignore: Columns not to learn from.
-        categories: Columns whose values are names, even if they look like numbers or like each other.
-        id: The column that names a row or its owner, for the split, for predictions and for removal.
-        task_by: A column with a task for each value, or `folder` for images laid out as `DOMAIN/CLASS/photo.jpg`.
-        task_period: If that column holds dates, the period that makes a task.
-        task_order: The values to use, in order. By default numbers and dates rise, and others come as first seen.
-        date_format: Such as `%d.%m.%Y`, for dates that could be read in two ways.
-        separator: Of a CSV file's columns, if it is none of a comma, a semicolon, a tab and a bar.
-        decimal: The decimal mark, for a file in which a number such as 1.050 could mean two things.
-        holdout: The test rows of a source that has no test split. By default a fifth of the rows, in blocks of time
-            if the tasks are periods, and with each id on one side. `time` takes blocks in the order of the rows.
-            `none` trains on all rows, and relies on `acc_next`. `rows` takes every fifth row of each class,
-            whatever its id, its time or an earlier run's choice, which can make the scores too high.
-        imbalance: Makes a long tail. The training classes shrink along the class order, by this factor in all.
-        tasks: The classes of each task, such as `[[0, 1], [1, 2]]`. A repeated class's rows are divided.
+        source: The data. It can be a built-in data set: `digits`, `mnist`, `fashion-mnist`, `cifar10` or
+            `cifar100`. It can be the path of an .npz file, an image folder, a list of images, a table or a folder
+            of tables. It can also be a `Dataset`, a dict of them by split, or the import path of a class or
+            function that makes either.
+        num_tasks: The number of tasks. By default it is 10, or fewer if there are not two classes for each task. A
+            table is one task by default.
+        kind: How the tasks differ. `split` divides the classes among them. With `permuted` and `rotated`, every
+            task has all classes, with its own order of the pixels or its own rotation.
+        classes_per_task: The number of classes in every task, or a list with a number for each task. Classes that
+            are left over are not used. By default all classes are divided among the tasks.
+        class_order: The classes to use, in order, by label or by name. By default the seed shuffles all classes.
+        scenario: Which classes a sample is classified among. With `task`, each task has its own head. With `class`,
+            one head covers all classes so far. With `domain`, all tasks reuse the same outputs. The default is
+            `task` for most data, and `domain` for a permuted or rotated stream. It is `class` for a table, with
+            `task_by`, if `tasks` repeats a class, and for a benchmark without task labels.
+        benchmark: An Avalanche benchmark, or the import path of a function that makes one. It replaces `source`.
+        benchmark_args: The arguments of the function that `benchmark` names.
+        validation: The share of each class's training samples to hold out. If it is above 0, the run is evaluated
+            on those samples, and the test set is not used.
+        augment: True crops and flips the training images at random. It can also be a transform or a list of them.
+            Each is an object, the name of a torchvision transform, or a dict with `class_path` and `init_args`.
+        image_size: Pictures are scaled and centre-cropped to a square with this side. By default the images of a
+            folder or a list get their commonest size, up to 224 pixels.
+        pad_to: Images are padded with zeros to this height and width.
+        corruptions: Maps the number of a task to the corruptions to apply to it, in order, such as `[rotation,
+            "glass_blur:3"]`.
+        corrupt_test: Whether to corrupt the evaluation images too. Their labels are never corrupted.
+        seed: Chooses the class order, the validation rows and the corruptions. By default it is the run's seed.
+        splits: Says which parts of the source are `train` and `test`. Each is a folder, a file, a pair of array
+            names, a key of a dict of data sets, or further arguments for a `Dataset`. Without `test`, some training
+            samples are held out.
+        axes: The axes of an array of samples. Use NF for feature vectors, NHW, NCHW or NHWC for images, NCL or NLC
+            for series with channels, and NT for tokens. By default they are inferred from the shape.
+        source_args: The arguments of the class or function that `source` names by its import path.
+        fields: The two indices or keys that select the input and the label from a `Dataset`'s sample.
+        standardize: Which training samples give the mean and the standard deviation: those of the `first_task`, or
+            those of `all` tasks. `none` only divides bytes by 255. The default is like `first_task`, but also
+            shrinks features that lie far outside that task's range. A benchmark is not standardised by default.
+        mean: A fixed mean to standardise by, in place of `standardize`. Give one number, or one for each channel.
+            For images of bytes, give it on the scale from 0 to 1.
+        std: The standard deviation that goes with `mean`, in the same form.
+        blurry: The share of each task's training samples to deal out evenly to the other tasks.
+        lazy: Whether to leave the images of a folder or a list in their files, and decode them when they are
+            needed. The transforms in `augment` then get the full-size pictures.
+        test_transform: With `lazy`, the transforms for pictures that are not augmented, such as Resize and
+            CenterCrop. By default a picture is scaled and cropped as `image_size` says.
+        label: The column of a table that holds the classes.
+        text: A column of texts to learn from, in place of `features`. The backbone must be a `TextEncoder`.
+        image: A column of image paths to learn from, in place of `features`. They are relative to the table's
+            folder.
+        features: The columns of numbers and categories to learn from. By default all columns that no other setting
+            names are used.
+        ignore: Columns to leave out.
+        categories: Columns to read as categories, even if their values look like numbers. If the `label` column is
+            among them, its values are all taken for distinct classes, even if they look alike or like a quantity.
+        id: The column that identifies a row, or the owner of several rows. Rows with the same id stay on the same
+            side of the split. Predictions show the id, and rows can be removed by it. It is never an input.
+        task_by: A column whose values each make a task. For images that are laid out as `DOMAIN/CLASS/photo.jpg`,
+            `folder` makes a task of each domain.
+        task_period: If the column `task_by` holds dates, the period that makes one task.
+        task_order: The values of `task_by` to use, in order. By default numbers and periods are sorted, and other
+            values come in the order in which they first appear.
+        date_format: The format of the dates in `task_by`, such as `%d.%m.%Y`. It is needed if they can be read in
+            two ways.
+        separator: The character between a CSV file's columns. It is needed unless it is a comma, a semicolon, a tab
+            or a bar.
+        decimal: The decimal mark, a point or a comma. It is needed if a number such as 1.050 could mean two things.
+        holdout: How to choose the test rows of a source that has no test split. By default they are a fifth of the
+            rows, with all rows of an id on the same side, and in blocks of time if the tasks are periods. `time`
+            takes blocks in the order of the rows. `none` trains on all rows, which leaves `acc_next` as the only
+            score. `rows` takes every fifth row of each class regardless of ids, time and earlier runs, which can
+            make the scores too high.
+        imbalance: Makes the training set long-tailed. The classes shrink exponentially along the class order, so
+            that the last is smaller than the first by this factor. Test sets stay whole.
+        tasks: The classes of each task, such as `[[0, 1], [1, 2]]`. If a class is repeated, its rows are divided
+            among its tasks.
+
+    Example:
+        ```python
+        from cl_replay.data import TaskStream
+
+        stream = TaskStream("digits", num_tasks=5, scenario="class", seed=0)
+        stream.setup()
+        print(stream.sizes)  # The number of training samples in each task.
+        x, y = stream.test[0]  # The first task's test images and labels.
+        ```
     """
 
     layout: Layout
@@ -92,7 +134,7 @@ class TaskStream(Stream):
     seen = Seen()
     """What the runs that this one extends have trained on and held out."""
     tokenized_for: Any = None
-    """The settings of the backbone whose tokenizer has read the texts."""
+    """The settings of the backbone whose tokenizer was used for the texts."""
     _source: Source | None = None
 
     def __init__(
@@ -159,7 +201,7 @@ class TaskStream(Stream):
     # The settings.
 
     def transforms(self) -> dict[str, Any]:
-        """Built anew each time, since a list or a transform may have been changed in place."""
+        """Returns `augment` and `test_transform`, built anew since a user may have changed one in place."""
         return {name: transforms_of(setting, name) for name, setting in self._transforms.items()}
 
     def arguments(self) -> dict[str, Any]:
@@ -171,7 +213,7 @@ class TaskStream(Stream):
         }
 
     def content(self) -> dict[str, str]:
-        """Digests of the code of the stream's own class, and of any transforms that are not torchvision's."""
+        """Returns digests of a subclass's code, and of the code of any transforms that are not torchvision's."""
         own = {name: each.users_code() for name, each in self.transforms().items() if isinstance(each, Transforms)}
         return super().content() | {f"data.{name}": digest(code) for name, code in own.items() if code}
 
@@ -187,22 +229,33 @@ class TaskStream(Stream):
         return "" if kind_of(self.reading) == "a data set that has a name" else self.read().fingerprint
 
     def use_encoding(self, encoding: dict[str, Any] | None) -> None:
-        """Has a table read as a checkpoint's model reads it. Only tasks that it has not met can add inputs."""
+        """Makes the stream read its table with a checkpoint's encoding. Only later tasks can then add inputs."""
         self.reading = replace(self.reading, encoding=encoding)
 
     def follow(self, known: Layout, first_task: int, seen: Seen) -> None:
-        """Has the data read for a trained model, as its tasks from `first_task` on."""
+        """Makes the stream continue a trained model's stream.
+
+        Args:
+            known: The model's layout, which gives the form of the samples and the known classes.
+            first_task: How many tasks the model has learned before these.
+            seen: The rows that the earlier runs trained on and held out.
+        """
         self.reading = replace(self.reading, like=known, encoding=self.reading.encoding or known.encoding)
         self.split, self.seen = replace(self.split, first_task=first_task), seen
 
     # Lightning's hooks.
 
     def prepare_data(self) -> None:
-        """Lightning calls this in one process of a node, so only that one downloads."""
+        """Reads the source. Lightning calls this in one process on each node, so only that one downloads."""
         if self.reading.benchmark is None and not hasattr(self, "layout"):
             self.read()
 
     def setup(self, stage: str | None = None) -> None:
+        """Reads the data and builds the tasks. A trainer calls this, and calling it again does not read again.
+
+        Args:
+            stage: Lightning's stage, which makes no difference here.
+        """
         if not hasattr(self, "layout"):
             with storage.shared_by(self.trainer):
                 self.lay_out()
@@ -230,13 +283,14 @@ class TaskStream(Stream):
     # From the source to the store.
 
     def read(self) -> Source:
+        """Returns the source, which is read on the first call."""
         if self._source is None:
             with storage.shared_by(self.trainer):
                 self._source = load_source(self.reading)
         return self._source
 
     def divide(self, source: Source) -> list[Task]:
-        """The rows of each task. A table's encoding is fitted on the way, to the training rows alone."""
+        """Returns the rows of each task. It also fits a table's encoding, to the training rows alone."""
         encoding, first = self.reading.encoding, self.split.first_task
         tasks = self._divide_after_earlier_runs(source) if first else self.split.divide(source)
         for number, task in enumerate(tasks, first):
@@ -253,7 +307,10 @@ class TaskStream(Stream):
         return tasks
 
     def _divide_after_earlier_runs(self, source: Source) -> list[Task]:
-        """Each row keeps the side that it had, and one that is repeated does not count for the next period."""
+        """Divides an extension's rows so that each keeps the side that it had in earlier runs.
+
+        A row that an earlier run has seen does not count in `acc_next`.
+        """
         encoding = self.reading.encoding
         whole = self.preparation.varied(source.samples(torch.arange(len(source.y)), encoding))[0]
         hashes = sample_hashes([whole.x], encoding)
@@ -265,7 +322,7 @@ class TaskStream(Stream):
         return tasks
 
     def samples(self, source: Source, tasks: list[Task], rows: list[Tensor]) -> list[Samples]:
-        """Some rows of each task, not yet corrupted. Their labels count from 0 within the task."""
+        """Returns these `rows` of each task as samples, not yet corrupted. Labels count from 0 within each task."""
         whole, sizes = source.samples(torch.cat(rows), self.reading.encoding), list(map(len, rows))
         widths, found = (self.reading.encoding or {}).get("widths"), []
         for number, (task, part) in enumerate(zip(tasks, whole.divided(sizes), strict=True), self.split.first_task):
@@ -278,6 +335,7 @@ class TaskStream(Stream):
         return [self.preparation.finished(part, n, self.layout.outputs[n], is_test) for n, part in enumerate(parts)]
 
     def lay_out(self) -> None:
+        """Reads and divides the source, and builds the layout and the store."""
         source = self.read()
         tasks, self.summary = self.divide(source), source.summary
         train = self.samples(source, tasks, [task.train for task in tasks])
@@ -308,7 +366,7 @@ class TaskStream(Stream):
         self.source_fingerprint, self.source_form = source.fingerprint, source.form
 
     def _layout(self, source: Source, tasks: list[Task], inputs: list[Any]) -> Layout:
-        """`inputs` has each task's training samples. The mean and the deviation are left to `scaling`."""
+        """Builds the layout from `inputs`, each task's training samples. `mean` and `std` are set later."""
         reading = self.reading
         require_tasks("data.corruptions", self.preparation.chains, len(tasks))
         if known := reading.like:
@@ -344,21 +402,23 @@ class TaskStream(Stream):
 
     @property
     def train(self) -> Samples:
+        """The training samples of all tasks, one task after another."""
         return self.store.train
 
     @property
     def test(self) -> list[Samples]:
+        """Each task's held-out samples. With `validation`, these are the validation samples."""
         return self.store.test
 
     def positions(self, task: int) -> Tensor:
-        """The rising positions in a task's training set that the store holds."""
+        """Returns the positions, in a task's training set, of the samples that the store holds. They are sorted."""
         return torch.arange(self.sizes[task])
 
     def labels(self, task: int) -> Tensor:
         return self.store.labels(task)
 
     def before_training(self, task: int) -> Samples:
-        """The rows on which a task is scored before it is trained, with only the inputs known until then."""
+        """Returns the rows on which a task is scored before it is trained. Inputs that the task adds are 0."""
         samples = self.store.next[task]
         if widths := self.layout.widths:
             return replace(samples, x=samples.x * (torch.arange(widths[-1]) < widths[task - 1]))

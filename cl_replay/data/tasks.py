@@ -15,35 +15,36 @@ from cl_replay.data.permuted_rows import PermutedRows
 
 @dataclass
 class Task:
-    """`train` has all of its rows, until some are held out into `test`."""
+    """One task, as row numbers of a source. All rows start in `train`, and `Holdout` moves some to `test`."""
 
     train: Tensor
     classes: list[int]
-    """Their positions among the source's classes."""
+    """The task's classes, as positions among the source's classes."""
     name: str | None = None
     head: int | None = None
     """A benchmark's task label. Tasks that have the same one share a head."""
     test: Tensor = field(default_factory=lambda: torch.arange(0))
     next: Tensor | None = None
-    """The rows on which the task is scored before it is trained, if these are not `test`."""
+    """The rows on which the task is scored before it is trained. With None, those are `test`."""
 
     def among(self, is_used: Tensor) -> "Task":
+        """Returns the task with only those training rows for which the mask `is_used` is true."""
         return replace(self, train=self.train[is_used[self.train]])
 
     def by_class(self, y: Tensor) -> tuple[Tensor, ...]:
-        """The training rows of each class. `y` has the labels of the whole source."""
+        """Returns the training rows of each class. `y` has the labels of the whole source."""
         return grouped(self.train, positions_in(self.classes, y[self.train]), len(self.classes))
 
 
 @dataclass
 class Samples:
-    """It unpacks as `x, y`."""
+    """Inputs with their labels. It unpacks as `x, y = samples`."""
 
     x: Any
     """A tensor, or `VirtualRows`."""
     y: Tensor
     ids: Any = None
-    """An array of each row's `data.id`, which is empty text where there is none."""
+    """An array with each row's `data.id`, or an empty string for a row that has none."""
 
     def __post_init__(self) -> None:
         self.ids = np.full(len(self.y), "", object) if self.ids is None else self.ids
@@ -52,16 +53,17 @@ class Samples:
         return iter((self.x, self.y))
 
     def take(self, rows: Tensor) -> "Samples":
-        """By their numbers, or by a mask."""
+        """Returns the rows that are given by their numbers or by a mask."""
         rows = torch.arange(len(self.y))[rows]
         return Samples(storage.select(self.x, rows), self.y[rows], self.ids[rows.numpy()])
 
     def divided(self, sizes: list[int]) -> list["Samples"]:
-        """Into parts of these sizes, with no copy."""
+        """Splits the samples into parts of these sizes, without copying them."""
         ids = np.split(self.ids, np.cumsum(sizes)[:-1])
         return list(map(Samples, storage.divide(self.x, sizes), self.y.split(sizes), ids))
 
     def relabelled(self, labels: list[int]) -> "Samples":
+        """Returns the samples with each label `y` replaced by `labels[y]`."""
         return replace(self, y=self.y.new_tensor(labels)[self.y])
 
     @staticmethod
@@ -78,16 +80,16 @@ class Samples:
 
 
 def positions_in(classes: list[int], y: Tensor) -> Tensor:
-    """Each label's position in `classes`, which must have it."""
+    """Returns each label's position in `classes`, which must contain it."""
     ordered, positions = torch.tensor(classes).sort()
     return positions[torch.searchsorted(ordered, y)]
 
 
 def grouped(rows: Tensor, groups: Tensor, count: int = 0) -> tuple[Tensor, ...]:
-    """The rows of group 0, of group 1 and so on, each in their own order."""
+    """Returns the rows of group 0, of group 1 and so on. The rows of a group keep their order."""
     return rows[groups.argsort(stable=True)].split(groups.bincount(minlength=count).tolist())
 
 
 def every_fifth(rows: Tensor) -> Tensor:
-    """Or the last of 2 to 4 rows."""
+    """Returns every fifth row. Of two to four rows it returns the last, and of a single row none."""
     return rows[min(4, len(rows) - 1) :: 5] if len(rows) > 1 else rows[:0]

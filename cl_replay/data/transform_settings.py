@@ -1,4 +1,4 @@
-"""Transforms between their two forms: objects, and the plain data that configs and checkpoints hold."""
+"""Converts transforms between their two forms: objects, and the plain data that configs and checkpoints hold."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -20,7 +20,10 @@ ENUMS = {"interpolation": v1.InterpolationMode, "policy": v1.AutoAugmentPolicy}
 
 
 def read_transforms(setting: Any, field: str) -> tuple[list[Callable], list[dict[str, Any]]]:
-    """A setting's transforms in order, and their description, which is the same however they were given."""
+    """Returns a setting's transforms in order, and their description as plain data.
+
+    The description is the same whether a transform was given as an object, by name, or by its class path.
+    """
     steps: list[Callable] = []
     described: list[Any] = []
     for given in _unchained(setting):
@@ -32,20 +35,20 @@ def read_transforms(setting: Any, field: str) -> tuple[list[Callable], list[dict
 
 
 def within(steps: Any) -> Iterator[Any]:
-    """These transforms, and all that they hold."""
+    """Yields these transforms, and all transforms that are nested in them."""
     for step in _unchained(steps):
         yield step
         yield from within(list(getattr(step, "transforms", [])) if is_torchvisions(step) else [])
 
 
 def is_torchvisions(step: Any) -> bool:
-    """Whether it is of one of torchvision's classes, with none of its methods replaced."""
+    """Returns whether the transform is an instance of a torchvision class, with none of its methods replaced."""
     is_replaced = any(callable(getattr(type(step), name, None)) for name in getattr(step, "__dict__", ()))
     return type(step).__module__.startswith("torchvision.transforms") and not is_replaced
 
 
 def _unchained(value: Any) -> list[Any]:
-    """Returns the steps of any lists and chains."""
+    """Flattens any lists and `Compose`s into one list of transforms."""
     if type(value) in CHAINS:
         value = list(getattr(value, "transforms", value))
     if isinstance(value, list | tuple | nn.ModuleList):
@@ -84,7 +87,7 @@ def _constructed(path: str, arguments: Any, field: str) -> Callable:
 
 
 def _argument(value: Any, parameter: inspect.Parameter | None, field: str) -> Any:
-    """YAML has no tuples, enums or objects."""
+    """Converts an argument from YAML, which has no tuples, enums or objects, to what the `parameter` takes."""
     if parameter is None:
         return value
     if parameter.name == "transforms":
@@ -102,7 +105,10 @@ def _argument(value: Any, parameter: inspect.Parameter | None, field: str) -> An
 
 
 def _by_attributes(step: Any) -> dict[str, Any] | None:
-    """The class and the arguments that are not defaults, if these build a transform that holds the very same."""
+    """Describes a transform by its class and by the arguments that differ from their defaults.
+
+    The arguments are read from its attributes. Returns None unless they rebuild an equal transform.
+    """
     cls, arguments = type(step), {}
     if inspect.isroutine(step) or cls.__module__ == "__main__":
         return None
@@ -129,7 +135,7 @@ def _state(step: Any) -> Any:
 
 
 def _plain(value: Any, rounds: bool = False) -> Any:
-    """`rounds` writes 1.0 as 1, so that the two give a sweep's run the same key."""
+    """Converts a value to plain data. `rounds` writes 1.0 as 1, so that both give a sweep's run the same key."""
     match value:
         case Enum():
             return _plain(value.value, rounds)
@@ -149,6 +155,7 @@ def _plain(value: Any, rounds: bool = False) -> Any:
 
 
 def _as_given(given: Any, field: str) -> dict[str, Any]:
+    """Describes a transform that `_by_attributes` cannot: as the config gave it, or by its name and a digest."""
     with suppress(TypeError):
         if isinstance(given, str | Mapping):
             return {"init_args": {}} | _plain({"class_path": given} if isinstance(given, str) else dict(given))
@@ -158,7 +165,10 @@ def _as_given(given: Any, field: str) -> dict[str, Any]:
 
 
 def _digest(step: Any) -> str:
-    """Of its values and a lambda's code. Source files count in a run's content, where a change may be accepted."""
+    """Returns a digest of a transform's values, and of a lambda's code.
+
+    Source files are left out. They count in the run's content, where a user may accept a change.
+    """
     weights = [each.state_dict() for each in within(step) if isinstance(each, nn.Module)]
     return checksum([values_of(step), weights])[:10]
 

@@ -1,4 +1,4 @@
-"""A user's transforms: checked once, and applied with seeded draws."""
+"""Checks a user's transforms once, and applies them with seeded random draws."""
 
 import inspect
 import math
@@ -21,7 +21,7 @@ from cl_replay.data.transform_settings import is_torchvisions, read_transforms, 
 from cl_replay.errors import UsageError, require
 
 SETTINGS = ("augment", "test_transform")
-"""Those of `TaskStream` that take transforms."""
+"""The settings of `TaskStream` that take transforms."""
 TRIED_IMAGES = 8
 RESCALING = {"ToTensor", "Normalize", "ConvertImageDtype"}
 NEED_UNIT_RANGE = {
@@ -29,7 +29,7 @@ NEED_UNIT_RANGE = {
     *("RandomAutocontrast", "RandomEqualize", "RandomAdjustSharpness", "GaussianNoise"),
     *("AutoAugment", "RandAugment", "TrivialAugmentWide", "AugMix"),
 }
-"""These take a float image to run from 0 to 1, and clip it to that."""
+"""These transforms assume that a float image runs from 0 to 1, and clip it to that range."""
 OUR_JOB = "samples are scaled and standardised afterwards, as data.standardize or data.mean and data.std say"
 
 
@@ -45,12 +45,13 @@ class Transforms:
             require(name not in RESCALING, f"{field}: leave {name} out, since it changes the scale: {OUR_JOB}")
 
     def users_code(self) -> list[Any]:
-        """The functions and classes among the transforms that are not torchvision's."""
+        """Returns the functions and classes among the transforms that are not torchvision's."""
         steps = (getattr(step, "lambd", step) for step in within(self.steps))
         steps = (getattr(step, "func", step) for step in steps if not is_torchvisions(step))
         return [step if inspect.isroutine(step) else type(step) for step in steps]
 
     def on_batch(self, x: Tensor, rng: torch.Generator) -> Tensor:
+        """Transforms a batch: all at once on its device if that is possible, and otherwise image by image."""
         if not len(x):
             return x
         if self.is_batched and (x.is_floating_point() or x.dtype == torch.uint8):
@@ -60,7 +61,10 @@ class Transforms:
             return send(torch.stack([self.on_image(image, seed, x.shape[1:]) for image, seed in pairs]), x.device)
 
     def on_image(self, image: Tensor, seed: int, shape: Sequence[int] | None) -> Tensor:
-        """This seeds the global generators, so call it within `isolated_draws`. The result must have `shape`."""
+        """Transforms one image, and refuses a result that does not have this `shape`.
+
+        It seeds the global generators, so call it within `isolated_draws`.
+        """
         torch.default_generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
@@ -86,7 +90,10 @@ class Transforms:
         return result.as_subclass(Tensor)
 
     def try_on(self, samples: Any, scale: Scale | None = None, is_random: bool = True) -> None:
-        """Tries the transforms on some of the samples, whose `scale` matters unless they are bytes."""
+        """Tries the transforms on a few samples, and refuses those that could not be repeated or change the scale.
+
+        `scale` is that of the training set. It is checked only if the samples are not bytes.
+        """
         rows, shape = torch.linspace(0, len(samples) - 1, TRIED_IMAGES).long(), samples.shape[1:]
         if is_lazy(samples):
             images = [samples.decoder.full_size(samples.pictures[row]) for row in rows]
@@ -130,7 +137,10 @@ class Transforms:
 
 
 def transforms_of(setting: Any, name: str) -> Any:
-    """For one of `SETTINGS`. `augment` may also be a bool, and is False where `test_transform` would be None."""
+    """Builds the `Transforms` for the setting called `name`.
+
+    `augment` may also be a bool. If there is no transform, the result is False for `augment` and None otherwise.
+    """
     if name == "augment" and isinstance(setting, int | np.bool_) and setting in (0, 1):
         return bool(setting)
     if setting is not None and setting is not False and (found := Transforms(setting, f"data.{name}")).steps:
@@ -144,6 +154,6 @@ def draw_seeds(count: int, rng: torch.Generator) -> list[int]:
 
 @contextmanager
 def isolated_draws() -> Iterator[None]:
-    """Afterwards the global generators of torch, Python and NumPy are as they were. Meanwhile autocast is off."""
+    """Restores the global generators of torch, Python and NumPy on leaving. Autocast is off within it."""
     with isolate_rng(include_cuda=False), torch.autocast("cpu", enabled=False):
         yield

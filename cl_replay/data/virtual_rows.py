@@ -12,7 +12,7 @@ from cl_replay.data import storage
 
 
 class VirtualRows(ABC):
-    """Stands in for a tensor of samples. Indexing by rows makes a tensor of just those, and `x[:]` one of all."""
+    """Stands in for a tensor of samples. `x[rows]` makes a tensor of just those rows, and `x[:]` one of all."""
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device = CPU) -> None:
         self.shape, self.ndim, self.dtype, self.device = torch.Size(shape), len(shape), dtype, device
@@ -20,7 +20,7 @@ class VirtualRows(ABC):
 
     @abstractmethod
     def batches(self, batches: Sequence[Tensor]) -> Iterator[Tensor]:
-        """Gives the samples for each tensor of row numbers."""
+        """Yields the samples for each tensor of row numbers."""
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -1,1 +1,1 @@
-"""Going on from a finished run with new data, or with some of its rows removed."""
+"""Continues a finished run with new data, or with some of its stored rows removed."""

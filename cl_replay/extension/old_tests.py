@@ -20,7 +20,7 @@ from cl_replay.settings.description import rebuild
 
 
 def find_tests(kept: StoredMemory, layout: Layout, test_transform: Any) -> dict[int, Samples]:
-    """For each task whose test set can still be read, exactly as it was."""
+    """Returns the test set of each earlier task whose files can still be read and have not changed."""
     tests, first = {}, 0
     for increment in kept.increments:
         checksums = dict(enumerate(increment["tests"], first))
@@ -41,7 +41,11 @@ def find_tests(kept: StoredMemory, layout: Layout, test_transform: Any) -> dict[
 
 
 def stream_arguments(settings: dict[str, Any], test_transform: Any) -> dict[str, Any]:
-    """From stored settings, for a stream that is only read. Its transforms may have been objects."""
+    """Returns the arguments that rebuild a stream from its stored settings, only to read it.
+
+    Transforms may have been objects, which are not stored. So `augment` is dropped, and `test_transform` is passed
+    in.
+    """
     arguments = rebuild({name: value for name, value in settings.items() if name not in SETTINGS}, "data")
     if settings.get("test_transform"):
         arguments["test_transform"] = test_transform
@@ -49,6 +53,7 @@ def stream_arguments(settings: dict[str, Any], test_transform: Any) -> dict[str,
 
 
 def _by_the_same_split(stream: TaskStream, layout: Layout, test_split: str) -> Iterator[Samples]:
+    """Reads the whole source again, and divides it as the earlier run did."""
     if not stream.split.first_task:
         stream.reading = replace(stream.reading, like=None)
     source = stream.read()
@@ -61,7 +66,7 @@ def _by_the_same_split(stream: TaskStream, layout: Layout, test_split: str) -> I
 
 
 def _from_the_test_split(stream: TaskStream, layout: Layout, test_split: str) -> Iterator[Samples]:
-    """For when the training folder, arrays, list or table have been deleted."""
+    """Reads the test split alone. This still works when the training split has been deleted."""
     if not isinstance(stream.reading.source, str):
         return
     path = stream.reading.path

@@ -21,7 +21,7 @@ from cl_replay.errors import listed, require
 
 
 def outputs_of(known: Layout, setting: str, classes: Sequence[int | str] | None) -> set[int]:
-    """Of the classes that a setting names."""
+    """Returns the network's outputs for the `classes` that the user gave in this `setting`."""
     names, wanted = set(chain(*known.names)), set(map(str, classes or ()))
     require(
         wanted <= names,
@@ -34,6 +34,7 @@ def outputs_of(known: Layout, setting: str, classes: Sequence[int | str] | None)
 
 
 def check_retiring(known: Layout, new: Layout, retiring: set[int]) -> None:
+    """Refuses to retire a class that the new data has, or so many that a head has fewer than two left."""
     new_outputs = set(chain(*new.outputs))
     require(not retiring & new_outputs, "data.retire_classes: the new data has such samples: drop them")
     for head in known.outputs if known.scenario == "task" else [new_outputs.union(*known.outputs)]:
@@ -42,9 +43,10 @@ def check_retiring(known: Layout, new: Layout, retiring: set[int]) -> None:
 
 
 def find_rows(path: Path, stream: TaskStream, known: Layout, kept: StoredMemory) -> Tensor:
-    """Which kept samples the file names: by their ids if the run has some, and otherwise by their content.
+    """Returns a mask of the kept samples that the file names, by id if the run has ids and otherwise by content.
 
-    `kept` forgets that the named rows were ever trained on. `stream` has the new data, and gets any warnings.
+    It also removes the named rows from `kept.seen`, so that no hash of them stays among the trained rows. `stream`
+    holds the extension's new data, and receives any warnings.
     """
     seen = kept.seen
     if stream.reading.id and is_table(path, has_label=True):
@@ -67,13 +69,13 @@ def find_rows(path: Path, stream: TaskStream, known: Layout, kept: StoredMemory)
         print(printable(f"Not found: {listed(unknown)}"), file=sys.stderr)  # A warning would store these ids.
         warn(
             f"Of the rows to remove, {len(unknown):,} of {len(named):,} are none of this run's rows. "
-            "If they should be, they are written differently, and were not removed."
+            "If you expected a match, check how they are written: nothing was removed for them."
         )
     return torch.isin(held, named)
 
 
 def _ids_in(path: Path, stream: TaskStream, kept: StoredMemory) -> list[str]:
-    """A blank names nobody, and not all rows that have no id."""
+    """Returns the ids in a table. Blank ones are dropped, or they would match every row that has no id."""
     from cl_replay.data.tables.files import read_table  # Here, since Polars is slow to import.
 
     has_ids = all(increment["settings"].get("id") for increment in kept.increments)

@@ -1,4 +1,4 @@
-"""A finished run's tasks, of which only the kept samples are at hand, and then new ones."""
+"""The data module of an extension: a finished run's tasks, followed by new ones."""
 
 import inspect
 import math
@@ -33,7 +33,7 @@ from cl_replay.settings.groups import INHERITED_DATA
 
 
 def read_finished(run: str | os.PathLike) -> tuple[Path, RunState]:
-    """The folder and the state of a run, which is given by its folder or its checkpoint."""
+    """Returns the folder and the saved state of a finished run, which is given by its folder or its checkpoint."""
     path = Path(run).expanduser().absolute()
     require(
         path.exists(), f"there is no run at {path}. If an extension needs it, set data.run, or give rows as --input"
@@ -49,26 +49,33 @@ def read_finished(run: str | os.PathLike) -> tuple[Path, RunState]:
 
 
 def inherited_settings(parent: RunState) -> dict[str, Any]:
+    """Returns the data settings that an extension takes over from the run that it extends."""
     settings = {name: value for name, value in parent.arguments("data").items() if name in INHERITED_DATA}
-    # Every fifth row would put an earlier test row on the training side.
+    # `holdout: rows` is not inherited, since it could put an earlier test row on the training side.
     return settings | {"holdout": None} if settings.get("holdout") == "rows" else settings
 
 
 class ExtendedStream(TaskStream):
-    """What `cl-replay fit --extend` trains on. It takes the settings of `TaskStream` too, for the new data.
+    """The data module that `cl-replay fit --extend` trains on.
+
+    Its first tasks are those of the finished run, and have only the samples that the run kept in its buffer. The
+    tasks of the new data follow them.
 
     Args:
-        run: The finished run's folder.
-        source: The new data, by default one task. It may be left out to remove alone.
-        remove: Rows to drop from the stored memory: a table with their `data.id`, or the samples themselves.
-        remove_classes: Classes whose samples to drop from the stored memory.
-        retire_classes: Classes to drop from the stored memory, and never to predict again.
+        run: The folder of the finished run.
+        source: The new data, which is one task by default. Leave it out if you only want to remove something.
+        remove: A file with the rows to drop from the stored memory. It is a table with their `data.id`, or holds
+            the samples themselves.
+        remove_classes: Classes whose samples are dropped from the stored memory. They can still be predicted.
+        retire_classes: Classes whose samples are dropped from the stored memory, and which are never predicted
+            again.
+        **settings: Further settings of `TaskStream`, for the new data.
     """
 
     known: Layout
-    """That of the run."""
+    """The layout of the finished run."""
     earlier: StoredMemory
-    """What the run has kept, less all that is removed."""
+    """The finished run's stored memory, without the rows that this run removes."""
 
     def __init__(
         self,
@@ -149,14 +156,14 @@ class ExtendedStream(TaskStream):
                     given[name] == inherited.get(name),
                     f"an extension reads its run's columns: leave data.{name} as it was",
                 )
-            require(bool(given["text"]) == known.is_text, "an extension has data.text only if its run has")
+            require(bool(given["text"]) == known.is_text, "set data.text if, and only if, the extended run had it")
             used = set(known.encoding.get("kinds", ()))
             require(
                 used.isdisjoint(given["ignore"] or ()), "data.ignore names a column that the model was trained on"
             )
 
     def _lay_out_nothing(self) -> None:
-        """In place of new data."""
+        """Sets up an empty stream, for an extension that only removes rows and has no new data."""
         known, kept, reading = self.known, self.earlier, self.reading
         x = ImageFiles([], Decoder(known.shape, reading.test_transform)) if reading.lazy else kept.x[:0]
         self.store = Store(Samples(x, kept.y[:0]), [], [], [])
@@ -172,9 +179,9 @@ class ExtendedStream(TaskStream):
         if retiring := removal.outputs_of(known, "retire_classes", self.retire_classes):
             removal.check_retiring(known, self.layout, retiring)
             warn(
-                f"Retired: {listed(self.retire_classes or ())}. Such samples count in the matrix up to task "
-                f"{self.split.first_task - 1} and not after it, which transfer and forgetting include. "
-                "A task with no other class is null."
+                f"Retired: {listed(self.retire_classes or ())}. Their test samples count in the matrix up to task "
+                f"{self.split.first_task - 1} and not after it, which also affects transfer and forgetting. "
+                "A task that has no other class gets a null accuracy."
             )
         outputs = retiring | removal.outputs_of(known, "remove_classes", self.remove_classes)
         is_removed = torch.isin(kept.y, torch.tensor(list(outputs)))
@@ -189,7 +196,7 @@ class ExtendedStream(TaskStream):
         return sorted(retiring.union(known.retired or ()))
 
     def _as_today(self, test: Samples, retired: list[int]) -> Samples:
-        """An earlier test set without the retired classes, and with the inputs that a table has gained since."""
+        """Updates an earlier test set: drops the retired classes, and adds the inputs that a table has gained."""
         if retired:
             test = test.take(~torch.isin(test.y, torch.tensor(retired)))
         if self.store.files is not None:  # With one decoder for all, so that they share its workers.
@@ -211,7 +218,7 @@ class ExtendedStream(TaskStream):
         return labels
 
     def warnings(self) -> list[str]:
-        """Also of what a metric lacks, because the earlier tasks cannot give it."""
+        """Adds warnings about the metrics that the earlier tasks cannot support."""
         known, warnings = self.known, super().warnings()
         if self.unmeasured:
             warnings.append(
@@ -224,7 +231,9 @@ class ExtendedStream(TaskStream):
             warnings.append("Some tasks are measured on validation samples and others on test samples.")
         are_all_open = known.is_blurry or self.parent.arguments("model").get("outputs") == "all"
         if are_all_open and self.layout.output_count > known.output_count:
-            warnings.append("All outputs are open, but the earlier rows were measured before the new ones existed.")
+            warnings.append(
+                "All outputs are open, but the matrix's earlier rows were measured before the new outputs existed."
+            )
         return warnings
 
     def facts(self) -> dict[str, Any]:
@@ -239,6 +248,7 @@ class ExtendedStream(TaskStream):
             self.follow(self.known, len(self.known.outputs), self.earlier.seen)
 
     def _read_kept(self) -> StoredMemory:
+        """Reads the finished run's `memory.pt`. Without that file, it takes the samples from the run's own data."""
         saved, memory = self.parent, Memory(Everything(), 0)
         memory.load_state_dict(saved.memory)
         if (path := saved.folder / FILE).exists():

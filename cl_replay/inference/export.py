@@ -1,4 +1,4 @@
-"""A trained classifier as one file that runs without this package: raw samples in, scores out."""
+"""Exports a trained classifier to a file that runs without this package, from raw samples to scores."""
 
 import copy
 import importlib.util
@@ -24,7 +24,11 @@ from cl_replay.training.classifier import Classifier
 
 
 class Standalone(nn.Module):
-    """The padding, the network with the weights that are evaluated, the first readout, and one task's outputs."""
+    """The module that is exported.
+
+    It pads the samples, runs the network with the weights that evaluation uses, and applies the first readout. It
+    returns the scores of one task's classes.
+    """
 
     outputs: Tensor
 
@@ -48,9 +52,18 @@ class Standalone(nn.Module):
 
 
 def export(model: Classifier, path: str | Path, task: int | None = None) -> dict[str, Any]:
-    """Write a `.pt2` or an `.onnx` file, for the CPU.
+    """Writes a trained classifier to a file, for use on the CPU.
 
-    Returns a sample's `shape`, `dtype`, `test_transform` and `encoding`, the `classes`, and the `files` written.
+    For a model of tables or texts, it also writes the module `<name>_inputs.py`, which encodes raw rows.
+
+    Args:
+        model: The trained classifier.
+        path: The file to write. Its name ends in `.pt2` for `torch.export`, or in `.onnx`.
+        task: The task whose classes to score. It is needed only if the tasks have different classes to choose from.
+
+    Returns:
+        A dict with a sample's `shape`, `dtype`, `test_transform` and `encoding`, the names of the `classes`, and
+        the `files` that were written.
     """
     path, layout = Path(path).expanduser(), model.layout
     require(path.suffix in (".pt2", ".onnx"), f"the exported file must end in .pt2 or .onnx, not {path.name}")
@@ -77,7 +90,7 @@ def export(model: Classifier, path: str | Path, task: int | None = None) -> dict
 
 
 def _save_encoder(facts: dict[str, Any], model: Path) -> Path:
-    """A module that makes the model's input of raw rows or texts."""
+    """Writes a copy of `serving.py` with this model's classes and encoding, and returns its path."""
     path, code = model.with_name(re.sub(r"\W", "_", model.stem) + "_inputs.py"), inspect.getsource(serving)
     is_ours = not path.exists() or path.read_bytes().startswith(code[:50].encode())
     require(is_ours, f"{path} would be lost: choose another --output")
@@ -86,7 +99,7 @@ def _save_encoder(facts: dict[str, Any], model: Path) -> Path:
 
 
 def _forget_source_lines(program: torch.export.ExportedProgram) -> None:
-    """Both formats would store each operation's stack trace, with the paths of this machine."""
+    """Removes each operation's stack trace. Both formats would store it, with the paths of this machine."""
     for module in program.graph_module.modules():
         if isinstance(module, torch.fx.GraphModule):
             for node in module.graph.nodes:

@@ -22,7 +22,7 @@ Table = dict[str, Any]
 
 
 def settle_task(model: Classifier, task: int | None) -> int:
-    """The task whose classes to choose from, which may go unsaid where all tasks have the same."""
+    """Returns the task whose classes to choose from. `task` may be None if all tasks have the same ones."""
     tasks = _chosen_tasks(model, task)
     choices = {tuple(class_names(model, each)) for each in tasks}
     require(len(choices) == 1, f"say which task's classes to choose from: --task 0 to {tasks[-1]}")
@@ -30,7 +30,7 @@ def settle_task(model: Classifier, task: int | None) -> int:
 
 
 def class_names(model: Classifier, task: int) -> list[str]:
-    """For each of the scores that the model gives for `task`."""
+    """Returns the name of the class for each of the scores that the model gives for `task`."""
     names, is_hidden = _output_names(model, task), model.network.hidden[task].tolist()
     return [names.get(output, str(output)) for output, hidden in enumerate(is_hidden) if not hidden]
 
@@ -46,7 +46,7 @@ def scores_of(model: Classifier, x: Tensor, task: int) -> Tensor:
 
 
 def predictions(model: Classifier, samples_by_task: dict[int, Tensor]) -> Table:
-    """Each sample's class, and that class's probability or score."""
+    """Returns a table with each sample's predicted class, and that class's probability or score."""
     table: Table = defaultdict(list)
     gives_logits = model.method.gives_logits(model.readout_names[0])
     for task, x in samples_by_task.items():
@@ -58,7 +58,10 @@ def predictions(model: Classifier, samples_by_task: dict[int, Tensor]) -> Table:
 
 
 def read_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: int | None) -> Inputs:
-    """The run's own test samples of `task`, or of all finished tasks. An inherited task's may be gone."""
+    """Returns the run's own test samples of `task`, or of all finished tasks.
+
+    In an extension, an earlier task's test files may be gone. That task is then left out, with a warning.
+    """
     tasks = _chosen_tasks(model, task)
     stream.setup()
     comparison.check_for_inference(saved, {"data": describe(stream)}, stream.fingerprint)
@@ -78,7 +81,7 @@ def read_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: 
 
 
 def _chosen_tasks(model: Classifier, task: int | None) -> Sequence[int]:
-    """The one that is named, or else all that are finished."""
+    """Returns the task that is named, or else all finished tasks."""
     model.on_predict_start()
     tasks = range(model.cursor.task) if task is None else [task]
     require_tasks("--task", tasks, model.cursor.task)
@@ -86,7 +89,7 @@ def _chosen_tasks(model: Classifier, task: int | None) -> Sequence[int]:
 
 
 def _output_names(model: Classifier, task: int) -> dict[int, str]:
-    """Where tasks share an output, it takes its name from `task`."""
+    """Returns each output's class name. Where tasks share an output, it gets the name that it has in `task`."""
     layout = model.layout
     names = {output: name for name, output in layout.named_outputs}
     return names | dict(zip(layout.outputs[task], layout.names[task], strict=True))

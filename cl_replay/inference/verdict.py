@@ -1,4 +1,4 @@
-"""Models on the same labelled rows: how each metric has changed, and whether the new model may ship."""
+"""Compares two models on the same labelled rows, and decides whether the new one may ship."""
 
 import math
 from collections import Counter
@@ -18,17 +18,24 @@ from cl_replay.training.classification.further_metrics import FurtherMetric
 from cl_replay.training.results import text_table
 
 COMPARED = ("old", "new", "change", "low", "high")
-"""The figures of a metric for two models. The last two bound the 95% interval of the change."""
+"""The figures that are given for each metric. The last two bound the 95% interval of the change."""
 MOST_CLASSES = 10
 GROUPS = 20
-"""A further metric's interval comes from leaving out each of this many groups of rows in turn."""
+"""The jackknife for a metric other than accuracy leaves out each of this many groups of rows in turn."""
 FEWEST_ROWS = 10
 EVIDENCE = 5
 """A class is lost if the old model got this many of its rows right, and the new model gets none."""
 
 
 class Answers:
-    """One model's. Its `scores` have a column for each of its `classes`, and `numbers` covers all models'."""
+    """One model's predictions on the rows.
+
+    Args:
+        classes: The names of the model's classes.
+        scores: Its scores, with a column for each of those classes.
+        labels: Each row's true class.
+        numbers: A number for every class of either model, which gives its column in `probabilities`.
+    """
 
     def __init__(self, classes: list[str], scores: Tensor, labels: list[str], numbers: dict[str, int]) -> None:
         require(not scores.isnan().any(), "a model gives NaN as a score")
@@ -42,9 +49,14 @@ class Answers:
 
 
 class Verdict:
-    """`answers` has each model's class names and scores: the new one's, and then any old one's.
+    """The metrics of one model, or of a new and an old one, on the same rows.
 
     Two models are compared on the rows of the old one's classes, so that new classes cannot hide a loss.
+
+    Args:
+        labels: Each row's true class.
+        answers: The class names and the scores of the new model, followed by those of the old one if there is one.
+        further: The metrics to compute besides accuracy.
     """
 
     def __init__(
@@ -63,12 +75,17 @@ class Verdict:
         asked = {each.name: each.higher_is_better for each in further}
         self.metrics = {each.key: each for each in metrics_for("accuracy", asked)}
         self.figures: dict[str, dict[str, float]] = {}
-        """For each metric's key. A single model has only the figure `new`."""
+        """The figures of each metric, by its key. A single model has only the figure `new`."""
         if len(self.rows):
             self.figures = {"acc": self._accuracy()} | {each.name: self._further(each) for each in further}
 
     def failures(self, max_loss: float | dict[str, float], weights: Mapping[str, int]) -> Iterator[str]:
-        """`weights` has the classes that the old model knew, each with its number of test samples in that run."""
+        """Yields a sentence for each reason why the new model may not ship.
+
+        Args:
+            max_loss: The loss that is allowed in every metric, or a limit for each metric to check.
+            weights: For each class that the old model knew, its number of test samples in the old run.
+        """
         if len(self.rows) < FEWEST_ROWS:
             yield f"only {len(self.rows)} rows are of the old model's classes, which is too few to tell"
             return
@@ -88,7 +105,7 @@ class Verdict:
             yield f"the new model gets no row of {listed(lost)} right"
 
     def lines(self) -> Iterator[str]:
-        """What `cl-replay test` prints."""
+        """Yields the lines that `cl-replay test` prints."""
         cells = []
         for key, figures in self.figures.items():
             metric = self.metrics[key]
@@ -109,7 +126,7 @@ class Verdict:
             )
 
     def as_plain_data(self) -> dict[str, Any]:
-        """Values are fractions, as in `results.json`. One that is undefined is None."""
+        """Returns the figures for JSON. They are fractions, as in `results.json`, or None where undefined."""
         old = self.old.recalls if self.is_pair else {}
         return {
             "rows": len(self.rows),
@@ -125,7 +142,7 @@ class Verdict:
         }
 
     def _recalls(self, heading: str, names: list[str], models: dict[str, Answers]) -> Iterator[str]:
-        """A table of the first of these classes, if there are any."""
+        """Yields a table of the models' recalls on the first few of these classes, if there are any."""
         rows = [[heading, "rows", *models]]
         for name in names[:MOST_CLASSES]:
             recalls = (f"{100 * model.recalls[name]:.2f}" for model in models.values())
@@ -136,12 +153,12 @@ class Verdict:
             yield f"and {len(more):,} more classes"
 
     def _accuracy(self) -> dict[str, float]:
-        """With the paired t interval."""
+        """Returns the figures of accuracy, with the interval of the paired t-test."""
         new, old = self.new.is_right[self.rows], self.old.is_right[self.rows]
         return self._figures(new.mean(), old.mean(), _margin(new.astype(float) - old))
 
     def _further(self, metric: FurtherMetric) -> dict[str, float]:
-        """With the interval of a jackknife that leaves out the same rows for both models."""
+        """Returns another metric's figures. Its jackknife leaves out the same rows for both models."""
 
         def values(rows: Any) -> list[float]:
             return [metric.of(model.probabilities[rows], self._targets[rows]) for model in (self.new, self.old)]
@@ -161,12 +178,13 @@ class Verdict:
 
 
 def _margin(values: np.ndarray) -> float:
-    """Of the 95% t interval of their mean."""
+    """Returns half the width of the 95% t interval of the values' mean."""
     count = len(values)
     return stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
 
 
 def check_max_loss(max_loss: float | dict[str, float], further: Sequence[FurtherMetric]) -> None:
+    """Refuses a limit that is not finite, or that names a metric which is not computed."""
     limits = max_loss if isinstance(max_loss, dict) else {"acc": max_loss}
     require(limits, "--max_loss names no metric")
     for key, limit in limits.items():

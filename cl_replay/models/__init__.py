@@ -1,4 +1,4 @@
-"""Backbones, and the network that puts heads on one."""
+"""Backbones, which turn samples into features, and heads, which turn features into logits."""
 
 from cl_replay.models.backbones import MLP, Backbone, Imported, ResNet7, ResNet18, ResNet32
 from cl_replay.models.heads import Cosine, Linear, OutputLayer

@@ -1,4 +1,4 @@
-"""Backbones are described before the data is known, and built for its shape."""
+"""The built-in backbones. Each holds only settings, and builds its network once the samples' shape is known."""
 
 import copy
 import math
@@ -23,12 +23,12 @@ from cl_replay.settings.type_checks import Range
 
 
 class MissingWeights(UsageError):
-    """A backbone cannot be loaded. A run that goes on from a checkpoint does not need it to be."""
+    """A backbone cannot be loaded. A run that starts from a checkpoint can go on, since that holds the weights."""
 
 
 @contextmanager
 def failing_as(problem: str) -> Iterator[None]:
-    """Turns any error into one line. Libraries have many classes for a failed download or a wrong size."""
+    """Turns any error into a one-line `MissingWeights`, since each library raises its own kinds of error."""
     try:
         yield
     except Exception as error:
@@ -36,29 +36,75 @@ def failing_as(problem: str) -> Iterator[None]:
 
 
 class Backbone(Configurable, ABC):
+    """The base class of backbones, which turn samples into features.
+
+    A backbone holds only settings. The classifier calls `build` once it knows the shape of the samples. Subclass
+    this when your network depends on that shape.
+
+    Attributes:
+        is_pretrained: Whether `build` returns a network with trained weights.
+        normalizes_itself: Whether the network takes pixels from 0 to 1, in place of standardised samples.
+
+    Example:
+        ```python
+        import math
+
+        from torch import nn
+
+        from cl_replay.models import Backbone
+
+        class OneLayer(Backbone):
+            def __init__(self, width: int = 100):
+                self.width = width
+
+            def build(self, shape):
+                return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), self.width), nn.ReLU())
+        ```
+    """
+
     is_pretrained = False
     normalizes_itself = False
-    """Whether it takes pixels from 0 to 1 in place of standardised samples."""
     _is_for_checkpoint = False
     _blueprint: str | None = None
 
     @abstractmethod
     def build(self, shape: Sequence[int]) -> nn.Module:
-        """A module from batches of samples of `shape` to features."""
+        """Returns a new module that maps a batch of samples to one tensor of features.
+
+        Args:
+            shape: The shape of one sample, with the channels first.
+        """
 
     def build_for_checkpoint(self, shape: Sequence[int], blueprint: str | None = None) -> nn.Module:
-        """The same module, for weights that will be replaced. `blueprint` is that attribute of the saved one."""
+        """Builds the same module for a checkpoint's weights, without loading pretrained ones if it can.
+
+        Args:
+            shape: The shape of one sample.
+            blueprint: The saved module's attribute `blueprint`, from which a library's network is built with no
+                download.
+        """
         twin = copy.copy(self)
         twin._is_for_checkpoint, twin._blueprint = True, blueprint
         return twin.build(shape)  # A subclass adds its own layers there.
 
 
 class ResNet18(Backbone):
-    """ResNet-18 without its last layer.
+    """ResNet-18 without its last linear layer.
 
     Args:
-        stem: A 3x3 convolution as is usual on CIFAR, the same with stride 2, or ImageNet's 7x7 with pooling.
-        width: The channels of the first block; there are 8 times as many features.
+        stem: The first layer. `3x3` is the convolution that is usual on CIFAR, and `3x3-stride2` is the same with a
+            stride of 2. `7x7` is ImageNet's, which is followed by max pooling.
+        width: The number of channels in the first block. The network gives 8 times as many features.
+
+    Example:
+        ```python
+        import torch
+
+        from cl_replay.models import ResNet18
+
+        network = ResNet18(width=20).build([3, 32, 32])
+        print(network(torch.zeros(4, 3, 32, 32)).shape)  # torch.Size([4, 160])
+        ```
     """
 
     def __init__(
@@ -100,20 +146,21 @@ class ResNet32(Backbone):
 
 
 class _Widen(nn.Module):
-    """Every second pixel, with as many channels of zeros again."""
+    """A shortcut without parameters. It takes every second pixel, and doubles the channels with zeros."""
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return nn.functional.pad(x[:, :, ::2, ::2], (0, 0, 0, 0, 0, x.shape[1]))
 
 
 class ResNet7(Backbone):
-    """A shallow network for small images, which shrinks them early and so learns much for its arithmetic.
+    """A shallow residual network for small images. It shrinks them early, which makes it cheap to train.
 
-    A stride-2 stem is followed by two stages, each a pooled convolution and a residual one, and a 1x1 convolution.
+    A stem with a stride of 2 is followed by two stages and a 1x1 convolution. Each stage has a convolution with max
+    pooling, and then a residual convolution.
 
     Args:
-        widths: The channels of the stem and of the two stages.
-        features: Those of the last convolution.
+        widths: The number of channels in the stem and in each of the two stages.
+        features: The number of channels in the last convolution, which is the number of features.
     """
 
     def __init__(
@@ -149,13 +196,24 @@ class _Residual(nn.Sequential):
 
 
 class MLP(Backbone):
-    """Fully connected layers with ReLU.
+    """A multilayer perceptron: fully connected layers with ReLU, on the flattened sample.
 
     Args:
-        hidden: The layers' widths.
-        dropout: The probability of dropping a hidden unit.
-        frequencies: Give the first layer each input's sine and cosine at this many learned frequencies too. That
-            helps with a table's numbers, such as an hour of the day, whose effect is far from linear.
+        hidden: The width of each layer. The last is the number of features.
+        dropout: The probability of dropping a hidden unit in training.
+        frequencies: If set, the first layer also gets the sine and cosine of each input at this many learned
+            frequencies. That helps with numbers in a table whose effect is far from linear, such as the hour of the
+            day.
+
+    Example:
+        ```python
+        import torch
+
+        from cl_replay.models import MLP
+
+        network = MLP(hidden=[256, 128], dropout=0.1).build([1, 28, 28])
+        print(network(torch.zeros(4, 1, 28, 28)).shape)  # torch.Size([4, 128])
+        ```
     """
 
     def __init__(
@@ -182,9 +240,10 @@ class MLP(Backbone):
 
 
 class _Periodic(nn.Module):
-    """After "On Embeddings for Numerical Features in Tabular Deep Learning".
+    """Periodic embeddings, after "On Embeddings for Numerical Features in Tabular Deep Learning".
 
-    Each input's values lie together, and are 0 where it is 0. So a table's inputs can grow.
+    The values made from one input are adjacent, and they are all 0 when that input is 0. A table can therefore gain
+    inputs without changing the output for earlier rows.
     """
 
     def __init__(self, inputs: int, count: int) -> None:
@@ -198,13 +257,21 @@ class _Periodic(nn.Module):
 
 
 class Imported(Backbone):
-    """A network from any class or function, such as `torchvision.models.resnet18`.
+    """A backbone that any class or function builds, such as `torchvision.models.resnet18`.
 
     Args:
-        path: What to call.
-        args: Its arguments, such as `{weights: DEFAULT}`.
-        weights: A file with a state dict to load into it.
-        drop: A layer to remove once the weights are loaded, such as `fc`.
+        path: The import path of the class or function, which must return an `nn.Module`.
+        args: The keyword arguments to call it with, such as `{weights: DEFAULT}`.
+        weights: The path of a file with a state dict to load into the module.
+        drop: The name of a layer to replace by the identity once the weights are loaded, such as the classifier
+            `fc`.
+
+    Example:
+        ```python
+        from cl_replay.models import Imported
+
+        backbone = Imported("torchvision.models.resnet18", drop="fc")
+        ```
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A linear probe in place of a head that has not been trained yet."""
+"""Fits a linear probe, to stand in for a head that has not been trained yet."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,9 +13,17 @@ PENALTY = 1e-3
 
 @contextmanager
 def fitted_outputs(head: nn.Linear, outputs: Tensor, features: Tensor, y: Tensor, hidden: Tensor) -> Iterator[None]:
-    """Meanwhile these `outputs` of `head` minimise the mean cross-entropy, with an L2 penalty on their weights.
+    """Within this context, some outputs of `head` are fitted to the features. Afterwards the head is restored.
 
-    `hidden` marks the outputs that each sample may not use. The fit starts from zero, so no seed affects it.
+    The fit minimises the mean cross-entropy plus an L2 penalty on the weights. It starts from zero, so it does not
+    depend on a seed.
+
+    Args:
+        head: The output layer.
+        outputs: The outputs to fit. The others keep their weights.
+        features: The samples' features.
+        y: The samples' labels.
+        hidden: For each sample, a mask of the outputs that it may not use.
     """
     before, fitted = deepcopy(head.state_dict()), deepcopy(head).cpu().double()
     features, outputs = features.cpu().double(), outputs.cpu()

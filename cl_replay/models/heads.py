@@ -1,4 +1,4 @@
-"""The output layer, whose groups of rows are the heads."""
+"""The output layer, which turns features into logits. Each task's head is a group of its outputs."""
 
 from abc import ABC, abstractmethod
 
@@ -11,26 +11,40 @@ from cl_replay.settings.type_checks import Positive
 
 
 class OutputLayer(Configurable, ABC):
+    """The base class of output layers, which `model.head` chooses.
+
+    One layer holds the outputs of all tasks, and the classifier masks those that a sample may not use.
+    """
+
     @abstractmethod
     def build(self, features: int, outputs: int) -> nn.Module:
-        """From features to logits. A parameter with a row for each output is kept idle, and grows, by rows."""
+        """Returns a new module that maps a batch of features to logits.
+
+        Give a parameter a row for each output if it belongs to single outputs. The rows of a head that a stage does
+        not train then stay as they are, and rows are added when an extension brings new classes.
+
+        Args:
+            features: The number of features that the backbone gives.
+            outputs: The number of outputs of all tasks together.
+        """
 
 
 class Linear(OutputLayer):
-    """Weights and a bias for each output."""
+    """The usual linear output layer, with a weight vector and a bias for each output."""
 
     def build(self, features: int, outputs: int) -> nn.Module:
         return nn.Linear(features, outputs)
 
 
 class Cosine(OutputLayer):
-    """The scaled cosine between the features and each output's weights, so that no class wins by its norm.
+    """An output layer whose logit is the cosine between the features and the output's weights, times a scale.
 
-    From "Learning a Unified Classifier Incrementally via Rebalancing".
+    No class can then win just because its weights have a larger norm. It is from "Learning a Unified Classifier
+    Incrementally via Rebalancing".
 
     Args:
-        scale: What all cosines are multiplied by at the start.
-        learns_scale: Whether that is trained.
+        scale: The initial value of the factor by which all cosines are multiplied.
+        learns_scale: Whether that factor is trained.
     """
 
     def __init__(self, scale: Positive = 10.0, learns_scale: bool = True) -> None:

@@ -49,9 +49,19 @@ class Network(nn.Module):
         compresses: bool = False,
         head: OutputLayer | None = None,
     ) -> None:
-        """`head_of_task` is for a stream in which some tasks share a head and others do not.
+        """Builds the heads on the backbone.
 
-        Without a `head`, the backbone must give the logits.
+        Args:
+            backbone: The module from standardised samples to features.
+            shape: The shape of one sample.
+            outputs: The outputs of each task's classes.
+            shared_head: Whether all tasks share one head.
+            mean: Each channel's mean, in the units of the raw samples.
+            std: Each channel's standard deviation.
+            head_of_task: Each task's head, if some tasks share a head and others do not.
+            takes_tokens: Whether the samples are tokens, which are not standardised.
+            compresses: Whether to shrink standardised values that are very large.
+            head: The kind of output layer. With None, the backbone must give the logits itself.
         """
         super().__init__()
         self.backbone = backbone.cpu()  # Where the rest is built. A trainer moves the whole to its device.
@@ -74,23 +84,33 @@ class Network(nn.Module):
         self.parts = nn.ModuleDict()
         """The modules that a method's parts have built."""
         self.logit_layers: list[str] = []
-        """The keys of those that the logits pass through."""
+        """The keys of the modules in `parts` that the logits pass through."""
         self.retired: list[int] = []
         """The outputs that no sample may use again."""
         self.frozen_layers: dict[str, list[str] | None] = {}
-        """For each layer that `freeze` was given, the parameters that were trained until then.
+        """For each layer that was given to `freeze`, the names of the parameters that were trained until then.
 
-        One that is trained although it may lie inside a frozen one has None. Later entries overrule earlier ones.
+        The value is None for a layer that is trained although it may lie inside a frozen one. Later entries
+        overrule earlier ones.
         """
 
     def freeze(self, layer: nn.Module) -> None:
-        """Until `unfreeze`, neither its weights nor its statistics move."""
+        """Freezes a layer: neither its weights nor its running statistics change until `unfreeze`.
+
+        Args:
+            layer: Any module of the network, such as `network.backbone`.
+        """
         name = self._name_of(layer)
         trained = [each for each, parameter in layer.named_parameters() if parameter.requires_grad]
         self.frozen_layers[name] = (self.frozen_layers.pop(name, None) or []) + trained
         layer.requires_grad_(False).eval()
 
     def unfreeze(self, layer: nn.Module) -> None:
+        """Trains a frozen layer again. Parameters that were fixed before `freeze` stay fixed.
+
+        Args:
+            layer: A layer that was given to `freeze`, or a layer inside one.
+        """
         name, own = self._name_of(layer), set(layer.parameters())
         frozen = {outer: trained for outer, trained in self.frozen_layers.items() if trained is not None}
         around = [outer for outer in frozen if f"{name}.".startswith(f"{outer}.")]
@@ -103,7 +123,10 @@ class Network(nn.Module):
             self.frozen_layers[name] = None
 
     def adopt(self, layers: set[nn.Module]) -> None:
-        """Makes each of these new layers frozen or trained as a whole, by its weights and wherever it lies."""
+        """Records for these new layers whether they are frozen, going by their parameters' `requires_grad`.
+
+        A new layer is then trained or frozen as a whole, even if it lies inside a layer of the other kind.
+        """
         present = dict(self.named_modules())
         self.frozen_layers = {name: x for name, x in self.frozen_layers.items() if name in present}
         done = tuple(f"{name}." for name in self.frozen_layers if present[name] in layers)
@@ -122,7 +145,7 @@ class Network(nn.Module):
 
     @contextmanager
     def recording(self, names: Sequence[str]) -> Iterator[dict[str, Tensor]]:
-        """Fills the dict with what these layers of the backbone put out in one forward pass."""
+        """Yields a dict, which one forward pass fills with the outputs of these layers of the backbone."""
         found: dict[str, Tensor] = {}
 
         def keep(name: str, layer: nn.Module, inputs: Any, output: Any) -> None:
@@ -137,7 +160,7 @@ class Network(nn.Module):
         require(len(found) == len(names), f"the layers {sorted(set(names) - set(found))} never run: name others")
 
     def reveal(self, task: int) -> None:
-        """Let a head that tasks share use the classes of those up to `task`."""
+        """Opens the outputs of all tasks up to `task` in every head that tasks share."""
         if self.shared_head:
             self.hidden[:] = False if self.opens_all else ~self.owns[: task + 1].any(0)
         elif self.head_of_task:
@@ -150,7 +173,10 @@ class Network(nn.Module):
         self.owns[:, outputs] = False
 
     def fit_heads(self) -> None:
-        """To a backbone whose width has changed. Further features get the weight 0, so the logits stay the same."""
+        """Rebuilds the heads if the backbone's number of features has changed.
+
+        Added features get the weight 0, so the logits stay the same.
+        """
         if self._head is None or (width := self._count_features()) == self.num_features:
             return
         heads = self._head.build(width, self.num_outputs).to(self.mean.device, self.mean.dtype)
@@ -161,10 +187,11 @@ class Network(nn.Module):
 
     @property
     def takes_task(self) -> bool:
-        """Whether the backbone's `forward` takes each row's task too."""
+        """Whether the backbone's `forward` takes each row's task as a second argument."""
         return getattr(self.backbone, "takes_task", False)
 
     def normalize(self, x: Tensor) -> Tensor:
+        """Standardises a batch of raw samples `x`, as the backbone takes them."""
         if self.takes_tokens:
             return x.long()
         if x.dtype == torch.float64:  # Such as Unix times, which float32 cannot tell apart until they are centred.
@@ -176,35 +203,49 @@ class Network(nn.Module):
         return (z / USUAL_DEVIATIONS).asinh() * USUAL_DEVIATIONS if self.compresses else z
 
     def features(self, x: Tensor, tasks: Tasks = None) -> Tensor:
+        """Returns the backbone's features.
+
+        Args:
+            x: A batch of raw samples.
+            tasks: Each row's task, or one task for all rows. Only a backbone with `takes_task` uses it.
+        """
         return self.answer(x, tasks)[0]
 
     def answer(self, x: Tensor, tasks: Tasks = None) -> tuple[Tensor, Tensor]:
-        """The features, and the logits of all outputs."""
+        """Returns the features and the unmasked logits of all outputs, for the arguments of `features`."""
         features = self.run_backbone(x, tasks)
         return features, self.heads(features)
 
     def mask(self, logits: Tensor, task: Tensor | int) -> Tensor:
+        """Sets the logits that samples of `task` may not use to `-inf`."""
         # A shared head has one mask for all tasks.
         return logits.masked_fill(self.hidden[0 if self.shared_head else task], -torch.inf)
 
     def forward(self, x: Tensor, task: Tasks = None, are_features: bool = False, tasks: Tasks = None) -> Any:
-        """The logits that samples of `task` may use. Otherwise all that `answer` gives for samples of `tasks`."""
+        """Returns the masked logits if `task` is given, and otherwise the features and the unmasked logits.
+
+        Args:
+            x: A batch of raw samples, or of features.
+            task: Each row's task, or one task for all rows. The outputs that it may not use are set to `-inf`.
+            are_features: Whether `x` holds features, so that the backbone is skipped.
+            tasks: The rows' tasks for a backbone with `takes_task`, when the logits are not to be masked.
+        """
         features, logits = (x, self.heads(x)) if are_features else self.answer(x, tasks if task is None else task)
         for key in self.logit_layers:
             logits = self.parts[key](logits)
         return (features, logits) if task is None else self.mask(logits, task)
 
     def heads_of(self, tasks: list[int]) -> Tensor:
-        """A row for each head that these tasks have trained, which is true at their outputs."""
+        """Returns a mask of outputs for each head of these tasks. It is true at the outputs that they trained."""
         return torch.stack([self.owns[sharing].any(0) for sharing in self._by_head(tasks)])
 
     def old_and_new(self, task: int) -> tuple[Tensor, Tensor]:
-        """Which outputs belong to earlier tasks, and which first to this one."""
+        """Returns two masks: the outputs of the tasks before `task`, and those that `task` is the first to use."""
         old = self.owns[:task].any(0)
         return old, self.owns[task] & ~old
 
     def shared_parameters(self) -> dict[str, nn.Parameter]:
-        """The trained parameters that all tasks use, by name. A head for each task is not among them."""
+        """Returns the trained parameters that all tasks use, by name. Heads of single tasks are left out."""
         heads = set() if self.shared_head else set(self.heads.parameters())
         return {name: each for name, each in self.named_parameters() if each.requires_grad and each not in heads}
 
@@ -213,11 +254,11 @@ class Network(nn.Module):
 
     @property
     def blueprint(self) -> str | None:
-        """How a pretrained backbone was built. A subclass's module may wrap the one that knows."""
+        """How a pretrained backbone was built. It is looked for in all modules, since a subclass may wrap it."""
         return next((str(each.blueprint) for each in self.backbone.modules() if hasattr(each, "blueprint")), None)
 
     def record(self) -> dict[str, Any]:
-        """What a checkpoint needs besides the weights."""
+        """Returns what a checkpoint needs besides the weights."""
         frozen = [name for name, parameter in self.named_parameters() if not parameter.requires_grad]
         return {"blueprint": self.blueprint, "frozen_parameters": frozen, "frozen_layers": self.frozen_layers}
 
@@ -228,7 +269,7 @@ class Network(nn.Module):
                 parameter.requires_grad_(name not in record["frozen_parameters"])
 
     def example(self) -> Tensor:
-        """Two raw samples."""
+        """Returns a batch of two raw samples, all zeros."""
         return torch.zeros(2, *self.sample_shape, device=self.mean.device)
 
     @torch.no_grad()
@@ -255,7 +296,11 @@ class Network(nn.Module):
         return [list(tasks)] if self.shared_head else map_reduce(tasks, heads.__getitem__).values()
 
     def _told(self, x: Tensor, tasks: Tasks) -> Tensor | None:
-        """A shared head must find a sample's task by itself, so a backbone learns of it only in training."""
+        """Returns the tasks to pass to the backbone.
+
+        With a shared head, a sample's task is unknown at test time. The backbone then gets the tasks only in
+        training.
+        """
         if self.shared_head and not self.training:
             return None
         return x.new_full((x.shape[0],), tasks, dtype=torch.long) if isinstance(tasks, int) else tasks

@@ -1,4 +1,4 @@
-"""A library's image preprocessing, measured on test images and then done for whole batches on the device."""
+"""Reproduces a library's image preprocessing for whole batches on the device, by measuring it on test images."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,17 +16,22 @@ Axis = tuple[str, int, int, int]
 """The arguments of `_resample` for the rows or the columns."""
 FILTERS = ("BICUBIC", "BILINEAR", "NEAREST", "LANCZOS", "BOX", "HAMMING")
 TOLERANCE = 2
-"""In levels of 255. The libraries round to bytes after scaling each axis, and `Preprocess` does not."""
+"""The error that is allowed, in levels of 255. The libraries round to bytes after each axis, and we do not."""
 UNKNOWN = "its preprocessing is more than scaling, centring and a linear change of colours: write a Backbone"
 
 
 class Preprocess(nn.Module):
-    """From pixels between 0 and 1. It scales by two matrix products, which every export format computes alike.
+    """Scales, crops and normalises a batch of images whose pixels run from 0 to 1.
+
+    It scales by two matrix products, because every export format computes those alike.
 
     Args:
+        shape: The shape of one image.
+        rows: How to scale and crop the rows.
+        columns: How to scale and crop the columns.
         colours: How much of red, green and blue goes into each channel of the network's input.
-        black: That input for a black pixel.
-        padding: That input outside the image.
+        black: The network's input for a black pixel.
+        padding: The network's input outside the image.
     """
 
     down: Tensor
@@ -60,9 +65,10 @@ class Preprocess(nn.Module):
 
 
 def measure(transform: Transform, height: int, width: int) -> dict[str, Any]:
-    """The arguments with which `Preprocess` does what `transform` does to images of this size.
+    """Returns the arguments with which `Preprocess` does what `transform` does to images of this size.
 
-    Each family has settings of its own for this, and its own way to round sizes, so none of them is read.
+    It runs the transform and does not read its settings, because each family of models has its own settings and
+    rounds sizes in its own way.
     """
 
     def run(pixels: Any) -> np.ndarray:
@@ -91,7 +97,7 @@ def measure(transform: Transform, height: int, width: int) -> dict[str, Any]:
 
 
 def _find_axis(line: np.ndarray, result: np.ndarray, most_zoom: float) -> Axis:
-    """The scaling and centring that turns a line of pixels into `result`."""
+    """Searches for the scaling and the centre crop that turn a line of pixels into `result`."""
     size, lengths = len(result), [line.size, *range(1, round(most_zoom * line.size) + 1)]
 
     def error(axis: Axis) -> float:

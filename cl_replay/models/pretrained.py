@@ -18,11 +18,24 @@ LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision, "transformers":
 
 
 class Pretrained(LibraryBackbone):
-    """An image network without its classifier. Each batch is scaled and normalised for it, so samples stay small.
+    """A pretrained image network from timm, torchvision or transformers, without its classifier.
+
+    Each batch is scaled, cropped and normalised on the device, as the network's library does for evaluation. The
+    stored samples therefore keep their own size. They must be grey or RGB images of bytes, or of floats from 0 to
+    1.
 
     Args:
-        name: `timm/NAME`, `torchvision/NAME`, or any other name or folder that timm or transformers loads.
-        size: The side of the network's input. By default its own.
+        name: `timm/NAME`, `torchvision/NAME`, timm's `hf-hub:OWNER/NAME`, a transformers model's `OWNER/NAME`, or
+            the folder of a timm or transformers model.
+        size: The shorter side of the network's input, in pixels. By default it is the size that the library uses.
+
+    Example:
+        ```python
+        from cl_replay.models import Pretrained
+        from cl_replay.training import Classifier
+
+        model = Classifier(backbone=Pretrained("timm/resnet18.a1_in1k", size=128), freeze_backbone=True)
+        ```
     """
 
     normalizes_itself = True
@@ -52,7 +65,7 @@ class Pretrained(LibraryBackbone):
 
 
 def _locate(name: str) -> tuple[str, str]:
-    """The library that loads `name`, and what that library calls it."""
+    """Returns the library that loads `name`, and the name to give to that library."""
     prefix, _, rest = name.partition("/")
     if prefix in ("timm", "torchvision"):
         return prefix, rest

@@ -22,21 +22,33 @@ from cl_replay.settings.type_checks import Range
 PADDING = -1
 """Pads a row of tokens. The tokenizer's own padding token would not do, because a text could contain it."""
 MOST_TOKENS = 512
-"""By default, since every row is stored at this length."""
+"""The default limit on a text's tokens. It is this low because every row is stored at the full length."""
 POOLINGS = {"pooling_mode_mean_tokens": "mean", "pooling_mode_cls_token": "cls"}
 FOLLOWED = {"max_seq_length", "max_length", "model_max_length", "do_lower_case", "truncation", "padding"}
 """The settings of a sentence-transformers model that `tokenizer` follows."""
 HARMLESS = {"transformer_task", "modality_config", "module_output_name", "unpad_inputs"}
-"""Those that do not change a text's features. A model with any other setting is refused."""
+"""The settings that do not change a text's features. A model with a setting in neither set is refused."""
 
 
 class TextEncoder(LibraryBackbone):
-    """For `data.text`.
+    """A pretrained Hugging Face encoder with its tokenizer, for a table's column of texts, `data.text`.
+
+    A sentence-transformers model is run with its own pooling, normalisation and `truncate_dim`. It is refused if it
+    has further layers, a default prompt, or tokenizer settings other than length and case.
 
     Args:
-        name: A name or a folder that transformers loads.
-        max_tokens: Longer texts are cut short. By default the model's own limit, up to 512.
-        pooling: The mean over the tokens, or the first token. By default what a sentence-transformers model states.
+        name: The model's name on the Hugging Face Hub, or its folder.
+        max_tokens: Longer texts are cut to this many tokens. By default it is the model's own limit, up to 512.
+        pooling: How the tokens' states become one feature vector: their `mean`, or the first token's state, `cls`.
+            A sentence-transformers model states its own. For any other model it must be set.
+
+    Example:
+        ```python
+        from cl_replay.models import TextEncoder
+        from cl_replay.training import Classifier
+
+        model = Classifier(backbone=TextEncoder(max_tokens=64), freeze_backbone=True)
+        ```
     """
 
     blueprint_version = 1
@@ -50,7 +62,7 @@ class TextEncoder(LibraryBackbone):
         self.name, self.max_tokens, self.pooling = name, max_tokens, pooling
 
     def tokenizer(self) -> dict[str, Any]:
-        """As JSON for the library tokenizers."""
+        """Returns the model's tokenizer with its length limit, in the JSON form of the library `tokenizers`."""
         with failing_as(f"cannot load the backbone {self.name}"):
             transformers = import_library("transformers")
             tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
@@ -85,7 +97,7 @@ class TextEncoder(LibraryBackbone):
         return PooledText(network, blueprint["pooling"], blueprint["normalizes"], blueprint.get("width"))
 
     def _tokenizer_settings(self) -> dict[str, Any]:
-        """What a sentence-transformers model states, in whichever of that library's places."""
+        """Returns a sentence-transformers model's tokenizer settings, wherever it keeps them."""
         stated = self._json("sentence_bert_config")
         stated |= stated.pop("processing_kwargs", {})
         for group in ("tokenizer_args", "processor_kwargs", "text", "common"):
@@ -95,7 +107,7 @@ class TextEncoder(LibraryBackbone):
         return stated
 
     def _pooling(self) -> dict[str, Any]:
-        """The arguments with which `PooledText` does what sentence-transformers would."""
+        """Returns the arguments with which `PooledText` does what sentence-transformers would do."""
         paths = {each["type"].rpartition(".")[2]: each["path"] for each in self._json("modules")}
         others = sorted(paths.keys() - {"Transformer", "Pooling", "Normalize"})
         require(not others, f"it has the layers {others} after its encoder, which are not supported")
@@ -111,14 +123,14 @@ class TextEncoder(LibraryBackbone):
         return {"pooling": pooling, "normalizes": "Normalize" in paths, "width": whole.get("truncate_dim")}
 
     def _json(self, stem: str) -> Any:
-        """Empty if the model has no such file."""
+        """Reads one of the model's JSON files. The result is empty if there is no such file."""
         find = import_library("transformers.utils").cached_file
         path = find(self.name, f"{stem}.json", _raise_exceptions_for_missing_entries=False)
         return json.loads(Path(path).read_bytes()) if path else {}
 
 
 class PooledText(nn.Module):
-    """Pools the tokens' states, normalises the result if it should, and keeps the first `width` features."""
+    """Pools the tokens' states, normalises the result if `normalizes`, and keeps the first `width` features."""
 
     def __init__(self, network: Any, pooling: str, normalizes: bool, width: int | None) -> None:
         super().__init__()

@@ -9,7 +9,10 @@ from cl_replay.models.network import Network, Tasks
 
 
 class WholeModel(Network):
-    """Its features are the input of the last linear layer to run. Without one, they have no columns."""
+    """Wraps a user's model that gives logits itself.
+
+    Its features are the input of the last linear layer that runs. If there is none, the features have no columns.
+    """
 
     def __init__(self, model: nn.Module, **options: Any) -> None:
         super().__init__(model, **options)

@@ -1,4 +1,4 @@
-"""Samples and labels from arrays, in the forms that people save them, with nothing lost on the way."""
+"""Converts arrays of samples and labels, in the forms that people save them, without losing information."""
 
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -17,16 +17,21 @@ from cl_replay.data.storage import chunks, collect
 from cl_replay.data.summary import Summary
 from cl_replay.errors import UsageError, require
 
-SEVERAL_LABELS = "For several labels a sample, use ReplayLoop with your own loss"
+SEVERAL_LABELS = "For samples with several labels, use ReplayLoop with your own loss"
 FEWEST_STEPS = 1000
 """A channel stays in float64 if float32 would have fewer steps than this between its least and greatest value."""
 
 
 def as_samples(named: dict[str, np.ndarray], like: Layout | None, summary: Summary) -> Tensor:
-    """The arrays as one tensor, with its channels first. They are read by the summary's `axes`, or else set them.
+    """Joins the arrays into one tensor of samples, with the channels first.
 
-    Images that are exactly bytes, or bytes over 255, become uint8, so that how they were saved makes no difference.
-    `like` is the layout of a trained model, whose shape and dtype to aim for.
+    Images whose values are exactly bytes, or bytes divided by 255, become uint8. The way they were saved then makes
+    no difference.
+
+    Args:
+        named: The arrays, by the names to use in messages.
+        like: The layout of a trained model, whose shape and dtype the samples should get.
+        summary: Its `axes` say how to read the arrays. If it has none, they are inferred and recorded there.
     """
     for where, x in named.items():
         is_numeric = x.dtype.kind in "buif" and x.ndim and x.size
@@ -53,7 +58,7 @@ def as_samples(named: dict[str, np.ndarray], like: Layout | None, summary: Summa
 
 
 def as_array(where: str, x: Any) -> np.ndarray:
-    """Converts one sample's input."""
+    """Converts one sample's input to an array of numbers."""
     if isinstance(x, Tensor):
         x = (x.float() if x.dtype == torch.bfloat16 else x).numpy(force=True)
     with suppress(ValueError):  # Its rows may differ in length.
@@ -64,10 +69,11 @@ def as_array(where: str, x: Any) -> np.ndarray:
 
 
 def as_labels(where: str, y: np.ndarray, count: int) -> np.ndarray:
+    """Converts the labels of `count` samples to a flat array of whole numbers or of strings."""
     require(
         y.shape in ((count,), (count, 1)),
-        f"{where} needs {count} labels, one a sample, not shape {y.shape}. Of one-hot rows, save the argmax. "
-        + SEVERAL_LABELS,
+        f"{where} needs {count} labels, one for each sample, not shape {y.shape}. "
+        "If they are one-hot, save their argmax. " + SEVERAL_LABELS,
     )
     y = y.reshape(count)
     if y.dtype.kind in "SU":
@@ -97,7 +103,7 @@ def _whole_numbers(x: np.ndarray, factor: int) -> Iterator[np.ndarray]:
 
 
 def _needs_float64(x: np.ndarray) -> bool:
-    """As a column of Unix times does."""
+    """Returns whether float32 would lose a channel's detail, as it does for a column of Unix times."""
     if np.can_cast(x.dtype, np.float32):
         return False
     others = (0, *range(2, x.ndim))
@@ -108,7 +114,7 @@ def _needs_float64(x: np.ndarray) -> bool:
 
 
 def _byte_factor(x: np.ndarray) -> int:
-    """What turns an array of images into whole numbers from 0 to 255, or 0 if nothing does."""
+    """Returns the factor that turns these images into whole numbers from 0 to 255, or 0 if there is none."""
     if x.ndim < 3:
         return 0
     if x.dtype == np.uint8:

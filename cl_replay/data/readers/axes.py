@@ -9,11 +9,11 @@ FEATURES = "NF"
 AXES = (FEATURES, TOKENS, "NHW", "NCHW", "NHWC", "NCL", "NLC")
 MOST_CHANNELS = 4
 UNLIKE_SCALES = 20
-"""Rows of one image do not differ so much that a row's deviation is this many times smaller than the whole's."""
+"""An array is not taken for images if a row's deviation is this many times smaller than that of all values."""
 
 
 def find_axes(where: str, x: np.ndarray, is_bytes: bool) -> str:
-    """Of an array for which none were stated."""
+    """Infers an array's axes when `data.axes` is not set. Refuses an array that can be read in two ways."""
     require(2 <= x.ndim <= 4, f"{where} must hold images, series or feature vectors, not shape {x.shape}")
     if x.ndim == 2:
         return FEATURES
@@ -44,7 +44,7 @@ def channels_first(where: str, x: np.ndarray, axes: str) -> np.ndarray:
 
 
 def _has_one_scale(x: np.ndarray) -> bool:
-    """Whether one mean and deviation can standardise all of a sample."""
+    """Returns whether a single mean and deviation would suit all rows and columns of a sample."""
     some = x[:: max(1, x.size >> 22)].astype(np.float64)
     # The margins of a square image may be nearly blank, so there the typical row decides.
     is_square = x.shape[1] == x.shape[2] > MOST_CHANNELS
@@ -57,7 +57,7 @@ def _has_one_scale(x: np.ndarray) -> bool:
 
 
 def axes_like(x: np.ndarray, like: Layout | None) -> str | None:
-    """Those that give the samples of a trained model, if any do. Its own come first."""
+    """Returns the axes by which `x` has the shape that a trained model takes. The model's own are tried first."""
     if like:
         for axes in (like.axes or FEATURES, *AXES):
             if len(axes) == x.ndim and list(channels_first("", x, axes).shape[1:]) == like.raw_shape:

@@ -1,4 +1,4 @@
-"""An Avalanche benchmark as a source. Labels and task labels are those that its samples give."""
+"""Reads an Avalanche benchmark. The labels and the task labels are taken from its samples."""
 
 import itertools
 from contextlib import suppress
@@ -27,7 +27,7 @@ MIXED = -1
 
 
 def read_benchmark(reading: Reading, summary: Summary) -> Source:
-    """It has a task for each training experience, read through the eval transforms."""
+    """Makes a task of each training experience. All samples are read through the eval transforms."""
     with seeded(reading.seed, "benchmark"):
         benchmark = benchmarks.built(reading.benchmark, reading.benchmark_args or {})
         trains, tests = _data_sets(benchmark, "train", summary), _data_sets(benchmark, "test", summary)
@@ -66,7 +66,7 @@ def _task(number: int, train: Tensor, test: Tensor, y: Tensor, heads: Tensor) ->
 
 
 def _tests_by_class(trained: tuple[Tensor, ...], tested: tuple[Tensor, ...], classes: Tensor) -> tuple[Tensor, ...]:
-    """Where the two streams do not pair off, a task is tested on all test samples of its classes."""
+    """Gives each task all test samples of its classes, for streams that have different numbers of experiences."""
     every = torch.cat(tested)
     require(
         sum(len(classes[rows].unique()) for rows in tested) == len(classes[every].unique()),
@@ -89,7 +89,7 @@ def _data_sets(benchmark: Any, name: str, summary: Summary) -> list[Any]:
 
 
 def _pair(sample: Any) -> Pair:
-    """The input, and the label with the task label. As in Avalanche, that comes last."""
+    """Returns a sample's input, and a list of its label and task label. Avalanche puts the task label last."""
     given, label, *others = sample
     require(not isinstance(given, list | tuple), "a benchmark's input must be one tensor or picture, not several")
     x = as_array("the benchmark", pil_to_tensor(given) if isinstance(given, Image.Image) else given)

@@ -1,4 +1,4 @@
-"""The names that a PyTorch `Dataset` has for its labels, as torchvision and Hugging Face give them."""
+"""Finds the class names of a PyTorch `Dataset`, where torchvision and Hugging Face keep them."""
 
 from collections.abc import Mapping
 from numbers import Integral
@@ -12,9 +12,13 @@ from cl_replay.errors import require
 
 
 def class_names(dataset: Any, field: int | str, labels: dict[int, int], is_wrapped: bool = False) -> dict[int, str]:
-    """By label. There are none if a transform, a subclass or a wrapper may have changed the labels.
+    """Returns the name of each label, or nothing if a transform, a subclass or a wrapper may have changed labels.
 
-    `labels` holds the label that was read for each row.
+    Args:
+        dataset: The data set, which may be a subset, a concatenation or a wrapper of others.
+        field: The part of a sample that is its label.
+        labels: The label that was read for each row.
+        is_wrapped: Whether the rows were read through a user's wrapper.
     """
     if isinstance(dataset, Subset):
         inner = {int(dataset.indices[row]): label for row, label in labels.items()}
@@ -38,7 +42,7 @@ def class_names(dataset: Any, field: int | str, labels: dict[int, int], is_wrapp
 
 
 def are_numbered_alike(first: dict[int, str], second: dict[int, str]) -> bool:
-    """Whether no label has two names, and no name two labels."""
+    """Returns whether the two agree: no label has two names, and no name has two labels."""
     return all(
         first[label] == name if label in first else name not in first.values() for label, name in second.items()
     )

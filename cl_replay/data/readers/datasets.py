@@ -1,4 +1,4 @@
-"""Any PyTorch `Dataset` as a source. It is read once, so its per-sample code stays out of the training loop."""
+"""Reads any PyTorch `Dataset`. It is read once, so its code for each sample stays out of the training loop."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
@@ -23,7 +23,7 @@ from cl_replay.errors import UsageError, listed, require
 from cl_replay.settings.description import import_object
 
 LEAST_ROOM = 2**30
-"""The bytes that an iterable data set may always fill."""
+"""An iterable data set may fill this many bytes, even if the memory budget is smaller."""
 SAMPLE_OVERHEAD = 1024
 
 Pair = tuple[np.ndarray, Any]
@@ -31,7 +31,7 @@ Pair = tuple[np.ndarray, Any]
 
 
 def read_datasets(reading: Reading, summary: Summary) -> Source:
-    """The source is a data set, a dict of them by split, or the import path of what makes one of those."""
+    """Reads a data set, a dict of data sets by split, or the import path of code that makes either."""
     reader = _Reader(reading)
     with seeded(0, "data set"):
         parts = [reader.read(*named) for named in _by_split(reading, summary).items()]
@@ -96,7 +96,7 @@ def _make(create: Any, arguments: dict[str, Any]) -> Any:
 
 
 class _Reader:
-    """Reads the training split and then any test split. It finds their class names on the way."""
+    """Reads the training split and then any test split, and collects their class names."""
 
     class_names: dict[int, str] | None = None
     has_pictures = False
@@ -115,7 +115,7 @@ class _Reader:
         require(
             (has_rows or isinstance(dataset, Iterable)) and not isinstance(dataset, DataLoader | Mapping),
             f"{name} is a {type(dataset).__name__}, not a Dataset with __len__ and __getitem__, or with __iter__. "
-            "Of a DataLoader, give its dataset. Pass a benchmark as data.benchmark",
+            "If it is a DataLoader, give its dataset. Pass a benchmark as data.benchmark",
         )
         read = self._by_row if has_rows and hasattr(dataset, "__getitem__") else self._in_one_pass
         x, labels = read(name, dataset)
@@ -166,7 +166,10 @@ class _Reader:
         return array
 
     def _numbered_as_first(self, dataset: Any, labels: list[Any]) -> np.ndarray:
-        """The first split names the classes. Two ImageFolders number them differently if one lacks a class."""
+        """Renumbers the labels to match the first split that was read.
+
+        Two `ImageFolder`s number their classes differently if one of them lacks a class.
+        """
         names = class_names(dataset, self.fields[1], dict(enumerate(labels)))
         if self.class_names is None:
             self.class_names = names

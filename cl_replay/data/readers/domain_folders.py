@@ -11,9 +11,9 @@ from cl_replay.errors import require
 
 
 def images_by_domain(root: Path, stated: list[Any], summary: Summary) -> dict[str, list[tuple[str, str, str]]]:
-    """For `train`, and any `test`: each image's path, class and domain.
+    """Lists each image's path, class and domain, under `train` and, if there is a test split, under `test`.
 
-    The splits are folders within each domain's, or hold the domains' folders.
+    The splits' folders may lie within each domain's folder, or the other way round.
     """
     outer = _outer_splits(root, stated, summary)
     splits: dict[str, list[tuple[str, str, str]]] = defaultdict(list)
@@ -30,7 +30,7 @@ def images_by_domain(root: Path, stated: list[Any], summary: Summary) -> dict[st
 
 
 def _outer_splits(root: Path, stated: list[Any], summary: Summary) -> list[str]:
-    """The names of the splits, if those hold the domains' folders."""
+    """Returns the names of the splits' folders if the domains' folders lie within them, and otherwise nothing."""
     names = [folder.name for folder in subfolders(root)]
     outer = [name for name in names if name.lower() in ROLE_WORDS]
     if stated and (root / str(stated[0])).is_dir() and stated[0] != ".":

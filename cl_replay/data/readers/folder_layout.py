@@ -1,4 +1,4 @@
-"""Which folders are splits and which are classes, and the images in each."""
+"""Works out which folders are splits and which are classes, and lists the images in each."""
 
 import os
 import unicodedata
@@ -11,7 +11,7 @@ from cl_replay.data.readers.reading import USE_A_DATASET, choose_splits, role_of
 from cl_replay.data.summary import Summary
 from cl_replay.errors import listed, require
 
-# The last few may not open. An error is better than leaving a user's photos out in silence.
+# Pillow may not open the last few formats. An error is still better than leaving a user's photos out in silence.
 SUFFIXES = {
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm"),
     *(".jp2", ".tga", ".avif", ".heic", ".heif", ".jxl", ".dcm"),
@@ -25,7 +25,7 @@ Labelled = list[tuple[Path, str]]
 
 
 def list_folders(root: Path, stated: list[Any], summary: Summary) -> dict[str, Labelled]:
-    """Returns each split by the name of its folder, the training split first."""
+    """Returns each split's images under the name of its folder. The training split comes first."""
     places = [_stated(root, name) for name in stated] or [(each, "") for each in _split_folders(_unwrapped(root))]
     splits: dict[str, Labelled] = {}
     for folder, inner in places:
@@ -38,7 +38,7 @@ def list_folders(root: Path, stated: list[Any], summary: Summary) -> dict[str, L
 
 
 def require_one_place(splits: dict[str, Labelled]) -> None:
-    """Refuses a file that is in two classes or two splits, as links and lists can put it."""
+    """Refuses a file that is in two classes or in two splits. Links and lists can cause that."""
     places: dict[str, str] = {}
     for split, images in splits.items():
         for path, label in images:
@@ -50,7 +50,10 @@ def require_one_place(splits: dict[str, Labelled]) -> None:
 
 
 def _stated(root: Path, name: Any) -> tuple[Path, str]:
-    """Returns a split's folder of classes, and for a name such as `*/train` the folder within each class's."""
+    """Resolves a name from `data.splits` to the folder that holds the classes' folders.
+
+    For a name such as `*/train`, the second value is the folder to read within each class's folder.
+    """
     outer, _, inner = str(name).partition("*")
     folder = root / outer
     require(folder.is_dir(), f"data.splits: there is no folder or list {folder}")
@@ -58,7 +61,7 @@ def _stated(root: Path, name: Any) -> tuple[Path, str]:
 
 
 def _split_folders(root: Path) -> list[Path]:
-    """The folders of the splits, or the root itself if its folders are the classes."""
+    """Returns the folders of the splits, or the root itself if its folders are the classes."""
     folders = {folder.name: _unwrapped(folder) for folder in subfolders(root)}
     trees = [name for name, folder in folders.items() if _has_classes(folder)]
     with_role = list(filter(role_of, folders))
@@ -68,8 +71,8 @@ def _split_folders(root: Path) -> list[Path]:
     # `train` alone may be a class, as in CIFAR-100.
     require(
         not trees and len(with_role) < 2 and NOT_CLASSES.isdisjoint(map(str.lower, folders)),
-        f"{root}: {listed(trees or folders)} may not all be classes: {STATE_SPLITS}; "
-        f"'*/NAME' names one folder within each class's. {USE_A_DATASET}",
+        f"{root}: {listed(trees or folders)} may not all be classes: {STATE_SPLITS}. "
+        f"For a split inside each class's folder, write '*/NAME'. {USE_A_DATASET}",
     )
     return [root]
 
@@ -99,7 +102,7 @@ def _images_below(folder: Path) -> list[Path]:
 
 
 def _unread(tops: list[Path], images: set[Path]) -> list[Path]:
-    """Returns the folders and files that lie below any of `tops`, and gave none of the images."""
+    """Returns the folders and files below any of `tops` from which no image was read."""
     above = {folder for image in images for folder in image.parents}
     entered = (folder for folder in above if any(map(folder.is_relative_to, tops)))
     paths = {path for folder in entered for path in _visible(folder) if path.name != TINY_IMAGENET_LABELS}
@@ -111,7 +114,7 @@ def name_within(path: Path, root: Path) -> str:
 
 
 def files_below(folder: Path, entered: set[Path] | None = None) -> list[Path]:
-    """Follows links, except to a folder that it has `entered` or that lies above the first."""
+    """Lists all files below a folder. Links are followed, unless they lead above it or to a folder seen before."""
     entered = entered or set(folder.resolve().parents)
     if folder.resolve() in entered:
         return []
@@ -146,7 +149,7 @@ def _has_classes(folder: Path) -> bool:
 
 
 def _unwrapped(folder: Path) -> Path:
-    """Goes past folders that hold just one folder of folders, as an unpacked archive often does."""
+    """Descends through folders that hold only one folder of folders, as an unpacked archive often does."""
     match subfolders(folder):
         case [only] if subfolders(only) and not (only.is_symlink() or _loose_images(folder) or _loose_images(only)):
             return _unwrapped(only)

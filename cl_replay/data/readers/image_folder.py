@@ -1,4 +1,4 @@
-"""The images of a folder or a list: decoded once into the cache, or left in their files."""
+"""Reads the images of a folder or a list. They are decoded once into the cache, or left in their files."""
 
 import json
 import re
@@ -38,14 +38,14 @@ ENOUGH_LEVELS = 64
 
 class ImageInfo(NamedTuple):
     size: tuple[int, int]
-    """When upright."""
+    """The width and the height, once the image is turned upright."""
     is_grey: bool
     levels: float | None
-    """Of a 16-bit image: how many 8-bit levels its pixels span, leaving out the extremes."""
+    """For a 16-bit image, how many 8-bit levels lie between its 5th and its 95th percentile."""
 
 
 class Canvas(NamedTuple):
-    """What all images are brought to."""
+    """The Pillow mode and the size to which all images are converted."""
 
     mode: str
     width: int
@@ -65,9 +65,9 @@ def read_images(reading: Reading, summary: Summary) -> Source:
 
 
 def read_files(paths: list[Path], reading: Reading, summary: Summary) -> Any:
-    """The samples. The cache knows the files by their content."""
+    """Returns the samples of these files. The cache is keyed by the files' content, and not by their paths."""
     pictures = _in_threads(Picture.at, paths)
-    # The cache may outlast an upgrade or an edit of the readers, so their code is in the name.
+    # The cache may outlast an upgrade or an edit of the readers, so their code is part of its key.
     code = PIL.__version__, sha256(sorted(Path(__file__).parent.glob("*.py")))
     settings = reading.image_size, reading.like and [reading.like.raw_shape, reading.like.dtype]
     cached = storage.cache_folder() / checksum([code, settings, sha256(each.digest for each in pictures)])
@@ -83,7 +83,7 @@ def read_files(paths: list[Path], reading: Reading, summary: Summary) -> Any:
 
 
 def read_unlabelled(images: list[Path], reading: Reading) -> Any:
-    """As samples for a trained model. They are not cached."""
+    """Returns these files as samples for a trained model. They are not cached."""
     canvas = _canvas(images, reading)
     if reading.lazy:
         return _left_in_files(_in_threads(Picture.at, images), canvas, reading)
@@ -130,11 +130,12 @@ def _in_threads(function: Callable[[Path], Any], paths: list[Path]) -> list[Any]
 
 
 def _canvas(paths: list[Path], reading: Reading) -> Canvas:
+    """Chooses the mode and the size for these images, or takes them from the trained model."""
     infos = _in_threads(_inspect, paths)
     if damaged := [str(info) for info in infos if isinstance(info, UsageError)]:
         raise UsageError(
-            f"{'; '.join(damaged[:8])}. Mend or remove each damaged image, of which there are {len(damaged):,}. "
-            "A run that has begun needs each as it was"
+            f"{'; '.join(damaged[:8])}. Mend or remove the damaged images ({len(damaged):,} in all). "
+            "To resume a run, restore them exactly as they were"
         )
     sizes, are_grey, levels = zip(*infos, strict=True)
     deep = {path: span for path, span in zip(paths, levels, strict=True) if span is not None}

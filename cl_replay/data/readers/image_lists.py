@@ -21,7 +21,10 @@ LINE = re.compile(
 
 
 def read_lists(source: Path, stated: list[Any]) -> dict[str, Labelled]:
-    """Each split by the name of its list. There are none if the source is a folder and no list is stated."""
+    """Returns each split's images under the name of its list.
+
+    The result is empty if the source is a folder and `data.splits` names no list.
+    """
     if source.is_dir():
         root, files = source, [source / Path(str(name)).expanduser() for name in stated]
     else:
@@ -37,7 +40,10 @@ def read_lists(source: Path, stated: list[Any]) -> dict[str, Labelled]:
 
 
 def _with_test_list(source: Path) -> list[Path]:
-    """`train_100.txt` goes with `val_100.txt`, and never with the `val.txt` of a larger set."""
+    """Returns the list, followed by the test list beside it if there is one.
+
+    The names must match: `train_100.txt` goes with `val_100.txt`, and never with the `val.txt` of a larger set.
+    """
     if role_of(source.stem) != "train":
         return [source]
     beside = [x for x in source.parent.glob(f"*{source.suffix}") if role_of(x.stem) in ("test", "validation")]

@@ -1,4 +1,4 @@
-"""A `Source` of samples that each have one label, as arrays, data sets and folders give them."""
+"""Builds a `Source` from samples that have one label each, as arrays, data sets and folders give them."""
 
 from itertools import chain
 from typing import Any, NamedTuple
@@ -52,7 +52,7 @@ def labelled_source(
 
 
 def _names_of(labels: list[Label], given: dict[Any, str], summary: Summary) -> list[str]:
-    """A list with one name for each class also fits labels that do not count from 0."""
+    """Returns each label's name. A list with one name for each class also fits labels that do not count from 0."""
     if given and isinstance(labels[0], int):
         keys = range(len(labels)) if given.keys() == set(range(len(labels))) else labels
         if given.keys() >= set(keys):

@@ -16,7 +16,10 @@ DOWNLOAD_PATIENCE_SECONDS = 60
 
 
 def known_name(source: str) -> str | None:
-    """`cifar-100` and `fashion_mnist` are names too. To mean a folder called `mnist`, write `./mnist`."""
+    """Returns the built-in data set that `source` names, or None.
+
+    Case, hyphens and underscores do not matter. To mean a folder called `mnist`, write `./mnist`.
+    """
     return {name.lower(): name for name in NAMES}.get(source.lower().replace("-", "").replace("_", ""))
 
 

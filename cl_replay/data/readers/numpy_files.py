@@ -1,4 +1,4 @@
-"""NumPy's files, and which of an .npz file's arrays are the samples and labels. Nothing is unpickled."""
+"""Reads NumPy's files, and finds the samples and labels among an .npz file's arrays. Nothing is unpickled."""
 
 import re
 import tempfile
@@ -31,6 +31,8 @@ STATE_SPLITS = "set data.splits, such as {train: [images, labels], test: [test_i
 
 
 class Npz:
+    """An .npz file. An array's size is checked before it is read, and a large array is memory-mapped."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.members = path, []
         with suppress(zipfile.BadZipFile, ValueError):
@@ -59,7 +61,10 @@ class Npz:
             return (npy.read_array_header_1_0 if is_first_version else npy.read_array_header_2_0)(file)[0]
 
     def find(self, part: str, role: str | None) -> str | None:
-        """The array that is `part` (x or y) of the split with `role`, or of no split."""
+        """Returns the name of the array that is `part`, x or y, of the split with this `role`.
+
+        With no role, it looks for a name that mentions no split.
+        """
         words, splits = "|".join(PARTS[part]), "|".join(ROLES[role]) if role else ""
         pattern = f"({words})[-_ ]?({splits})|({splits})[-_ ]?({words})" if role else words
         found = [name for name in self.members if re.fullmatch(pattern, name.lower())]
@@ -96,7 +101,7 @@ def read_npz(reading: Reading, summary: Summary) -> Source:
 
 
 def read_samples(path: Path) -> np.ndarray:
-    """From a file that needs no labels."""
+    """Reads the samples of an .npy or .npz file, which need not have labels."""
     if path.suffix.lower() == ".npy":
         with _reading(path):
             return npy.open_memmap(path, "r")

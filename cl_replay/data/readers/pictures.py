@@ -1,4 +1,4 @@
-"""One picture as pixels, the same for folders and for data sets."""
+"""Converts one picture to pixels, in the same way for folders and for data sets."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -33,7 +33,10 @@ def is_grey(image: Image.Image) -> bool:
 
 
 def as_pixels(image: Image.Image, mode: str, size: tuple[int, int] | None) -> np.ndarray:
-    """Upright, on white where it is transparent, and scaled and cropped to any `size`. `mode` is L, RGB or I;16."""
+    """Returns a picture's pixels in the Pillow `mode` L, RGB or I;16.
+
+    The picture is turned upright and put on white where it is transparent. With a `size`, it is scaled and cropped.
+    """
     require(image.mode not in ("F", "I"), "its 32-bit pixels have no set range; save the data as an .npz file")
     image = ImageOps.exif_transpose(image)
     if mode == "I;16":

@@ -1,4 +1,4 @@
-"""What a user can state about a source, and how the names of its splits are understood."""
+"""The settings that describe a source, and the rules by which the names of its splits are recognised."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -20,6 +20,7 @@ ROLES = {
 }
 ROLE_WORDS = set(chain(*ROLES.values()))
 NEEDS = {"task_period": "task_by", "task_order": "task_by", "date_format": "task_period", "test_transform": "lazy"}
+"""Each of these settings has no effect without the other one."""
 USE_A_DATASET = "Any other kind of data works through a PyTorch Dataset, named by its import path as data.source"
 
 
@@ -37,7 +38,7 @@ class Reading:
     image_size: int | None = None
     lazy: bool | None = None
     test_transform: Any = None
-    """As `Transforms`."""
+    """A `Transforms` object, or None."""
     label: str | None = None
     text: str | None = None
     image: str | None = None
@@ -53,15 +54,18 @@ class Reading:
     decimal: str | None = None
     seed: int = field(default=0, repr=False)
     like: Layout | None = field(default=None, repr=False)
-    """A trained model's, whose form the samples must get."""
+    """The layout of a trained model. If it is set, the samples are read into the form that this model takes."""
     encoding: dict[str, Any] | None = field(default=None, repr=False)
     """How a trained model reads a table's rows."""
 
     def __post_init__(self) -> None:
         if self.splits is not None:
             require(self.splits.keys() - {"test"} == {"train"}, "data.splits must name train, and may name test")
-            require(all_unique(self.splits.values()), "data.splits names the same for train and test")
-        require(self.fields is None or len(self.fields) == 2, "data.fields names two: the input and the label")
+            require(all_unique(self.splits.values()), "data.splits names the same data for train and test")
+        require(
+            self.fields is None or len(self.fields) == 2,
+            "data.fields must name two fields: the input and the label",
+        )
         require(
             not (self.test_transform and self.image_size),
             "data.test_transform sets the size: unset data.image_size",
@@ -72,7 +76,7 @@ class Reading:
 
     @property
     def stated(self) -> list[Any]:
-        """What `splits` says of the training split, and then of any test split."""
+        """The values of `splits`: the training split's, and then the test split's if there is one."""
         return [self.splits[role] for role in ROLES if self.splits and role in self.splits]
 
     @property
@@ -98,14 +102,14 @@ def require_distinct(names: Iterable[str], remedy: str) -> None:
 
 
 def require_no_gaps(labels: Collection[str], where: object) -> None:
-    """Among numbers, a mark such as `NA` is no class."""
+    """Refuses a mark for a missing value, such as `NA`, among labels that are otherwise numbers."""
     words = [label for label in labels if not is_number(label)]
     if 0 < len(words) < len(labels):
         require(set(map(str.lower, words)).difference(MISSING), f"{where}: drop the rows labelled {words[0]!r}")
 
 
 def role_of(name: str) -> str | None:
-    """Such as `train` for `Training`, `seg_train`, `trainSet` or `train2017`."""
+    """Returns the kind of split that a name suggests: `train` for `Training`, `seg_train` or `train2017`."""
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
     stems = {word.removesuffix("set").removesuffix("data") for word in words}
     roles = [role for role, spellings in ROLES.items() if stems.intersection(spellings)]
@@ -113,7 +117,10 @@ def role_of(name: str) -> str | None:
 
 
 def choose_splits(where: object, names: Sequence[str]) -> list[str]:
-    """The training split, and the test split or else the validation split. Each must be beyond doubt."""
+    """Returns the name of the training split, and then that of the test split or else the validation split.
+
+    If the names leave any doubt, it asks for `data.splits`.
+    """
     train, test, validation = ([name for name in names if role_of(name) == role] for role in ROLES)
     chosen = train + (test or validation)
     require(

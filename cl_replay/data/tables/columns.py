@@ -1,4 +1,4 @@
-"""Which of a table's columns are inputs, and whether each holds numbers or categories."""
+"""Chooses which of a table's columns are inputs, and whether each holds numbers or categories."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,14 +13,15 @@ from cl_replay.data.tables.table import Table, date_readings, is_plain, number_p
 from cl_replay.errors import listed, require
 
 LOOKED_AT = 5000
-"""The rows by which a column's kind is judged, and whether it gives the label away."""
+"""How many rows are used to judge a column's kind, and whether it gives the label away."""
 ENOUGH_ROWS = 20
 FEW_VALUES = 20
-"""A column of so few numbers with different units, such as 1st and 2nd, holds categories."""
+"""Numbers with different units, such as 1st and 2nd, are categories if there are at most this many distinct ones.
+"""
 
 
 def choose_kinds(table: Table, reading: Reading, summary: Summary) -> dict[str, str]:
-    """For each input column, `number` or `category`."""
+    """Returns `number` or `category` for each input column."""
 
     def columns(names: Sequence[str | None] | None) -> set[str]:
         return {table.column(name).name for name in names or () if name}
@@ -47,12 +48,15 @@ def choose_kinds(table: Table, reading: Reading, summary: Summary) -> dict[str, 
 
 
 def some_rows(rows: Any) -> Any:
-    """Of a frame or an array. They are the same ones every time, in a shuffled order."""
+    """Returns a shuffled sample of a frame's or an array's rows, which is the same every time."""
     return rows[np.random.default_rng(0).choice(len(rows), min(len(rows), LOOKED_AT), replace=False)]
 
 
 def giveaways(frame: pl.DataFrame, labels: np.ndarray) -> Iterator[str]:
-    """The columns in whose order nearly every row has a neighbour of its own class."""
+    """Yields the columns that give the label away.
+
+    A column does so if, with the rows sorted by it, nearly every row has a neighbour of its own class.
+    """
     labels = some_rows(labels)
     counts = np.bincount(labels)
     for column in some_rows(frame) if len(labels) >= ENOUGH_ROWS else ():
@@ -64,7 +68,7 @@ def giveaways(frame: pl.DataFrame, labels: np.ndarray) -> Iterator[str]:
 
 
 def _kind_of(sample: pl.Series, rows: int, is_chosen: bool) -> str:
-    """`number`, `category`, or why the column is left out. An empty column needs no reason."""
+    """Returns `number`, `category`, or the reason to leave the column out. For an empty column that is ""."""
     if not is_plain(sample):
         return f"holds {sample.dtype}"
     words = sample.drop_nulls()

@@ -1,14 +1,15 @@
-"""Columns of numbers and categories as a vector, whose inputs grow from task to task.
+"""Turns a table's numbers and categories into a vector of inputs, which can grow from task to task.
 
-The *encoding* is plain data. `inputs` has an entry for each value of the vector:
+The *encoding* says how, as plain data. Its key `inputs` has an entry for each value of the vector:
 
-- `[column, "number", mean, deviation]` is the scaled number, or 0 where it is missing;
-- `[column, "missing"]` is 1 where the number is missing;
-- `[column, "is", category]` is 1 for that category.
+- `[column, "number", mean, deviation]` is the standardised number, or 0 where it is missing.
+- `[column, "missing"]` is 1 where the number is missing.
+- `[column, "is", category]` is 1 where the column has that category.
 
-A task only appends inputs, and all earlier rows have 0 in those. So stored samples stay valid. `widths` says how
-many inputs there were at each task, `kinds` which columns are read, and `constants` the value of each
-column that did not vary at first, which gets no input.
+A later task only appends inputs, and all earlier rows have 0 in those. Stored samples therefore stay valid.
+
+The encoding has three more keys. `widths` is the number of inputs at each task, and `kinds` names the columns that
+are read. `constants` holds the value of each column that did not vary at first. That value gets no input.
 """
 
 import copy
@@ -31,19 +32,22 @@ from cl_replay.errors import listed, require
 
 Encoding = dict[str, Any]
 NEW_CATEGORIES, MOST_CATEGORIES = 256, 1024
-"""For one column: in one task, and in all."""
+"""The most categories that a column can gain in one task, and the most that it can have in all."""
 MANY_UNKNOWN = 0.05
 """A column gets a warning if more than this share of its rows have none of the model's categories."""
 FAR = 10
-"""In deviations: a column whose median lies further from the training rows' mean gets a warning."""
+"""A column gets a warning if its median lies more than this many deviations from the training rows' mean."""
 
 
 class Features:
-    """The input columns of some tables, whose rows count on from one table to the next.
+    """The input columns of one or more tables. The rows are numbered through, from one table to the next.
 
     Args:
+        tables: The tables of the training split, followed by those of any test split.
+        kinds: `number` or `category`, for each input column.
         y: Each row's class.
-        ids: Each row's owner, if the table names them.
+        ids: Each row's `data.id`, if that is set.
+        summary: Receives the notes and warnings.
     """
 
     def __init__(
@@ -54,11 +58,14 @@ class Features:
         columns = (own.numbers(self.numbers) | {name: own.words(name) for name in categories} for own in tables)
         frame = pl.concat(map(pl.DataFrame, columns))
         self.values = {name: frame[name].unique().sort().to_list() for name in categories}
-        """Of each column of categories."""
+        """The distinct values of each column of categories."""
         self.frame = frame.cast({name: pl.Enum(values) for name, values in self.values.items()}).rechunk()
 
     def fit(self, known: Encoding | None, tasks: list[Task], first_task: int, at_once: bool) -> Encoding:
-        """Grows the encoding by the training rows of each task that it has not met, or of all of them `at_once`."""
+        """Returns the `known` encoding, extended by the training rows of the tasks that it has not seen.
+
+        The tasks are added one by one, so that none depends on a later one. `at_once` fits them all together.
+        """
         encoding = copy.deepcopy(known) or {"kinds": self.kinds, "inputs": [], "constants": {}, "widths": []}
         inputs, widths = encoding["inputs"], encoding["widths"]
         new = tasks[len(widths) - first_task :]
@@ -69,6 +76,7 @@ class Features:
         return encoding
 
     def encode(self, encoding: Encoding, rows: Tensor) -> Tensor:
+        """Returns the vectors of these rows."""
         dense, places = {}, {name: place for place, name in enumerate(self.frame.columns)}
         for place, (name, kind, *values) in enumerate(encoding["inputs"]):
             column = pl.nth(places[name])
@@ -91,7 +99,7 @@ class Features:
         return x
 
     def remark(self, encoding: Encoding, is_for_training: bool = True) -> None:
-        """Tells the user what the encoding makes of these rows."""
+        """Adds notes and warnings about how the encoding treats these rows to the summary."""
         notes, warnings, codes = self.summary.notes, self.summary.warnings, self._codes(encoding)
         if is_for_training:
             categories = (f"{name} ({len(set(code.values()))})" for name, code in codes.items())
@@ -121,7 +129,11 @@ class Features:
                 )
 
     def _further_inputs(self, encoding: Encoding, rows: np.ndarray) -> list[list[Any]]:
-        """No input is made of what a single row or owner had, since an exported model shows its encoding."""
+        """Returns the inputs that these rows need and the encoding lacks.
+
+        A value that only one row or one id has never becomes an input, because an exported model shows its
+        encoding.
+        """
         numbers, flags, categories, constants = [], [], [], encoding["constants"]
         owners = pl.Series(rows).cast(pl.UInt64)
         if self.ids is not None:
@@ -141,7 +153,7 @@ class Features:
         return numbers + flags + categories
 
     def _categories(self, encoding: Encoding) -> dict[str, dict[str, int]]:
-        """For each column, the input of each category. That of a constant is -1."""
+        """Returns, for each column, the position of each category's input. A constant has -1."""
         constants = encoding["constants"]
         found = {name: {constants[name]: -1} if name in constants else {} for name in self.values}
         for place, (name, kind, *values) in enumerate(encoding["inputs"]):
@@ -150,7 +162,7 @@ class Features:
         return found
 
     def _codes(self, encoding: Encoding) -> dict[str, dict[str, int]]:
-        """Likewise, with the other spellings of categories that these rows have."""
+        """Returns `_categories`, together with the other spellings of those categories that these rows have."""
         codes = self._categories(encoding)
         for name, code in codes.items():
             new = dict.fromkeys(self.values[name] - code.keys(), 1)
@@ -159,7 +171,7 @@ class Features:
 
 
 def _new_scale(values: Any, owners: pl.Series, constants: dict[str, Any]) -> list[float]:
-    """The mean and deviation of a column of numbers, if it varies. If not, it is noted among the `constants`."""
+    """Returns the mean and the deviation of a column of numbers. One that does not vary joins the `constants`."""
     owners = owners.filter(values.is_not_null())
     if owners.min() != owners.max():
         # The earlier rows all had the constant, which must stay 0.
@@ -172,7 +184,7 @@ def _new_scale(values: Any, owners: pl.Series, constants: dict[str, Any]) -> lis
 
 
 def _new_categories(values: pl.Series, owners: pl.Series, known: Collection[str], constants: dict) -> list[str]:
-    """The commonest of those that are not `known`. A column's only value is noted among the `constants`."""
+    """Returns the commonest categories that are not `known`. A column's only value joins the `constants`."""
     groups = pl.DataFrame({"value": values, "owner": owners}).group_by("value")
     counts = groups.agg(pl.len(), is_shared=pl.col("owner").min() < pl.col("owner").max())
     sizes, shared = dict(counts.select("value", "len").rows()), sorted(counts.filter("is_shared")["value"])

@@ -1,4 +1,4 @@
-"""One file of rows as a frame. Every command reads its tables through `read_table`."""
+"""Reads one file into a table. Every command reads its tables through `read_table`."""
 
 import csv
 import io
@@ -27,9 +27,9 @@ from cl_replay.errors import UsageError, listed, require
 SEPARATORS = {"comma": ",", "semicolon": ";", "tab": "\t", "\\t": "\t", "bar": "|"}
 TOTALS = ("total", "totals", "grand total", "sum")
 HEADER_LINES = 100
-"""The header is looked for among so many lines."""
+"""The header must be among this many lines at the start of the file."""
 STRAY_QUOTE = re.compile(rb'(?:^|\t)"(?!(?:[^"\t]|"")*+"(?:\t|\r?$))', re.MULTILINE)
-"""Begins a cell of a tab-separated file, and does not enclose it. Such a file does not quote its cells."""
+"""Finds a quotation mark that begins a tab-separated cell but does not enclose it. Such a file uses no quoting."""
 DAMAGED = (
     pl.exceptions.PolarsError,
     CalamineError,
@@ -43,7 +43,7 @@ DAMAGED = (
 
 
 class Header(NamedTuple):
-    """A line that may name the columns, as one separator divides it."""
+    """A line that may be the header, with the names that it has when it is split by one separator."""
 
     line: int
     separator: str
@@ -51,7 +51,11 @@ class Header(NamedTuple):
 
 
 def read_table(path: Path, reading: Reading, summary: Summary, is_first: bool = True) -> Table:
-    """Unless a trained model has settled it, the source's first table decides which columns hold numbers."""
+    """Reads a table in any supported format.
+
+    `is_first` marks the source's first table. That one decides which columns hold numbers, unless a trained model
+    has decided it already.
+    """
     require(path.is_file(), f"there is no table at {path}")
     size, suffix = path.stat().st_size, suffix_of(path)
     require(size <= MAX_TABLE_BYTES, f"{path} is over {MAX_TABLE_BYTES >> 30} GiB: divide it, and use --extend")
@@ -77,7 +81,10 @@ def read_table(path: Path, reading: Reading, summary: Summary, is_first: bool = 
 
 
 def _read_cells(path: Path, reading: Reading, summary: Summary, is_first: bool) -> tuple[pl.DataFrame, int]:
-    """The frame, and the number of its first row. Cells stay text, since a guessed type would turn 007 into 7."""
+    """Reads a text file or a workbook. Returns the frame, and the line number of its first row.
+
+    Labels, ids and categories are read as text, since a guessed type would turn 007 into 7.
+    """
     kinds = (reading.encoding or {}).get("kinds", {})
     texts = [reading.label, reading.id, reading.task_by, reading.text, reading.image, *(reading.categories or ())]
     texts += [name for name, kind in kinds.items() if kind == "category"]
@@ -91,14 +98,14 @@ def _read_cells(path: Path, reading: Reading, summary: Summary, is_first: bool) 
     read = partial(pl.read_csv, content, separator=separator, quote_char=quote, eol_char=newline)
     # In a file with commas, a point is a decimal point. Numbers are then read at once, which is far quicker.
     if separator == "," and (is_first or kinds):
-        with suppress(pl.exceptions.PolarsError):  # The text will show which cell is in the way.
+        with suppress(pl.exceptions.PolarsError):  # Then all is read as text, and a later check names the cell.
             numbers = [x for x in read(n_rows=100).select(cs.numeric()).columns if plain_name(x) not in as_text]
             return read(infer_schema=False, schema_overrides=dict.fromkeys(numbers, pl.Float64)), line + 2
     return read(infer_schema=False), line + 2
 
 
 def _choose_sheet(path: Path, wanted: set[str], summary: Summary) -> bytes:
-    """The one sheet that names the most of the `wanted` columns. It comes as CSV, so that both are read alike."""
+    """Returns the sheet that names the most `wanted` columns. It comes as CSV, so both are read alike."""
     book, sheets = CalamineWorkbook.from_path(path), {}
     for name in book.sheet_names:
         csv.writer(text := io.StringIO()).writerows(book.get_sheet_by_name(name).to_python(skip_empty_area=False))
@@ -113,7 +120,7 @@ def _choose_sheet(path: Path, wanted: set[str], summary: Summary) -> bytes:
 
 
 def _find_header(content: bytes, wanted: set[str], stated: str) -> Header:
-    """The first line that names the most of the `wanted` columns. The `stated` separator wins a tie."""
+    """Returns the first line that names the most of the `wanted` columns. The `stated` separator wins a tie."""
     stated = SEPARATORS.get(stated, stated)
     require(len(stated.encode()) == 1, f"data.separator is one character, or tab, not {stated!r}")
     candidates = []
@@ -131,7 +138,7 @@ def _find_header(content: bytes, wanted: set[str], stated: str) -> Header:
 
 
 def _is_no_row(frame: pl.DataFrame, path: Path, summary: Summary) -> pl.Series:
-    """Blank lines, rules, a repeated header, and a total at the end."""
+    """Marks the lines that hold no data: blank lines, rules, a repeated header, and a total at the end."""
     is_filler = pl.all_horizontal((~cs.string()).is_null(), cs.string().fill_null("").str.contains(r"^[-=_`\s]*$"))
     if frame.select(cs.string()).width == frame.width > 1:
         is_filler |= pl.all_horizontal(pl.nth(n).fill_null("") == name for n, name in enumerate(frame.columns))

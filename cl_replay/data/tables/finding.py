@@ -1,4 +1,4 @@
-"""Which files are tables, and which of them make up each split."""
+"""Recognises tables by their names, and finds the files that make up each split."""
 
 import re
 from itertools import chain
@@ -15,12 +15,16 @@ SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl", ".ndjson", *WORKBOOKS)
 
 
 def suffix_of(path: Path) -> str:
-    """Such as `.csv` for `rows.CSV.gz`."""
+    """Returns the suffix that tells a file's format, such as `.csv` for `rows.CSV.gz`."""
     return Path(re.sub(r"\.(gz|bz2|xz|zip)$", "", path.name.lower())).suffix
 
 
 def is_table(path: Path, has_label: bool = False) -> bool:
-    """A folder of class folders stays one, whatever lies beside them, until a label column is named."""
+    """Returns whether the path is a table or a folder of tables.
+
+    A folder that has subfolders is taken for an image folder, even if it holds tables too, unless `data.label` is
+    set.
+    """
     if not path.is_dir():
         return suffix_of(path) in (*SUFFIXES, ".json") or (has_label and suffix_of(path) == ".txt")
     has_folders = any(each.is_dir() for each in path.glob("[!.]*"))
@@ -28,7 +32,10 @@ def is_table(path: Path, has_label: bool = False) -> bool:
 
 
 def find_splits(path: Path, stated: list[Any]) -> dict[str, list[Path]]:
-    """The files of the training split and then of any test split, by a pattern that finds them again."""
+    """Returns the files of the training split, and then those of any test split.
+
+    Each split's key is a file name or a glob pattern, which finds the same files when it is given in `data.splits`.
+    """
     if not path.is_dir():
         return {path.name: [path]}
     if stated:
@@ -45,7 +52,7 @@ def find_splits(path: Path, stated: list[Any]) -> dict[str, list[Path]]:
 
 
 def _tables(folder: Path, pattern: str) -> list[Path]:
-    """Those that the pattern names, and those in the folders that it names."""
+    """Returns the tables that the pattern matches, and those in the folders that it matches."""
     named = folder / Path(pattern).expanduser()
     if named.is_file():
         return [named]

@@ -19,10 +19,11 @@ AS_CLASSES = "If these are the classes, name the column in data.categories too"
 
 
 def read_labels(tables: list[Table], reading: Reading) -> tuple[Tensor, list[str]]:
-    """Each row's class, and the classes' names. For a trained model there need be no `label`."""
+    """Returns each row's class, and the classes' names. Rows for a trained model to predict need no labels."""
     if not (column := reading.label):
         require(
-            reading.like, f"say which column holds the classes: data.label, of {listed(tables[0].frame.columns)}"
+            reading.like,
+            f"say which column holds the classes: set data.label to one of {listed(tables[0].frame.columns)}",
         )
         return torch.zeros(sum(map(len, tables))).long(), [""]
     labels = pl.concat([table.filled(column) for table in tables])
@@ -49,13 +50,13 @@ def _is_quantity(counts: dict[str, int]) -> bool:
 
 
 def naturally_sorted(names: Collection[str]) -> list[str]:
-    """Numbers by their value, also within a name."""
+    """Sorts names so that numbers are in the order of their values, even within a name: `a2` precedes `a10`."""
     if all(map(is_number, names)):
         return sorted(sorted(names), key=float)
     return sorted(sorted(names), key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name))
 
 
 def positions(values: pl.Series, names: list[str]) -> Tensor:
-    """Of each value among the names, or -1."""
+    """Returns the position of each value among the names, or -1 if it is not among them."""
     found = values.replace_strict(names, range(len(names)), default=-1, return_dtype=pl.Int64)
     return torch.tensor(found.to_numpy())

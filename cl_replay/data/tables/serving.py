@@ -19,11 +19,16 @@ ENCODING: dict[str, Any] = {}
 MISSING = ["", "na", "n/a", "#n/a", "nan", "null", "none", "?", "-", "\\n"]
 PADDING = -1
 RARE = 0.25
-"""A spelling is a slip if it comes at most this often, beside the usual spelling of the same name."""
+"""A spelling counts as a typing slip if it occurs at most this many times as often as the usual spelling."""
 
 
 def encode(rows: Iterable[Any]) -> np.ndarray:
-    """For a table's model, each row is a dict of its columns. For a model of texts, each is a text."""
+    """Returns a batch of inputs for the exported model.
+
+    Args:
+        rows: For a model of a table, a dict for each row that maps the columns' names to their values. For a model
+            of texts, the texts.
+    """
     if "tokenizer" in ENCODING:
         tokens = [each.ids for each in _tokenizer().encode_batch(list(rows))]
         length = max(2, *map(len, tokens))
@@ -32,20 +37,28 @@ def encode(rows: Iterable[Any]) -> np.ndarray:
 
 
 def answers(scores: Any) -> list[tuple[str, float]]:
-    """For each row of the model's scores, the likeliest class and its probability."""
+    """Returns the likeliest class and its probability for each row.
+
+    Args:
+        scores: The exported model's output for a batch, as a tensor or an array.
+    """
     scores = np.asarray(scores, np.float64)
     probabilities = 1 / np.exp(scores - scores.max(1, keepdims=True)).sum(1)
     return [(CLASSES[best], float(p)) for best, p in zip(scores.argmax(1), probabilities, strict=True)]
 
 
 def loose(name: str) -> str:
-    """The same for names that differ only in case, spaces, hyphens, a final full stop, or a number's zeros."""
+    """Returns a form that is equal for names that differ only in case, spaces, hyphens, zeros or a final stop."""
     name = unicodedata.normalize("NFKC", name).casefold().strip()
     return re.sub(r"^0+(?=\d)|\.0*$", "", re.sub(r"(?<=\w)[-_\s]+(?=\w)", " ", name))
 
 
 def respellings(counts: Mapping[str, int], known: Collection[str]) -> dict[str, str]:
-    """For each new name, the one name that it looks like, if that is far commoner, or is known and absent."""
+    """Maps each new name that looks like a misspelling to the name that was meant.
+
+    The two must have the same `loose` form, and only one name may qualify. It qualifies if it is far commoner in
+    `counts`, or if it is `known` and does not occur there at all.
+    """
     alike = defaultdict(list)
     for name in {*known, *counts}:
         alike[loose(name)].append(name)
@@ -76,7 +89,7 @@ def _input(text: str, kind: str, *values: Any) -> float:
 
 @cache
 def _categories() -> dict[str, set[str]]:
-    """Of each column. A column of numbers has none."""
+    """Returns the categories of each column. A column of numbers has none."""
     found: dict[str, set[str]] = {}
     for column, kind, *values in ENCODING["inputs"]:
         own = found.setdefault(column, set())

@@ -1,4 +1,4 @@
-"""Tables as a source, with inputs of whichever kind."""
+"""Builds a `Source` from tables, whose inputs may be numbers and categories, texts, or paths of images."""
 
 import os
 import re
@@ -31,7 +31,7 @@ from cl_replay.data.tasks import Task
 
 
 def read_tables(reading: Reading, summary: Summary) -> Source:
-    """A folder for each task is read as a table too, whose rows are its images."""
+    """Reads the tables of a source. With `task_by: folder`, a table is first made from the folders' images."""
     if is_table(reading.path, has_label=bool(reading.label)):
         tables = _read_splits(reading, summary)
         content: list[Any] = [sha256([table.path]) for table in tables]
@@ -77,7 +77,7 @@ def _inputs(tables: list[Table], y: Tensor, ids: pl.Series | None, reading: Read
 
 
 def _read_splits(reading: Reading, summary: Summary) -> list[Table]:
-    """The tables of the training split, and then those of any test split."""
+    """Returns the tables of the training split, and then those of any test split."""
     tables: list[Table] = []
     for name, files in find_splits(reading.path, reading.stated).items():
         own = [read_table(file, reading, summary, is_first=not tables and file == files[0]) for file in files]
@@ -90,12 +90,12 @@ def _read_splits(reading: Reading, summary: Summary) -> list[Table]:
 
 
 def _lacks_labels(table: Table, label: str | None) -> bool:
-    """Competitions leave the column out or empty, and hubs fill it with -1."""
+    """Returns whether a test file is unlabelled. Competitions drop the column or empty it, and hubs fill in -1."""
     return label is not None and (label not in table or table.words(label).is_in(["", "-1"]).all())
 
 
 def _list_domains(reading: Reading, summary: Summary) -> list[Table]:
-    """`domain/class/photo.jpg`, as a table for each split."""
+    """Lists images that are laid out as `domain/class/photo.jpg`, as one table for each split."""
     tables = []
     for name, rows in images_by_domain(reading.path.absolute(), reading.stated, summary).items():
         frame = pl.DataFrame(rows, ["image", "label", "folder"], orient="row")

@@ -1,4 +1,4 @@
-"""A table's columns as words, numbers or dates. A spelling that can mean two things is refused."""
+"""Parses a table's columns as words, numbers or dates. A spelling that can mean two things is refused."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +15,7 @@ NUMBER = (
     r"^(?<before>[-+(\p{Sc}\s]*)(?<digits>[.,]?\d(?:[\d.,'\u{2019} ]*[\d.,])?(?:[eE][-+]?\d+)?)"
     r"(?<after>[-)%\p{Sc}\p{L}°/\s]{0,12})$"
 )
-"""With any sign, currency or unit around it."""
+"""Matches a number with any sign, currency or unit around it."""
 BY_DECIMAL_MARK = {
     ".": r"^[-+]?(\d*|[1-9]\d{0,2}([,'\u{2019} ]\d{3})+)(\.\d*)?([eE][-+]?\d+)?$",
     ",": r"^[-+]?(\d*|[1-9]\d{0,2}([.'\u{2019} ]\d{3})+)(,\d*)?([eE][-+]?\d+)?$",
@@ -32,7 +32,7 @@ class Table:
     path: Path
     frame: pl.DataFrame
     row_numbers: pl.Series
-    """As a spreadsheet shows them."""
+    """The number of each row, as a spreadsheet would show it."""
     decimal: str | None = None
 
     def __post_init__(self) -> None:
@@ -57,6 +57,7 @@ class Table:
         return values
 
     def refuse(self, name: str, is_bad: pl.Series, problem: str) -> None:
+        """Raises an error that names the first row for which `is_bad` is true, if there is one."""
         if count := is_bad.sum():
             first = is_bad.arg_true()[0]
             value, more = self.texts(name)[first][:40], f" (and {count - 1:,} more rows)" if count > 1 else ""
@@ -64,21 +65,25 @@ class Table:
             raise UsageError(f"{self.path}, row {self.row_numbers[first]}{more}: {name} is {shown}, {problem}")
 
     def texts(self, name: str) -> pl.Series:
-        """As text, whatever the file's format. Null is empty."""
+        """Returns a column as text, whatever the file's format. A null becomes an empty string."""
         return self.column(name).cast(pl.String).fill_null("")
 
     def words(self, name: str) -> pl.Series:
-        """As names, which come out the same whichever program saved the file."""
+        """Returns a column as names, which come out the same whichever program saved the file."""
         return by_distinct(self.texts(name), _plain_words)
 
     def filled(self, name: str) -> pl.Series:
-        """The `words` of a column in which no cell may be empty."""
+        """Returns the `words` of a column, and refuses an empty cell."""
         words = self.words(name)
         self.refuse(name, words == "", "and every row needs one: fill it in, or drop the row")
         return words
 
     def numbers(self, names: list[str]) -> dict[str, pl.Series]:
-        """Null where a value is missing. The other columns settle one such as `1.050`, or else `data.decimal`."""
+        """Returns these columns as numbers, with null where a value is missing.
+
+        A value such as `1.050` is read with the decimal mark that the other columns use, or else with
+        `data.decimal`.
+        """
         readings, found = {name: self._readings(name) for name in names}, {}
         marks = {mark for own in readings.values() if len(own) == 1 for mark in own}
         mark = marks.pop() if len(marks) == 1 else self.decimal
@@ -91,7 +96,7 @@ class Table:
         return found
 
     def dates(self, name: str, form: str | None) -> pl.Series:
-        """By `form`, or by the one form that fits all. A time of day and its zone are left out."""
+        """Parses a column by the format `form`, or by the one that fits all cells. Times of day are dropped."""
         texts = self.words(name)
         distinct = texts.unique()
         try:
@@ -109,7 +114,7 @@ class Table:
         return dates
 
     def _readings(self, name: str) -> dict[str, pl.Series]:
-        """The column's numbers by each decimal mark that fits all of its cells."""
+        """Returns the column's numbers for each decimal mark that fits all of its cells."""
         column = self.column(name)
         if column.dtype.is_numeric():
             values = column.cast(pl.Float64).fill_nan(None)
@@ -123,7 +128,10 @@ class Table:
         return {mark: _parsed(texts, mark) * factor for mark, own in fits.items() if own.all()}
 
     def _undecorated(self, name: str, texts: pl.Series) -> tuple[pl.Series, pl.Series]:
-        """The digits, and what their signs and a percent sign multiply them by. All must have one unit."""
+        """Strips signs and units, and refuses a cell whose unit differs from the others'.
+
+        Returns each cell's digits, and the factor that its sign and any percent sign stand for.
+        """
         parts = number_parts(texts)
         is_missing = texts.fill_null("").str.strip_chars().str.to_lowercase().is_in(MISSING)
         usual = parts["unit"].drop_nulls().mode().sort().first()
@@ -143,7 +151,7 @@ def is_plain(column: pl.Series) -> bool:
 
 
 def number_parts(texts: pl.Series) -> pl.DataFrame:
-    """Each text's `digits`, its `unit`, and whether it `is_negative`. All are null for a text that is no number."""
+    """Splits each text into `digits`, `unit` and `is_negative`. All are null for a text that is not a number."""
     parts = texts.str.normalize("NFKC").str.strip_chars().str.replace("\u2212", "-").str.extract_groups(NUMBER)
     around = pl.col("before") + pl.col("after")
     return parts.struct.unnest().select(
@@ -154,14 +162,14 @@ def number_parts(texts: pl.Series) -> pl.DataFrame:
 
 
 def date_readings(texts: pl.Series) -> list[pl.Series]:
-    """The dates by each form, with null where a text does not fit it."""
+    """Parses the texts once for each of `DATE_FORMS`, with null where a text does not fit the format."""
     days = texts.str.replace(r"[T ]\d\d?:\d\d.*$", "").str.replace_all(r"[-/., ]+", "-")
     found = (days.str.to_date(form, strict=False) for form in DATE_FORMS)
     return [dates.set(~dates.dt.year().is_between(1900, 2200), None) for dates in found]
 
 
 def by_distinct(values: pl.Series, function: Callable[[pl.Series], pl.Series]) -> pl.Series:
-    """`function(values)`, worked out once for each distinct value."""
+    """Returns `function(values)`, but computes it only once for each distinct value."""
     distinct = values.unique()
     results = function(distinct)
     return (
@@ -175,7 +183,7 @@ def _parsed(digits: pl.Series, decimal_mark: str) -> pl.Series:
 
 
 def _plain_words(texts: pl.Series) -> pl.Series:
-    """3.0 becomes 3 and TRUE becomes true, as another program would save them, unless that merges two values."""
+    """Writes 3.0 as 3 and TRUE as true, as another program would save them, unless that would merge two values."""
     texts = texts.str.strip_chars().str.normalize("NFC")
     plain = (
         texts.str.replace(r"^(-?\d+)\.0+$", "${1}")

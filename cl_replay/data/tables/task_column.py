@@ -23,9 +23,9 @@ NUMBER_OR_PERIOD = re.compile(r"-?\d+(\.\d+)?|\d{4}[-/ ]?[QW]?\d\d?([-/]\d\d?)?"
 def tasks_by_column(
     tables: list[Table], y: Tensor, reading: Reading, summary: Summary
 ) -> tuple[list[Task], Tensor | None]:
-    """The tasks, and for periods a number for each row that rises with its time.
+    """Returns the tasks and, if they are periods, a number for each row that rises with its time.
 
-    A task has the classes of its own rows, so they may recur, and new ones may come at any time.
+    A task has the classes of its own rows. Classes may therefore recur, and new ones may come at any time.
     """
     column, times = str(reading.task_by), None
     values = pl.concat([table.filled(column) for table in tables])
@@ -40,7 +40,7 @@ def tasks_by_column(
         others = listed(values.gather(unused.numpy()).unique().sort())
         require(
             reading.task_order,
-            f"{tables[-1].path.name} has rows of {others}, and no training row has. "
+            f"{tables[-1].path.name} has rows of the tasks {others}, which have no training rows. "
             "To leave those out, set data.task_order. To measure on them, use cl-replay test --input",
         )
         summary.left_out.append(f"{len(unused):,} rows of {others}")
@@ -49,7 +49,10 @@ def tasks_by_column(
 
 
 def _task_names(values: pl.Series, order: list[Any] | None) -> list[str]:
-    """In the stated `order`. By default numbers and periods rise, and others come as they first appear."""
+    """Returns the tasks' names in the stated `order`.
+
+    Without one, numbers and periods are sorted, and other values come in the order in which they first appear.
+    """
     found = values.unique(maintain_order=True).to_list()
     require(
         len(found) <= MAX_TASKS, f"data.task_by gives over {MAX_TASKS:,} tasks. For dates, set data.task_period"
@@ -59,7 +62,7 @@ def _task_names(values: pl.Series, order: list[Any] | None) -> list[str]:
         return naturally_sorted(found) if all(map(NUMBER_OR_PERIOD.fullmatch, found)) else found
     names = []
     for given in order:
-        # YAML reads 1.10 as the number 1.1, so a number must fit exactly one task.
+        # YAML reads 1.10 as the number 1.1, so a number is accepted only if it matches exactly one task.
         fitting = [x for x in found if (is_number(x) and float(x) == given) or x.lower() == str(given).lower()]
         require(fitting, f"data.task_order: no row has {given}; there are {listed(found)}")
         require(len(fitting) == 1, f"data.task_order: {given} can mean any of {listed(fitting)}: put it in quotes")

@@ -18,7 +18,7 @@ TEXTS_AT_ONCE = 4096
 
 
 class Texts:
-    """The encoding holds the `tokenizer`."""
+    """A column of texts, with the methods of `Features`. Its encoding holds the backbone's `tokenizer`."""
 
     def __init__(self, texts: pl.Series, summary: Summary) -> None:
         self.frame, self.summary, self._is_cut = texts.to_frame("text"), summary, np.zeros(len(texts), bool)

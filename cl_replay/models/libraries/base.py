@@ -14,16 +14,16 @@ from cl_replay.errors import require
 from cl_replay.models.backbones import Backbone, failing_as
 
 Blueprint = dict[str, Any]
-"""All that is needed to build a network again without its files, as JSON."""
+"""Everything that is needed to build a network again without its files. It can be written as JSON."""
 Transform = Callable[[Image.Image], Tensor]
-"""A library's own way from an RGB image to its network's input."""
+"""A library's own preprocessing, from an RGB image to its network's input."""
 Loaded = tuple[nn.Module, Transform, Blueprint]
-"""A network from that input to features, its transform, and the settings that `rebuild` takes."""
+"""A network that maps its input to features, its transform, and the settings that `rebuild` takes."""
 WRONG_SIZE = "if it takes images of one size only, set model.backbone.size to null"
 
 
 class LibraryBackbone(Backbone):
-    """A library loads it by its name. Checkpoints hold its blueprint, so they open with no download."""
+    """A backbone that a library loads by name. Checkpoints hold its blueprint, so they open with no download."""
 
     is_pretrained = True
     name: str
@@ -31,15 +31,20 @@ class LibraryBackbone(Backbone):
 
     @abstractmethod
     def load(self, shape: Sequence[int]) -> tuple[nn.Module, Blueprint]:
-        """The pretrained network and its blueprint, which lists the parameters that are `unused`."""
+        """Returns the pretrained network and its blueprint, which lists the `unused` parameters."""
 
     @abstractmethod
     def rebuild(self, shape: Sequence[int], blueprint: Blueprint) -> nn.Module:
-        """The same network with random weights."""
+        """Returns the network that the blueprint describes, with random weights."""
 
     @torch.inference_mode(False)
     @torch.enable_grad()
     def build(self, shape: Sequence[int]) -> nn.Module:
+        """Returns the pretrained network. A subclass can change it after calling `super().build(shape)`.
+
+        Args:
+            shape: The shape of one sample.
+        """
         with failing_as(f"cannot load the backbone {self.name}"):
             if self._blueprint:
                 blueprint = json.loads(self._blueprint)
@@ -61,7 +66,7 @@ def import_library(module: str, extra: str = "huggingface") -> Any:
 
 
 def unused_parameters(network: nn.Module, features: Tensor) -> list[str]:
-    """The names of the parameters that `features` do not depend on."""
+    """Returns the names of the parameters that `features` do not depend on."""
     trained = {name: parameter for name, parameter in network.named_parameters() if parameter.requires_grad}
     gradients = torch.autograd.grad(features.sum(), list(trained.values()), allow_unused=True)
     return [name for name, gradient in zip(trained, gradients, strict=True) if gradient is None]

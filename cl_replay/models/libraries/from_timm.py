@@ -36,7 +36,7 @@ def rebuild(name: str, settings: Blueprint) -> nn.Module:
 
 
 def _architecture(name: str) -> tuple[str, Blueprint]:
-    """A network's name in timm's registry, and the arguments that its files add."""
+    """Returns a network's name in timm's registry, and the arguments that its config file adds."""
     source, _, place = name.partition(":")
     if source.lower() == "local-dir":
         saved = json.loads(Path(place, "config.json").read_bytes())

@@ -25,11 +25,15 @@ INTERPOLATE = "interpolate_pos_encoding"
 
 
 class Pooled(nn.Module):
-    """A model's features: what reaches its emptied classifier, its embedding, its pooled output or its class token.
+    """Wraps a transformers model so that it returns one feature vector for each image.
+
+    That vector is the first of these that the model has: the input of its classifier, its image embedding, its
+    pooled output, or its class token.
 
     Args:
-        dropped: The children to remove, such as a text tower.
-        heads: The children that classify, which are made to pass their input on.
+        network: The model.
+        dropped: The names of the children to remove, such as a text tower.
+        heads: The names of the children that classify. They are replaced by layers that pass their input on.
     """
 
     def __init__(self, network: Any, dropped: Sequence[str], heads: Sequence[str]) -> None:
@@ -53,7 +57,7 @@ class Pooled(nn.Module):
 
 
 def load(name: str, size: int | None, shape: Sequence[int]) -> Loaded:
-    """The first of the model's classes that gives an image one feature vector, through trained layers alone."""
+    """Tries the model's classes in turn, and takes the first whose features need no untrained layer."""
     transform = _transform(name, size)
     x = transform(Image.new("RGB", (shape[2], shape[1])))[None]
     for kind in _classes(name):
@@ -79,7 +83,7 @@ def rebuild(name: str, settings: Blueprint) -> nn.Module:
 
 
 def from_pretrained(kind: str, name: str) -> tuple[Any, set[str]]:
-    """A model of the class `kind`, and the names of its weights that the files lack."""
+    """Loads a model of the class `kind`. Returns it, and the names of the weights that its files lack."""
     model_class = getattr(import_library("transformers"), kind)
     network, report = model_class.from_pretrained(name, output_loading_info=True, dtype=torch.float32)
     return network, report["missing_keys"]
@@ -90,14 +94,14 @@ def describe_model(network: Any) -> Blueprint:
 
 
 def rebuild_model(settings: Blueprint) -> nn.Module:
-    """The inverse of `describe_model`. With no class, it is the one that `AutoModel` chooses."""
+    """Builds the model that `describe_model` described. If no class is named, `AutoModel` chooses it."""
     transformers = import_library("transformers")
     create = getattr(transformers, settings["class"]) if "class" in settings else transformers.AutoModel.from_config
     return create(transformers.AutoConfig.for_model(**settings["config"]))
 
 
 def _classes(name: str) -> list[str]:
-    """The class that the weights were saved with if it pools, then the bare model, then its family's classifier."""
+    """Returns the classes to try: the saved one if it pools, then the bare model, then its family's classifier."""
     transformers = import_library("transformers")
     config = transformers.AutoConfig.from_pretrained(name)
     if config.model_type == "vit_mae":
@@ -110,7 +114,10 @@ def _classes(name: str) -> list[str]:
 
 
 def _classifier_widths(network: nn.Module) -> dict[str, int]:
-    """The children that classify, with how many features each takes. They lie beside the body, which is a model."""
+    """Returns the number of features that each classifying child takes.
+
+    These are the children with a linear layer, apart from the body, which is a transformers model itself.
+    """
     return {
         key: layer.in_features
         for key, child in network.named_children()
@@ -120,7 +127,7 @@ def _classifier_widths(network: nn.Module) -> dict[str, int]:
 
 
 def _transform(name: str, size: int | None) -> Transform:
-    """The model's image processor, with all of its sizes scaled so that a square image gets the side `size`."""
+    """Returns the model's image processor, with its sizes scaled so that a square image gets the side `size`."""
     processor = import_library("transformers").AutoImageProcessor.from_pretrained(name)
     options: dict[str, Any] = {}
 

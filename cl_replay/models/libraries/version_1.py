@@ -10,7 +10,7 @@ from cl_replay.models.libraries.base import Blueprint, import_library
 
 
 class Prepare(nn.Module):
-    """Scales to a square and normalises, by the values that the checkpoint has for these buffers."""
+    """Scales an image to a square and normalises it. The checkpoint supplies the values of the buffers."""
 
     down: Tensor
     across: Tensor
