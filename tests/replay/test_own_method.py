@@ -1,7 +1,10 @@
 """Methods that we do not ship get resume, DDP and honest counts with no code of their own."""
 
 import random
+import re
+import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -44,6 +47,20 @@ def test_the_manual_shows_the_example_whole():
     code = (EXAMPLES / "hard_replay.py").read_text()
     assert len(code.splitlines()) <= 30
     assert code in (ROOT / "docs" / "write-a-method.md").read_text()
+
+
+PAGE = (ROOT / "docs" / "write-a-method.md").read_text()
+COMMANDS = [shlex.split(text.replace("\\\n", "")) for text in re.findall(r"```sh\n(.*?)```", PAGE, re.S)]
+
+
+@pytest.mark.parametrize("command", COMMANDS, ids=lambda command: command[5])
+def test_every_example_of_the_manual_trains(command, monkeypatch, tmp_path):
+    (tmp_path / "my_method.py").write_text("\n\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.S)))
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "my_method", raising=False)
+    quick = ["--model.backbone=MLP", "--model.learning.epochs=2", "--model.review.epochs=1", "--run_dir=run"]
+    cli(*command[1:4], *quick, *command[4:])
+    assert results("run")["acc"] > 0.6
 
 
 def test_the_example_keeps_the_hardest_samples_and_records_their_loss(npz):
