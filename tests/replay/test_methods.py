@@ -116,6 +116,35 @@ def test_the_fisher_of_a_network_that_branches_on_its_input(npz):
     torch.testing.assert_close(found[0], fisher_by_hand(model.network, stream, 0, "weighted"), rtol=1e-3, atol=1e-8)
 
 
+class ToldTheTask(nn.Module):
+    takes_task = True
+
+    def __init__(self):
+        super().__init__()
+        self.shared, self.shifts = nn.Linear(192, 6), nn.Embedding(3, 6)
+
+    def forward(self, x, task):
+        return (self.shared(x.flatten(1)) + (0 if task is None else self.shifts(task))).tanh()
+
+
+def test_the_fisher_of_a_backbone_that_is_told_the_task(npz):
+    stream, gaps = tiny_stream(npz, scenario="task"), []
+
+    class Watched(EWC):
+        def after_task(self, view):
+            super().after_task(view)
+            parameters, expected = view.network.shared_parameters(), 0
+            for batch in view.only("new").batches(1):
+                with torch.enable_grad():
+                    loss = cross_entropy(view.network(batch.x, batch.task), batch.y)
+                    expected += flat(torch.autograd.grad(loss, list(parameters.values()))).square() / 40
+            found = 2 * flat(view.state[f"importance {name}"] for name in parameters)
+            gaps.append(float((found - expected).norm() / expected.norm()))
+
+    fit(tiny_model(Finetune(), backbone=ToldTheTask(), objective=Watched(decay=0, fisher="empirical")), stream)
+    assert gaps == pytest.approx([0, 0, 0], abs=1e-4)
+
+
 def test_si_by_hand(npz):
     paths = {}
 

@@ -49,12 +49,12 @@ def _targets(logits: Tensor, labels: Tensor, kind: str, rng: torch.Generator | N
 def sample_gradients(network: Any, parameters: Tensors, batch: Batch) -> Iterator[tuple[slice, Tensors]]:
     """Some rows of the batch at a time, with each parameter's gradient for each of those rows."""
 
-    def loss(weights: Tensors, x: Tensor, hidden: Tensor, y: Tensor) -> Tensor:
-        return cross_entropy(run_with(network, weights, x[None])[1][0].masked_fill(hidden, -torch.inf), y)
+    def loss(weights: Tensors, x: Tensor, task: Tensor, y: Tensor) -> Tensor:
+        return cross_entropy(run_with(network, weights, x[None], task[None])[0], y)
 
     count = max(1, MOST_VALUES // sum(map(Tensor.numel, parameters.values())))
     for rows in (slice(start, start + count) for start in range(0, len(batch.y), count)):
-        inputs = batch.x[rows], network.hidden[batch.task[rows]], batch.y[rows]
+        inputs = batch.x[rows], batch.task[rows], batch.y[rows]
         try:
             gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0, 0))(parameters, *inputs)
         except RuntimeError:  # vmap is several times as quick, but cannot run a network that branches on its data.
