@@ -1,6 +1,7 @@
 """An oracle: the division and review order with the least generalization error."""
 
 from collections.abc import Callable
+from typing import Annotated
 
 import numpy as np
 
@@ -9,8 +10,7 @@ from cl_replay.linear.theory import error_parts
 from cl_replay.linear.truths import GivenTruths
 from cl_replay.replay.plan import Context, Plan, Strategy
 from cl_replay.replay.similarity import GroundTruth
-
-MAX_EXHAUSTIVE = 20
+from cl_replay.settings.type_checks import Range
 
 
 class BestPlan(Strategy):
@@ -25,8 +25,12 @@ class BestPlan(Strategy):
         noise: The noise to assume with `truths`.
     """
 
-    def __init__(self, exhaustive_up_to: int = 14, truths: GivenTruths | None = None, noise: float = 0.0) -> None:
-        require(0 <= exhaustive_up_to <= MAX_EXHAUSTIVE, f"exhaustive_up_to runs from 0 to {MAX_EXHAUSTIVE}")
+    def __init__(
+        self,
+        exhaustive_up_to: Annotated[int, Range(at_least=0, at_most=20)] = 14,
+        truths: GivenTruths | None = None,
+        noise: float = 0.0,
+    ) -> None:
         require(truths or not noise, "BestPlan's noise goes with its truths; without them it uses the tasks' own")
         self.exhaustive_up_to = exhaustive_up_to
         self.truth = GroundTruth.of(truths.array, truths.array.shape[1], noise) if truths else None

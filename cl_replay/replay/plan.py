@@ -91,11 +91,10 @@ class Plan:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
-        fields = {key: value for key, value in record.items() if key not in ("task", "scores", "stage_settings")}
-        plan, settings = (
-            cls(**fields, scores=_with_keys(int, record["scores"])),
-            iter(record.get("stage_settings", ())),
-        )
+        fields = dict(record, scores=_with_keys(int, record["scores"]))
+        fields.pop("task", None)
+        settings = iter(fields.pop("stage_settings", ()))
+        plan = cls(**fields)
         plan.stages = [with_settings(stage, next(settings, {})) for stage in plan.stages]
         plan.memory_stages = [with_settings(stage, next(settings, {})) for stage in plan.memory_stages]
         return plan

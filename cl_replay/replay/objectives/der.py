@@ -38,11 +38,11 @@ class DERPlusPlus(Objective):
         return {"stored": view.collect(lambda batch: batch.logits)}
 
     def loss(self, batch: Outputs) -> Tensor:
-        step, stored = batch.step, batch.columns.get("stored")
-        if self.label_samples is None or step.is_review or not step.replayable:
-            return self.loss_of(batch.logits, batch.y, batch.replayed, stored)
-        drawn = step.outputs(step.draw_replayable(self.label_samples))
-        return self.loss_of(batch.logits, batch.y, batch.replayed, stored, cross_entropy(drawn.logits, drawn.y))
+        step, of_draw = batch.step, None
+        if self.label_samples and not step.is_review and step.replayable:
+            drawn = step.outputs(step.draw_replayable(self.label_samples))
+            of_draw = cross_entropy(drawn.logits, drawn.y)
+        return self.loss_of(batch.logits, batch.y, batch.replayed, batch.columns.get("stored"), of_draw)
 
     def loss_of(
         self, logits: Tensor, y: Tensor, replayed: Tensor, stored: Tensor | None, of_draw: Tensor | None = None

@@ -34,7 +34,7 @@ class EWC(QuadraticPenalty):
 
     def after_task(self, view: View) -> None:
         if parameters := view.network.shared_parameters():
-            self.consolidate(parameters, self.fisher_diagonal(view.only("new"), parameters), view.state)
+            self.consolidate(parameters, fisher.of_view(view.only("new"), parameters, self.fisher), view.state)
 
     def consolidate(self, parameters: Tensors, fishers: Tensors, state: Tensors) -> None:
         """Adds a task's information to `state`, and moves the anchors."""
@@ -47,9 +47,6 @@ class EWC(QuadraticPenalty):
             else:
                 anchor, earlier = now.clone(), self.decay * earlier
             state[f"anchor {name}"], state[f"importance {name}"] = anchor, earlier + new
-
-    def fisher_diagonal(self, view: View, parameters: Tensors) -> Tensors:
-        return fisher.of_view(view, parameters, self.fisher)
 
     def fisher_of(self, parameters: Tensors, answers: Iterable[tuple[Tensor, Tensor]]) -> Tensors:
         """`answers` has each sample's logits, as predictions x classes and with their graph, and its labels."""

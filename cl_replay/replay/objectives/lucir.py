@@ -1,5 +1,7 @@
 """From "Learning a Unified Classifier Incrementally via Rebalancing"."""
 
+from typing import Annotated
+
 import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, cross_entropy, normalize
@@ -10,7 +12,7 @@ from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Outputs, Step, Tensors, View
 from cl_replay.replay.readouts.nearest_mean import mean_directions
 from cl_replay.replay.updates.base import Update
-from cl_replay.settings.type_checks import NonNegative, PositiveInt
+from cl_replay.settings.type_checks import NonNegative, PositiveInt, Range
 
 
 class LUCIR(Objective, Update):
@@ -24,8 +26,12 @@ class LUCIR(Objective, Update):
 
     needs_teacher = has_cross_entropy = True
 
-    def __init__(self, weight: NonNegative = 5.0, margin: NonNegative = 0.5, negatives: PositiveInt = 2) -> None:
-        require(margin <= 2, f"two cosines differ by 2 at most, so LUCIR's margin cannot be {margin}")
+    def __init__(
+        self,
+        weight: NonNegative = 5.0,
+        margin: Annotated[float, Range(at_least=0, at_most=2)] = 0.5,
+        negatives: PositiveInt = 2,
+    ) -> None:
         self.weight, self.margin, self.negatives = weight, margin, negatives
 
     def before_task(self, view: View) -> Tensors:

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from cl_replay.replay.custom_stage import CustomStage
 from cl_replay.replay.plan import Context, Plan, Strategy
-from cl_replay.replay.similarity import Confidence, Similarity
+from cl_replay.replay.similarity import Confidence
 from cl_replay.settings.type_checks import PositiveInt, Range
 
 
@@ -36,9 +36,6 @@ class ReviewForgotten(Strategy):
                 return forgotten
         done = sum(context.task in stage for stage in plan.stages)
         return self._learning(context, done) if done < self.checks else None
-
-    def similarities(self) -> list[Similarity | None]:
-        return [Confidence()]
 
     def _learning(self, context: Context, part: int) -> CustomStage:
         return CustomStage([context.task, *context.old], span=(part / self.checks, (part + 1) / self.checks))
