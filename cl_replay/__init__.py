@@ -1,4 +1,7 @@
-"""Replay for continual learning. These names need PyTorch alone."""
+"""Replay for continual learning.
+
+This module exports the strategies and `ReplayLoop`, which need PyTorch but not Lightning.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

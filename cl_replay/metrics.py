@@ -1,4 +1,7 @@
-"""As torchmetrics metrics: the accuracy matrix `R`, where `R[t][i]` is the accuracy on task `i` after task `t`."""
+"""The metrics of continual learning, as torchmetrics classes.
+
+They are all computed from the accuracy matrix `R`, where `R[t][i]` is the accuracy on task `i` after task `t`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +29,23 @@ __all__ = [
 
 
 class AccuracyMatrix(Metric):
-    """Counts predictions into `R`. `compute` gives the rows so far, with NaN where nothing was counted."""
+    """The accuracy matrix `R`. `compute` returns its rows so far, with NaN where nothing has been counted.
+
+    Args:
+        num_tasks: The number of tasks in the stream.
+        **kwargs: Further arguments of `torchmetrics.Metric`.
+
+    Example:
+        ```python
+        import torch
+
+        from cl_replay.metrics import AccuracyMatrix
+
+        matrix = AccuracyMatrix(num_tasks=2)
+        matrix.update(torch.tensor([0, 0]), torch.tensor([0, 1]), task=0, after=0)
+        print(matrix.compute())  # [[0.5, nan]]
+        ```
+    """
 
     full_state_update = False
     higher_is_better = True
@@ -39,7 +58,14 @@ class AccuracyMatrix(Metric):
             self.add_state(name, torch.zeros(num_tasks, num_tasks, dtype=torch.long), dist_reduce_fx="sum")
 
     def update(self, preds: Tensor, target: Tensor, task: int, after: int) -> None:
-        """Count labels or logits `preds` for samples of `task`, made after training on task `after`."""
+        """Counts a batch of predictions in `R[after][task]`.
+
+        Args:
+            preds: The predicted labels, or logits with the shape (samples, classes).
+            target: The true labels.
+            task: The task that the samples belong to.
+            after: The last task that the model had been trained on when it made the predictions.
+        """
         labels = preds.argmax(1) if preds.is_floating_point() and preds.ndim == 2 else preds
         if labels.shape != target.shape:
             raise ValueError(f"preds of shape {tuple(preds.shape)} do not fit target's {tuple(target.shape)}")
@@ -57,32 +83,37 @@ class AccuracyMatrix(Metric):
 
 
 class AverageAccuracy(AccuracyMatrix):
-    """ACC."""
+    """ACC, the mean accuracy over the tasks so far. It takes the arguments of `AccuracyMatrix`."""
 
     reduce = staticmethod(average_accuracy)
 
 
 class BackwardTransfer(AccuracyMatrix):
-    """BWT over all pairs of tasks."""
+    """BWT, the mean of `R[k][t] - R[t][t]` over all pairs `t < k`. It takes the arguments of `AccuracyMatrix`."""
 
     reduce = staticmethod(backward_transfer)
 
 
 class FinalBackwardTransfer(AccuracyMatrix):
-    """BWT over the last row."""
+    """The mean of `R[T][t] - R[t][t]` over the old tasks. It takes the arguments of `AccuracyMatrix`."""
 
     reduce = staticmethod(final_backward_transfer)
 
 
 class Forgetting(AccuracyMatrix):
-    """The mean drop from each old task's best accuracy."""
+    """The mean drop from each old task's best accuracy. It takes the arguments of `AccuracyMatrix`."""
 
     higher_is_better = False
     reduce = staticmethod(forgetting)
 
 
 class ForwardTransfer(AccuracyMatrix):
-    """The gain on each task just before it is trained, over the `untrained` network's accuracy on it."""
+    """FWT, the mean accuracy on each task just before it is trained, minus the untrained network's accuracy on it.
+
+    Args:
+        untrained: The untrained network's accuracy on each task.
+        **kwargs: Further arguments of `torchmetrics.Metric`.
+    """
 
     def __init__(self, untrained: Sequence[float], **kwargs: Any) -> None:
         super().__init__(len(untrained), **kwargs)

@@ -14,15 +14,17 @@ from cl_replay.settings.type_checks import Range
 
 
 class BestPlan(Strategy):
-    """Among all hybrid plans, the one with the least expected G for fresh memory.
+    """An oracle strategy for linear tasks, which finds the hybrid plan with the lowest expected G.
 
-    The mean error over all tasks, future ones included, moves as `e <- a e + b` with `a > 0`. So the plan that
-    is best for each task in turn is best in the end.
+    It assumes that replayed samples are drawn afresh. A plan turns the mean error `e` over all tasks, including
+    future ones, into `a * e + b` with `a > 0`. So choosing the best plan for each task in turn is also best
+    overall.
 
     Args:
-        exhaustive_up_to: With more old tasks than this, divisions are searched greedily.
-        truths: True vectors to assume, for tasks that are not linear. By default, the tasks' own.
-        noise: The noise to assume with `truths`.
+        exhaustive_up_to: With up to this many old tasks, every division is tried. With more, the search is greedy.
+        truths: The true vectors to assume, which lets it plan for tasks that are not linear. By default it uses the
+            tasks' own.
+        noise: The standard deviation of the noise to assume with `truths`.
     """
 
     def __init__(
@@ -45,7 +47,8 @@ class BestPlan(Strategy):
         if not context.old:
             return Plan([[context.task]], "there is no memory")
         sizes = np.array(context.sizes, dtype=float)
-        # What a review pulls the mean error toward. The highest goes first, so later reviews undo most of it.
+        # A review pulls the mean error towards its task's target. The highest target is reviewed first, so that
+        # the later reviews undo most of its harm.
         targets = truth.gaps[: len(sizes)].mean(1) + truth.dim * truth.noise**2 / (truth.dim - sizes - 1)
         old = sorted(context.old, key=lambda task: -round(targets[task], 12))
         error = error_parts(context.plans, truth)[:, -1].sum(0).mean()
@@ -77,7 +80,7 @@ def _exhaustive(outcomes: Callable[[np.ndarray], np.ndarray], count: int) -> np.
 
 
 def _greedy(outcomes: Callable[[np.ndarray], np.ndarray], count: int) -> np.ndarray:
-    """From each pure strategy, move the one task that helps most until none does."""
+    """Starts from sequential and from concurrent replay, and moves the task that helps most until none helps."""
     moves = np.eye(count + 1, count, k=-1, dtype=bool)  # The first row moves nothing.
     ends = []
     for joins in (np.zeros(count, dtype=bool), np.ones(count, dtype=bool)):

@@ -17,11 +17,11 @@ NO_NETWORK = "linear tasks have none, so use a buffer that chooses at random"
 
 
 class NoFormula(UsageError):
-    """The setting is outside the exact theory. The simulator still serves it."""
+    """Raised when the exact theory does not cover a setting. You can still `simulate` it."""
 
 
 class FractionalMemory(Memory):
-    """Holds no samples. Its sizes are what a reservoir keeps of each task on average."""
+    """A memory that holds no samples, and whose sizes are what a reservoir keeps of each task on average."""
 
     def __init__(self, buffer: FixedCapacity, seed: int) -> None:
         super().__init__(buffer, seed)
@@ -59,4 +59,4 @@ def plan_ahead(learner: Learner, problem: Problem) -> list[Plan]:
 
 
 def _no_samples(task: int) -> NoReturn:
-    raise NoFormula("this plan depends on the drawn samples, unlike one by the similarity TrueGap")
+    raise NoFormula("this plan depends on the drawn samples. A plan that uses the similarity TrueGap would not")

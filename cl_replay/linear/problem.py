@@ -17,15 +17,25 @@ MAX_DRAWN = 2**29
 
 @dataclass(frozen=True)
 class Problem:
-    """A sample of task `t` is `x ~ N(0, I)` and `y = x . w_t + N(0, noise^2)`. Weights start at 0.
+    """A stream of linear regression tasks.
+
+    A sample of task `t` has the input `x ~ N(0, I)` and the target `y = x . w_t + N(0, noise^2)`. The model's
+    weights start at 0.
 
     Args:
-        tasks: How many tasks there are.
+        tasks: The number of tasks.
         dim: The number of weights.
-        samples: The samples of every task, or of each.
-        noise: The deviation of the noise on `y`.
-        truths: The true vectors `w_t`.
-        stored: Replay the very samples that were trained on. The papers assume fresh draws.
+        samples: The number of samples in every task, or a list with the number in each.
+        noise: The standard deviation of the noise on `y`.
+        truths: The tasks' true vectors `w_t`.
+        stored: Whether to replay the same samples that were trained on. The papers assume fresh draws.
+
+    Example:
+        ```python
+        from cl_replay.linear import EqualGaps, Problem
+
+        problem = Problem(tasks=5, dim=500, samples=24, truths=EqualGaps(1.5))
+        ```
     """
 
     tasks: int = 5

@@ -21,7 +21,7 @@ from cl_replay.replay.similarity import Probe
 from cl_replay.results.metric_table import average_accuracy, final_backward_transfer
 
 CHUNK_NUMBERS = 2**22
-"""About how many numbers the trials in flight may hold: 32 MiB."""
+"""Trials are run in chunks, each of which holds about this many numbers, or 32 MiB."""
 
 Samples = tuple[Tensor, Tensor]
 Setting = tuple[Buffer, Problem]
@@ -36,18 +36,44 @@ class Simulation:
     forgetting_se: float
     generalization_se: float
     heavy_tailed: bool
-    """A stage has within 3 of `dim` samples, where the error's mean or variance can be infinite."""
+    """Whether some stage's number of samples is within 3 of `dim`. The error's mean or variance can then be
+    infinite.
+    """
 
 
 def simulate(
     strategy: Strategy, buffer: Buffer, problem: Problem = Problem(), trials: int = 1000, seed: int = 0
 ) -> Simulation:
-    """Trials differ in their samples. A strategy's and a buffer's own draws follow `seed`, as in the theory."""
+    """Trains on many random draws of a problem, and returns the mean F and G with their standard errors.
+
+    The trials differ only in their samples. Random choices of the strategy and the buffer are the same in every
+    trial, and the same as in `expected_errors`.
+
+    Args:
+        strategy: The strategy that plans each task.
+        buffer: The buffer that decides how many samples are replayed.
+        problem: The tasks.
+        trials: The number of runs to simulate, at least 2.
+        seed: Seeds the samples, the strategy and the buffer.
+
+    Example:
+        ```python
+        from cl_replay import Sequential
+        from cl_replay.linear import simulate
+        from cl_replay.replay import TaskBalanced
+
+        result = simulate(Sequential(), TaskBalanced(24), trials=20)
+        print(result.forgetting, result.forgetting_se)
+        ```
+    """
     return simulate_all(strategy, [(buffer, problem)], trials, seed)[0]
 
 
 def simulate_all(strategy: Strategy, settings: Sequence[Setting], trials: int, seed: int) -> list[Simulation]:
-    """Settings that differ only in truths or noise, and get the same plans, share their inputs and solves."""
+    """Simulates several settings.
+
+    If they differ only in their true vectors or noise, and get the same plans, they share their inputs and solves.
+    """
     require(trials > 1, f"trials must be 2 or more for a standard error, not {trials}")
     layouts = [_layout(strategy, *setting, seed) for setting in settings]
     if len(settings) > 1 and not (layouts[0] and all_equal(layouts)):
@@ -72,7 +98,7 @@ def _f_and_g(errors: Tensor) -> Tensor:
 
 
 def _layout(strategy: Strategy, buffer: Buffer, problem: Problem, seed: int) -> tuple[Any, ...] | None:
-    """All that decides which inputs are drawn and fitted together, or None if that depends on the samples."""
+    """Returns all that decides which inputs are fitted together, or None if that depends on the drawn samples."""
     try:
         plans = plan_ahead(linear_learner(strategy, buffer, problem.tasks, seed), problem)
     except NoFormula:

@@ -1,4 +1,4 @@
-"""Training on linear tasks. Leading axes are batches."""
+"""Closed-form training on linear tasks. Any leading axes of the tensors are batch axes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ def closest_fit(x: Tensor, residuals: Tensor) -> Tensor:
 
 
 def ridge_fit(x: Tensor, residuals: Tensor, ridge: float) -> Tensor:
-    """The change `d` with the least `|x d - residuals|^2 + ridge |d|^2`. Its samples may repeat."""
+    """Returns the change `d` that minimises `|x d - residuals|^2 + ridge |d|^2`. Rows of `x` may repeat."""
     left, values, right = torch.linalg.svd(x, full_matrices=False)
     is_real = values > values.max() * max(x.shape) * torch.finfo(x.dtype).eps
     gains = torch.where(is_real, values / (values.square() + ridge), 0)

@@ -19,34 +19,55 @@ PARTS = ("norm", "task_gap", "interference", "noise")
 
 @dataclass
 class Errors:
-    """`matrix[t, i]` is the expected `|w - w_i|^2` after task `t`, also for tasks yet to come."""
+    """The expected errors of a run. `matrix[t, i]` is `|w - w_i|^2` after task `t`, also for future tasks `i`."""
 
     matrix: np.ndarray
 
     @property
     def forgetting(self) -> float:
-        """F, which is NaN for a single task."""
+        """F, the mean rise in the old tasks' errors since each was learned. It is NaN for a single task."""
         return float(final_backward_transfer(torch.from_numpy(self.matrix)))
 
     @property
     def generalization(self) -> float:
+        """G, the mean error over all tasks at the end."""
         return float(average_accuracy(torch.from_numpy(self.matrix)))
 
 
 @dataclass
 class Expectation(Errors):
+    """The result of `expected_errors`: the errors, their four parts, and the plan of each task."""
+
     parts: dict[str, Errors]
-    """The shares of the true vectors' norms, the task gaps, interference and noise. They add up to the whole."""
+    """The errors split into `norm`, `task_gap`, `interference` and `noise`, which add up to the whole."""
     plans: list[Plan]
 
 
 def expected_errors(
     strategy: Strategy, buffer: Buffer, problem: Problem = Problem(), interference: bool = True, seed: int = 0
 ) -> Expectation:
-    """Raises `NoFormula` where the theory does not hold. Random plans and buffers are the one draw of `seed`.
+    """Computes a strategy's exact expected errors on a problem, including `forgetting` and `generalization`.
 
-    `interference=False` is not exact. It is the form published in "Towards Understanding Memory Buffer Based
-    Continual Learning", which lacks that term and divides a capacity into fractions.
+    Args:
+        strategy: The strategy that plans each task.
+        buffer: The buffer that decides how many samples are replayed.
+        problem: The tasks.
+        interference: False gives the form in "Towards Understanding Memory Buffer Based Continual Learning", which
+            is not exact. It lacks the interference term, and gives tasks fractional shares of the buffer.
+        seed: If the strategy or the buffer is random, the result holds for the one draw that this seed gives.
+
+    Raises:
+        NoFormula: If the theory does not cover the setting.
+
+    Example:
+        ```python
+        from cl_replay import Sequential
+        from cl_replay.linear import expected_errors
+        from cl_replay.replay import TaskBalanced
+
+        errors = expected_errors(Sequential(), TaskBalanced(24))
+        print(errors.forgetting, errors.generalization)
+        ```
     """
     learner = linear_learner(strategy, buffer, problem.tasks, seed)
     buffer = learner.memory.buffer
@@ -62,7 +83,7 @@ def expected_errors(
 
 
 def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
-    """An array of shape (part, plan, task)."""
+    """Applies the recursion to the plans, and returns the errors with the shape (part, plan, task)."""
     errors = np.zeros((len(PARTS), len(truth.norms)))
     errors[0] = truth.norms
     after = []
@@ -87,7 +108,7 @@ def error_parts(plans: Sequence[Plan], truth: GroundTruth) -> np.ndarray:
 
 
 def _for_fresh_samples(plan: Plan, problem: Problem) -> Plan:
-    """The plan that does with fresh samples what this one does with stored ones."""
+    """Returns a plan that has the same effect with fresh samples as this one has with stored samples."""
     new, trained = len(plan.sizes) - 1, [task for stage in plan.all_stages for task in stage.tasks]
     # A stored sample that the weights have not been fitted to is as independent of them as a fresh one.
     if all_unique(trained) and (plan.from_scratch or set(trained) <= {new}):

@@ -28,9 +28,16 @@ def crossing_gap(
     interference: bool = True,
     seed: int = 0,
 ) -> float | None:
-    """The least equal gap at which the better strategy changes, or None. `problem.truths` is not used.
+    """Returns the smallest gap at which two strategies change places, or None if they never do.
 
-    The difference is linear in the gap unless a plan depends on it, so a coarse scan brackets the crossing.
+    Args:
+        first: One strategy.
+        second: The strategy to compare it with.
+        buffer: The buffer that both use.
+        problem: The tasks. Its `truths` are replaced by unit vectors with equal gaps.
+        metric: Whether to compare `forgetting` or `generalization`.
+        interference: As in `expected_errors`.
+        seed: As in `expected_errors`.
     """
     require_choice("metric", metric, METRICS)
     require(problem.tasks > 1, "a crossing needs two tasks or more")
@@ -40,6 +47,7 @@ def crossing_gap(
         one, other = (expected_errors(each, buffer, at_gap, interference, seed) for each in (first, second))
         return getattr(one, metric) - getattr(other, metric)
 
+    # The difference is linear in the gap unless a plan depends on it, so a coarse scan brackets the crossing.
     gaps = np.linspace(0, largest_gap(problem.tasks), 17)
     signs = ((gap, value > 0) for gap in gaps if abs(value := difference(gap)) > 1e-14)
     for (low, before), (high, after) in pairwise(signs):
@@ -50,9 +58,10 @@ def crossing_gap(
 
 @dataclass
 class Threshold:
-    """Sequential replay wins exactly if `gap * (the gap) + noise * (its variance)` exceeds the norms.
+    """The two factors of the condition under which sequential replay beats concurrent replay on two tasks.
 
-    The norms are `|w_0|^2` for forgetting, and `|w_0|^2 + |w_1|^2` for generalization.
+    Sequential replay wins exactly if `gap * task_gap + noise * noise_variance` exceeds the squared norms. These are
+    `|w_0|^2` for forgetting, and `|w_0|^2 + |w_1|^2` for generalization.
     """
 
     gap: float
@@ -60,6 +69,15 @@ class Threshold:
 
 
 def two_task_thresholds(dim: int, samples: int, memory: int) -> dict[str, Threshold]:
+    """Returns a `Threshold` for `forgetting` and one for `generalization`.
+
+    They are the factors in Theorem 2 of "Replay Concurrently or Sequentially?".
+
+    Args:
+        dim: The number of weights.
+        samples: The number of samples in each of the two tasks.
+        memory: The number of replayed samples of the first task.
+    """
     require(0 < memory <= samples, f"the two-task thresholds need a memory from 1 to {samples}, not {memory}")
     # With unit norms, gap and noise, each part of the error is its own coefficient.
     unit = Problem(2, dim, samples, noise=1.0, truths=EqualGaps(1.0))
@@ -75,9 +93,16 @@ def two_task_thresholds(dim: int, samples: int, memory: int) -> dict[str, Thresh
 
 
 def memory_conditions(tasks: int, dim: int, samples: int, memory: int) -> dict[str, bool]:
-    """Whether a buffer is sure to lower forgetting among near-identical tasks. Sufficient, not necessary.
+    """Returns whether a `reservoir` and `full_rehearsal` are sure to lower forgetting among nearly identical tasks.
 
-    From "Towards Understanding Memory Buffer Based Continual Learning", Remarks 1 and 7.
+    The conditions are sufficient but not necessary. They are Remarks 1 and 7 of "Towards Understanding Memory
+    Buffer Based Continual Learning".
+
+    Args:
+        tasks: The number of tasks.
+        dim: The number of weights.
+        samples: The number of samples in each task.
+        memory: The capacity of the reservoir.
     """
     return {
         "reservoir": memory > 0 and (memory + samples) * (tasks - 1) < dim,
@@ -86,9 +111,10 @@ def memory_conditions(tasks: int, dim: int, samples: int, memory: int) -> dict[s
 
 
 def gap_coefficient(tasks: int, dim: int, samples: int, memory: int, j: int, i: int | None = None) -> float:
-    """That paper's weight of the gap between tasks `i < j` in F or, without `i`, of task `j`'s gaps in G.
+    """Returns a coefficient from Theorem 1 of "Towards Understanding Memory Buffer Based Continual Learning".
 
-    Tasks count from 1 here, as in its Theorem 1.
+    With `i`, it is the weight in F of the gap between tasks `i < j`. Without `i`, it is the weight in G of task
+    `j`'s gaps. Tasks are numbered from 1 here, as in the paper.
     """
     shrink = 1 - (memory + samples) / dim
 

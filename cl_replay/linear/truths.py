@@ -14,9 +14,16 @@ from cl_replay.settings.description import Configurable
 
 
 class Truths(Configurable, ABC):
+    """The base class of ways to choose the tasks' true vectors. Define `vectors`."""
+
     @abstractmethod
     def vectors(self, tasks: int, dim: int) -> np.ndarray:
-        """One row for each task. Columns that are zero in every row may be left off the end."""
+        """Returns the true vectors, with a row for each task. Trailing columns of zeros may be left out.
+
+        Args:
+            tasks: The number of tasks.
+            dim: The number of weights.
+        """
 
 
 class EqualGaps(Truths):
@@ -41,12 +48,12 @@ class Orthonormal(Truths):
 
 
 class Clustered(Truths):
-    """Unit vectors in one cluster, with outliers.
+    """Unit vectors that form one cluster, apart from some outliers.
 
     Args:
-        outliers: The tasks outside the cluster.
-        gap: Between two tasks of the cluster.
-        outlier_gap: Between an outlier and any other task.
+        outliers: The tasks that lie outside the cluster.
+        gap: The squared distance between two tasks of the cluster.
+        outlier_gap: The squared distance between an outlier and any other task.
     """
 
     def __init__(self, outliers: Sequence[int] = (1,), gap: float = 0.1, outlier_gap: float = 2.0) -> None:
@@ -89,7 +96,7 @@ class GivenTruths(Truths):
 
 
 def largest_gap(tasks: int) -> float:
-    """The gap of a regular simplex, which is the most that all unit vectors can have."""
+    """Returns the largest gap that this many unit vectors can all have, which is that of a regular simplex."""
     return 2 * tasks / (tasks - 1) if tasks > 1 else math.inf
 
 

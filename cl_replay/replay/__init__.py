@@ -1,4 +1,7 @@
-"""What to replay and how, free of any training framework."""
+"""The parts of a method: buffers, objectives, updates, retrievals, readouts, recipes and similarity measures.
+
+They need PyTorch, but no training framework.
+"""
 
 from cl_replay.replay.buffers import (
     Buffer,

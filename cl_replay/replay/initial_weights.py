@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 
 def grown(value: Tensor, shape: Sequence[int], fill: float = 0) -> Tensor:
+    """Returns a larger tensor of this `shape` that starts with `value`, and has `fill` everywhere else."""
     whole = value.new_full(tuple(shape), fill)
     whole[tuple(map(slice, value.shape))] = value
     return whole
@@ -14,16 +15,16 @@ def grown(value: Tensor, shape: Sequence[int], fill: float = 0) -> Tensor:
 
 @torch.no_grad()
 def inherit(model: nn.Module, weights: dict[str, Tensor]) -> None:
-    """Entries that `weights` lack, as in a grown head, stay as they are."""
+    """Copies `weights` into the model. Entries that they lack, such as a head's new rows, stay as they are."""
     present = model.state_dict()
     for name in present.keys() & weights.keys():
         present[name][tuple(map(slice, weights[name].shape))] = weights[name].to(present[name].device)
 
 
 def restart(model: nn.Module, initial: dict[str, Tensor]) -> None:
-    """Give `model` the `initial` weights. Any that are new, as in a grown head, are added to them."""
+    """Resets the model to the `initial` weights, and adds to `initial` any weights that the model has gained."""
     inherit(model, initial)
     for name, value in model.state_dict().items():
-        # Other whole numbers and masks say which outputs exist, which must not be forgotten.
+        # Other integers and masks record which outputs exist, so a restart must not reset them.
         if value.is_floating_point() or name.endswith("num_batches_tracked"):
             initial[name] = value.to("cpu", copy=True)

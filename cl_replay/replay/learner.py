@@ -1,4 +1,8 @@
-"""A strategy with its memory and its plans. Every engine holds one, and differs only in how it trains a stage."""
+"""Ties a strategy to its memory and its plans.
+
+An engine is anything that trains stages: a Lightning module, `ReplayLoop`, the Avalanche plugin or the simulator.
+Every engine holds a `Learner`, so they all go through a task in the same order.
+"""
 
 import copy
 import itertools
@@ -22,7 +26,7 @@ NEEDS_RECIPES = "{} adds stages or gives them settings, which only a Classifier 
 
 @dataclass
 class TaskHooks:
-    """What an engine does around a task's stages, since only it has the data and the network."""
+    """The callbacks by which `Learner.stages` asks an engine for work that needs the data or the network."""
 
     plan: Callable[[], object]
     """Calls `Learner.plan`."""
@@ -36,16 +40,21 @@ class TaskHooks:
 
 
 class Learner:
-    """Owns the sequence of a task, which `stages` spells out.
+    """Takes each task through its steps: plan it, train its stages, store it, and train its memory stages.
+
+    Args:
+        strategy: Plans the stages of each task.
+        buffer: Chooses the samples to keep.
+        seed: Seeds the random choices of the strategy and the buffer.
+        has_recipes: Whether the engine trains by our recipes, and so can follow a `CustomStage`.
 
     Attributes:
-        num_tasks: The length of the stream, where it is known.
-        agree: Turns a decision into the one that all processes of a distributed run follow.
+        num_tasks: The number of tasks in the stream, or None if that is unknown.
+        agree: Takes this process's decision, and returns the one that all processes of a distributed run follow.
     """
 
     @checked
     def __init__(self, strategy: Strategy, buffer: Buffer, seed: int, has_recipes: bool = False) -> None:
-        """`has_recipes` says that the engine trains by our recipes, and so can follow a `CustomStage`."""
         self.has_recipes = has_recipes
         require(has_recipes or not strategy.reacts, NEEDS_RECIPES.format(type(strategy).__name__))
         describe([strategy, buffer])  # Refuses arguments that were assigned after construction.
@@ -69,10 +78,10 @@ class Learner:
         return len(self.memory.kept) == len(self.plans)
 
     def stages(self, hooks: TaskHooks, done: int | None = None) -> Iterator[tuple[int, PlannedStage]]:
-        """Goes through a new task, and yields each stage to train with its number.
+        """Goes through a new task, and yields the number and the description of each stage to train.
 
-        With `done`, goes on with the planned task from the stage of that number. So an engine need not hold this
-        generator, which no checkpoint can store.
+        To resume a task that has been planned already, pass the number of its finished stages as `done`. An engine
+        therefore need not keep this generator, which a checkpoint could not store.
         """
         if done is None:
             hooks.plan()
@@ -82,7 +91,7 @@ class Learner:
             if number == len(plan.stages) and not self.has_stored and self.strategy.reacts:
                 hooks.react()
             if number == len(plan.stages) and not self.has_stored:
-                hooks.store()  # The memory stages follow, less any that the buffer leaves empty.
+                hooks.store()  # This also drops any memory stage that the buffer has left empty.
             if number >= len(plan.all_stages):
                 break
             if number == 0 and plan.from_scratch:
@@ -93,7 +102,7 @@ class Learner:
         hooks.end()
 
     def plan(self, size: int, probe: Probe) -> Plan:
-        """For the next task, which has `size` samples. It replaces a plan whose task never entered the buffer."""
+        """Plans the next task, which has `size` samples. The plan of an unfinished task is replaced."""
         slots = self.memory.slots
         require(
             slots is None or not slots.offered, "the online buffer holds a part of a task that was not finished"
@@ -107,7 +116,7 @@ class Learner:
         return plan
 
     def react(self, probe: Probe) -> None:
-        """Lets the strategy add a stage to the latest plan, which also gets the scores that it asks for."""
+        """Asks the strategy for a further stage, and adds it and any new scores to the latest plan."""
         *earlier, plan = self.plans
         done, who = len(plan.stages), f"{type(self.strategy).__name__}.next_stage at task {len(earlier)}"
         require(done < MAX_STAGES, f"{who} has added {done} stages: it must return None in the end")
@@ -145,11 +154,11 @@ class Learner:
         )
 
     def positions(self, task: int, size: int) -> Tensor:
-        """The samples at hand of a task that has `size`: its kept ones once it has entered the buffer."""
+        """Returns the positions to train on: all `size` of a new task, or the kept ones of an old task."""
         return self.memory.kept[task] if task < len(self.memory.kept) else torch.arange(size)
 
     def count_rows(self, stage: PlannedStage) -> tuple[int, int]:
-        """How many of a stage's samples are mixed as new ones, and how many as memory."""
+        """Returns how many of a stage's samples count as new, and how many count as replayed."""
         plan = self.plans[-1]
         sizes = [*self.memory.sizes, plan.sizes[-1]]  # An online buffer may have dropped some since the plan.
         total = sum(sizes[task] for task in stage.tasks)

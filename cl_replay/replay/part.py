@@ -1,4 +1,4 @@
-"""What objectives, updates and readouts have in common."""
+"""The base class of objectives, updates, retrievals and readouts."""
 
 from abc import ABC
 from collections.abc import Sequence
@@ -17,7 +17,21 @@ from cl_replay.settings.description import Configurable
 
 @dataclass
 class Combination:
-    """The choices that a part is used with."""
+    """The other settings of a run, which a part is given in `Part.check_with`.
+
+    Args:
+        strategy: The run's strategy.
+        freeze_backbone: Whether only the heads are trained.
+        reestimate_batch_norm: Whether BatchNorm's statistics are estimated from the memory after each task.
+        learning: The recipe for learning stages.
+        retrieval: The run's retrieval, or None if it has none.
+        is_online: Whether the buffer is an online buffer.
+        head: The class name of the output layer. It is empty for a model that has its own output layer.
+        parts: All of the run's objectives, updates and readouts, and its retrieval.
+        classes: The number of classes in each task. It is empty until the data has been read.
+        opens_all: Whether a shared head uses all of its outputs from the start. It is false until the data has been
+            read.
+    """
 
     strategy: Strategy
     freeze_backbone: bool
@@ -25,22 +39,21 @@ class Combination:
     learning: Recipe
     retrieval: Any = None
     is_online: bool = False
-    """Whether the buffer is."""
     head: str = "Linear"
-    """The class of the output layer. Empty for a model that has its own."""
     parts: Sequence["Part"] = ()
-    """All objectives, updates and readouts, and the retrieval."""
     classes: Sequence[int] = ()
-    """How many each task has. Empty until the data has been read."""
     opens_all: bool = False
-    """Whether a shared head uses all of its outputs from the start. False until then."""
 
     def require_learning_in_turn(self, part: "Part") -> None:
+        """Refuses a strategy, such as `Joint` or `GDumb`, that has no earlier learning for `part` to preserve."""
         who, strategy = type(part).__name__, type(self.strategy).__name__
-        require(self.strategy.learns_in_turn, f"{who} preserves earlier learning, and {strategy} builds on none")
+        require(
+            self.strategy.learns_in_turn,
+            f"{who} preserves earlier learning, but {strategy} builds on none of the earlier tasks",
+        )
 
     def require_own_weights(self, part: "Part") -> None:
-        """Refuses an update, such as `WeightAverage`, that would evaluate other weights than `part` means."""
+        """Refuses any other part, such as `WeightAverage`, that would replace the weights that `part` has set."""
         for other in self.parts:
             require(
                 other is part
@@ -50,69 +63,144 @@ class Combination:
 
 
 class Part(Configurable, ABC):
-    """Holds its settings and nothing else. What it must remember goes into columns, or into `view.state`."""
+    """The base class of objectives, updates, retrievals and readouts, with the hooks that they all share.
+
+    Every hook does nothing by default. A part keeps only its constructor's arguments on `self`. Anything that it
+    must remember goes into columns or into `view.state`, which the run saves in its checkpoints.
+    """
 
     needs_features = False
-    """Whether to refuse a model whose features we cannot find."""
+    """Set this if the part reads features. A model whose features cannot be found is then refused."""
     needs_layers: Sequence[str] = ()
-    """Names within the backbone, whose outputs are then in `Outputs.layers`."""
+    """The names of layers in the backbone whose outputs the part wants to find in `Outputs.layers`."""
     needs_augmentation = False
-    """Whether it calls `Step.again`, and so means nothing on a stream that is not augmented."""
+    """Set this if the part relies on `Step.again`. A run without augmentation is then refused."""
     changes_logits = False
-    """Whether the network's logits pass through this part's module: in training, evaluation and export alike."""
+    """Set this to pass the network's logits through the part's module, in training, evaluation and export alike."""
 
     def check(self, scenario: str) -> None:
-        """Refuse a scenario in which this part means nothing."""
+        """Raises `UsageError` if the part makes no sense in this scenario.
+
+        Args:
+            scenario: `task`, `class` or `domain`.
+        """
 
     def check_with(self, others: Combination) -> None:
-        """Refuse other choices beside which this part means nothing. Called again once the data is known."""
+        """Raises `UsageError` if the part makes no sense with the run's other settings.
+
+        It is called when the model is built, and again once the data has been read.
+
+        Args:
+            others: The run's other settings.
+        """
 
     def notes(self, others: Combination) -> list[str]:
-        """What a reader of the results should be told."""
+        """Returns warnings to record in the results.
+
+        Args:
+            others: The run's other settings.
+        """
         return []
 
     def build(self, network: Any) -> nn.Module | None:
-        """A module to train and save with the network. It is found again as `step.module` or `view.module`."""
+        """Returns a module to train and save with the network, or None.
+
+        The part finds it again as `step.module` or `view.module`.
+
+        Args:
+            network: The run's network, before any training.
+        """
         return None
 
     def expand(self, network: Any, task: int) -> nn.Module | None:
-        """Changes the network's shape as a task arrives. A module that it returns replaces the part's own.
+        """Changes the network's shape when a task arrives.
 
-        It is called again for each task when a checkpoint is loaded, so the shapes must not depend on the weights.
+        It is called again for each task when a checkpoint is loaded, so the shapes that it makes must not depend on
+        the values of the weights.
+
+        Args:
+            network: The network to change.
+            task: The number of the task that is arriving, from 0.
+
+        Returns:
+            A module that replaces the part's own, or None to keep that.
         """
         return None
 
     def hold_out(self, view: View) -> Tensor | None:
-        """For each sample of the memory and the new task, whether to keep it out of this task's training."""
+        """Chooses samples to leave out of all of this task's stages.
+
+        Args:
+            view: The samples of the memory, followed by those of the new task.
+
+        Returns:
+            A bool for each sample, which is true to hold it out. None holds nothing out.
+        """
         return None
 
     def before_task(self, view: View) -> Tensors:
-        """Columns for the memory and the new task's samples. They last until the task ends."""
+        """Runs before a task's first stage.
+
+        Args:
+            view: The samples of the memory, followed by those of the new task.
+
+        Returns:
+            Columns by name, each with a row for every sample of the view. They last until the task ends.
+        """
         return {}
 
     def change_batch(self, batch: Batch, step: Step) -> Batch:
-        """The batch to train on in place of this one."""
+        """Returns the batch to train on in place of this one.
+
+        Args:
+            batch: The step's raw samples, before the forward pass.
+            step: The current training step.
+        """
         return batch
 
     def on_store(self, view: View) -> Tensors:
-        """Columns for the samples that have just entered the memory. They last as long as their samples."""
+        """Runs when samples enter the buffer.
+
+        Args:
+            view: The samples that have just entered.
+
+        Returns:
+            Columns by name, each with a row for every sample of the view. A row lasts as long as its sample is
+            kept.
+        """
         return {}
 
     def after_task(self, view: View) -> None:
-        """After the task's last stage and before its evaluation, with all of its samples and the memory."""
+        """Runs after a task's last stage and before its evaluation. It may change the weights.
+
+        Args:
+            view: The old tasks' memory, followed by all samples of the new task.
+        """
 
     def state_bytes(self, state: Tensors) -> int:
-        """What the part stores besides its module, its columns and any teacher, which the engine counts."""
+        """Returns the bytes that the part stores. The run itself counts its module, its columns and any teacher.
+
+        Args:
+            state: The part's state.
+        """
         return sum(value.nbytes for value in state.values())
 
     def grow(self, state: Tensors, before: int, now: int) -> None:
-        """When an extension raises the number of outputs. By default, what is named after the heads gets zeros."""
+        """Adapts the part's state in place when an extension adds outputs.
+
+        By default, entries whose names end in `heads.weight` or `heads.bias` are padded with zeros.
+
+        Args:
+            state: The part's state.
+            before: The number of outputs before the extension.
+            now: The number of outputs after it.
+        """
         for name, value in state.items():
             if name.endswith(("heads.weight", "heads.bias")):
                 state[name] = grown(value, [len(value) + now - before, *value.shape[1:]])
 
 
 def defines(part: Part, hook: str) -> bool:
-    """Whether the part has its own form of one of the hooks that do nothing by default."""
+    """Returns whether the part overrides this hook."""
     first = next(each for each in reversed(type(part).__mro__) if hook in vars(each) and issubclass(each, Part))
     return getattr(type(part), hook) is not getattr(first, hook)

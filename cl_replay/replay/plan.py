@@ -1,4 +1,4 @@
-"""The contract between a strategy and the engines that carry it out."""
+"""What a strategy is given, and what it returns."""
 
 import math
 import operator
@@ -20,46 +20,60 @@ from cl_replay.settings.description import Configurable, describe, distinct_name
 
 @dataclass(frozen=True)
 class PlannedStage:
+    """One stage of a plan, with all that an engine needs to know to train it."""
+
     tasks: list[int]
-    """The new task first, then by age, so the order in which a plan names them does not matter."""
+    """The new task comes first and then the oldest, whatever order the strategy named them in."""
     is_review: bool
     from_memory: bool
-    """Whether the new task has entered the buffer, so that only its kept samples are at hand."""
+    """Whether the new task has entered the buffer, so that the stage trains only on its kept samples."""
     settings: dict[str, Any] = field(default_factory=dict, hash=False)
-    """Those of a `CustomStage`."""
+    """The settings of a `CustomStage`, which are empty for any other stage."""
 
 
 @dataclass
 class Plan:
-    """Stages in order, each a list of the tasks whose data is trained together.
+    """The stages in which a new task is trained, as returned by `Strategy.plan`.
 
-    A stage that names the new task is a learning stage. Any other is a review. A plan with no stages
-    puts training off until a later task.
+    A stage is a list of the tasks whose data is trained together. A stage that names the new task is a learning
+    stage, and any other is a review. A plan with no stages puts training off until a later task. A strategy gives
+    `stages`, `reason` and `memory_stages`, and the run fills in the other fields.
+
+    Args:
+        stages: The stages, in the order in which they are trained.
+        reason: Why the strategy chose this plan. It is printed and recorded in the results.
+        scores: For each similarity measure that the strategy asked for, the score of each old task.
+        sizes: The number of kept samples of each old task, followed by the size of the new task.
+        memory_stages: Stages that follow once the new task has entered the buffer, and that train on kept samples
+            alone. They are reviews, unless none of `stages` trains the new task. Then the first one that does is a
+            learning stage.
+        memory_sizes: The number of kept samples of each task during `memory_stages`.
+        from_scratch: Whether training starts from the initial weights.
+
+    Example:
+        ```python
+        from cl_replay import Plan
+
+        plan = Plan([[3, 0, 2], [1]], "task 1 is reviewed on its own")
+        ```
     """
 
     stages: list[list[int]]
     reason: str = ""
     scores: dict[str, dict[int, float]] = field(default_factory=dict)
-    """Filled in by the engine: for each measure that the strategy asked for, each old task's score."""
     sizes: list[int] = field(default_factory=list)
-    """Filled in by the engine: the samples that were at hand for each task."""
     memory_stages: list[list[int]] = field(default_factory=list)
-    """Stages that follow once the new task has entered the buffer. They train on kept samples alone.
-
-    They are reviews, except for the first to train the new task if none of `stages` does.
-    """
     memory_sizes: list[int] = field(default_factory=list)
-    """Filled in by the engine: the samples that were at hand in `memory_stages`."""
     from_scratch: bool = False
-    """Filled in by the engine: whether training starts from the initial weights."""
 
     @property
     def trains(self) -> bool:
+        """Whether the plan has any stage."""
         return bool(self.stages or self.memory_stages)
 
     @property
     def all_stages(self) -> list[PlannedStage]:
-        """The stages and then the memory stages, of a plan that an engine has filled in."""
+        """The stages followed by the memory stages. It needs `sizes`, which the run fills in."""
         new, learned, stages = len(self.sizes) - 1, False, []
         for number, tasks in enumerate([*self.stages, *self.memory_stages]):
             from_memory = number >= len(self.stages)
@@ -73,7 +87,7 @@ class Plan:
         return self.memory_sizes if stage.from_memory else self.sizes
 
     def as_record(self) -> dict[str, Any]:
-        """Plain data, as results and checkpoints hold it."""
+        """Returns the plan as plain data, for results and checkpoints."""
         record = {
             "task": len(self.sizes) - 1,
             "stages": list(map(list, self.stages)),
@@ -91,6 +105,7 @@ class Plan:
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
+        """Rebuilds a plan from the result of `as_record`."""
         fields = dict(record, scores=_with_keys(int, record["scores"]))
         fields.pop("task", None)
         settings = iter(fields.pop("stage_settings", ()))
@@ -101,19 +116,34 @@ class Plan:
 
 
 def _with_keys(kind: type, scores: dict[str, dict[Any, float]]) -> dict[str, dict[Any, float]]:
-    """JSON has only text for keys."""
+    """Converts the task numbers to or from text, since the keys of a JSON object must be text."""
     return {name: {kind(task): score for task, score in by_task.items()} for name, by_task in scores.items()}
 
 
 class Context:
-    """All that a strategy may know when a task arrives.
+    """What a strategy knows when it plans a task. The run builds it, so you build one only in a test.
+
+    Args:
+        sizes: The number of kept samples of each old task, followed by the size of the new task.
+        probe: Measures the network for similarity scores.
+        seed: The run's seed.
+        plans: The plans of the earlier tasks.
+        num_tasks: The number of tasks in the stream, or None if that is unknown.
+        stages_done: How many stages of this task have been trained, when `Strategy.next_stage` is called.
 
     Attributes:
         task: The new task's number, from 0.
-        sizes: The samples at hand for each task: the old tasks' memory, then the new task's data.
-        old: The old tasks that have any memory, oldest first.
-        plans: The plans of the earlier tasks.
-        num_tasks: The length of the stream, or None where that is not known.
+        old: The old tasks that have any samples in the buffer, oldest first.
+        sizes: As given.
+        plans: As given.
+        num_tasks: As given.
+
+    Example:
+        ```python
+        from cl_replay import Context, Sequential
+
+        print(Sequential().plan(Context(sizes=[20, 20, 500])).stages)  # [[2], [0], [1]]
+        ```
     """
 
     def __init__(
@@ -137,11 +167,11 @@ class Context:
 
     @cached_property
     def generator(self) -> torch.Generator:
-        """The generator for a strategy's own draws, seeded by the run, the task and the stages done."""
+        """A generator for the strategy's random choices. Its seed depends on the run, the task and the stage."""
         return generator(self._seed, "plan", *self._position)
 
     def ground_truth(self) -> GroundTruth:
-        """The true vectors' norms and gaps, for an oracle. Only linear tasks have them."""
+        """Returns the norms of the true vectors and the gaps between them. Only linear tasks have these."""
         return self._probe.ground_truth()
 
     def default_similarity(self) -> Similarity:
@@ -149,7 +179,11 @@ class Context:
         return TextureDistance() if self._probe.has_textures(self.task) else GradientCosine()
 
     def scores(self, similarity: Similarity) -> dict[int, float]:
-        """How alike each task in `old` is to the new one. Scores are recorded with the plan."""
+        """Returns a score for each task in `old`, by task number. The scores are also recorded with the plan.
+
+        Args:
+            similarity: The measure to use, such as `GradientCosine()`. A higher score means more alike.
+        """
         require(
             not isinstance(similarity, type), "context.scores takes an object, such as Confidence(), not a class"
         )
@@ -172,53 +206,88 @@ class Context:
 
 
 class Strategy(Configurable, ABC):
-    """Decides what is trained together, and in what order. It trains nothing and keeps no state."""
+    """The base class of strategies, which decide which tasks are trained together, and in what order.
+
+    Define `plan`. A strategy trains nothing itself, and keeps only its constructor's arguments on `self`.
+
+    Example:
+        ```python
+        from cl_replay import Plan, Strategy
+
+
+        class LastTaskOnly(Strategy):
+            def plan(self, context):
+                return Plan([[context.task, *context.old[-1:]]], "only the last task is replayed")
+        ```
+    """
 
     replays = True
     """Whether it ever trains on old tasks."""
     learns_in_turn = True
-    """Whether each task is learned on top of the earlier ones. If not, no task's samples count as the new ones."""
+    """Whether each task is learned on top of the earlier ones. If not, a batch marks no samples as new."""
     from_scratch = False
     """Whether each task's training starts from the initial weights."""
 
     @abstractmethod
-    def plan(self, context: Context) -> Plan: ...
+    def plan(self, context: Context) -> Plan:
+        """Returns the stages in which to train a task that has just arrived.
+
+        Args:
+            context: The new task's number, the old tasks, their sizes and their similarity scores.
+        """
 
     def next_stage(self, context: Context, plan: Plan) -> list[int] | None:
-        """One more stage once all of `plan.stages` are trained, or None. `context` measures the present weights.
+        """Returns one more stage to train, or None to let the task enter the buffer.
 
-        It is asked again after each stage that it adds. The task then enters the buffer.
+        It is called once all of `plan.stages` have been trained, and again after each stage that it returns.
+
+        Args:
+            context: As in `plan`. Its `scores` measures the network as it is now.
+            plan: The stages trained so far in this task, and the scores measured so far.
         """
         return None
 
     @property
     def reacts(self) -> bool:
+        """Whether the strategy defines `next_stage`."""
         return type(self).next_stage is not Strategy.next_stage
 
     def objectives(self) -> list[Any]:
-        """Those that its `CustomStage`s may name, so that their hooks are called around every task."""
+        """Lists the objectives that its `CustomStage`s use, so that their hooks are called around every task."""
         return []
 
     def buffer_for(self, configured: Buffer) -> Buffer:
-        """The buffer that a run really uses."""
+        """Returns the buffer that the run is to use.
+
+        Args:
+            configured: The buffer that the user chose.
+        """
         return configured
 
     def check(self, num_tasks: int) -> None:
-        """Refuse, before training, settings that do not fit the stream."""
+        """Raises `UsageError` before training if the strategy's settings do not fit the stream.
+
+        Args:
+            num_tasks: The number of tasks in the stream.
+        """
         for similarity in filter(None, self.similarities()):
             similarity.check(num_tasks)
 
     def similarities(self) -> list[Similarity | None]:
-        """The measures that it may use, so that they are checked before training. None is the default one."""
+        """Lists the measures that it uses, to be checked before training. None stands for the default."""
         return []
 
     def notes(self, plans: Sequence[Plan]) -> list[str]:
-        """What a reader of a finished run's results should be told."""
+        """Returns warnings to record in the results of a finished run.
+
+        Args:
+            plans: The plans of all tasks.
+        """
         return []
 
 
 def make_plan(strategy: Strategy, context: Context) -> Plan:
-    """The strategy's plan, checked, with its scores, and without the tasks and stages that have no data."""
+    """Asks the strategy for a plan, checks it, and removes the tasks and stages that have no samples."""
     plan = strategy.plan(context)
     who = f"{type(strategy).__name__}.plan at task {context.task}"
     try:

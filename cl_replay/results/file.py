@@ -1,4 +1,4 @@
-"""`results.json`: its name, its format, and what every engine puts around its own fields."""
+"""Reads `results.json`, and adds the fields that every kind of run writes to it."""
 
 import platform
 from contextlib import suppress
@@ -28,7 +28,7 @@ def read_results(path: Path) -> Results:
 
 
 def results_in(folder: Path) -> Results:
-    """A folder's results, which are empty if the file is missing or unreadable."""
+    """Returns the results in a run's folder, or an empty dict if the file is missing or unreadable."""
     with suppress(UsageError):
         return read_results(folder / RESULTS)
     return {}

@@ -1,7 +1,8 @@
-"""Every metric, once: its key, its label and its formula. Results, loggers, reports and W&B read this table.
+"""Defines each metric's key, label and formula, for results, loggers, reports and W&B.
 
 `R[t][i]` is the accuracy or the error on task `i` after task `t`. A formula takes that matrix as a tensor, with a
-row for each finished task, and gives NaN where it is undefined. torch is not imported: reports start faster.
+row for each finished task, and returns NaN where it is undefined. This module does not import torch, so that
+reports start faster.
 """
 
 import math
@@ -96,34 +97,38 @@ def stability_gap(matrix: "Tensor", during: Sequence[dict[str, Any]]) -> "Tensor
 
 
 def just_learned(matrix: "Tensor") -> "Tensor":
+    """The mean of `R[t][t]`, which is each task's value right after it was learned."""
     return matrix.diagonal().mean()
 
 
 def latest(matrix: "Tensor") -> "Tensor":
-    """For a matrix whose diagonal has the value over all test samples so far."""
+    """The last entry of the diagonal, for a matrix whose diagonal holds the value over all test samples so far."""
     return matrix.diagonal()[-1]
 
 
 @dataclass(frozen=True)
 class Metric:
+    """One metric: its key in the results, its label in tables, its formula, and where it is shown."""
+
     key: str
     label: str
     formula: Callable[..., "Tensor"]
     title: str = ""
-    """For a plot, if the label is too short."""
+    """The title of its plot, if that is to differ from the label."""
     matrix: str = MATRIX
+    """The field of the results that holds the matrix for the formula."""
     also_takes: str | None = None
     """A further field of the results that the formula takes."""
     only_in: str | None = None
-    """The one scenario in which it exists."""
+    """The scenario in which it exists, or None if it exists in all."""
     shown_in: str | None = None
-    """The one scenario in which tables and dashboards show it. Files and loggers always have it."""
+    """If set, tables and dashboards show it only in this scenario. Files and loggers always have it."""
     headline: bool = False
     """Whether reports give its paired difference and its curve."""
     of_last_row: bool = False
-    """Whether `cl-replay test` can give it, from one measurement."""
+    """Whether it needs only the last row of the matrix, so that `cl-replay test` can compute it."""
     stored: bool = True
-    """If not, reports work it out from the matrix."""
+    """Whether `results.json` holds it. If not, reports compute it from the matrix."""
     on_request: str | None = None
     """The name that must be in `model.metrics` for a run to have it."""
     sign: int = 1
@@ -153,12 +158,12 @@ class Metric:
 
 
 def _oriented(formula: Callable[..., "Tensor"], sign: int) -> Callable[..., "Tensor"]:
-    """Whichever way a measure runs, a negative transfer and a positive forgetting mean that it got worse."""
+    """Adapts a formula so that negative transfer and positive forgetting mean worse, even if lower is better."""
     return lambda matrix, *others: formula(sign * matrix, *([sign * x for x in each] for each in others))
 
 
 def own_metrics(measure: str, higher_is_better: bool) -> list[Metric]:
-    """Of a `Scorecard` whose measure is not accuracy."""
+    """Returns the metrics of a `Scorecard` whose measure is not accuracy."""
     sign, metric = 1 if higher_is_better else -1, partial(Metric, in_percent=False)
     return [
         metric(measure, measure, average_accuracy, headline=True, sign=sign),
@@ -171,14 +176,14 @@ def own_metrics(measure: str, higher_is_better: bool) -> list[Metric]:
 
 
 def _further_measure(name: str, higher_is_better: bool) -> list[Metric]:
-    """Of a `Scorecard` with several measures: the final mean of one that is not the first, and its forgetting."""
+    """Returns the final mean and the forgetting of one of a `Scorecard`'s measures other than the first."""
     score, lost, *_ = own_metrics(name, higher_is_better)
     lost = replace(lost, key=f"{name}_forgetting", label=f"forgetting of {name}", headline=False)
     return [replace(each, matrix=f"matrix_{name}", in_percent=name == "accuracy") for each in (score, lost)]
 
 
 def watched_metrics(name: str, score: Metric, field: str) -> list[Metric]:
-    """For a set that is never trained on: its latest score, and that minus its score before the first task."""
+    """Returns the metrics of a set that is never trained on: its latest score, and its change since the start."""
 
     def now(matrix: "Tensor", watched: dict[str, list[float | None]]) -> "Tensor":
         # The scores begin with the one before the first task.
@@ -194,7 +199,7 @@ def watched_metrics(name: str, score: Metric, field: str) -> list[Metric]:
 
 
 def _on_request(name: str, higher_is_better: bool) -> list[Metric]:
-    """For a name in `model.metrics`: its final value, and its transfer."""
+    """Returns the metrics for one name in `model.metrics`: its final value and its backward transfer."""
     label, matrix, sign = NAMED_METRICS.get(name, name), f"matrix_{name}", 1 if higher_is_better else -1
     metric = partial(Metric, matrix=matrix, on_request=name, sign=sign, in_percent=name in NAMED_METRICS)
     final = partial(metric, of_last_row=True)
@@ -254,12 +259,18 @@ METRICS = {
 
 
 def metrics_for(measure: str, asked: Mapping[str, bool]) -> list[Metric]:
-    """The run's score comes first. `asked` says of each name in `model.metrics` whether higher is better."""
+    """Returns all metrics of a measure, with the run's main score first.
+
+    `asked` maps each name in `model.metrics` to whether higher is better.
+    """
     return [*METRICS[measure], *flatten(starmap(_on_request, asked.items()))]
 
 
 def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
-    """All that any of these results can have, which are of one measure. The one to rank them by comes first."""
+    """Returns the metrics that any of these runs can have, starting with the one by which they are ranked.
+
+    The runs must all have the same measure.
+    """
     asked = {name: is_higher for run in runs for name, is_higher in run.get("further_metrics", {}).items()}
     first: dict[str, Any] = runs[0] if runs else {"measure": "accuracy"}
     match first:
@@ -286,13 +297,13 @@ def metrics_of(runs: Sequence[dict[str, Any]]) -> list[Metric]:
 def stored_metrics(
     measure: str, scenario: str | None, anytime: bool = False, asked: Mapping[str, bool] = {}
 ) -> list[Metric]:
-    """With `anytime`, also those that need evaluations inside tasks."""
+    """Returns the metrics that a run writes. Those measured inside tasks are included only with `anytime`."""
     metrics = [metric for metric in metrics_for(measure, asked) if metric.stored and metric.exists_in(scenario)]
     return [metric for metric in metrics if anytime or metric.also_takes != "during"]
 
 
 def metric_named(key: str | None, metrics: Sequence[Metric]) -> Metric:
-    """By default the first."""
+    """Returns the metric with this key, or the first metric if the key is None."""
     by_key = {metric.key: metric for metric in metrics}
     require(key is None or key in by_key, f"select.metric: {key!r} is unknown; choose from {', '.join(by_key)}")
     return by_key[key] if key else metrics[0]

@@ -1,4 +1,4 @@
-"""What is kept of old tasks. A buffer is a policy with no state; `Memory` holds what it chose."""
+"""Buffers decide which samples of old tasks are kept. They hold no state: `Memory` holds what they chose."""
 
 from cl_replay.replay.buffers.base import Buffer, FixedCapacity, Offer, OnlineBuffer, even_shares
 from cl_replay.replay.buffers.class_balanced import ClassBalanced

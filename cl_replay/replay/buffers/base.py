@@ -1,4 +1,4 @@
-"""What a buffer is asked when a task enters it."""
+"""The base classes of buffers."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -17,16 +17,21 @@ from cl_replay.settings.type_checks import Count
 
 @dataclass
 class Offer:
-    """The samples to choose from: what is kept of each old task, and all of the new one."""
+    """The samples from which `Buffer.choose` picks: those kept of each old task, and all of the new task.
+
+    Args:
+        kept: For each old task, the positions of its kept samples in its training set.
+        seen: The total number of samples that the old tasks had.
+        labels: A function from a task's number to the classes of its samples on offer. A class has the same number
+            in every task.
+        probe: Computes the `features` and the `losses` of a task's samples on offer.
+        generator: The generator to use for random choices.
+    """
 
     kept: list[Tensor]
-    """For each old task, the positions in its training set. What was dropped cannot come back."""
     seen: int
-    """How many samples the old tasks had in all."""
     labels: Callable[[int], Tensor]
-    """The classes of a task's samples on offer. A class has the same number in every task."""
     probe: Probe
-    """Gives the `features` and the `losses` of a task's samples on offer."""
     generator: torch.Generator
 
     @property
@@ -36,24 +41,46 @@ class Offer:
 
 
 class Buffer(Configurable):
-    """Decides which samples are kept. Define `choose`."""
+    """The base class of buffers, which decide which samples are kept. Define `choose`.
+
+    Example:
+        ```python
+        import torch
+
+        from cl_replay.replay import Buffer
+
+
+        class FirstTen(Buffer):
+            def choose(self, offer):
+                size = len(offer.labels(offer.task))
+                return [*offer.kept, torch.arange(size)[:10]]
+        ```
+    """
 
     needs_labels = True
+    """Whether the buffer looks at the samples' classes."""
     needs_network = False
-    """Whether it uses `Offer.probe`. An engine with no network then refuses it before training."""
+    """Set this if the buffer uses `Offer.probe`. A run that has no network is then refused before it trains."""
     is_online = False
-    """Whether it is offered each sample after its step, through `observe`."""
+    """Whether each sample is offered to the buffer right after its training step."""
 
     def choose(self, offer: Offer) -> list[Tensor]:
-        """The positions to keep in each task's training set, the new task last."""
+        """Chooses the samples to keep, once a task has been learned. A sample that is dropped cannot come back.
+
+        Args:
+            offer: The samples to choose from.
+
+        Returns:
+            A tensor for each task so far, with the new task last. It holds positions in that task's training set.
+        """
         raise UsageError(f"the buffer {type(self).__name__} must define choose")
 
 
 class FixedCapacity(Buffer):
-    """A buffer that all tasks share.
+    """The base class of buffers whose room is shared by all tasks.
 
     Args:
-        capacity: The most samples kept in all.
+        capacity: The largest number of samples to keep in all.
     """
 
     needs_labels = False
@@ -63,30 +90,52 @@ class FixedCapacity(Buffer):
 
 
 class OnlineBuffer(FixedCapacity):
-    """Define `observe` or `observe_step`."""
+    """The base class of buffers that are updated after every training step.
+
+    Define `observe`, or `observe_step` if the buffer needs the network.
+
+    Args:
+        capacity: The number of slots, each of which holds one sample.
+    """
 
     is_online = True
 
     @property
     def sees_steps(self) -> bool:
+        """Whether the buffer defines `observe_step`."""
         return type(self).observe_step is not OnlineBuffer.observe_step
 
     def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
-        """For each new sample the slot that it takes, or -1. Empty slots must be taken in order.
+        """Decides which of a step's new samples are kept.
 
-        Of two samples that take one slot, the later stays.
+        Args:
+            slots: What the buffer holds now.
+            labels: The classes of the new samples.
+            rng: The generator to use for random choices.
+
+        Returns:
+            For each new sample, the slot that it takes, or -1 to discard it. Empty slots must be filled in order.
+            If two samples take the same slot, the later one stays.
         """
         raise UsageError(
             f"{type(self).__name__} must define observe: observe_step is only for steps of a Classifier"
         )
 
     def observe_step(self, slots: Slots, step: Step) -> np.ndarray:
-        """In place of `observe`, for a buffer that measures the network. `step.batch` holds the new samples."""
+        """Does the job of `observe` for a buffer that needs the network. It works only in a `Classifier`.
+
+        Args:
+            slots: What the buffer holds now.
+            step: The step that has just been taken. Its `batch` holds the new samples.
+        """
         raise NotImplementedError
 
 
 def even_shares(available: Sequence[int], capacity: int) -> list[int]:
-    """Divide `capacity` as evenly as `available` allows, with the remainder to the earliest."""
+    """Divides `capacity` as evenly as possible, so that no share exceeds its entry of `available`.
+
+    Any remainder goes to the earliest entries.
+    """
     left = capacity
     for filled, size in enumerate(sorted(available)):
         level, remainder = divmod(left, len(available) - filled)

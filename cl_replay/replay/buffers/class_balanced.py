@@ -11,11 +11,14 @@ from cl_replay.settings.type_checks import Count, Range
 
 
 class ClassBalanced(FixedCapacity):
-    """An equal share for each class, and within a class for each task that has it.
+    """Keeps equally many random samples of each class.
+
+    If a class appears in several tasks, its share is divided evenly among them.
 
     Args:
-        capacity: The most samples kept in all. Slots that a small class cannot fill go to the others.
-        per_class: Keep at most this many of a class, even while there is room.
+        capacity: The largest number of samples to keep in all. Room that a small class cannot fill goes to the
+            others.
+        per_class: The largest number of samples to keep of one class, even if there is room for more.
     """
 
     needs_labels = True
@@ -46,5 +49,13 @@ class ClassBalanced(FixedCapacity):
         return [torch.cat(parts) for parts in chosen]
 
     def pick(self, offer: Offer, classes: list[tuple[Tensor, int]]) -> list[Tensor]:
-        """For each new class, given as its positions and its share: that many of them, best first."""
+        """Chooses the samples to keep of the new task's classes.
+
+        Args:
+            offer: The samples on offer.
+            classes: For each class, the positions of its samples and the number to keep.
+
+        Returns:
+            For each class, the chosen positions. The best come first, since the last are dropped first.
+        """
         return [rows[torch.randperm(len(rows), generator=offer.generator)[:count]] for rows, count in classes]

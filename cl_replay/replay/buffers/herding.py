@@ -9,7 +9,21 @@ from cl_replay.replay.buffers.class_balanced import ClassBalanced
 
 
 class Herding(ClassBalanced):
-    """`ClassBalanced`, but each next exemplar brings the exemplars' mean feature closest to that of their class."""
+    """Keeps equally many samples of each class, chosen so that their mean feature is close to their class's.
+
+    Args:
+        capacity: The largest number of samples to keep in all. Room that a small class cannot fill goes to the
+            others.
+        per_class: The largest number of samples to keep of one class, even if there is room for more.
+
+    Example:
+        ```python
+        from cl_replay.replay import Herding, NearestMean
+        from cl_replay.training import Classifier
+
+        model = Classifier(buffer=Herding(capacity=2000), readout=NearestMean())
+        ```
+    """
 
     needs_network = True
 

@@ -16,7 +16,7 @@ from cl_replay.replay.similarity import Probe
 
 
 class Memory:
-    """The positions that a buffer has kept of each finished task."""
+    """Holds the positions that a buffer has kept of each finished task, and checks the buffer's choices."""
 
     def __init__(self, buffer: Buffer, seed: int) -> None:
         self.buffer = buffer
@@ -32,7 +32,10 @@ class Memory:
     def add_task(
         self, labels: Tensor, probe: Probe = Probe(), old_labels: Callable[[int], Tensor] | None = None
     ) -> None:
-        """Without `old_labels`, which gives the classes of an old task's kept samples, all are of class 0."""
+        """Offers a new task, whose samples have these `labels`, to the buffer.
+
+        `old_labels` gives the classes of an old task's kept samples. Without it, they all count as class 0.
+        """
         new = len(self.kept)
         if self.slots is not None:
             self._finish_observing(self.slots, labels.cpu())
@@ -50,7 +53,10 @@ class Memory:
     def observe(
         self, positions: Tensor | np.ndarray, labels: Tensor | np.ndarray, step: Step | None = None
     ) -> dict[int, int]:
-        """Offer samples of the unfinished task to an online buffer. Returns the row that each changed slot took."""
+        """Offers samples of the current task to an online buffer.
+
+        Returns a dict from each slot that changed to the row of `positions` that it now holds.
+        """
         slots: Any = self.slots
         buffer: Any = self.buffer
         classes = np.asarray(labels)
@@ -73,12 +79,12 @@ class Memory:
                 slots.held = slots.held[:, (slots.tasks != task) | ~np.isin(slots.positions, gone.numpy())]
 
     def follow_slots(self) -> None:
-        """Bring `kept` up to date with what an online buffer has dropped of the finished tasks."""
+        """Removes from `kept` the samples of finished tasks that an online buffer has since dropped."""
         if self.slots is not None:
             self.kept = [self.slots.kept(task) for task in range(len(self.kept))]
 
     def _finish_observing(self, slots: Slots, labels: Tensor) -> None:
-        """Samples that no step has offered, as in GDumb, are offered now in a random order."""
+        """Ends a task. Samples that no step has offered, as happens in GDumb, are offered now in a random order."""
         order = torch.randperm(len(labels), generator=generator(self.seed, "buffer", len(self.kept)))
         if len(rest := slots.not_offered(order)):
             self.observe(rest, labels[rest])

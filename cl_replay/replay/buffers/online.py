@@ -10,19 +10,37 @@ NOT_KEPT = -1
 
 
 class OnlineReservoir(OnlineBuffer):
-    """A uniform sample of all seen so far, as in "On Tiny Episodic Memories in Continual Learning"."""
+    """Keeps a uniform sample of everything seen so far, and updates it after every step.
+
+    This is the reservoir sampling of "On Tiny Episodic Memories in Continual Learning".
+
+    Args:
+        capacity: The largest number of samples to keep.
+
+    Example:
+        ```python
+        from cl_replay.replay import OnlineReservoir, Uniform
+        from cl_replay.training import Classifier
+
+        model = Classifier(buffer=OnlineReservoir(500), retrieval=Uniform(samples=10))
+        ```
+    """
 
     def observe(self, slots: Slots, labels: np.ndarray, rng: torch.Generator) -> np.ndarray:
         chances, rows = torch.rand(len(labels), generator=rng, dtype=torch.float64).numpy(), np.arange(len(labels))
-        empty = len(slots) + rows  # Fewer than were seen, once samples have been removed.
+        empty = len(slots) + rows  # Not `slots.seen`, since a user may have removed samples.
         places = np.where(empty < self.capacity, empty, chances * (slots.seen + rows + 1)).astype(np.int64)
         return np.where(places < self.capacity, places, NOT_KEPT)
 
 
 class OnlineClassBalanced(OnlineBuffer):
-    """From "Online Continual Learning from Imbalanced Data".
+    """Keeps equally many samples of each class, and updates them after every step.
 
-    A class takes slots from the largest until it is as large, and from then on is a reservoir of its own.
+    A class takes slots from the largest class until it is equally large. From then on, it keeps a uniform sample of
+    its own. The method is from "Online Continual Learning from Imbalanced Data".
+
+    Args:
+        capacity: The largest number of samples to keep.
     """
 
     needs_labels = True

@@ -9,7 +9,12 @@ from torch import Tensor
 
 
 class Slots:
-    """For each filled slot: its sample's task, its position in that task's training set, and its class."""
+    """The contents of an online buffer. `len(slots)` is the number of filled slots.
+
+    Attributes:
+        seen: How many samples have been offered to the buffer so far.
+        seen_by_class: The same count for each class.
+    """
 
     def __init__(self) -> None:
         self.held = np.empty((3, 0), np.int64)
@@ -21,21 +26,24 @@ class Slots:
 
     @property
     def tasks(self) -> np.ndarray:
+        """The task of the sample in each filled slot."""
         return self.held[0]
 
     @property
     def positions(self) -> np.ndarray:
+        """The position of each slot's sample in its task's training set."""
         return self.held[1]
 
     @property
     def labels(self) -> np.ndarray:
+        """The class of the sample in each filled slot."""
         return self.held[2]
 
     def __len__(self) -> int:
         return len(self.tasks)
 
     def fill(self, places: np.ndarray, task: int, positions: np.ndarray, labels: np.ndarray) -> dict[int, int]:
-        """Returns, for each slot that has changed, which of the new samples it holds."""
+        """Puts new samples in their `places`. Returns a dict from each changed slot to the new sample's row."""
         taken = {place: row for row, place in enumerate(places.tolist()) if place >= 0}
         if (more := places.max(initial=-1) + 1 - len(self)) > 0:
             self.held = np.pad(self.held, [(0, 0), (0, more)])

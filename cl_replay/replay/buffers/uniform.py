@@ -8,10 +8,18 @@ from cl_replay.settings.type_checks import Count
 
 
 class PerClass(Buffer):
-    """A uniform sample of each class of each task.
+    """Keeps a fixed number of random samples of each class of each task, so the memory grows with every task.
 
     Args:
-        samples: How many to keep of a class. A smaller class is kept whole.
+        samples: How many samples to keep of each class. A class that has fewer is kept whole.
+
+    Example:
+        ```python
+        from cl_replay.replay import PerClass
+        from cl_replay.training import Classifier
+
+        model = Classifier(buffer=PerClass(samples=20))
+        ```
     """
 
     def __init__(self, samples: Count = 50) -> None:
@@ -25,7 +33,11 @@ class PerClass(Buffer):
 
 
 class Reservoir(FixedCapacity):
-    """A uniform sample of everything seen, as reservoir sampling gives, drawn once at the end of a task."""
+    """Keeps a uniform sample of everything seen so far, which is updated at the end of each task.
+
+    Args:
+        capacity: The largest number of samples to keep in all.
+    """
 
     def choose(self, offer: Offer) -> list[Tensor]:
         kept, seen, rng = offer.kept, offer.seen, offer.generator
@@ -38,7 +50,12 @@ class Reservoir(FixedCapacity):
 
 
 class TaskBalanced(FixedCapacity):
-    """An equal share for each task. Slots that a small task cannot fill go to the others, oldest first."""
+    """Keeps equally many random samples of each task.
+
+    Args:
+        capacity: The largest number of samples to keep in all. Room that a small task cannot fill goes to the
+            others, oldest first.
+    """
 
     def choose(self, offer: Offer) -> list[Tensor]:
         pools = [*offer.kept, torch.arange(len(offer.labels(offer.task)))]
@@ -50,7 +67,7 @@ class TaskBalanced(FixedCapacity):
 
 
 class Everything(Buffer):
-    """Full rehearsal."""
+    """Keeps every sample, which is called full rehearsal."""
 
     needs_labels = False
 

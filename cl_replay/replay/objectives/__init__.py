@@ -1,4 +1,4 @@
-"""What the loss of a batch is."""
+"""Objectives define the training loss."""
 
 from cl_replay.replay.objectives.balanced_softmax import BalancedSoftmax
 from cl_replay.replay.objectives.base import CrossEntropy, Objective, Penalty

@@ -10,9 +10,10 @@ from cl_replay.replay.parts.access import Outputs, Tensors, View
 
 
 class BalancedSoftmax(Objective):
-    """Adds the log of each class's count to its logit in training, so the head does not learn to shun old classes.
+    """Cross-entropy that corrects for old classes having fewer samples than new ones.
 
-    The counts are of the new task's data and the memory. In a review, and on the first task, it is cross-entropy.
+    During training, it adds to each logit the logarithm of that class's count in the new task and the memory. In a
+    review, and during the first task, it is plain cross-entropy. It needs the class scenario and `mixing="union"`.
     """
 
     needs_replay = has_cross_entropy = True

@@ -13,21 +13,42 @@ from cl_replay.settings.type_checks import NonNegative
 
 
 class Objective(Part):
+    """The base class of objectives that define the whole loss. Define `loss`.
+
+    Example:
+        ```python
+        from torch.nn.functional import cross_entropy
+
+        from cl_replay.replay import Objective
+
+
+        class ReplayCountsTwice(Objective):
+            def loss(self, batch):
+                losses = cross_entropy(batch.logits, batch.y, reduction="none")
+                return (losses * (1 + batch.replayed)).mean()
+        ```
+    """
+
     needs_replay = False
-    """Whether it differs from cross-entropy only in how it sets replayed rows apart."""
+    """Set this if the objective is pointless without replayed rows. A strategy with no replay is then refused."""
     needs_old_heads = False
-    """Whether it reads `Outputs.old_heads`."""
+    """Set this to get `Outputs.old_heads`."""
     needs_teacher = False
-    """Whether it reads `Outputs.teacher`, which costs a forward pass of a frozen copy in each step."""
+    """Set this to get `Outputs.teacher`. It costs a forward pass of a frozen copy of the network in each step."""
     has_cross_entropy = False
-    """Whether its loss is a form of cross-entropy, so that adding another would count that twice."""
+    """Set this if the loss includes a cross-entropy. A list with two such objectives is then refused."""
 
     @abstractmethod
-    def loss(self, batch: Outputs) -> Tensor: ...
+    def loss(self, batch: Outputs) -> Tensor:
+        """Returns the loss of a batch, as one number.
+
+        Args:
+            batch: The samples, with the network's outputs for them.
+        """
 
 
 class CrossEntropy(Objective):
-    """Every row counts the same."""
+    """The mean cross-entropy over the batch, in which new and replayed rows count the same."""
 
     has_cross_entropy = True
 
@@ -36,17 +57,39 @@ class CrossEntropy(Objective):
 
 
 class Penalty(Objective):
-    """A term that is added to the other objectives' loss, or to cross-entropy if all are penalties."""
+    """The base class of terms that are added to the loss. Define `penalty`.
+
+    If a run has only penalties, they are added to cross-entropy.
+
+    Example:
+        ```python
+        from cl_replay.replay import Penalty
+
+
+        class SmallFeatures(Penalty):
+            def penalty(self, batch):
+                return 0.01 * batch.features.square().mean()
+        ```
+    """
 
     @abstractmethod
-    def penalty(self, batch: Outputs) -> Tensor | float: ...
+    def penalty(self, batch: Outputs) -> Tensor | float:
+        """Returns the term to add to a batch's loss, as one number.
+
+        Args:
+            batch: The samples, with the network's outputs for them.
+        """
 
     def loss(self, batch: Outputs) -> Tensor:
         return cross_entropy(batch.logits, batch.y) + self.penalty(batch)
 
 
 class QuadraticPenalty(Penalty):
-    """`weight` times the sum of the state's `importance NAME` times the squared distance from its `anchor NAME`."""
+    """The base class of `EWC` and `SI`, which pull each parameter towards an earlier value.
+
+    The penalty is `weight * sum(importance * (parameter - anchor) ** 2)`. A subclass keeps those two tensors in its
+    state, under the keys `importance NAME` and `anchor NAME`.
+    """
 
     def __init__(self, weight: NonNegative) -> None:
         self.weight = weight
@@ -57,6 +100,12 @@ class QuadraticPenalty(Penalty):
         return penalty
 
     def penalty_of(self, parameters: Tensors, state: Tensors) -> Tensor | float:
+        """Returns the penalty, for use in your own training loop. It is 0 while `state` is empty.
+
+        Args:
+            parameters: The model's parameters, by name.
+            state: The importances and anchors, as `EWC.consolidate` writes them.
+        """
         total: Tensor | float = 0.0
         if names := [name for name in parameters if f"importance {name}" in state]:
             gaps = torch._foreach_sub(
@@ -83,5 +132,5 @@ def labels_of(view: View) -> Tensor:
 
 
 def mean_where(values: Tensor, chosen: Tensor) -> Tensor:
-    """0 if none is chosen. Indexing with the mask would wait for the device."""
+    """Returns the mean of the chosen values, or 0 if there are none. Unlike indexing, it never waits for a GPU."""
     return (values * chosen).sum() / chosen.sum().clamp_min(1)

@@ -16,11 +16,15 @@ from cl_replay.settings.type_checks import Positive, Range
 
 
 class BiC(BlendedDistillation):
-    """`BlendedDistillation`; then a scale and a shift of the new classes' logits are fitted to held-out samples.
+    """Trains with `BlendedDistillation`, and after each task corrects the bias towards the new classes.
+
+    The correction is one scale and one shift of the new classes' logits, fitted to samples that were held out of
+    training. They are logged as `train/bic_scale` and `train/bic_shift`.
 
     Args:
-        temperature: Of the distillation.
-        validation: Every class has as many samples held out as this share of the memory gives an old class.
+        temperature: The temperature of the distillation.
+        validation: The fraction of an old class's kept samples to hold out. Every class, old or new, has that same
+            number held out, and at least one.
     """
 
     needs_replay = changes_logits = True

@@ -10,12 +10,14 @@ from cl_replay.settings.type_checks import Positive
 
 
 class BlendedDistillation(Objective):
-    """`1 - L` times cross-entropy, plus `L` times the cross-entropy to a frozen copy's answers on the old classes.
+    """Blends cross-entropy with distillation, which counts for more as the old classes grow in number.
 
-    `L` is `old / (old + present)`, of the numbers of old classes and of the task's own, which may repeat old ones.
+    The loss is `(1 - L) * cross_entropy + L * distillation`, with `L = old / (old + present)`. Here `old` is the
+    number of earlier classes, and `present` is the number in the current task, including any that it repeats.
+    `distillation` is the cross-entropy to a frozen copy's predictions on the old classes.
 
     Args:
-        temperature: Softens both answers. The term is not multiplied by its square.
+        temperature: Divides the logits of both networks. The term is not multiplied by its square.
     """
 
     needs_teacher = needs_old_heads = has_cross_entropy = True

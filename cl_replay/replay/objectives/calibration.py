@@ -5,10 +5,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 PULL = 1e-4
-"""Towards no correction, so that the fit is finite even where the samples are separable."""
+"""The weight of a penalty on the correction, which keeps the fit finite even if the samples are separable."""
 
 
 class ScaleAndShift(nn.Module):
+    """Multiplies each logit by a scale and adds a shift. Both are set by `fit`, and not by the optimizer."""
+
     scale: Tensor
     shift: Tensor
 
@@ -22,7 +24,7 @@ class ScaleAndShift(nn.Module):
 
     @torch.enable_grad()
     def fit(self, logits: Tensor, labels: Tensor, outputs: Tensor) -> tuple[float, float]:
-        """Gives the `outputs` that are true the one scale and one shift with the least cross-entropy."""
+        """Fits one scale and one shift, shared by the `outputs` that are true, to minimise the cross-entropy."""
         logits, labels, chosen = logits.cpu().double(), labels.cpu(), outputs.cpu()
         change = torch.zeros(2, dtype=torch.float64, requires_grad=True)
         optimizer = torch.optim.LBFGS([change], max_iter=200, line_search_fn="strong_wolfe")

@@ -12,12 +12,15 @@ from cl_replay.settings.type_checks import NonNegative, Range
 
 
 class CLSER(Penalty, Update):
-    """Replayed rows keep to the logits of the surer of two averages of the weights. The stable one is evaluated.
+    """CLS-ER, which keeps a plastic and a stable moving average of the weights, and distils from them.
+
+    Each replayed row is pulled towards the logits of whichever average gives its true class the higher probability.
+    The stable average is the one that is evaluated.
 
     Args:
-        weight: Of the mean squared distance from those logits.
-        decays: The most that the plastic and the stable average keep of themselves in an update.
-        rates: The chance that each is updated after a step.
+        weight: The weight of the mean squared distance from those logits.
+        decays: For the plastic and the stable average, the largest fraction of itself that it keeps in an update.
+        rates: For each of the two averages, the probability that it is updated after a step.
     """
 
     needs_replay = True
@@ -51,7 +54,7 @@ class CLSER(Penalty, Update):
 
 
 def _averages(step: Step) -> list[list[Tensor]]:
-    """The plastic and the stable one, which start as the network."""
+    """Returns the plastic and the stable average. Both start as copies of the network's parameters."""
     names, state = {parameter: name for name, parameter in step.network.named_parameters()}, step.state
     for parameter in step.parameters:
         if f"stable {names[parameter]}" not in state:

@@ -14,12 +14,21 @@ from cl_replay.settings.type_checks import NonNegative, Range
 
 
 class DERPlusPlus(Objective):
-    """Replayed rows keep both their labels and the logits that they had when they were stored.
+    """DER++, which trains replayed samples on their labels and on the logits that they had when they were stored.
 
     Args:
-        alpha: The weight of the squared distance from the stored logits.
+        alpha: The weight of the mean squared distance from the stored logits.
         beta: The weight of the replayed rows' cross-entropy.
-        label_samples: Take that cross-entropy on a second draw of this many samples, as the paper does.
+        label_samples: If set, that cross-entropy is computed on a second draw of this many samples, as in the
+            paper.
+
+    Example:
+        ```python
+        from cl_replay.replay import DERPlusPlus, Recipe
+        from cl_replay.training import Classifier
+
+        model = Classifier(objective=DERPlusPlus(alpha=0.1, beta=0.5), learning=Recipe(mixing="share"))
+        ```
     """
 
     needs_replay = has_cross_entropy = True
@@ -47,7 +56,15 @@ class DERPlusPlus(Objective):
     def loss_of(
         self, logits: Tensor, y: Tensor, replayed: Tensor, stored: Tensor | None, of_draw: Tensor | None = None
     ) -> Tensor:
-        """`stored` is `-inf` where no logit was stored. `of_draw` replaces the replayed rows' cross-entropy."""
+        """Returns the loss of a batch, for use in your own training loop.
+
+        Args:
+            logits: The model's logits for the batch.
+            y: The labels.
+            replayed: For each row, whether it comes from the memory.
+            stored: The stored logits, with `-inf` wherever there is none. It may be None if no row has any.
+            of_draw: The cross-entropy of a second draw, to use in place of that of the replayed rows.
+        """
         entropy = cross_entropy(logits, y, reduction="none")
         loss = mean_where(entropy, ~replayed)
         if stored is not None:

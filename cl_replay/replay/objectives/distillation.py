@@ -1,4 +1,4 @@
-"""The loss of "Learning without Forgetting", from answers that are recorded once for each task."""
+"""The loss of "Learning without Forgetting", with targets that are recorded once before each task."""
 
 from operator import attrgetter
 
@@ -11,13 +11,23 @@ from cl_replay.settings.type_checks import NonNegative, Positive
 
 
 class Distillation(Penalty):
-    """The old heads keep the answers that they gave before the task, on new and on replayed rows.
+    """Keeps the old heads' predictions close to what they were before the task, on both new and replayed samples.
 
-    A shared head counts as one old head, with the old classes.
+    The earlier predictions are recorded once, without augmentation. A head that all tasks share counts as one old
+    head, restricted to the old classes.
 
     Args:
-        weight: Of the KL divergence from the earlier answers, averaged over rows and old heads.
-        temperature: Softens both answers. The divergence is multiplied by its square, which keeps its scale.
+        weight: The weight of the KL divergence from the earlier predictions, averaged over rows and old heads.
+        temperature: Divides both sets of logits. The divergence is multiplied by its square, to keep its scale.
+
+    Example:
+        ```python
+        from cl_replay import Finetune
+        from cl_replay.replay import Distillation
+        from cl_replay.training import Classifier
+
+        model = Classifier(replay=Finetune(), objective=Distillation(weight=1.0, temperature=2.0))
+        ```
     """
 
     needs_old_heads = True
@@ -36,7 +46,12 @@ class Distillation(Penalty):
         return 0.0 if batch.old_heads is None else self.penalty_of(batch.old_heads, self.earlier_answers(batch))
 
     def penalty_of(self, logits: Tensor, teachers: Tensor) -> Tensor:
-        """Both have the classes along their last axis."""
+        """Returns the distillation term, for use in your own training loop.
+
+        Args:
+            logits: The model's logits, with the classes along the last axis.
+            teachers: The earlier model's logits, in the same shape. Classes at `-inf` are ignored.
+        """
         before = teachers / self.temperature
         now = (logits / self.temperature).log_softmax(-1).masked_fill(before.isneginf(), 0)
         divergence = kl_div(now, before.softmax(-1), reduction="none").sum(-1)

@@ -22,19 +22,31 @@ class Branches(nn.ModuleList):
 
 
 class DynamicExpansion(Penalty):
-    """Each task freezes the backbone so far and adds a copy of its latest branch. The head reads all branches.
+    """Grows the network: each task freezes the backbone so far, and adds a trainable copy of its latest branch.
 
-    An auxiliary head on the new branch alone tells the task's classes from each other and from all old ones.
+    The head reads the features of all branches. An auxiliary head reads only the new branch, and learns to tell the
+    task's classes from each other and from all old classes taken as one.
 
     Args:
-        weight: Of the auxiliary head's cross-entropy.
+        weight: The weight of the auxiliary head's cross-entropy.
+
+    Example:
+        ```python
+        from cl_replay.replay import BalancedSoftmax, DynamicExpansion, Herding
+        from cl_replay.training import Classifier
+
+        model = Classifier(buffer=Herding(2000), objective=[BalancedSoftmax(), DynamicExpansion()])
+        ```
     """
 
     def __init__(self, weight: NonNegative = 1.0) -> None:
         self.weight = weight
 
     def build(self, network: Any) -> nn.Module:
-        require(not network.takes_task, "DynamicExpansion tells its branches no task: use another backbone")
+        require(
+            not network.takes_task,
+            "DynamicExpansion cannot pass the task to its branches: use a backbone without takes_task",
+        )
         network.backbone = Branches([network.backbone])
         return nn.Linear(network.num_features, 1 + network.num_outputs)
 

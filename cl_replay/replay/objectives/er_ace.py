@@ -11,9 +11,10 @@ from cl_replay.replay.parts.access import Outputs, Tensors, View
 
 
 class ERACE(Objective):
-    """New rows compete only among their own classes and unseen ones, so they do not push old classes down.
+    """ER-ACE, which keeps new samples from pushing down the logits of old classes.
 
-    In a review, and on the first task, it is cross-entropy.
+    New rows compete only among their own classes and unseen ones, while replayed rows compete among all classes. In
+    a review, and during the first task, it is plain cross-entropy. It needs the class scenario.
     """
 
     needs_replay = has_cross_entropy = True

@@ -11,10 +11,10 @@ from cl_replay.settings.type_checks import NonNegative
 
 
 class FeatureDistillation(Penalty):
-    """Each row's features keep the direction that they have in the network from before the task.
+    """Keeps each sample's features pointing in the direction that they had before the task.
 
     Args:
-        weight: Of one minus the cosine between the two, averaged over the rows.
+        weight: The weight of one minus the cosine between the present and the earlier features, averaged over rows.
     """
 
     needs_teacher = needs_features = True
@@ -28,5 +28,8 @@ class FeatureDistillation(Penalty):
         return self.weight * (1 - cosine_similarity(batch.features, batch.teacher.features)).mean()
 
     def check_with(self, others: Combination) -> None:
-        require(not others.freeze_backbone, "FeatureDistillation holds features still, and a frozen backbone's are")
+        require(
+            not others.freeze_backbone,
+            "FeatureDistillation has no effect, because a frozen backbone's features cannot change",
+        )
         others.require_learning_in_turn(self)

@@ -11,11 +11,11 @@ from cl_replay.replay.parts.access import Batch, Tensors, View
 from cl_replay.replay.similarity.probe import backward_in_evaluation, run_with
 
 MOST_VALUES = 2**22
-"""In the gradients that are held at once."""
+"""The most numbers that the per-sample gradients may hold at one time."""
 
 
 def of_view(view: View, parameters: Tensors, kind: str) -> Tensors:
-    """`kind` is EWC's argument `fisher`."""
+    """Computes the information on a view's samples. `kind` is the argument `fisher` of `EWC`."""
     sums = {name: torch.zeros_like(each) for name, each in parameters.items()}
     for batch in view.batches():
         labels, shares = _targets(view.outputs(batch).logits, batch.y, kind, view.generator)
@@ -26,7 +26,10 @@ def of_view(view: View, parameters: Tensors, kind: str) -> Tensors:
 
 
 def of_answers(answers: Iterable[tuple[Tensor, Tensor]], parameters: Tensors, kind: str) -> Tensors:
-    """For any model, a sample at a time. A sample may have several predictions, and the mean is over those."""
+    """Computes the information from any model's logits, one sample at a time.
+
+    A sample may have several predictions, such as one for each token. The mean is taken over all predictions.
+    """
     sums, count = [torch.zeros_like(each) for each in parameters.values()], 0
     for logits, labels in answers:
         labels, shares = _targets(logits.detach(), labels, kind, None)
@@ -47,7 +50,7 @@ def _targets(logits: Tensor, labels: Tensor, kind: str, rng: torch.Generator | N
 
 
 def sample_gradients(network: Any, parameters: Tensors, batch: Batch) -> Iterator[tuple[slice, Tensors]]:
-    """Some rows of the batch at a time, with each parameter's gradient for each of those rows."""
+    """Yields a few rows of the batch at a time, with each parameter's gradient for each of those rows."""
 
     def loss(weights: Tensors, x: Tensor, task: Tensor, y: Tensor) -> Tensor:
         return cross_entropy(run_with(network, weights, x[None], task[None])[0], y)

@@ -8,7 +8,14 @@ from cl_replay.replay.parts.access import Outputs, Tensors, View
 
 
 class LiveDistillation(Distillation):
-    """`Distillation`, but a frozen copy of the network answers each batch, so it sees the same augmentation."""
+    """Like `Distillation`, but the targets come from a frozen copy of the network that sees each augmented batch.
+
+    Prefer it when the data is augmented. It costs one more forward pass in each step.
+
+    Args:
+        weight: The weight of the KL divergence from the copy's predictions, averaged over rows and old heads.
+        temperature: Divides both sets of logits. The divergence is multiplied by its square, to keep its scale.
+    """
 
     needs_teacher = True
 

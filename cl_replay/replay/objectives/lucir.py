@@ -16,12 +16,24 @@ from cl_replay.settings.type_checks import NonNegative, PositiveInt, Range
 
 
 class LUCIR(Objective, Update):
-    """Feature distillation and a margin on a cosine head, whose old rows stay and whose new ones start as means.
+    """LUCIR, which adds feature distillation and a ranking loss to the cross-entropy of a cosine head.
+
+    The head's new rows start as their classes' mean features, and its old rows are not trained.
 
     Args:
-        weight: Of the distillation, which is multiplied by the root of the old classes' number over the new ones'.
-        margin: By which an old sample's own cosine should lead those of the new classes.
-        negatives: How many of the new classes count for that: the closest.
+        weight: The weight of the feature distillation. It is multiplied by the square root of the number of old
+            classes divided by the number of new ones.
+        margin: How far an old sample's cosine to its own class should exceed its cosines to the new classes.
+        negatives: How many of the closest new classes the ranking loss counts.
+
+    Example:
+        ```python
+        from cl_replay.models import Cosine
+        from cl_replay.replay import Herding, LUCIR
+        from cl_replay.training import Classifier
+
+        model = Classifier(buffer=Herding(2000), objective=LUCIR(), head=Cosine())
+        ```
     """
 
     needs_teacher = has_cross_entropy = True

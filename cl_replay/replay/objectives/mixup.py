@@ -13,10 +13,10 @@ from cl_replay.settings.type_checks import Positive
 
 
 class Mixup(Objective):
-    """Blends each row with another of its batch, new or replayed, and their cross-entropies likewise.
+    """Blends each row with another row of its batch, and blends their cross-entropies in the same proportion.
 
     Args:
-        alpha: A row's own share is drawn from Beta(alpha, alpha), once for a batch.
+        alpha: The proportion is drawn from Beta(alpha, alpha), once for each batch.
     """
 
     has_cross_entropy = True

@@ -11,10 +11,13 @@ from cl_replay.replay.parts.access import Outputs
 
 
 class OwnLoss(Objective):
-    """Any loss of logits and labels. It sees each row's own outputs alone, with labels counted among them.
+    """Uses any function of logits and labels as the loss.
+
+    The function sees only the outputs that each row may use, and the labels are numbered among those outputs.
 
     Args:
-        function: Such as `torch.nn.CrossEntropyLoss(label_smoothing=0.1)`. It must return the batch's mean.
+        function: A loss such as `torch.nn.CrossEntropyLoss(label_smoothing=0.1)`. It must return the mean over the
+            batch.
     """
 
     def __init__(self, function: Callable[[Tensor, Tensor], Tensor]) -> None:
@@ -29,7 +32,7 @@ class OwnLoss(Objective):
         logits = batch.logits.gather(1, open_first)
         if batch.equal_choices:
             return self._checked(logits, labels)
-        # Heads of each size apart, since a loss such as label smoothing reads every output that it is given.
+        # Heads of different sizes get separate calls, since a loss such as label smoothing would read the padding.
         sizes = (~closed).sum(1)
         groups = {size: sizes == size for size in sizes.unique().tolist()}
         sums = [self._checked(logits[rows, :size], labels[rows]) * rows.sum() for size, rows in groups.items()]

@@ -7,11 +7,13 @@ from cl_replay.settings.type_checks import NonNegative, Positive
 
 
 class SI(QuadraticPenalty, Update):
-    """Holds each parameter to its value at the last task's end, by how much its moves have lowered the loss.
+    """Synaptic intelligence, which holds each parameter near its value at the end of the last task.
+
+    A parameter is held more firmly the more its changes have lowered the loss during earlier tasks.
 
     Args:
-        weight: Of the penalty: the paper's c.
-        damping: Added to a parameter's squared change over a task, by which its share is divided: the paper's xi.
+        weight: The strength of the penalty, which is c in the paper. It needs tuning.
+        damping: The paper's xi. A parameter's importance is divided by its squared change over the task plus this.
     """
 
     def __init__(self, weight: NonNegative = 0.1, damping: Positive = 0.1) -> None:

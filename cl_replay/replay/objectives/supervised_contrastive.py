@@ -15,11 +15,13 @@ from cl_replay.settings.type_checks import Positive, Range
 
 
 class SupervisedContrastive(Objective):
-    """Pulls the projections of a class's samples together, over the raw batch and its augmented view.
+    """Pulls together the projected features of samples of the same class, over a batch and its augmented view.
+
+    It needs augmentation. It does not train the head, so use it with the readout `NearestMean`.
 
     Args:
-        temperature: Divides the cosines between projections.
-        width: Of the projection, which has one hidden layer as wide as the features.
+        temperature: Divides the cosines between the projections.
+        width: The size of a projection. The projecting network has one hidden layer, as wide as the features.
     """
 
     needs_features = needs_augmentation = True

@@ -7,7 +7,14 @@ from cl_replay.replay.parts.access import View
 
 
 class WA(BlendedDistillation):
-    """`BlendedDistillation`; then the new classes' weights are scaled to the old ones' mean norm. Biases stay."""
+    """Trains with `BlendedDistillation`, and after each task rescales the new classes' weights in the head.
+
+    Their mean norm is made equal to that of the old classes, and the biases stay as they are. The factor is logged
+    as `train/wa_factor`.
+
+    Args:
+        temperature: The temperature of the distillation.
+    """
 
     def after_task(self, view: View) -> None:
         old, new = view.network.old_and_new(view.task)

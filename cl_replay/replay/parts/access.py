@@ -1,4 +1,4 @@
-"""What an objective, an update or a readout is given: a `View` between tasks, and a `Step` while training."""
+"""What a part is given: a `Step` during training, and a `View` between stages."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -13,11 +13,22 @@ Log = Callable[[str, Tensor | float], None]
 Write = Callable[[str, "Batch | Outputs", Tensor], None]
 """Gives a batch's kept samples new values in a column that `on_store` recorded."""
 UNSET: Any = None
-"""In place of what an engine always fills in, so that a test can leave it out."""
+"""The default of a field that a run always fills in, so that a test can leave it out."""
 
 
 class Batch(NamedTuple):
-    """Raw samples, and for each one the right output, its task, whether it is from memory, and its columns."""
+    """Samples that have not been through the network yet.
+
+    Args:
+        x: The raw samples, before standardisation.
+        y: The right output for each sample.
+        task: Each sample's task.
+        replayed: For each sample, whether it comes from the memory.
+        columns: The values that parts have recorded for these samples, by name.
+        known: Set by the run when a frozen backbone's features were computed in advance. It holds the samples,
+            their features, and the samples' version counter, which shows whether they have been changed since.
+        ids: Each sample's number in the stream, by which `write` finds it in the memory.
+    """
 
     x: Tensor
     y: Tensor
@@ -25,13 +36,11 @@ class Batch(NamedTuple):
     replayed: Tensor
     columns: Tensors
     known: tuple[Tensor, Tensor, int] | None = None
-    """Samples, their features and the samples' version, where a frozen backbone's have been computed in advance."""
     ids: Tensor | None = None
-    """Each sample's number in the stream, by which `write` finds it in the memory."""
 
     @property
     def features(self) -> Tensor | None:
-        """None if they are not known, or if `x` has been replaced or written to since."""
+        """The features computed in advance, or None if there are none or `x` has changed since."""
         if self.known is None:
             return None
         x, features, version = self.known
@@ -41,48 +50,71 @@ class Batch(NamedTuple):
         return self if features is None else self._replace(known=(self.x, features, self.x._version))
 
     def replace(self, **fields: Any) -> "Batch":
+        """Returns a copy of the batch with some fields replaced.
+
+        Args:
+            **fields: The new values by name, such as `x=noisy`.
+        """
         return self._replace(**fields)
 
     def take(self, rows: Tensor) -> "Batch":
+        """Returns a batch of some of the rows.
+
+        Args:
+            rows: Their numbers, or a bool mask.
+        """
         return Batch(**_taken(self._asdict(), rows)).with_features(_taken(self.features, rows))
 
 
 @dataclass
 class Outputs:
-    """A batch with the network's answers. It is the whole batch, also under DDP."""
+    """A batch together with the network's outputs for it. Under DDP it is the whole batch, not one process's share.
+
+    Args:
+        logits: The logits of all outputs, with `-inf` where a row may not use an output.
+        y: The right output for each row.
+        replayed: For each row, whether it comes from the memory. In a review, all rows do.
+        task: The task that is being learned.
+        choices: The largest number of outputs that any row may use.
+        old_heads: If the objective sets `needs_old_heads`, the old heads' logits with the shape (rows, heads,
+            classes), padded with `-inf`. It is None during the first task.
+        columns: What `before_task` and `on_store` recorded for these rows, by name. A row with no record has
+            `-inf`, or 0 in a column of integers.
+        inputs: The raw samples, after any augmentation.
+        features: The backbone's output, which the heads were given.
+        tasks: Each row's task.
+        unmasked: The logits with no output hidden.
+        teacher: If the objective sets `needs_teacher`, the outputs of a frozen copy of the network from before this
+            task. It is None during the first task.
+        equal_choices: Whether every row is known to have exactly `choices` outputs.
+        step: The current step, when the batch is given to an objective.
+        layers: The outputs of the layers that parts have named in `needs_layers`.
+        ids: Each sample's number in the stream.
+    """
 
     logits: Tensor
-    """Of all heads. Those that a row may not use are `-inf`."""
     y: Tensor
     replayed: Tensor
-    """Which rows come from memory. In a review, all do."""
     task: int
-    """The task being learned."""
     choices: int
-    """The most outputs that any row may use."""
     old_heads: Tensor | None = None
-    """With `needs_old_heads`, once a task is learned: logits as rows x old heads x classes, padded with `-inf`."""
     columns: Tensors = field(default_factory=dict)
-    """What `before_task` and `on_store` recorded for these rows. A row with no record has `-inf`."""
     inputs: Tensor = UNSET
-    """The raw samples, after any augmentation."""
     features: Tensor = UNSET
-    """What the heads were given."""
     tasks: Tensor = UNSET
-    """Each row's task."""
     unmasked: Tensor = UNSET
-    """`logits` with no output hidden."""
     teacher: "Outputs | None" = None
-    """With `needs_teacher`, once a task is learned: the answers of the network as it was before this task."""
     equal_choices: bool = False
-    """Whether it is known that every row has `choices` outputs."""
     step: "Step" = UNSET
-    """In `loss`: the objective's state and generator, and the memory."""
     layers: Tensors = field(default_factory=dict)
-    """What each of the parts' `needs_layers` put out."""
     ids: Tensor | None = None
 
     def take(self, rows: Tensor | slice) -> "Outputs":
+        """Returns the outputs of some of the rows.
+
+        Args:
+            rows: Their numbers, a bool mask or a slice.
+        """
         return Outputs(**_taken(vars(self), rows))
 
 
@@ -97,69 +129,103 @@ def _taken(value: Any, rows: Any) -> Any:
 
 @dataclass
 class View:
-    """Some samples and the network, between two stages. The network is in evaluation mode, with gradients off."""
+    """Some samples and the network, as a part's hooks see them between stages.
+
+    The samples are not augmented. The network is in evaluation mode, with gradients off.
+
+    Args:
+        network: The run's network.
+        task: The current task.
+        learned: The tasks that the network has been trained on.
+        state: A dict for the tensors that the part must remember. The run saves it, and keeps it on the device.
+        generator: The generator to use for random choices.
+        batches: A function that yields the samples in order, as `Batch` objects. It takes an optional batch size.
+        outputs: A function that runs the network on a batch, and returns its `Outputs`.
+        module: The module that the part's `build` returned.
+        size: The number of samples.
+        only: A function that returns another view: of the `"new"` task, of the whole `"memory"`, or of the samples
+            that are `"held_out"`.
+        log: `log(name, value)` sends a number to every logger, as `train/NAME`.
+        write: `write(name, batch, values)` changes the batch's rows in a column that `on_store` recorded.
+        device: The device on which `collect` returns its result.
+    """
 
     network: Any
     task: int
     learned: list[int]
-    """The tasks that the network has been trained on."""
     state: Tensors
-    """Whatever the part must remember. It is checkpointed, and kept on the device."""
     generator: torch.Generator
     batches: Callable[..., Iterator[Batch]]
-    """The samples in order, not augmented. An argument gives the size of a batch."""
     outputs: Callable[[Batch], Outputs]
     module: Any
-    """What the part's `build` gave."""
     size: int
-    """The number of samples."""
     only: Callable[[str], "View"]
-    """A view of the `new` task's samples, of the whole `memory`, or of those that are `held_out`."""
     log: Log
     write: Write
     device: torch.device | str = "cpu"
-    """Where `collect` puts its rows."""
 
     def collect(self, measure: Callable[[Outputs], Tensor]) -> Tensor:
-        """A row for each sample. `measure` gives the rows of one batch."""
+        """Computes a value for every sample of the view, and returns them all in one tensor.
+
+        Args:
+            measure: A function from a batch's `Outputs` to a tensor with a row for each of its samples.
+        """
         return torch.cat([measure(self.outputs(batch)).to(self.device) for batch in self.batches()])
 
 
 @dataclass
 class Step:
-    """A training step. Rows that pass through `outputs`, `loss` or `gradient` count in `samples_trained`."""
+    """What a part can see and do during a training step.
+
+    Rows that pass through `outputs`, `loss` or `gradient` with gradients on count in `samples_trained`.
+
+    Args:
+        network: The run's network.
+        parameters: The parameters that are being trained.
+        task: The task that is being learned.
+        is_review: Whether the stage is a review.
+        state: A dict for the tensors that the part must remember. The run saves it, and keeps it on the device.
+        generator: The generator to use for random choices.
+        memory_size: The number of samples in the memory.
+        draw: `draw(count)` returns an augmented batch of different samples from the memory, or all of a smaller
+            memory.
+        outputs: `outputs(batch)` runs the network. A second argument gives tensors to use in place of `parameters`.
+        loss: `loss(batch)` is the batch's loss under the run's objectives. It takes the same second argument.
+        gradient: `gradient(batch)` returns the gradient of that loss for each of `parameters`, and leaves their
+            `grad` unchanged.
+        replayable: The number of samples in the memory that belong to this stage's tasks.
+        draw_replayable: Like `draw`, but it draws only from those samples.
+        again: `again(batch)` returns the same samples augmented afresh, or with `augmented=False` as they are
+            stored.
+        kept: `kept(numbers)` returns the memory's samples with these numbers, which are below `memory_size`. With
+            an online buffer, the numbers are its slots.
+        stepped: `stepped(gradient)` returns what `parameters` would be after an optimizer step with this gradient,
+            without taking the step.
+        module: The module that the part's `build` returned.
+        log: `log(name, value)` sends a number to every logger, as `train/NAME`.
+        write: `write(name, batch, values)` changes the batch's rows in a column that `on_store` recorded.
+        batch: The batch of this step.
+        lr: The current learning rate.
+    """
 
     network: Any
     parameters: list[nn.Parameter]
-    """Those that are trained."""
     task: int
     is_review: bool
     state: Tensors
-    """Whatever the part must remember. It is checkpointed, and kept on the device."""
     generator: torch.Generator
     memory_size: int
     draw: Callable[[int], Batch]
-    """This many different samples of the memory, or all of a smaller one, augmented as in training."""
     outputs: Callable[..., Outputs]
-    """Of a batch. A second argument gives tensors to use in place of `parameters`."""
     loss: Callable[..., Tensor]
-    """Likewise, by the run's objectives."""
     gradient: Callable[[Batch], list[Tensor]]
-    """Of `loss`, for each of `parameters`. Their `grad` stays as it is."""
     replayable: int
-    """How many samples of the memory belong to the tasks of this stage."""
     draw_replayable: Callable[[int], Batch]
-    """As `draw`, from those."""
     again: Callable[..., Batch]
-    """A second view of a batch's samples: newly augmented, or with `augmented=False` as they are stored."""
     kept: Callable[[Any], Batch]
-    """The memory's samples of these numbers, below `memory_size`. With an online buffer, they are its slots."""
     stepped: Callable[[list[Tensor]], list[Tensor]]
-    """What `parameters` would be after the optimizer's step with this gradient. Nothing moves."""
     module: Any
-    """What the part's `build` gave."""
     log: Log
     write: Write
     batch: Batch = UNSET
-    """The batch of this step."""
     lr: float = 0.0

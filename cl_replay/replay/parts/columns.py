@@ -16,12 +16,15 @@ _LAST_KEY = torch.tensor([torch.iinfo(torch.long).max])
 
 
 def sample_keys(positions: dict[int, Tensor]) -> Tensor:
-    """For these positions of each task. A sample keeps its key when its run is extended."""
+    """Returns the keys of the samples at these positions of each task. Extending a run changes no key."""
     return torch.cat([_LAST_KEY[:0], *(task * TASK_STRIDE + each for task, each in positions.items())])
 
 
 class Columns:
-    """A table with a row for each of `keys`, which rise. Its last row is blank, and stands for any other sample."""
+    """A table with a row for each sample, sorted by the samples' keys.
+
+    An extra last row is blank. Looking up a sample that has no row gives that one.
+    """
 
     def __init__(self, saved: Iterable[dict[str, Any]] = ()) -> None:
         self.keys, self.values = _LAST_KEY, Tensors()
@@ -49,7 +52,7 @@ class Columns:
             self.keys, self.values = self.keys[stays], self._rows(stays)
 
     def write(self, name: str, keys: Tensor, values: Tensor) -> None:
-        """Samples that have no row are skipped."""
+        """Overwrites these samples' rows in one column. Samples that have no row are skipped."""
         require(name in self.values, f"write: no on_store has recorded a column {name!r} yet")
         column, places = self.values[name], self._places(keys)
         shape = (len(keys), *column.shape[1:])
@@ -69,6 +72,7 @@ class Columns:
 
 
 def joined(first: Batch, second: Batch) -> Batch:
+    """Concatenates two batches."""
     x, y, task, replayed = map(torch.cat, zip(first[:4], second[:4], strict=True))
     columns = _stacked(first.columns, first.y.shape[0], second.columns, second.y.shape[0])
     whole = Batch(x, y, task, replayed, columns, ids=_both(first.ids, second.ids))
@@ -76,7 +80,7 @@ def joined(first: Batch, second: Batch) -> Batch:
 
 
 def completed(batch: Batch, who: str) -> Batch:
-    """What `change_batch` has given, with blanks in the columns of any rows that it has added at the end."""
+    """Checks a batch from `change_batch`, and pads its columns with blanks for any rows that were appended."""
     require(isinstance(batch, Batch), f"{who}.change_batch must return a Batch")
     rows = len(batch.y)
     require(
@@ -95,7 +99,7 @@ def _both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
 
 
 def _stacked(top: Tensors, top_rows: int, bottom: Tensors, bottom_rows: int) -> Tensors:
-    """One table below another. Where one lacks a column, it gets `-inf`, or 0 among whole numbers."""
+    """Puts one table below another. A column that one of them lacks is filled with `-inf`, or 0 for integers."""
     table = {}
     for name, like in {**top, **bottom}.items():
         blank = -torch.inf if like.is_floating_point() else 0

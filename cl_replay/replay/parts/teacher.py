@@ -1,4 +1,4 @@
-"""What was learned before a task, for the objectives that preserve it."""
+"""Picks out the logits of the heads that were trained before the current task, for distillation."""
 
 import torch
 from torch import Tensor
@@ -6,13 +6,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 
 class OldHeads:
-    """`heads` has a row for each old head, which is true at its outputs."""
+    """The outputs of the old heads. `heads` has a row of bools for each old head, which is true at its outputs."""
 
     def __init__(self, heads: Tensor) -> None:
         self.heads = heads
         self._outputs = pad_sequence([row.nonzero().flatten() for row in heads], batch_first=True, padding_value=-1)
 
     def split(self, logits: Tensor) -> Tensor:
-        """Unmasked logits as samples x old heads x classes, padded with `-inf`."""
+        """Rearranges unmasked logits into the shape (samples, old heads, classes), padded with `-inf`."""
         self._outputs = self._outputs.to(logits.device)
         return logits[:, self._outputs].masked_fill(self._outputs < 0, -torch.inf)

@@ -1,7 +1,9 @@
-"""Ridge's sums as if every class had the same number of samples.
+"""The sums with which `Ridge` fits as if every class had the same number of samples.
 
-They need the sum over classes of each class's mean outer product. While the classes are of one size, the plain sum
-gives that, and otherwise it is one more matrix. Reweighting a class that grows takes that class's own sum.
+That fit needs the mean outer product of each class's features, summed over the classes. While all classes have the
+same size, this is a multiple of the plain sum of outer products. Otherwise it is kept as a second matrix. If a
+class gains samples in a later task, its share of that matrix must be reweighted, which needs the class's own sum
+too.
 """
 
 import torch
@@ -13,7 +15,8 @@ from cl_replay.replay.readouts.sums import add
 
 BALANCED = "balanced xx"
 ROOT_BYTES = 2**28
-"""The most that is spent on the classes' own sums. The smallest classes keep theirs."""
+"""The most memory to spend on the sums of single classes. If they do not all fit, the smallest classes keep theirs.
+"""
 LOST = (
     "model.readout.class_weight needs sums that this run did not keep: go on without it, "
     f"or start a new run with it and so few features that the classes' own sums fit in {ROOT_BYTES >> 20} MiB"
@@ -21,13 +24,14 @@ LOST = (
 
 
 def count_task(state: Tensors, arriving: Tensor, width: int, is_needed: bool) -> None:
-    """Adds a task's samples to the classes' counts, and reweighs the old ones. It comes before `add_samples`.
+    """Adds a task's samples to the class counts, and reweights the classes that grow. Call it before `add_samples`.
 
     Args:
         state: Ridge's sums.
         arriving: How many samples the task has of each class.
         width: The number of features.
-        is_needed: Whether the readout is balanced. If not, what costs little is kept, so that it can become so.
+        is_needed: Whether the readout is balanced now. If it is not, only the cheap sums are kept, so that a later
+            run can still turn balancing on.
     """
     total = mean_products(state) if "y" in state else arriving.new_zeros(width, width)
     add(state, "y", arriving)
@@ -54,12 +58,16 @@ def add_samples(state: Tensors, x: Tensor, members: Tensor) -> None:
 
 
 def mean_products(state: Tensors) -> Tensor | None:
-    """The sum over classes of each class's mean outer product, unless a sum that it needs was not kept."""
+    """Returns the sum over classes of each class's mean outer product, or None if the sums for it were not kept."""
     return state["xx"] / state["y"].max() if _is_even(state["y"]) else state.get(BALANCED)
 
 
 def _choose_roots(state: Tensors, before: Tensor, width: int, room: int) -> None:
-    """A class's own sum is kept as `root.T @ root`, and a root has no more rows than the class has samples."""
+    """Chooses the classes whose own sums are kept within `room` bytes.
+
+    A class's sum is stored as a matrix `root`, such that the sum is `root.T @ root`. For a small class this saves
+    memory, because a root has no more rows than the class has samples.
+    """
     for count, label in sorted((n, label) for label, n in enumerate(state["y"].tolist()) if n):
         root = state.pop(_root_key(label), None if before[label] else before.new_zeros(0, width))
         size = min(count, width) * width * before.element_size()

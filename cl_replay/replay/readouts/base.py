@@ -1,4 +1,4 @@
-"""What a readout is, and the one that training itself uses."""
+"""The base class of readouts, and the default readout."""
 
 from abc import abstractmethod
 
@@ -8,20 +8,36 @@ from cl_replay.replay.part import Part
 from cl_replay.replay.parts.access import Tensors, View
 
 FACTOR = "calibration factor"
-"""Its key among what a readout has fitted."""
+"""The key under which the calibration factor is stored among a readout's fitted tensors."""
 
 
 class Readout(Part):
+    """The base class of readouts, which turn features or logits into a prediction. Define `scores`, and often
+    `fit`.
+    """
+
     gives_logits = False
-    """Whether a softmax turns its scores into probabilities. If not, a factor is fitted that makes it so."""
+    """Set this if the scores are logits already. Otherwise the run fits a factor that calibrates them."""
 
     def fit(self, view: View) -> Tensors:
-        """What `scores` needs. Called before each evaluation, with the memory and the weights to be evaluated."""
+        """Returns the tensors that `scores` needs, by name. It is called before each evaluation.
+
+        Args:
+            view: The samples in the memory, with the weights that are about to be evaluated.
+        """
         return {}
 
     @abstractmethod
     def scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
-        """In the shape of `logits`. Of the outputs that a sample may use, the one that scores highest wins."""
+        """Returns a score for each sample and output, in the shape of `logits`.
+
+        Among the outputs that a sample may use, the one with the highest score is the prediction.
+
+        Args:
+            features: The backbone's output for a batch.
+            logits: The head's logits for the batch, with no output hidden.
+            fitted: What `fit` returned.
+        """
 
     def calibrated_scores(self, features: Tensor, logits: Tensor, fitted: Tensors) -> Tensor:
         scores = self.scores(features, logits, fitted)
@@ -29,7 +45,7 @@ class Readout(Part):
 
 
 class Head(Readout):
-    """The network's own logits."""
+    """Predicts the class with the highest logit. This is the default readout."""
 
     gives_logits = True
 

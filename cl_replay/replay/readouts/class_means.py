@@ -9,7 +9,11 @@ from cl_replay.replay.readouts.sums import FromSums, add, new_samples
 
 
 class ClassMeans(FromSums):
-    """The cosine to each class's mean feature over all of its training samples."""
+    """Predicts the class whose mean feature, over all of its training samples, has the highest cosine to the
+    sample.
+
+    It keeps running sums, so it needs no buffer, but it needs a frozen backbone.
+    """
 
     def before_task(self, view: View) -> Tensors:
         for features, members in new_samples(view):

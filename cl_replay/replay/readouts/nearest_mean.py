@@ -12,9 +12,18 @@ from cl_replay.replay.readouts.base import Readout
 
 
 class NearestMean(Readout):
-    """The class whose exemplars' mean feature is nearest. Features and means are scaled to unit length.
+    """Predicts the class whose kept samples have the nearest mean feature.
 
-    The score is the cosine to the mean. A class with no exemplar scores below all others.
+    Features and means are scaled to unit length, so the score is a cosine. A class with no kept sample scores below
+    all others.
+
+    Example:
+        ```python
+        from cl_replay.replay import Head, NearestMean
+        from cl_replay.training import Classifier
+
+        model = Classifier(readout=[Head(), NearestMean()])
+        ```
     """
 
     needs_features = True
@@ -37,5 +46,5 @@ def mean_directions(view: View) -> Tensor:
 
 
 def cosines(features: Tensor, means: Tensor) -> Tensor:
-    """A class with no mean scores below all others."""
+    """Returns each sample's cosine to each class's mean. A class with no mean scores below all others."""
     return torch.where(means.any(1), normalize(features) @ means.to(features.dtype).T, -2)

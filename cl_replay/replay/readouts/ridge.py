@@ -14,15 +14,25 @@ from cl_replay.settings.type_checks import Range
 
 
 class Ridge(FromSums):
-    """Least squares onto one-hot classes, with an intercept.
+    """Predicts by ridge regression from the features to one-hot classes, with an intercept.
+
+    It keeps running sums, so it needs no buffer, but it needs a frozen backbone.
 
     Args:
-        strength: Of the penalty. By default the best by generalised cross-validation on the training samples,
-            times their mean squared weight.
-        random_features: Fit to this many ReLU units with fixed random weights, in place of the features.
-        class_weight: With `auto`, each class weighs the same however few its samples, and all are taken to have the
-            same spread. `balanced` gives each its own spread, as scikit-learn does.
-            With None, each sample weighs the same.
+        strength: The weight of the ridge penalty. By default it is chosen by generalised cross-validation on the
+            training samples, and multiplied by the samples' mean squared weight.
+        random_features: If above 0, the features first pass through this many ReLU units with fixed random weights.
+        class_weight: With `auto`, every class weighs the same however few samples it has, and all classes are
+            assumed to have the same spread. `balanced` also gives each class its own spread, as scikit-learn does.
+            With None, every sample weighs the same.
+
+    Example:
+        ```python
+        from cl_replay.replay import Ridge
+        from cl_replay.training import Classifier
+
+        model = Classifier(freeze_backbone=True, readout=Ridge(random_features=2000))
+        ```
     """
 
     def __init__(
@@ -53,7 +63,8 @@ class Ridge(FromSums):
     def fit(self, view: View) -> Tensors:
         state, counts = view.state, view.state["y"]
         total, class_means = counts.sum(), state["xy"] / counts.clamp_min(1)
-        # Each class stands for this many samples. Those that it gains or loses lie at its mean, unless `balanced`.
+        # Each class is weighted as if it had `sizes` samples. Unless the weighting is `balanced`, the samples that
+        # this adds or removes are taken to lie at the class's mean.
         sizes = (counts > 0) * total / counts.count_nonzero() if self.class_weight else counts
         gained = class_means * (sizes - counts)
         if self.class_weight != "balanced":
@@ -65,7 +76,8 @@ class Ridge(FromSums):
         mean, shares = (state["x"] + gained.sum(1)) / total, sizes / total
         spectrum, axes = torch.linalg.eigh(products - total * mean.outer(mean))
         spectrum, targets = spectrum.clamp_min(0), axes.T @ ((class_means - mean[:, None]) * sizes)
-        # Cross-validation from sums takes a heavy sample for many. The fit varies by the mean squared weight more.
+        # Cross-validation from sums mistakes one heavily weighted sample for many, and so picks too weak a penalty.
+        # The fit's real variance is larger by the mean squared weight.
         inflation = float((sizes.square() / counts.clamp_min(1)).sum() / total)
         strength = self.strength or inflation * _best_strength(spectrum, targets, total, shares)
         view.log("ridge_strength", strength)
@@ -86,6 +98,7 @@ def _expanded(features: Tensor, held: Tensors) -> Tensor:
 
 
 def _best_strength(spectrum: Tensor, targets: Tensor, count: Tensor, shares: Tensor) -> float:
+    """Returns the one of 25 candidate strengths with the lowest generalised cross-validation error."""
     strengths = spectrum.mean().clamp_min(1e-30) * torch.logspace(-4, 2, 25).to(spectrum)[:, None]
     explained = (targets.square().sum(1) * (spectrum + 2 * strengths) / (spectrum + strengths) ** 2).sum(1)
     freedom = count - 1 - (spectrum / (spectrum + strengths)).sum(1)

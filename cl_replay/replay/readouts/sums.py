@@ -15,7 +15,10 @@ from cl_replay.replay.readouts.base import Readout
 
 
 class FromSums(Readout):
-    """Adds each new sample to sums, once. So it ends at the fit to all data, in any order of the tasks."""
+    """The base class of readouts that add each new sample to running sums.
+
+    They end at the fit to all data, whatever the order of the tasks.
+    """
 
     needs_features = True
 
@@ -34,14 +37,14 @@ def new_samples(view: View) -> Iterator[tuple[Tensor, Tensor]]:
     """The features of the new task's samples, and their classes as one-hot rows, in float64."""
     new = (batch for batch in map(view.outputs, view.batches()) if not batch.replayed.any())
     device = for_float64(next(view.network.parameters()).device)
-    # Many batches at once, since adding to a large matrix costs the same for few rows as for many.
+    # Join many batches, since adding to a large matrix costs the same for few rows as for many.
     while batches := [(batch.features, one_hot(batch.y, batch.logits.shape[1])) for batch in islice(new, 32)]:
         features, members = (torch.cat(part).to(device).double() for part in zip(*batches, strict=True))
         yield features, members
 
 
 def new_counts(view: View, members: Tensor) -> Tensor:
-    """How many samples the new task has of each class, in the form of a row of `members`."""
+    """Returns how many samples the new task has of each class, with the width, dtype and device of `members`."""
     labels = torch.cat([batch.y[~batch.replayed] for batch in view.batches()])
     return labels.cpu().bincount(minlength=members.shape[1]).to(members)
 

@@ -8,11 +8,15 @@ from cl_replay.replay.parts.access import Outputs, Tensors, View
 from cl_replay.replay.readouts.base import Readout
 
 LEVERAGE = "leverage"
-"""A readout may fit this too: the share of a training sample's scores that comes from the sample's own label."""
+"""An optional key among a readout's fitted tensors.
+
+It holds the share of a training sample's scores that comes from the sample's own label. Calibration removes that
+share, so that training samples score as unseen ones would.
+"""
 
 
 def fit_factor(readout: Readout, fitted: Tensors, view: View) -> Tensor:
-    """What to multiply the scores by, so that their softmax has the least cross-entropy on the view's samples."""
+    """Returns the factor for the scores that gives their softmax the lowest cross-entropy on the view's samples."""
 
     def scores_of(batch: Outputs) -> Tensor:
         scores, leverage = readout.scores(batch.features, batch.unmasked, fitted), fitted.get(LEVERAGE, 0)
@@ -20,7 +24,7 @@ def fit_factor(readout: Readout, fitted: Tensors, view: View) -> Tensor:
         return view.network.mask(as_if_unseen, batch.tasks)
 
     scores, labels = view.collect(scores_of).double(), torch.cat([batch.y.cpu() for batch in view.batches()])
-    # One imagined mistake, by the usual margin, keeps the factor finite where all samples are right.
+    # The loss includes one imaginary mistake by the median margin, so the factor is finite even with no real one.
     margin = scores.topk(min(2, scores.shape[1])).values.diff().nanmedian().abs().nan_to_num(1, 1).clamp_min(1e-12)
 
     def loss(factor: Tensor) -> Tensor:

@@ -17,17 +17,19 @@ ITERATIONS = 3
 
 
 class ConvMuon(Optimizer):
-    """Turns each convolution's weights along their orthogonalised gradient. Other parameters get SGD.
+    """An optimizer that moves convolutions along their orthogonalised gradient, and all other parameters by SGD.
 
     A convolution keeps the norm that it started with, so it should be followed by a normalisation layer.
 
     Args:
-        lr: The rate of SGD.
-        momentum: Of SGD.
-        weight_decay: Of SGD.
-        conv_step: A convolution's step is about `lr * conv_step` of its norm.
-        conv_momentum: The convolutions' Nesterov momentum.
-        bfloat16: Orthogonalise in that precision, as the original does. It is quicker where the hardware has it.
+        params: The parameters or parameter groups to train.
+        lr: The learning rate.
+        momentum: The momentum of the parameters that SGD trains.
+        weight_decay: The weight decay of the parameters that SGD trains.
+        conv_step: A step moves a convolution by about `lr * conv_step` of its norm.
+        conv_momentum: The Nesterov momentum of the convolutions.
+        bfloat16: Whether to orthogonalise in bfloat16, as the original does. That is faster on hardware that
+            supports it.
     """
 
     @checked

@@ -19,26 +19,40 @@ from cl_replay.settings.type_checks import Positive, PositiveInt, Range, check_a
 
 @dataclass(frozen=True)
 class Recipe:
-    """The settings of a stage. The defaults are the paper's for learning stages.
+    """The settings with which a stage is trained. The defaults are for learning stages.
+
+    They are those of "Replay Concurrently or Sequentially?".
 
     Args:
-        epochs: Passes over the stage's data.
-        batch_size: Samples in a batch, new and replayed together, over all devices.
+        epochs: The number of passes over the stage's data.
+        batch_size: The number of samples in a batch, counting new and replayed ones, over all devices.
         optimizer: A name in `torch.optim`, `ConvMuon`, or a class path.
         lr: The learning rate at the start of each stage, or the peak of `OneCycleLR`.
-        momentum: For the optimizers that take it, such as SGD.
-        weight_decay: For the optimizers that take it.
+        momentum: The momentum, which is passed only to optimizers that take it, such as SGD.
+        weight_decay: The weight decay, which is passed only to optimizers that take it.
         optimizer_args: Any other arguments of the optimizer.
-        keep_optimizer_state: Carry momentum and the like on from the last stage of this kind.
-        decay_at: Multiply the rate by `decay` after each of these numbers of epochs.
+        keep_optimizer_state: Whether to carry the optimizer's state, such as momentum, over from the last stage of
+            the same kind.
+        decay_at: The learning rate is multiplied by `decay` after each of these numbers of epochs.
         decay: The factor for `decay_at`.
-        scheduler: In place of `decay_at`, a name in `torch.optim.lr_scheduler` or a class path.
-        scheduler_args: Its arguments. `T_max` and `total_steps` default to the stage's length.
-        scheduler_interval: Step `scheduler` after each epoch, or after each optimizer step.
-        mixing: How new data and memory share an epoch.
-        memory_share: The part of each batch that is memory, with `mixing="share"`.
-        batch_norm: Whether BatchNorm's statistics keep updating, or stay frozen and are used as they are.
-        backbone_lr: A learning rate of its own for the backbone. `lr` is then that of the heads.
+        scheduler: A name in `torch.optim.lr_scheduler` or a class path, which replaces `decay_at`.
+        scheduler_args: The scheduler's arguments. `T_max` and `total_steps` default to the stage's length.
+        scheduler_interval: Whether the scheduler steps after each epoch or after each optimizer step.
+        mixing: How often replayed samples appear in an epoch. With `union` each appears once. With `repeat` they
+            are repeated until they are about as many as the new samples. With `share` they fill a fixed part of
+            every batch.
+        memory_share: The fraction of each batch that is replayed, with `mixing="share"`.
+        batch_norm: With `update`, BatchNorm trains as usual. With `frozen`, it uses its stored statistics and does
+            not update them.
+        backbone_lr: A separate learning rate for the backbone. `lr` then applies only to the heads.
+
+    Example:
+        ```python
+        from cl_replay.replay import Recipe, ReviewRecipe
+        from cl_replay.training import Classifier
+
+        model = Classifier(learning=Recipe(epochs=10, optimizer="AdamW", lr=0.001), review=ReviewRecipe(epochs=2))
+        ```
     """
 
     epochs: PositiveInt = 30
@@ -68,14 +82,14 @@ class Recipe:
             require(not unused, "scheduler_args and scheduler_interval need a scheduler")
 
     def check(self, name: str) -> None:
-        """Build everything once, so that a mistake shows before training and not at the first review."""
+        """Builds the optimizer and the scheduler once, so that a mistake shows before training."""
         try:
             self.build_scheduler(self.build_optimizer([nn.Parameter(torch.zeros(1, 1))]), steps_per_epoch=10)
         except (TypeError, ValueError, KeyError) as error:
             raise UsageError(f"{name}: {error}") from error
 
     def notes(self, name: str) -> list[str]:
-        """About settings that were changed from their defaults in vain, since the scheduler overrides them."""
+        """Returns a warning for each setting that the user changed but that the scheduler overrides."""
         if self.scheduler is None:
             return []
         notes, default, given = [], type(self)(), self.scheduler_args
@@ -88,7 +102,7 @@ class Recipe:
         return notes
 
     def batches(self, new: int, memory: int, rng: torch.Generator) -> list[Tensor]:
-        """One epoch, as row numbers: the new samples come first, then the replayed ones."""
+        """Returns the batches of one epoch as row numbers, where the `new` samples are numbered first."""
         if self.mixing == "share" and new and memory:
             return mixing.share(new, memory, self.batch_size, rng, self.memory_share)
         repeats = max(1, new // memory) if self.mixing == "repeat" and memory else 1
@@ -124,7 +138,10 @@ class Recipe:
 
 @dataclass(frozen=True)
 class ReviewRecipe(Recipe):
-    """A recipe whose defaults are the paper's for review stages."""
+    """A `Recipe` with defaults for reviews: a smaller batch, a much lower learning rate and frozen BatchNorm.
+
+    It takes the same arguments as `Recipe`.
+    """
 
     batch_size: PositiveInt = 64
     lr: float = 0.001

@@ -1,4 +1,4 @@
-"""How a stage moves the weights: by an optimizer and a schedule of its own, and not in heads that it leaves out."""
+"""The optimizer and the schedule of a stage, and the protection of the heads that the stage does not train."""
 
 import copy
 import inspect
@@ -22,7 +22,10 @@ Parameters = dict[str, nn.Parameter]
 
 
 class StageOptimizer:
-    """Owns the schedule, because Lightning would count its epochs over the whole stream."""
+    """Builds a new optimizer and scheduler for each stage, and saves and restores their state.
+
+    It steps the scheduler itself, because Lightning would count the epochs of the whole stream.
+    """
 
     optimizer: Optimizer
     scheduler: LRScheduler
@@ -43,11 +46,11 @@ class StageOptimizer:
         fuse: bool,
         span: range,
     ) -> None:
-        """For the `span` of the recipe's epochs, each of which has `steps`."""
+        """Begins or resumes a stage that trains the `span` of the recipe's epochs, with `steps` in each epoch."""
         self.recipe, self._is_continued = recipe, span.stop < recipe.epochs
         self._slot = f"{kind} {recipe.optimizer}{' grouped' if len(groups) > 1 else ''}"
         saved, kept = self._interrupted, self._kept.pop(self._slot, None)
-        if saved and "names" in saved:  # A part may have frozen some inside the stage.
+        if saved and "names" in saved:  # A part may have frozen parameters since the stage began.
             for group, of_group in zip(groups, saved["names"], strict=True):
                 group["params"] = [by_name[name] for name in of_group]
         names = {parameter: name for name, parameter in by_name.items()}
@@ -73,7 +76,10 @@ class StageOptimizer:
         return self.optimizer.param_groups[0]["lr"]
 
     def match_layouts(self) -> None:
-        """A fused optimizer pairs numbers by their places in memory, which users' code may have changed."""
+        """Gives each gradient and each state the same memory layout as its parameter.
+
+        A fused optimizer pairs their numbers by position in memory, and a user's code may have changed a layout.
+        """
         for group in self.optimizer.param_groups if self.optimizer.defaults.get("fused") else ():
             for parameter in group["params"]:
                 strides = parameter.stride()
@@ -88,7 +94,7 @@ class StageOptimizer:
     def stepped(
         self, parameters: list[nn.Parameter], gradient: list[Tensor], clip: Callable[[Optimizer], None]
     ) -> list[Tensor]:
-        """What `parameters` would be after a step with this gradient, which a copy of the optimizer takes."""
+        """Returns what `parameters` would be after a step with this gradient. A copy of the optimizer takes it."""
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         require(
             closure is None or closure.default is None,
@@ -136,12 +142,16 @@ class StageOptimizer:
 
 
 class IdleHeads:
-    """Weight decay and momentum move all rows of the layer. Idle rows, which get no gradient, are restored."""
+    """Keeps the heads of tasks that are not in a stage from changing.
+
+    All heads are rows of one layer, so weight decay and momentum move them even when they get no gradient. This
+    class remembers those rows, and restores each one that no gradient has reached.
+    """
 
     def __init__(self, heads: nn.Module, unused: Tensor) -> None:
         self.rows = unused.nonzero().flatten()
         self.parameters = [x for x in heads.parameters() if len(self.rows) and x.shape[:1] == unused.shape]
-        # The bias if there is one, which is quickest to read.
+        # The smallest parameter, usually the bias, shows most cheaply which rows have had a gradient.
         self.witness = min((x for x in self.parameters if x.requires_grad), key=Tensor.numel, default=None)
         self.before = self._values()
         self.trained = torch.zeros_like(unused)
@@ -158,7 +168,7 @@ class IdleHeads:
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """`restore` for a look at the weights inside an epoch, which leaves training as it is."""
+        """Restores the rows temporarily, so that an evaluation inside an epoch does not affect training."""
         drifted = self._values()
         self.restore()
         yield
@@ -170,14 +180,17 @@ class IdleHeads:
 
 
 def _skip(scheduler: LRScheduler, steps: int) -> None:
-    """As if the loss had fallen all the while, for a schedule that watches it."""
-    with warnings.catch_warnings(action="ignore"):  # That the optimizer has not stepped.
+    """Advances a scheduler by some steps. One that watches the loss is told that the loss kept falling."""
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that the optimizer has not stepped.
         for step in range(steps):
             step_schedule(scheduler, 1 / (step + 1))
 
 
 def _grown(value: Any, parameter: Tensor, key: str) -> Any:
-    """A grown layer's new weights start with no momentum. Adafactor's factors have one row or one column."""
+    """Pads an optimizer's state with zeros when its parameter has grown.
+
+    Adafactor's factors have a single row or column, and keep that shape.
+    """
     if not isinstance(value, Tensor) or value.ndim != parameter.ndim or value.shape == parameter.shape:
         return value
     sizes = zip(value.shape, parameter.shape, strict=True)

@@ -1,4 +1,4 @@
-"""What a retrieval is, and the plain one."""
+"""The base class of retrievals, and the default retrieval."""
 
 from abc import abstractmethod
 from typing import Annotated, Literal
@@ -10,17 +10,20 @@ from cl_replay.settings.type_checks import PositiveInt, Range
 
 
 class Retrieval(Part):
-    """Adds replayed rows to each batch of new ones, so the learning recipe's `batch_size` counts new rows alone.
+    """The base class of retrievals, which choose the kept samples that join each training step. Define `pick`.
+
+    When a run has a retrieval, the learning recipe's `batch_size` counts only the new rows.
 
     Args:
-        samples: The replayed rows of a step.
-        steps: Train on each new batch this many times, each time with other replayed rows.
-        loss: One `mean` over all rows, or the `sum` of the two means, each from a forward pass of its own.
+        samples: The number of replayed rows in a step.
+        steps: The number of steps on each new batch, each with a fresh draw of replayed rows.
+        loss: With `mean`, the loss is one mean over all rows. With `sum`, new and replayed rows take separate
+            forward passes, and their two losses are added.
     """
 
     samples, steps, loss = 10, 1, "mean"
     needs_network = True
-    """Whether `pick` does more than draw at random, which only a `Classifier` can serve."""
+    """Whether `pick` does more than draw at random. Such a retrieval works only in a `Classifier`."""
 
     def __init__(
         self,
@@ -32,7 +35,11 @@ class Retrieval(Part):
 
     @abstractmethod
     def pick(self, step: Step) -> Batch:
-        """`step.batch` holds the new rows, and `step.replayable` is above 0."""
+        """Returns the batch to replay. It is called only when there is something to replay.
+
+        Args:
+            step: The current step. Its `batch` holds the new rows, and `draw_replayable` draws kept samples.
+        """
 
     def check_with(self, others: Combination) -> None:
         require(
@@ -42,7 +49,14 @@ class Retrieval(Part):
 
 
 class Uniform(Retrieval):
-    """A uniform draw without replacement."""
+    """Replays a uniform draw from the memory, without replacement.
+
+    Args:
+        samples: The number of replayed rows in a step.
+        steps: The number of steps on each new batch, each with a fresh draw of replayed rows.
+        loss: With `mean`, the loss is one mean over all rows. With `sum`, new and replayed rows take separate
+            forward passes, and their two losses are added.
+    """
 
     needs_network = False
 

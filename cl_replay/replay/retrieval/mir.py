@@ -13,13 +13,22 @@ from cl_replay.replay.similarity.probe import without_dropout
 
 
 class MIR(Retrieval):
-    """Replays the candidates whose loss the optimizer's step on the new rows would raise most.
+    """Replays the samples whose loss would rise most if the optimizer stepped on the new rows alone.
 
     Args:
-        samples: The replayed rows of a step.
-        steps: Train on each new batch this many times, each time with other replayed rows.
-        loss: One `mean` over all rows, or the `sum` of the two means, each from a forward pass of its own.
-        candidates: How many to draw and choose from.
+        samples: The number of replayed rows in a step.
+        steps: The number of steps on each new batch, each with a fresh draw of replayed rows.
+        loss: With `mean`, the loss is one mean over all rows. With `sum`, new and replayed rows take separate
+            forward passes, and their two losses are added.
+        candidates: How many samples are drawn uniformly to choose from. It must be more than `samples`.
+
+    Example:
+        ```python
+        from cl_replay.replay import MIR, OnlineReservoir
+        from cl_replay.training import Classifier
+
+        model = Classifier(buffer=OnlineReservoir(500), retrieval=MIR(samples=10, candidates=50))
+        ```
     """
 
     def __init__(

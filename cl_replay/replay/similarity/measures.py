@@ -29,7 +29,14 @@ class GroundTruth(NamedTuple):
 
 
 class Probe:
-    """What an engine can measure at the current weights: on the new task's data, or an old task's memory."""
+    """Measures the network with its current weights, for similarity measures and buffers.
+
+    Each method takes a task's number. It uses all samples of the new task, and the kept samples of an old one. An
+    engine overrides the methods that it can serve, and the others raise `UsageError`.
+
+    Args:
+        remedy: The advice with which such an error ends.
+    """
 
     remedy = "choose another similarity"
     held_out: Mapping[int, Tensor] = {}
@@ -39,23 +46,40 @@ class Probe:
         self.remedy = remedy
 
     def gradient(self, task: int) -> Tensor:
-        """The gradient of the summed loss over the shared parameters, as one vector."""
+        """Returns the gradient of a task's summed loss over the parameters that all tasks share, as one vector.
+
+        Args:
+            task: The task whose samples are measured.
+        """
         raise UsageError(f"there are no gradients to compare: {self.remedy}")
 
     def features(self, task: int) -> Tensor:
-        """The shared features, one row a sample."""
+        """Returns the backbone's features, with a row for each sample.
+
+        Args:
+            task: The task whose samples are measured.
+        """
         raise UsageError(f"there are no features to compare: {self.remedy}")
 
     def losses(self, task: int) -> Tensor:
-        """Each sample's loss."""
+        """Returns the loss of each sample.
+
+        Args:
+            task: The task whose samples are measured.
+        """
         raise UsageError(f"there are no losses to compare: {self.remedy}")
 
     def textures(self, task: int) -> Tensor:
-        """For each sample and each filter of the first convolution, the standard deviation of its response."""
+        """Returns, for each sample and each filter of the first convolution, the standard deviation of its
+        response.
+
+        Args:
+            task: The task whose samples are measured.
+        """
         raise UsageError(f"there are no textures to compare: {self.remedy}")
 
     def sample_bytes(self) -> int:
-        """What one kept sample takes, with all that the method records for it."""
+        """Returns the size of one kept sample in bytes, including the columns that the method records for it."""
         raise UsageError("only a Classifier knows the size of a sample")
 
     def has_textures(self, task: int) -> bool:
@@ -70,25 +94,39 @@ class Probe:
 
 
 class Similarity(Configurable, ABC):
+    """The base class of measures of how alike two tasks are. Define `scores`."""
+
     default_threshold = 0.0
     """Below this score a task is dissimilar, unless the strategy sets its own threshold."""
     needs_gradient = False
-    """Whether it calls `Probe.gradient`. A frozen backbone then refuses it before training."""
+    """Set this if the measure calls `Probe.gradient`. A run with a frozen backbone is then refused before it
+    trains.
+    """
 
     @abstractmethod
     def scores(self, probe: Probe, new: int, old: Sequence[int]) -> list[float]:
-        """One score for each task in `old`."""
+        """Returns one score for each task in `old`. A higher score means more like the new task.
+
+        Args:
+            probe: Measures the network on a task's samples.
+            new: The new task's number.
+            old: The numbers of the old tasks to score.
+        """
 
     def check(self, num_tasks: int) -> None:
-        """Refuse, before training, settings that do not fit the stream."""
+        """Raises `UsageError` before training if the measure's settings do not fit the stream.
+
+        Args:
+            num_tasks: The number of tasks in the stream.
+        """
 
 
 class GradientCosine(Similarity):
-    """The cosine between the loss gradients of the new data and of an old task's memory.
+    """Scores an old task by the cosine between its loss gradient and that of the new task.
 
     Args:
-        fit_new_head: Measure with a linear probe in place of the new task's random head. Training starts from
-            the random head either way.
+        fit_new_head: Whether to replace the new task's random head with a logistic regression during the
+            measurement. Training starts from the random head either way.
     """
 
     needs_gradient = True
@@ -107,10 +145,10 @@ class GradientCosine(Similarity):
 
 
 class TextureDistance(Similarity):
-    """Compares how strongly two tasks' images excite the filters of the first convolution.
+    """Scores an old task by how similarly its images and the new ones excite the first convolution's filters.
 
-    The score is minus the squared Fréchet distance between the tasks' `Probe.textures`, in units of their mean
-    variance, averaged over the filters. It sees blur, noise and contrast, and is blind to labels.
+    The score is minus the squared Fréchet distance between the two tasks' `Probe.textures`, divided by their mean
+    variance and averaged over the filters. It detects blur, noise and changes of contrast, and ignores labels.
     """
 
     default_threshold = -0.3
@@ -121,9 +159,10 @@ class TextureDistance(Similarity):
 
 
 class FeatureDistance(Similarity):
-    """Minus the Fréchet distance between Gaussians with diagonal covariance fitted to two tasks' features.
+    """Scores an old task by how close its features are to those of the new task. It needs no head.
 
-    It needs no head. The squared distance is divided by the tasks' mean total variance, so it has no unit.
+    A Gaussian with a diagonal covariance is fitted to each task's features. The score is minus the squared Fréchet
+    distance between the two, divided by their mean total variance.
     """
 
     default_threshold = -0.5
@@ -134,9 +173,9 @@ class FeatureDistance(Similarity):
 
 
 class Confidence(Similarity):
-    """The mean probability that the network gives to the right class, on an old task's kept samples.
+    """Scores an old task by the mean probability that the network gives to the right class on its kept samples.
 
-    If a part holds some of those out of training, only these count.
+    If a part holds some of those samples out of training, only the held-out ones are used.
     """
 
     default_threshold = 0.5
@@ -147,7 +186,7 @@ class Confidence(Similarity):
 
 
 class TrueGap(Similarity):
-    """Minus the squared distance between two linear tasks' true vectors."""
+    """Scores an old linear task by minus the squared distance between its true vector and the new task's."""
 
     default_threshold = -0.5
 

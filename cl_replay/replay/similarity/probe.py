@@ -17,7 +17,7 @@ from cl_replay.replay.similarity import Probe
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode; afterwards each layer has its own mode back."""
+    """Puts the model in evaluation mode, and afterwards gives each layer its own mode back."""
     modes = [(layer, layer.training) for layer in model.modules()]
     model.eval()
     try:
@@ -28,7 +28,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any, **named: Any) -> Any:
-    """The model's answer, with `weights` in place of its own of the same names."""
+    """Calls the model with `weights` in place of its own weights of the same names."""
     present = dict([*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)])
     stand_ins = {present[name]: value for name, value in weights.items()}
     # torch's own tying would leave the stand-ins in a layer that the model holds twice.
@@ -44,7 +44,7 @@ def run_with(model: nn.Module, weights: dict[str, Tensor], *inputs: Any, **named
 
 @contextmanager
 def using_weights(model: nn.Module, wanted: dict[str, Tensor]) -> Iterator[None]:
-    """Meanwhile the model has these entries of its `state_dict` in place of its own."""
+    """Temporarily replaces these entries of the model's `state_dict`."""
     weights = model.state_dict() if wanted else {}
     require(wanted.keys() <= weights.keys(), f"the network has no weights {sorted(wanted.keys() - weights.keys())}")
     trained = {name: weights[name].clone() for name in wanted}
@@ -59,7 +59,7 @@ def using_weights(model: nn.Module, wanted: dict[str, Tensor]) -> Iterator[None]
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """As `backward_in_evaluation`, but BatchNorm goes on using the batch's statistics if it did."""
+    """Turns dropout off and gradients on, but leaves the BatchNorm layers in the mode that they were in."""
     norms = [layer for layer in model.modules() if isinstance(layer, _BatchNorm) and layer.training]
     with backward_in_evaluation(model):
         for layer in norms:
@@ -69,7 +69,7 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def backward_in_evaluation(model: nn.Module) -> Iterator[None]:
-    """Evaluation mode with gradients on. cuDNN refuses that for recurrent layers, so it is off for those."""
+    """Turns on evaluation mode and gradients. cuDNN refuses that for recurrent layers, so it is off for those."""
     before = torch.backends.cudnn.enabled
     torch.backends.cudnn.enabled = before and not any(isinstance(layer, nn.RNNBase) for layer in model.modules())
     try:
@@ -81,7 +81,7 @@ def backward_in_evaluation(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def _looking(model: nn.Module, kind: Any = (), hook: Any = None) -> Iterator[None]:
-    """Evaluation mode with gradients off. Meanwhile each layer of this `kind` has the forward `hook`."""
+    """Turns on evaluation mode, turns off gradients, and adds the forward `hook` to each layer of this `kind`."""
     with ExitStack() as hooks, evaluating(model), torch.no_grad():
         for layer in model.modules():
             if isinstance(layer, kind):
@@ -121,7 +121,7 @@ class NetworkProbe(Probe):
         return any(maps.shape[2] > 1 for maps in self._first_maps(next(iter(self.batches(task)))))
 
     def _first_maps(self, batch: Any) -> list[Tensor]:
-        """What the first convolution to run puts out, as samples x filters x positions, if there is one."""
+        """Returns a list with the first convolution's output as (samples, filters, positions), or an empty list."""
         maps: list[Tensor] = []
 
         def keep(layer: nn.Module, inputs: Any, output: Tensor) -> None:
@@ -140,9 +140,9 @@ def sized_batches(data: Any, size: int, collate: Callable[[list[Any]], Any] | No
 
 
 class LastLayerProbe(NetworkProbe):
-    """Measures a model that we did not build. A task's head is the last linear layer that its loss runs through.
+    """Measures a user's own model. It takes the last linear layer that a task's loss runs through as the head.
 
-    `batches(task, size)` gives each batch with its size, and `loss` is the mean over one.
+    `batches(task, size)` yields each batch together with its size, and `loss(batch)` is the mean loss of a batch.
     """
 
     def __init__(

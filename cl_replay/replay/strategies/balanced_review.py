@@ -11,12 +11,21 @@ from cl_replay.replay.strategies.basic import Concurrent
 
 
 class BalancedReview(Strategy):
-    """Any strategy, then one review of the whole memory, the new task's share included.
+    """Follows another strategy, and then reviews the whole memory, including the new task's kept samples.
 
-    The review is as balanced as the buffer is. The first task has none, since there is nothing to balance.
+    The review is as balanced as the buffer is. The first task has no review, since there is nothing to balance.
 
     Args:
-        strategy: Plans all that comes before the review.
+        strategy: The strategy that plans the stages before the review.
+
+    Example:
+        ```python
+        from cl_replay import BalancedReview, Concurrent
+        from cl_replay.replay import ClassBalanced
+        from cl_replay.training import Classifier
+
+        model = Classifier(replay=BalancedReview(Concurrent()), buffer=ClassBalanced(2000))
+        ```
     """
 
     def __init__(self, strategy: Strategy = Concurrent()) -> None:

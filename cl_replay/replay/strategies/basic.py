@@ -1,4 +1,4 @@
-"""The two bounds, and the two pure ways to replay."""
+"""Concurrent and sequential replay, and the lower and upper bounds to compare them with."""
 
 from cl_replay.errors import require
 from cl_replay.replay.buffers import Buffer, Everything
@@ -8,7 +8,7 @@ from cl_replay.replay.similarity import Similarity
 
 
 class Finetune(Strategy):
-    """No replay."""
+    """Trains on the new task alone, with no replay. The buffer is still filled, for parts that use it."""
 
     replays = False
 
@@ -17,7 +17,10 @@ class Finetune(Strategy):
 
 
 class Joint(Strategy):
-    """The upper bound: wait for the last task, then train once on all data of all tasks, whatever the buffer."""
+    """Waits for the last task, and then trains once on all data of all tasks. This is the upper bound.
+
+    It keeps all data, whichever buffer the run names.
+    """
 
     learns_in_turn = False
 
@@ -32,17 +35,35 @@ class Joint(Strategy):
 
 
 class Concurrent(Strategy):
-    """Train on the new data and the whole memory together."""
+    """Trains on the new task and the whole memory together, which is ordinary experience replay.
+
+    Example:
+        ```python
+        from cl_replay import Concurrent
+        from cl_replay.training import Classifier
+
+        model = Classifier(replay=Concurrent())
+        ```
+    """
 
     def plan(self, context: Context) -> Plan:
         return Plan([[context.task, *context.old]], "all memory joins the new data")
 
 
 class Sequential(Strategy):
-    """Train on the new data alone, then review each old task alone.
+    """Trains on the new task alone, and then reviews each old task in a stage of its own.
 
     Args:
         order: The order of the reviews.
+
+    Example:
+        ```python
+        from cl_replay import Sequential
+        from cl_replay.replay import NewestFirst
+        from cl_replay.training import Classifier
+
+        model = Classifier(replay=Sequential(order=NewestFirst()))
+        ```
     """
 
     def __init__(self, order: ReviewOrder = OldestFirst()) -> None:

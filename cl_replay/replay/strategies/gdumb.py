@@ -4,7 +4,7 @@ from cl_replay.replay.plan import Context, Plan, Strategy
 
 
 class GDumb(Strategy):
-    """Store the new task's share, then train from the initial weights on the memory alone."""
+    """Stores the new task's share in the buffer, resets the weights, and trains on the memory alone."""
 
     from_scratch = True
     learns_in_turn = False

@@ -12,17 +12,26 @@ from cl_replay.settings.type_checks import Range
 
 
 class Hybrid(Strategy):
-    """Train on the new data with the similar tasks' memory, then review each dissimilar task alone.
+    """Trains on the new task together with the similar old tasks, and then reviews each dissimilar task alone.
 
     Args:
-        similarity: How old tasks are scored against the new one. By default, TextureDistance for a
-            convolutional network and GradientCosine for any other model.
-        threshold: A task that scores below this is dissimilar. By default, the measure's own threshold.
-        max_reviews: Review at most this many tasks, the least similar; the others join the new data.
+        similarity: The measure that scores old tasks against the new one. By default it is TextureDistance for a
+            convolutional network, and GradientCosine for any other model.
+        threshold: A task that scores below this is dissimilar. By default it is the measure's own threshold.
+        max_reviews: Review at most this many tasks, the least similar ones. The others join the new data.
         order: The order of the reviews.
-        at_tasks: Divide the memory only at these tasks, and replay concurrently elsewhere.
-        reviews: Whether they come `last` (the default), or `first`, so that training does not end on an outlier.
-            `never` leaves the dissimilar tasks out, as a control.
+        at_tasks: Review only when these tasks arrive, and use concurrent replay for all others.
+        reviews: When the reviews take place. The default is `last`. With `first`, training does not end on a
+            dissimilar task. `never` is a control that leaves the dissimilar tasks out.
+
+    Example:
+        ```python
+        from cl_replay import Hybrid
+        from cl_replay.replay import GradientCosine
+        from cl_replay.training import Classifier
+
+        model = Classifier(replay=Hybrid(GradientCosine(), threshold=0.0, max_reviews=1))
+        ```
     """
 
     reviews: str | None = None
@@ -79,7 +88,10 @@ class Hybrid(Strategy):
 
 
 class RandomSplit(Hybrid):
-    """The control for `Hybrid`, with its settings: as many tasks are reviewed, but chance picks which."""
+    """A control for `Hybrid`, which reviews the same number of tasks but picks them at random.
+
+    It takes the same arguments as `Hybrid`.
+    """
 
     def plan(self, context: Context) -> Plan:
         plan = super().plan(context)

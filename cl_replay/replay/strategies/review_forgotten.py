@@ -9,12 +9,20 @@ from cl_replay.settings.type_checks import PositiveInt, Range
 
 
 class ReviewForgotten(Strategy):
-    """Concurrent replay that stops at intervals, and reviews the old tasks that it is forgetting.
+    """Runs concurrent replay, but pauses at intervals to review the old tasks that are being forgotten.
 
     Args:
-        checks: How often it measures. The learning epochs are divided into so many equal parts, each with a check
-            at its end.
-        drop: A task is reviewed if its `Confidence` is more than this below what it was when the new task arrived.
+        checks: The number of equal parts into which the learning epochs are divided. The old tasks are measured
+            after each part.
+        drop: A task is reviewed if its `Confidence` has fallen by more than this since the new task arrived.
+
+    Example:
+        ```python
+        from cl_replay import ReviewForgotten
+        from cl_replay.training import Classifier
+
+        model = Classifier(replay=ReviewForgotten(checks=3, drop=0.1))
+        ```
     """
 
     def __init__(self, checks: PositiveInt = 3, drop: Annotated[float, Range(at_least=0, below=1)] = 0.1) -> None:

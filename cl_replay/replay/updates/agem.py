@@ -13,12 +13,22 @@ from cl_replay.settings.type_checks import PositiveInt
 
 
 class AGEM(Update):
-    """Removes the part of the gradient that would raise the loss on a draw from the memory.
+    """A-GEM, which removes the part of the gradient that would raise the loss on samples from the memory.
 
     Args:
-        samples: How many to draw in each step.
-        projects: With `step`, the optimizer's step is projected after the gradient, since momentum or Adam would
-            undo the first projection. With plain SGD, as in the paper, the two settings are the same.
+        samples: How many samples to draw from the memory in each step.
+        projects: With `step`, the optimizer's step is projected as well as the gradient, because momentum or Adam
+            would undo the first projection. With `gradient`, only the gradient is. For plain SGD, which the paper
+            uses, the two are the same.
+
+    Example:
+        ```python
+        from cl_replay import Finetune
+        from cl_replay.replay import AGEM
+        from cl_replay.training import Classifier
+
+        model = Classifier(replay=Finetune(), update=AGEM(samples=256))
+        ```
     """
 
     def __init__(self, samples: PositiveInt = 256, projects: Literal["step", "gradient"] = "step") -> None:

@@ -21,7 +21,15 @@ class WeightAverage(Update):
     Training is unchanged. The initial weights have no share in the average.
 
     Args:
-        decay: The weights of `k` steps ago count `decay ** k` times as much as the latest.
+        decay: The weights from `k` steps ago count `decay ** k` times as much as the latest.
+
+    Example:
+        ```python
+        from cl_replay.replay import WeightAverage
+        from cl_replay.training import Classifier
+
+        model = Classifier(update=WeightAverage(decay=0.99))
+        ```
     """
 
     def __init__(self, decay: Annotated[float, Range(at_least=0, below=1)] = 0.99) -> None:
@@ -32,7 +40,13 @@ class WeightAverage(Update):
 
     @torch.no_grad()
     def follow(self, model: nn.Module, state: Tensors, left_out: Container[str] = ()) -> None:
-        """Moves the average in `state` towards the model. Call it after each optimizer step."""
+        """Moves the average towards the model. In your own training loop, call it after each optimizer step.
+
+        Args:
+            model: The model that is being trained.
+            state: The dict in which the average is kept. It is changed in place.
+            left_out: The names of entries of the model's `state_dict` that are not to be averaged.
+        """
         weights = model.state_dict(keep_vars=True).items()
         values = {name: x for name, x in weights if x.is_floating_point() and name not in left_out}
         total = state.setdefault(TOTAL, torch.zeros((), device=next(model.parameters()).device))
