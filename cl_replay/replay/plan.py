@@ -106,7 +106,7 @@ class Plan:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Plan":
         """Rebuilds a plan from the result of `as_record`."""
-        fields = dict(record, scores=_with_keys(int, record["scores"]))
+        fields: dict[str, Any] = dict(record, scores=_with_keys(int, record["scores"]))
         fields.pop("task", None)
         settings = iter(fields.pop("stage_settings", ()))
         plan = cls(**fields)
