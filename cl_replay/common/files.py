@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -130,10 +130,14 @@ def printable(words: str) -> str:
     return "".join(character if character.isprintable() else " " for character in words)
 
 
-def csv_text(rows: list[dict[str, Any]], columns: list[str] | None = None) -> str:
-    """By default with the columns of the first row."""
+def csv_columns(rows: list[dict[str, Any]]) -> list[str]:
+    """The keys of all rows, in the order in which they first appear."""
+    return list(dict.fromkeys(chain(*rows)))
+
+
+def csv_text(rows: list[dict[str, Any]]) -> str:
     text = io.StringIO()
-    writer = csv.DictWriter(text, columns or list(rows[0]), lineterminator="\n")
+    writer = csv.DictWriter(text, csv_columns(rows), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()

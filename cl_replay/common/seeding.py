@@ -62,21 +62,8 @@ def isolated(seed: int) -> Iterator[None]:
         set_generator_states(before)
 
 
-class GlobalGenerators:
-    """Those of the CPU and of one device, which dropout draws from, as they were when this was made."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._backend = None if device.type == "cpu" else torch.get_device_module(device)
-        self._cpu_state = torch.get_rng_state()
-        self._device_state = self._backend.get_rng_state(device) if self._backend else None
-
-    def seed(self, seed: int) -> None:
-        torch.default_generator.manual_seed(seed)
-        if self._backend:
-            self._backend.manual_seed(seed)
-
-    def restore(self) -> None:
-        torch.set_rng_state(self._cpu_state)
-        if self._backend:
-            self._backend.set_rng_state(self._device_state, self.device)
+def seed_device(device: torch.device, seed: int) -> None:
+    """Seeds torch's global generators on the CPU and on this device, which dropout draws from."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

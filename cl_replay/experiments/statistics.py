@@ -196,7 +196,7 @@ def _reason_to_leave_out(record: Record, run: Results, earlier: dict[int, Result
 def _doubts_of_run(run: Results, seeds: dict[int, Results]) -> Iterator[str]:
     yield from run.get("notes", [])
     for part in corrected_since(run):
-        yield f"From before a correction to {part}. The manual's 'Runs to repeat' says whether to train it again."
+        yield f"From before a correction to {part}. 'Runs to repeat' in CHANGELOG.md says whether to train it again."
     is_object = isinstance(flatten(run["settings"]).get("data.benchmark"), dict)
     if is_object and not all_equal(each.get("data_fingerprint") for each in seeds.values()):
         yield "Its benchmark object holds other data than the earlier seeds', and may differ in more than its seed."

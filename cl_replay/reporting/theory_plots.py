@@ -98,7 +98,7 @@ FIGURES = {"strategies": strategies, "coefficients": coefficients, "buffers": bu
 
 
 def _save(figure: Figure, title: str, rows: list[Row], path: Path) -> None:
-    write_text(path.with_suffix(".csv"), csv_text(rows, list(dict.fromkeys(name for row in rows for name in row))))
+    write_text(path.with_suffix(".csv"), csv_text(rows))
     figure.suptitle(title, fontsize=10)
     with atomic_file(path) as file:
         figure.savefig(file, format=path.suffix[1:], dpi=110)

@@ -45,7 +45,7 @@ from cl_replay.replay.strategies import Concurrent
 from cl_replay.replay.updates import Update
 from cl_replay.results.metric_table import MATRIX
 from cl_replay.settings.description import describe
-from cl_replay.settings.type_checks import UNCHECKED
+from cl_replay.settings.type_checks import UNCHECKED, Range
 from cl_replay.training.classification import batch_norm, features, per_class
 from cl_replay.training.classification.dropped_writes import StrayWeights
 from cl_replay.training.classification.evaluation import Evaluation, EvaluationBatch, evaluation_batches, means
@@ -118,7 +118,7 @@ class Classifier(ContinualModule):
         retrieval: Retrieval | None = None,
         outputs: Literal["seen", "all"] = "seen",
         init: Literal["xavier", "kaiming"] | None = None,
-        evaluate_every: int | None = None,
+        evaluate_every: Annotated[int | None, Range(above=0)] = None,
         head: OutputLayer = Linear(),
         first_task: Recipe | None = None,
         metrics: Annotated[list, UNCHECKED] | None = None,
@@ -163,8 +163,7 @@ class Classifier(ContinualModule):
             self.first_task is None or self.replay.learns_in_turn,
             f"{type(self.replay).__name__} has no first task: unset model.first_task",
         )
-        if self.evaluate_every is not None:
-            require(self.evaluate_every > 0, f"model.evaluate_every must be above 0, not {self.evaluate_every}")
+        if self.evaluate_every:
             require(self.evaluate in ("task", "stage"), "model.evaluate_every needs model.evaluate task or stage")
         if self.freeze_backbone:
             require(not self.reestimate_batch_norm, "reestimate_batch_norm would change a frozen backbone")
@@ -454,8 +453,7 @@ class Classifier(ContinualModule):
         metrics, learned = self.run_metrics, self.tasks_learned
         by_readout = self._evaluation.answers(self.trainer.strategy)
         self._answers = by_readout[0]
-        loss = sum(means(self._answers, "loss", learned)) / learned
-        self.log(f"{self.evaluated_split}/loss", loss, sync_dist=True)
+        self.log_for_split({"loss": fmean(means(self._answers, "loss", learned))})
         return {
             prefix + name: row
             for prefix, answers in zip(metrics.prefixes, by_readout, strict=False)
@@ -657,8 +655,6 @@ class Classifier(ContinualModule):
     def notes(self) -> list[str]:
         notes = super().notes() + self.method.notes()
         normalizes_itself = getattr(self.backbone, "normalizes_itself", False)
-        if self.scenario == "class" and min(map(len, self.layout.outputs)) == 1:
-            notes.append("A task with one class is always right in task-IL ACC.")
         if self._is_pretrained and not (self.layout.is_text or normalizes_itself):
             notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
         if normalizes_itself and self.stream.scaling not in (Standardization(), Standardization("none")):

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -18,7 +18,7 @@ from cl_replay.checkpoints import comparison
 from cl_replay.checkpoints.history import Cursor, History, TrainingClock
 from cl_replay.checkpoints.run_state import RunState
 from cl_replay.common.files import printable
-from cl_replay.common.seeding import GlobalGenerators, derive_seed, generator, resolve_seed
+from cl_replay.common.seeding import derive_seed, generator, resolve_seed, seed_device
 from cl_replay.data.stream import Stream
 from cl_replay.errors import DivergedError, UsageError, require
 from cl_replay.replay.buffers import Buffer
@@ -98,7 +98,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         # These belong to a fit, and cannot be copied.
-        of_the_fit = dict.fromkeys(["_stream_left", "_monitors", "_generators", "training_log", "steps"])
+        of_the_fit = dict.fromkeys(["_stream_left", "_monitors", "training_log", "steps"])
         stacks = {name: ExitStack() for name in ("_after_step", "_after_validation", "_after_fit")}
         return super().__getstate__() | of_the_fit | stacks
 
@@ -164,14 +164,19 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def _plan_task(self) -> None:
         self._monitors.reset(ModelCheckpoint)
         self.on_task_start()
-        with self.flops.counting():
-            plan = self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
-        self.history.plans.append(plan.as_record())
+        with self._planning():
+            self.learner.plan(self.stream.sizes[self.cursor.task], self.probe())
 
     def _react(self) -> None:
-        with self.flops.counting():
+        with self._planning():
             self.learner.react(self.probe())
-        self.history.plans[-1] = self.plan.as_record()
+
+    @contextmanager
+    def _planning(self) -> Iterator[None]:
+        """Counts the cost of any scores that are computed, and then records the task's plan as it now stands."""
+        with self.flops.counting():
+            yield
+        self.history.plans[self.cursor.task :] = [self.plan.as_record()]
 
     def _restart(self) -> None:
         if not self.cursor.epoch:
@@ -182,9 +187,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
         def labels(task: int) -> Tensor:
             return self.stream.labels(task).cpu()[self.learner.positions(task, self.stream.sizes[task])]
 
-        with self.flops.counting():
+        with self._planning():
             self.learner.store(labels(self.cursor.task), self.probe(), labels)
-        self.history.plans[-1] = self.plan.as_record()
         self.on_task_stored()
 
     def _close_epoch(self) -> None:
@@ -299,8 +303,9 @@ class ContinualModule(Configurable, LightningModule, ABC):
         trainer = self.trainer
         trainer.should_stop, trainer.limit_val_batches = self.finished, 0
         self._after_fit.callback(setattr, trainer, "limit_val_batches", 1.0)
-        self._generators = GlobalGenerators(self.device)
-        self._after_fit.callback(self._generators.restore)
+        # Each epoch seeds the global generators, so they get their earlier states back after the fit.
+        gpus = [] if self.device.type == "cpu" else [self.device]
+        self._after_fit.enter_context(torch.random.fork_rng(gpus, device_type=self.device.type))
         if trainer.is_global_zero and (summary := self.stream.summary_text()):
             print(summary, flush=True)
         for warning in self.stream.warnings():
@@ -332,7 +337,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
                 self.span,
             )
             trainer.strategy.setup_optimizers(trainer)
-        self._generators.seed(derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
+        seed_device(self.device, derive_seed(self.seed, "dropout", *self.cursor.seed_position, self.global_rank))
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer, loss = self.trainer, outputs["loss"]
@@ -376,7 +381,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         values = {key: value for key, value in values.items() if f"{self.measure}/" not in key}
         # Loggers get the plain names only after a task, since W&B plots those against the task.
         self.log_dict(values, logger=not self.is_fitting, sync_dist=True)
-        self.log_dict({f"{self.evaluated_split}/{key}": value for key, value in values.items()}, sync_dist=True)
+        self.log_for_split(values)
         if self.is_fitting and self._record:
             self._record(rows)
 
@@ -395,7 +400,10 @@ class ContinualModule(Configurable, LightningModule, ABC):
         require(self.learner.learned_tasks(self.cursor.task), "this model has not finished training a task")
 
     def on_test_epoch_end(self) -> None:
-        values = self.run_metrics.of_evaluation(self.measured_rows(), self.tasks_learned)
+        self.log_for_split(self.run_metrics.of_evaluation(self.measured_rows(), self.tasks_learned))
+
+    def log_for_split(self, values: Mapping[str, float]) -> None:
+        """Logs each value as `val/NAME`, or as `test/NAME` if the run has no validation split."""
         self.log_dict({f"{self.evaluated_split}/{key}": value for key, value in values.items()}, sync_dist=True)
 
     # Where the run stands.

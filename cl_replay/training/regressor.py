@@ -1,10 +1,9 @@
 """The continual module for linear regression."""
 
-import math
 import sys
 from collections.abc import Iterator, Sequence
 from itertools import chain
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +19,7 @@ from cl_replay.replay.recipe import Recipe
 from cl_replay.replay.similarity import Probe
 from cl_replay.replay.strategies import Concurrent
 from cl_replay.results.metric_table import MATRIX
+from cl_replay.settings.type_checks import Range
 from cl_replay.training.continual import ContinualModule, Evaluate
 from cl_replay.training.run_metrics import Rows
 
@@ -56,9 +56,8 @@ class Regressor(ContinualModule):
         review: Recipe = PLAIN_SGD,
         evaluate: Evaluate = "task",
         seed: int | None = None,
-        ridge: float | None = None,
+        ridge: Annotated[float | None, Range(at_least=0)] = None,
     ) -> None:
-        require(ridge is None or 0 <= ridge < math.inf, f"model.ridge must be 0 or more, not {ridge}")
         require(not ridge or solver == "closed_form", "model.ridge needs the solver closed_form")
         if solver == "closed_form":
             require(learning == review == PLAIN_SGD, "the closed form uses no recipe: set model.solver to sgd")

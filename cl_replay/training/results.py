@@ -48,9 +48,8 @@ def collect_results(module: ContinualModule) -> Results:
 def format_results(module: ContinualModule) -> Iterator[str]:
     """The lines that `fit` prints at its end."""
     count, metrics = len(module.stream.sizes), module.run_metrics
-    if (
-        module.stream.facts().get("inherited_tasks") == count
-    ):  # An extension that only removes has measured nothing.
+    if module.stream.facts().get("inherited_tasks") == count:
+        # An extension that only removes samples has measured nothing.
         yield from (f"Note: {note}" for note in module.stream.summary.warnings)
         return
     known = metrics.of()
@@ -72,7 +71,8 @@ def format_results(module: ContinualModule) -> Iterator[str]:
         yield text_table([["", *range(count)], *rows])
         shown = [x for x in _shown(module) if x != NEXT or values[x.key] is not None]
         yield from (_figures(line, values) for _, line in groupby(shown, attrgetter("on_request")))
-    yield from map(printable, per_class.summary(module.history))
+    if lowest := per_class.lowest_recalls(module.history):
+        yield f"Lowest recall: {printable(lowest)}"
     if not module.finished:
         yield f"Unfinished: {module.cursor.task} of {count} tasks are done."
     yield from (f"Note: {note}" for note in _notes(module))

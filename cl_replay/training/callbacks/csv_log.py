@@ -7,7 +7,7 @@ from typing import Any
 from lightning.pytorch.loggers import Logger
 from lightning.pytorch.utilities import rank_zero_only
 
-from cl_replay.common.files import csv_text, write_text
+from cl_replay.common.files import csv_columns, csv_text, write_text
 from cl_replay.training.callbacks.run_folder import RunFolder
 
 
@@ -46,8 +46,9 @@ class CsvLog(Logger):
             return
         # A new column has come. Only whole lines are kept: a kill may have cut the last one short.
         earlier = csv.DictReader(path.read_text("utf-8").split("\n")[:-1] if path.exists() else [])
-        self._columns = list(dict.fromkeys(chain(earlier.fieldnames or (), *rows)))
-        write_text(path, csv_text([*earlier, *rows], self._columns))
+        rows = [*earlier, *rows]
+        self._columns = csv_columns(rows)
+        write_text(path, csv_text(rows))
 
     def finalize(self, status: str) -> None:
         # After a failure, these rows are from an epoch that a resume trains and logs again.

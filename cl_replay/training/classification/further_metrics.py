@@ -20,13 +20,8 @@ Formula = Callable[[Tensor, Tensor], Any]
 
 
 def is_in_top5(scores: Tensor, labels: Tensor) -> Tensor:
-    """For each sample. Of equal scores the first leads, as in argmax."""
-    labels = labels[:, None]
-    label_scores, is_earlier = (
-        scores.gather(1, labels),
-        torch.arange(scores.shape[1], device=labels.device) < labels,
-    )
-    return torch.where(is_earlier, scores >= label_scores, scores > label_scores).sum(1) < 5
+    """Whether each sample's label has one of its five highest scores. Ties go to the first, as in `argmax`."""
+    return (scores.argsort(dim=1, descending=True, stable=True)[:, :5] == labels[:, None]).any(1)
 
 
 def _mean_over_classes(by_class: Callable[..., Tensor], fewest: int, scores: Tensor, labels: Tensor) -> Tensor:

@@ -1,7 +1,6 @@
 """Each class's recall, and how far it has fallen."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
 from operator import itemgetter
 from typing import Any
 
@@ -46,10 +45,7 @@ def record(history: History, layout: Layout, answers: Answers, tasks: int) -> No
             history.never_predicted.append(name)
 
 
-def summary(history: History) -> Iterator[str]:
-    """A note names the rare classes that are never predicted, so here are only the others."""
-    tested = [each for each in history.per_class if each["test_samples"]]
-    if lowest := sorted(tested, key=itemgetter("recall"))[:3]:
-        yield "Lowest recall: " + "   ".join(f"{listed([x['name']])} {100 * x['recall']:.2f}" for x in lowest)
-    if missed := [x["name"] for x in tested if not x["predicted"] and x["name"] not in history.never_predicted]:
-        yield f"Never predicted: {listed(missed)}"
+def lowest_recalls(history: History) -> str:
+    """The three classes with the lowest recall, as text. It is empty if no class has been tested."""
+    lowest = sorted((each for each in history.per_class if each["test_samples"]), key=itemgetter("recall"))[:3]
+    return "   ".join(f"{listed([each['name']])} {100 * each['recall']:.2f}" for each in lowest)
