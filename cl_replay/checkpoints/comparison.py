@@ -1,4 +1,4 @@
-"""Whether a run may go on from a checkpoint, or be tested with it."""
+"""Checks whether a run's settings, code and data match a checkpoint's, before it resumes or is tested."""
 
 import warnings
 from collections.abc import Iterable
@@ -17,7 +17,10 @@ WEIGHTS_FILE = "model.backbone.weights"
 
 
 def check_layer_names(saved: Iterable[str], built: Iterable[str]) -> None:
-    """Of two state dicts. An extension would leave a renamed layer with its random weights."""
+    """Refuses a backbone whose layers have other names than in the checkpoint.
+
+    An extension would otherwise leave a renamed layer with its random initial weights.
+    """
     old, new = ({name for name in names if name.startswith("network.backbone.")} for names in (saved, built))
     if old - new and new - old:
         raise UsageError(
@@ -27,7 +30,10 @@ def check_layer_names(saved: Iterable[str], built: Iterable[str]) -> None:
 
 
 def check_for_inference(saved: RunState, settings: dict[str, Any], fingerprint: str | None = None) -> None:
-    """`settings` may hold just the model, or just the data, whose `fingerprint` is then needed too."""
+    """Refuses settings that would change the checkpoint's predictions.
+
+    `settings` may hold only the model's or only the data's. To check the data itself, also pass its `fingerprint`.
+    """
     changed = _changed_settings(saved, settings)
     changed.pop(WEIGHTS_FILE, None)  # The checkpoint's weights replace them.
     _refuse({name: pair for name, pair in changed.items() if name.startswith(NEEDED_TO_PREDICT)})
@@ -38,11 +44,14 @@ def check_for_inference(saved: RunState, settings: dict[str, Any], fingerprint: 
 def check_for_training(
     saved: RunState, settings: dict[str, Any], fingerprint: str, content: dict[str, str], accepts_new_code: bool
 ) -> list[str]:
-    """Returns the changes that are allowed: those of a fork, and those of code if they are accepted."""
+    """Refuses to resume or fork if something has changed that must not, and returns the names of allowed changes.
+
+    A fork may change some settings, and code may change if `accepts_new_code` is set.
+    """
     changed, may_change = _changed_settings(saved, settings), FORKS_MAY_CHANGE if saved.is_fork_point else ()
     before = saved.content
     if WEIGHTS_FILE in before and WEIGHTS_FILE in content:
-        changed.pop(WEIGHTS_FILE, None)  # Its digest vouches for it, so the file may move.
+        changed.pop(WEIGHTS_FILE, None)  # Its digest is compared below, so the file may move.
     _refuse(outside(changed, may_change))
     # A file that is gone has no digest now, and is not needed.
     content = outside(content, changed)
@@ -66,7 +75,7 @@ def check_for_training(
 
 
 def check_fork(saved: RunState, learner: Learner) -> None:
-    """Refuses a strategy that could not do what it claims from the parent's weights and memory."""
+    """Refuses a new strategy that cannot work from the parent's weights and buffer."""
     strategy, name = learner.strategy, type(learner.strategy).__name__
     require(
         strategy.learns_in_turn or strategy.from_scratch,
@@ -74,16 +83,16 @@ def check_fork(saved: RunState, learner: Learner) -> None:
     )
     require(
         all(plan.trains for plan in learner.plans),
-        f"the parent run put training off, and {name} would take its tasks for learned: start a new run",
+        f"the parent run has not trained its tasks yet, and {name} would skip them: start a new run",
     )
     require(
         saved.buffer in (None, describe(learner.memory.buffer)),
-        f"{name} needs another memory than the one that the parent run kept: start a new run",
+        f"{name} needs samples that the parent run's memory did not keep: start a new run",
     )
 
 
 def outside(by_setting: dict[str, Any], settings: Iterable[str]) -> dict[str, Any]:
-    """Without these settings, and all that lies below them."""
+    """Returns `by_setting` without these settings and any that are nested in them."""
     return {name: value for name, value in by_setting.items() if not name.startswith(tuple(settings))}
 
 
@@ -97,7 +106,7 @@ def _changed_settings(saved: RunState, settings: dict[str, Any]) -> Changes:
     before = {part: saved.settings[part] for part in settings}
     changed = differences(*map(migrations.without_added_defaults, (before, settings)))
     changed = {name: pair for name, pair in changed.items() if migrations.INCOMPARABLE not in str(pair[0])}
-    return outside(changed, ["data.source", "data.run"])  # The fingerprint vouches for the data, so it may move.
+    return outside(changed, ["data.source", "data.run"])  # The data may move, since its content is compared.
 
 
 def _refuse(changed: Changes) -> None:

@@ -26,19 +26,19 @@ class Cursor:
 
     @property
     def seed_position(self) -> tuple[int, int, int]:
-        """What an epoch's draws are seeded by. A change here changes every result."""
+        """The numbers that seed an epoch's random draws. Changing them would change every result."""
         return self.task, self.stage, self.epoch
 
 
 @dataclass
 class History:
-    """Plain data, which goes into checkpoints and `results.json`."""
+    """Everything that a run has measured so far, as plain data. It is saved in checkpoints and `results.json`."""
 
     revision: int = REVISION
     matrix: list[Row] = field(default_factory=list)
     untrained: list[float] = field(default_factory=list)
     next_accuracies: Row = field(default_factory=list)
-    """On each task just before it was trained. It is None, or missing at the end, where that was not measured."""
+    """The accuracy on each task just before it was trained. Unmeasured ones are None, or missing at the end."""
     plans: list[dict[str, Any]] = field(default_factory=list)
     after_stage: list[dict[str, Any]] = field(default_factory=list)
     during: list[dict[str, Any]] = field(default_factory=list)
@@ -49,25 +49,28 @@ class History:
     samples_trained: int = 0
     train_seconds: float = 0.0
     train_flops: int | None = None
-    """None where they are not counted, or cannot be counted rightly."""
+    """It is None if FLOPs are not counted, or cannot be counted correctly."""
     state_bytes: int = 0
-    """The most that the method has held at a task's end, besides the memory."""
+    """The most that the method has stored at the end of any task, apart from the buffer."""
     test_sizes: list[int] = field(default_factory=list)
     never_predicted: list[str] = field(default_factory=list)
     """The rare classes that the latest evaluation never predicted."""
     per_class: list[dict[str, Any]] = field(default_factory=list)
     best_recalls: list[list[float]] = field(default_factory=list)
-    """For each task and each of its classes, the best so far on that task's test samples."""
+    """The best recall so far of each class of each task, on that task's test samples."""
     other_matrices: dict[str, list[Row]] = field(default_factory=dict)
-    """Such as `matrix_task_il` or `NearestMean/matrix`. They may lack rows at the end."""
+    """Further matrices by name, such as `matrix_task_il` or `NearestMean/matrix`.
+
+    Their last rows may be missing.
+    """
 
     @staticmethod
     def padded(row: Sequence[float | None], count: int) -> Row:
-        """With None for NaN, and for the tasks that were not measured."""
+        """Pads a row with None to `count` entries, and replaces NaN with None."""
         return list(padded((None if x is None or math.isnan(x) else x for x in row), n=count))
 
     def add_rows(self, measured: dict[str, list[float]], tasks: int) -> None:
-        """A task's row of each matrix, by the matrix's name. With none, the task was not evaluated."""
+        """Appends a finished task's row to each matrix. `measured` is empty if the task was not evaluated."""
         for name, row in measured.items():
             if name != MATRIX:
                 rows = self.other_matrices.setdefault(name, [])
@@ -76,7 +79,10 @@ class History:
         self.matrix.append(self.padded(measured.get(MATRIX, []), tasks))
 
     def grow(self, test_sizes: list[int]) -> None:
-        """To the tasks of an extension, which have test sets of these sizes."""
+        """Widens the matrices for an extension.
+
+        `test_sizes` has the test set's size for every task, old and new.
+        """
         stages = [each["row"] for each in self.after_stage]
         for row in itertools.chain(self.matrix, stages, *self.other_matrices.values()):
             row += [None] * (len(test_sizes) - len(row))

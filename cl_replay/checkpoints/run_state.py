@@ -25,13 +25,13 @@ NOT_WRITTEN = ("weights", "config", "is_fork_point", "folder")
 
 @dataclass
 class RunState:
-    """All that a run needs to go on. Each owner of a part of it gives and takes that part as plain data."""
+    """Everything that a run needs in order to resume. Each component saves and loads its own field."""
 
     settings: dict[str, Any]
     content: dict[str, str]
     """Digests of the code and files that the settings name."""
     fingerprint: str | None
-    """Of the data. None if it cannot be compared."""
+    """The checksum of the data, or None if it cannot be compared."""
     cursor: Cursor
     mid_epoch: bool
     history: History
@@ -41,7 +41,7 @@ class RunState:
     initial_weights: dict[str, Tensor]
     optimizer: dict[str, Any] | None
     layout: Layout | None = None
-    """A classifier's, as are `network` and `method`."""
+    """Only a classifier has this field, `network` and `method`."""
     network: dict[str, Any] = field(default_factory=dict)
     method: dict[str, Any] = field(default_factory=dict)
     # These are known only of a checkpoint that has been read.
@@ -51,7 +51,7 @@ class RunState:
     folder: Path = Path()
 
     def write_into(self, checkpoint: dict[str, Any]) -> None:
-        """Adds to what Lightning has saved."""
+        """Adds this state to the checkpoint that Lightning has prepared."""
         saved = {name: value for name, value in vars(self).items() if name not in NOT_WRITTEN}
         checkpoint[KEY] = saved | {
             "format": FORMAT,
@@ -72,7 +72,7 @@ class RunState:
 
     @classmethod
     def of(cls, checkpoint: dict[str, Any], path: str | Path) -> Self:
-        """From the checkpoint that was loaded from `path`."""
+        """Extracts the state from a checkpoint that was loaded from `path`, and migrates it if it is old."""
         require(isinstance(checkpoint, dict) and KEY in checkpoint, f"{path} is not a cl_replay checkpoint")
         version = checkpoint[KEY]["format"]
         require(version <= FORMAT, f"{path} has format {version}, from a later cl_replay; this one reads {FORMAT}")
@@ -92,7 +92,7 @@ class RunState:
         )
 
     def arguments(self, part: str) -> dict[str, Any]:
-        """Of the `model` or the `data`, as plain data."""
+        """Returns the constructor arguments of the `model` or the `data`, as plain data."""
         return self.settings[part]["init_args"]
 
     def config_text(self, with_data: bool = True) -> str:
@@ -113,12 +113,15 @@ class RunState:
 
 
 def label(checkpoint: dict[str, Any], config: str | None, is_fork_point: bool) -> None:
-    """Adds what only a run's folder knows."""
+    """Adds the run's config to a checkpoint, and says whether other runs may fork from it."""
     checkpoint[CONFIG], checkpoint[FORK_POINT] = config, is_fork_point
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
-    """Lightning's own writes in the temporary folder, from which a move may not be atomic."""
+    """Writes checkpoints atomically, and checks them as they are read.
+
+    Lightning's own class writes to the temporary folder first, and a move from there may not be atomic.
+    """
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
         save_file(checkpoint, Path(path))
@@ -137,7 +140,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def save_file(content: dict[str, Any], path: Path) -> None:
-    # Through memory, because torch.save turns a full disk into an error that does not say so.
+    # Serialise in memory first, because torch.save reports a full disk with an error that does not say so.
     buffer = io.BytesIO()
     torch.save(content, buffer)
     with atomic_file(path) as file:

@@ -7,21 +7,25 @@ CPU = torch.device("cpu")
 
 
 def send(x: Tensor, device: torch.device) -> Tensor:
-    """`x` on the device. Only a copy to CUDA does not wait, since MPS may read a temporary after it is freed."""
+    """Moves `x` to the device.
+
+    Only copies to CUDA are asynchronous, since MPS may read a tensor after it is freed.
+    """
     return x if x.device == device else x.to(device, non_blocking=device.type == "cuda")
 
 
 def for_float64(device: torch.device) -> torch.device:
+    """The device on which to hold float64 tensors: this one, or the CPU in place of MPS."""
     return CPU if device.type == "mps" else device
 
 
 def placed(tensors: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
-    """The tensors on the device, but for those that it cannot hold."""
+    """Moves the tensors to the device. Those in float64 go to the CPU if the device cannot hold them."""
     return {name: x.to(for_float64(device) if x.dtype == torch.float64 else device) for name, x in tensors.items()}
 
 
 def avoid_channels_last(module: nn.Module, device: torch.device) -> None:
-    """On MPS, some versions of torch give BatchNorm wrong gradients in that layout."""
+    """Makes the weights contiguous on MPS, where BatchNorm can get wrong gradients in channels-last format."""
     if device.type == "mps":
         module.to(memory_format=torch.contiguous_format)
 

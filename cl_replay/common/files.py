@@ -1,4 +1,4 @@
-"""Reading what users type, and writing so that a crash leaves the old file or the new, never a part."""
+"""Reads users' files, and writes files atomically, so that a crash never leaves half of one."""
 
 import csv
 import io
@@ -21,7 +21,7 @@ MAX_YAML_BYTES = 2**24
 
 
 class _NoRepeats(yaml.SafeLoader):
-    """YAML lets the last of two equal keys win, which would silently drop a variant or a setting."""
+    """Refuses repeated keys. YAML would let the last one win, and so silently drop a variant or a setting."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node, seen = super().compose_mapping_node(anchor), set()
@@ -40,9 +40,10 @@ _NoRepeats.add_implicit_resolver(
 
 
 def read_yaml(path: Path, names_under: tuple[str, ...] = ()) -> Any:
-    """Reads UTF-8 or UTF-16, with or without a byte-order mark.
+    """Reads a YAML file in UTF-8 or UTF-16, with or without a byte-order mark.
 
-    Each top-level key in `names_under` holds a name, or a mapping from names, and those stay as they were typed.
+    `names_under` lists top-level keys whose value is a name, or a mapping with names as its keys. Those names are
+    kept as text, exactly as they were typed.
     """
     require(path.stat().st_size <= MAX_YAML_BYTES, f"{path} is over {MAX_YAML_BYTES >> 20} MiB: is it a config?")
     try:
@@ -59,7 +60,7 @@ def read_yaml(path: Path, names_under: tuple[str, ...] = ()) -> Any:
 
 
 def read_text(path: Path) -> str:
-    """From UTF-8, UTF-16 or Windows-1252, which may be compressed as its name says."""
+    """Reads a text file in UTF-8, UTF-16 or Windows-1252, and decompresses it if its suffix says so."""
     import fsspec
     from bs4 import UnicodeDammit
 
@@ -78,7 +79,7 @@ def read_yaml_value(text: str) -> Any:
 
 
 def _keep_as_text(node: yaml.Node, loader: yaml.SafeLoader) -> None:
-    """YAML would take the name `off` for False, and `0.1` and `0.10` for one name."""
+    """Marks names as strings. YAML would otherwise read `off` as False, and `0.1` and `0.10` as the same name."""
     names = [node]
     if isinstance(node, yaml.MappingNode):
         loader.flatten_mapping(node)
@@ -91,7 +92,7 @@ def _keep_as_text(node: yaml.Node, loader: yaml.SafeLoader) -> None:
 
 
 def read_json(path: Path, version: int, keys: set[str]) -> dict[str, Any]:
-    """One of our own files, whose format may be at most `version`, and which must have these keys."""
+    """Reads one of this package's JSON files. It must have `keys`, and a format of at most `version`."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -104,6 +105,7 @@ def read_json(path: Path, version: int, keys: set[str]) -> dict[str, Any]:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Opens a temporary file for writing, which replaces `path` once it is complete."""
     # Beside the target, because a rename is atomic only within one file system.
     unfinished = path.with_name(f".{path.name}.partial")
     try:
@@ -126,7 +128,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def printable(words: str) -> str:
-    """Users' text, with a space for each line break or character that would steer a terminal."""
+    """Replaces line breaks and control characters with spaces, so that a user's text is safe to print."""
     return "".join(character if character.isprintable() else " " for character in words)
 
 
@@ -144,6 +146,6 @@ def csv_text(rows: list[dict[str, Any]]) -> str:
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    """With a line for each top-level key, so that a file is short and can still be read."""
+    """Writes JSON with one line for each top-level key, which keeps a file both short and readable."""
     lines = (f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in content.items())
     write_text(path, "{\n" + ",\n".join(lines) + "\n}\n")

@@ -12,7 +12,10 @@ from torch import Tensor
 
 
 def sha256(pieces: Iterable[Any]) -> str:
-    """Of bytes and of files' contents, one after another, in hexadecimal."""
+    """Returns the hexadecimal SHA-256 of the pieces in order.
+
+    Each piece is bytes, or the path of a file to read.
+    """
     total = hashlib.sha256()
     for piece in pieces:
         if isinstance(piece, Path):
@@ -24,17 +27,20 @@ def sha256(pieces: Iterable[Any]) -> str:
 
 
 def checksum(value: Any) -> str:
-    """Of tensors and JSON values, in any lists and dicts."""
+    """Returns a SHA-256 of tensors and JSON values, which may be nested in lists and dicts."""
     return sha256(_as_bytes(value))
 
 
 def short_hash(content: bytes, size: int = 8) -> bytes:
-    """For a seed, or for each of many samples."""
+    """Returns a hash of `size` bytes, for deriving a seed or for identifying one of many samples."""
     return hashlib.blake2b(content, digest_size=size).digest()
 
 
 def crc(pieces: Iterable[Any]) -> int:
-    """Of bytes, one after another. It is several times as fast as `sha256`, and only guards against accidents."""
+    """Returns the CRC-32 of the pieces in order.
+
+    It is faster than `sha256`, but detects only accidental changes.
+    """
     total = 0
     for piece in pieces:
         total = zlib.crc32(piece, total)

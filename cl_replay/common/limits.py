@@ -1,4 +1,4 @@
-"""Sizes past which a setting is a mistake. Each is refused before anything is allocated for it."""
+"""Upper limits on sizes. A larger value is surely a mistake, and is refused before memory is allocated for it."""
 
 import math
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ MAX_TABLE_BYTES = 2**33
 MAX_COLUMNS = 10_000
 MAX_PARAMETERS = 2**32
 MAX_MAGNITUDE = 1e15
-"""Of a linear task's noise and true weights, whose fourth powers a standard error needs."""
+"""The limit on a linear task's noise and true weights. A standard error needs their fourth powers to be finite."""
 
 
 def check_samples(where: str, shape: Sequence[int]) -> None:

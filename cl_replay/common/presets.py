@@ -14,7 +14,7 @@ def preset_names(folder: Path = FOLDER) -> list[str]:
 
 
 def find_config(name: str, folder: Path = FOLDER) -> Path:
-    """A file of that name, or else the preset."""
+    """Returns the file at this path if there is one, or else the preset of this name."""
     for path in (Path(name).expanduser(), folder / f"{name.lower().removesuffix('.yaml')}.yaml"):
         if path.is_file():
             return path

@@ -33,7 +33,7 @@ def seeded(seed: int, purpose: str, *position: int) -> Iterator[None]:
 
 
 def generator_states() -> list[Any]:
-    """Of the global generators of Python, NumPy, torch and any GPUs, as plain data."""
+    """Returns the states of the global generators of Python, NumPy, torch and any GPUs, as plain data."""
     kind, keys, *rest = np.random.get_state()
     gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
     return [random.getstate(), [kind, np.asarray(keys).tolist(), *rest], torch.get_rng_state(), gpus]
@@ -49,7 +49,7 @@ def set_generator_states(states: list[Any]) -> None:
 
 @contextmanager
 def isolated(seed: int) -> Iterator[None]:
-    """As `seeded`, for users' code that may draw from any of the global generators."""
+    """Like `seeded`, but for all global generators, since a user's code may draw from any of them."""
     before = generator_states()
     random.seed(seed)
     np.random.seed(seed)

@@ -15,7 +15,7 @@ CORRECTIONS = [
 
 
 def corrected_since(results: Results) -> list[str]:
-    """What a run used that has been corrected since it was trained."""
+    """Returns the names of the parts that this run used and that have been corrected since it was trained."""
     settings = flatten(results["settings"])
     return [
         value

@@ -17,7 +17,7 @@ ROUNDING = 1e-6
 
 @dataclass
 class Estimate:
-    """The mean of some values. Whatever cannot be estimated from so few of them is NaN."""
+    """The mean of some values, with its uncertainty. A field is NaN if there are too few values to estimate it."""
 
     values: Sequence[float]
     mean: float = math.nan
@@ -25,13 +25,17 @@ class Estimate:
     margin: float = math.nan
     """Half the width of the mean's 95% interval."""
     p: float = math.nan
-    """The p-value of the two-sided t-test of a mean of 0. It needs a spread to test against."""
+    """The p-value of the two-sided t-test that the mean is 0. It is NaN if all values are equal."""
     adjusted_p: float = math.nan
     """The p-value after Holm's correction, which `holm` fills in."""
 
     @classmethod
     def of(cls, values: Sequence[float], scale: float = 0.0) -> "Estimate":
-        """For differences, `scale` is the size of what was subtracted, whose rounding they inherit."""
+        """Estimates the mean of `values`. A mean or a deviation that is within rounding error of 0 becomes 0.
+
+        If the values are differences, `scale` is the size of the subtracted numbers, which decides the rounding
+        error.
+        """
         count = len(values)
         if count < 2:
             return cls(values, values[0] if values else math.nan)
@@ -48,16 +52,19 @@ class Estimate:
 
 
 def holm(tests: Iterable[Estimate]) -> None:
-    """Sets each `adjusted_p`, as in "A Simple Sequentially Rejective Multiple Test Procedure". NaN is no test."""
+    """Sets each test's `adjusted_p` by Holm's method. Tests whose p-value is NaN are not counted.
+
+    The method is from "A Simple Sequentially Rejective Multiple Test Procedure".
+    """
     ranked, largest = sorted((test for test in tests if not math.isnan(test.p)), key=attrgetter("p")), 0.0
     for rank, test in enumerate(ranked):
         largest = test.adjusted_p = max(largest, min(1.0, (len(ranked) - rank) * test.p))
 
 
 def seeds_needed(difference: float, deviation: float) -> int | None:
-    """The fewest pairs with which the two-sided t-test at `LEVEL` finds a true `difference` with chance `POWER`.
+    """The fewest seeds with which a paired t-test at `LEVEL` detects a true `difference` with probability `POWER`.
 
-    `deviation` is that of the paired differences. None if it takes more than `MOST_SEEDS`.
+    `deviation` is the standard deviation of the paired differences. The result is None if it exceeds `MOST_SEEDS`.
     """
 
     def is_enough(count: int) -> bool:

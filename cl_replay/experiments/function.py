@@ -1,4 +1,4 @@
-"""A user's function as the run of a sweep."""
+"""Runs a user's function in a sweep, in place of `cl-replay fit`."""
 
 import inspect
 import sys
@@ -14,7 +14,10 @@ from cl_replay.settings.description import import_object
 
 
 def resolve_function(name: str, home: Path, settings: Settings, validation: float | None) -> Resolved:
-    """`home` is the sweep file's folder. `validation` is the share to hold out in a tuning run."""
+    """Imports the function, and checks that it accepts these settings.
+
+    `home` is the sweep file's folder. `validation` is the share of data to hold out, or None outside tuning runs.
+    """
     config: Config = {"function": name, "path": [str(home.absolute()), str(Path.cwd())]}
     function = _imported(config)
     signature = inspect.signature(function)
@@ -35,7 +38,7 @@ def resolve_function(name: str, home: Path, settings: Settings, validation: floa
 
 
 def call_function(config: Config, seed: int, folder: Path) -> None:
-    """Raises an error unless the function leaves a complete result of this seed."""
+    """Calls the function, and checks that it has written complete results for this seed."""
     from lightning.pytorch import seed_everything
 
     file = folder / RESULTS
@@ -43,7 +46,7 @@ def call_function(config: Config, seed: int, folder: Path) -> None:
         file.unlink()  # It is from an unfinished call that saved nothing to go on from.
     seed_everything(seed, verbose=False)
     _imported(config)(seed=seed, folder=folder, **config["settings"])
-    require(file.exists(), f"the function left no {RESULTS} in its folder: give that to a Scorecard")
+    require(file.exists(), f"the function left no {RESULTS} in its folder: pass `folder` to a Scorecard")
     results = read_results(file)
     require(results["complete"], f"the function's {RESULTS} lacks the last tasks' rows")
     if results["seed"] != seed:

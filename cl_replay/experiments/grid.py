@@ -1,4 +1,4 @@
-"""Grids of values to try, and how they meet a sweep's other settings."""
+"""Grids of values to try, and checks that they do not conflict with a sweep's other settings."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ from cl_replay.experiments.naming import WHOLE
 
 MAX_POINTS = 1000
 Settings = dict[str, Any]
-"""Values by their flags. A point of a grid is one too."""
+"""Maps flags to their values. One point of a grid has this form too."""
 Grid = dict[str, list[Any]]
 """The values to try for each flag."""
 
@@ -34,7 +34,10 @@ def point_name(variant: str, point: Settings) -> str:
 
 
 def edges(grid: Grid, point: Settings) -> dict[str, str]:
-    """The flags whose number is the `lowest` or the `highest` tried. Nothing lies below a lowest of 0."""
+    """Finds the flags whose chosen value is the `lowest` or `highest` in the grid.
+
+    A lowest value of 0 is ignored.
+    """
     found = {}
     for flag, chosen in point.items():
         match sorted(value for value in grid[flag] if type(value) in (int, float)):

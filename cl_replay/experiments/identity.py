@@ -16,14 +16,19 @@ from cl_replay.settings.source_files import source_text
 
 Config = dict[str, Any]
 Stamps = dict[Path, str]
-"""These tell whether a file changes while the sweep runs."""
+"""A stamp for each file, which changes if the file is edited while the sweep runs."""
 
 
 class Resolved:
-    """A variant whose arguments have been checked, with digests of the code and the files that they name."""
+    """A variant whose arguments have been checked, with digests of the code and the files that they name.
+
+    Args:
+        config: All that is needed to start a run of the variant.
+        settings: The settings that decide its results.
+        **others: Further code or files on which its results depend.
+    """
 
     def __init__(self, config: Config, settings: Config, **others: Any) -> None:
-        """`settings` are those that decide its results. `others` are further code or files that count."""
         self.config, self.settings = config, settings
         parts = [*settings.items(), *others.items()]
         self.content = {key: digest for name, part in parts for key, digest in content_of(part, name).items()}
@@ -73,7 +78,7 @@ class Folders:
             except UsageError:
                 if not variant.file.exists():
                     raise
-                # An extension's texts cannot be laid out without its model. Of other data, the run names the fault.
+                # An extension's texts cannot be read without its model. The run reports any other error.
                 self._content_ids[data] = _stamp(variant.file)
         return self._content_ids[data]
 
@@ -92,7 +97,7 @@ class Folders:
 
 
 def decisive(config: Config) -> Config:
-    """The settings of `fit` that decide a run's result, but for its seed."""
+    """The settings of `fit` that decide a run's result, apart from its seed."""
     trainer = {flag: config["trainer"][flag] for flag in DECISIVE_FLAGS}
     # How many devices there are counts, and which they are does not. A strategy counts if it has arguments.
     devices, strategy = str(trainer["devices"]), config["trainer"]["strategy"]
@@ -107,7 +112,7 @@ def decisive(config: Config) -> Config:
 
 
 def require_unchanged(stamps: Stamps) -> None:
-    """A run's folder is named after its files as they were when the sweep began."""
+    """Refuses files that were edited after the sweep began, since the runs' folders are keyed by their content."""
     for file, stamp in stamps.items():
         require(_stamp(file) == stamp, f"{file} has changed since the sweep began: run the sweep again")
 
@@ -119,7 +124,10 @@ def _stamp(file: Path) -> str:
 
 
 def _exact_settings(config: Config) -> Config:
-    """The decisive settings without `data.source`, for which the data's content stands."""
+    """The settings that go into a run's key.
+
+    `data.source` is left out, because the data's content is used instead.
+    """
     settings = _without_unset(without_added_defaults(decisive(config)))
     settings["data"]["init_args"].pop("source", None)
     return settings

@@ -42,7 +42,7 @@ class Run:
         return state_of(self.folder)
 
     def start(self, method: str, environment: dict[str, str]) -> BaseProcess:
-        """Trains in a new process, made by this start method of `multiprocessing`."""
+        """Starts a process that trains this run. `method` is a start method of `multiprocessing`."""
         self.folder.mkdir(parents=True, exist_ok=True)
         (self.folder / LOG).touch()
         context: Any = multiprocessing.get_context(method)
@@ -51,7 +51,7 @@ class Run:
         return process
 
     def failure(self, exit_code: Any) -> str:
-        """The log's last line, which names the cause unless a signal ended the process."""
+        """Says why the run failed. The log's last line gives the cause, unless a signal ended the process."""
         log = (self.folder / LOG).read_text("utf-8", errors="replace")
         cause = log.strip().rpartition("\n")[2] if exit_code >= 0 else "killed"
         return f"{cause} (exit {exit_code}; see {self.folder / LOG})"

@@ -10,9 +10,9 @@ from cl_replay.migrations import ADDED_DEFAULTS
 
 Flat = dict[str, Any]
 OWN_CODE = "own code"
-"""In place of the module's class, which the settings of a `Scorecard` do not name."""
+"""Stands for the model's class in the results of a `Scorecard`, whose settings do not name one."""
 WHOLE = ("corruptions", "args")
-"""A mapping under such a name is one value: a later one replaces it, and is not merged into it."""
+"""A dict under a name with such an ending counts as a single value, and is not split into settings."""
 
 
 def full_name(*parts: str) -> str:
@@ -21,7 +21,7 @@ def full_name(*parts: str) -> str:
 
 
 def flatten(value: Any, name: str = "") -> Flat:
-    """Described settings or a config, by the dotted names of their flags. A class is given by its name."""
+    """Turns nested settings into one dict, keyed by the dotted names of their flags. A class becomes its name."""
     match value:
         case {"class_path": path}:
             return {name: re.sub(r"^cl_replay\.(.*\.)?", "", path)} | flatten(value.get("init_args") or {}, name)
@@ -41,14 +41,17 @@ def varying(flats: Sequence[Flat]) -> list[str]:
 
 
 def distinguishing(flats: Sequence[Flat]) -> list[Flat]:
-    """Each run's settings that the others have too, with another value."""
+    """For each run, the settings to which some other run gives a different value."""
     names = varying(flats)
     return [{name: value for name, value in flat.items() if name in names} for flat in flats]
 
 
 def with_added_settings(flats: Sequence[Flat]) -> list[Flat]:
-    """A run that lacks a setting which later runs of the same class have was made with it unset."""
-    # A name with a space in it is a digest, which may be missing for other reasons.
+    """Fills in None for each setting that a run lacks, if another run has it for the same class.
+
+    Such a setting was added to the class later, and None means what the class did before.
+    """
+    # A name with a space in it belongs to a digest, which may be missing for other reasons.
     known = dict.fromkeys((name, _owner(flat, name)) for flat in flats for name in flat if " " not in name)
     return [
         flat | {name: flat.get(name) for name, owner in known if owner and owner == _owner(flat, name)}
@@ -57,7 +60,10 @@ def with_added_settings(flats: Sequence[Flat]) -> list[Flat]:
 
 
 def with_own_settings(flats: Sequence[Flat], differing: list[Flat]) -> list[Flat]:
-    """Adds to `differing` what a run of a user's own code has set, and a run that would share its name has not."""
+    """Adds the settings that tell apart runs of a user's own code which would otherwise get the same name.
+
+    Such runs can record different sets of settings, so one may differ from another only by having a setting.
+    """
     found = []
     for flat, own in zip(flats, differing, strict=True):
         namesakes = [other for other, theirs in zip(flats, differing, strict=True) if theirs == own]
@@ -73,7 +79,7 @@ def _owner(flat: Flat, name: str) -> str | None:
 
 
 def flatten_results(results: dict[str, Any]) -> Flat:
-    """All that decided a run, apart from its seed."""
+    """Everything that decided a run's result apart from its seed, as one flat dict."""
     flat: Flat = {
         "forks": [fork["at_task"] for fork in results.get("forks", [])],
         "model": OWN_CODE,

@@ -23,20 +23,20 @@ MANIFEST_FORMAT = 1
 SELECTION = "selection.json"
 SELECTION_FORMAT = 2
 TUNING = "tuning"
-"""The folder, within a sweep's, of the runs that `select` chooses by."""
+"""The subfolder of a sweep that holds its tuning runs."""
 LOG = "output.log"
 DIVERGED = "diverged"
-"""An empty file in the folder of a run that NaN or infinity ended."""
+"""The name of an empty file that marks a run which ended with NaN or infinity."""
 SLURM_JOB = "slurm-job"
 JOB_FILES = (".job-", LOG, SLURM_JOB)
-"""The names of the files that a sweep puts in a run's folder before it trains begin with these."""
+"""The prefixes of the files that a sweep puts in a run's folder before training starts."""
 Choice = dict[str, Any]
 """What `select` tried and chose for one variant in one condition, as `selection.json` holds it."""
 
 
 @dataclass
 class Record:
-    """`results` is None for a run that has not started, or whose file is unreadable."""
+    """One run that was found. `results` is None if the run has not started or its file is unreadable."""
 
     condition: str
     variant: str
@@ -51,7 +51,7 @@ class Found:
     baseline: str | None
     problems: list[str]
     choices: dict[tuple[str, str], Choice]
-    """By condition and variant."""
+    """What `select` chose, by condition and variant."""
 
 
 def state_of(folder: Path) -> str:
@@ -63,7 +63,10 @@ def state_of(folder: Path) -> str:
 
 
 def find_runs(paths: Sequence[Path]) -> Found:
-    """A sweep's folder gives the runs of its current settings; any other folder, every run below it."""
+    """Finds the runs in these folders.
+
+    A sweep's folder gives only the runs of its current settings. Any other folder gives every run below it.
+    """
     for path in paths:
         require(path.is_dir(), f"there is no folder at {path}")
     found = Found([], None, [], {})

@@ -32,7 +32,10 @@ def choose(sweep: Sweep, tuning_runs: list[Run]) -> list[Choice]:
 
 
 def _best(variant: str, grid: Grid, runs: list[list[Run]], select: Select) -> Choice:
-    """`runs` has a list for each point. One that diverged with any seed is out. Of equals the first wins."""
+    """Chooses a variant's best point. `runs` holds the list of runs for each point.
+
+    A point that diverged with any seed is never chosen. If several points tie, the first wins.
+    """
     finished = {
         number: [results_in(run.folder) for run in own]
         for number, own in enumerate(runs)

@@ -48,7 +48,10 @@ def submit(runs: list[Run], root: Path, settings: dict[str, Any]) -> None:
 
 
 def submit_after(runs: list[Run], root: Path, settings: dict[str, Any], arguments: list[str]) -> None:
-    """A job that runs `cl-replay` with these arguments once the runs have ended. It replaces an earlier one."""
+    """Submits a job that runs `cl-replay` with these arguments once the runs have ended.
+
+    If an earlier such job is still in the queue, it is cancelled.
+    """
     queued = _queued()
     if _job_of(root) in queued:
         subprocess.run(["scancel", _job_of(root)], check=False)

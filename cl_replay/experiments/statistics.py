@@ -35,7 +35,7 @@ COSTS = {
     "parameters": Quantity("parameters", "parameters"),
     "flops": Quantity("train_flops", "GFLOPs", 1e-9),
 }
-# Runs that differ in one of these answer different questions.
+# Runs that differ in one of these fields answer different questions, so they are not compared.
 QUESTION = ("higher_is_better", "evaluated_on", "scenario", "class_order", "tasks")
 # With these settings nothing reads the buffer, which is filled all the same.
 NO_REPLAY = {
@@ -52,12 +52,15 @@ NO_REPLAY = {
 class Variant:
     name: str
     runs: dict[int, Results]
-    """By seed. Each also says how many `tasks` it has, and how many samples it `kept` (None if it read none)."""
+    """The results by seed.
+
+    Each also has its number of `tasks`, and of `kept` samples (None if it never read them).
+    """
     estimates: dict[str, Estimate]
-    """For each metric and each cost."""
+    """The mean over seeds of each metric and each cost."""
     choice: Choice | None
     differences: dict[str, Estimate] = field(default_factory=dict)
-    """For each metric. They have no values if this is the baseline, or cannot be compared with it."""
+    """Each metric's paired difference from the baseline. It has no values if the two cannot be compared."""
     is_comparable: bool = True
 
 
@@ -70,7 +73,7 @@ class Comparison:
     baseline: str
     variants: list[Variant]
     metrics: list[Metric]
-    """The first is the score."""
+    """The first metric is the score by which variants are ranked."""
 
     @property
     def finished(self) -> list[Variant]:
@@ -88,7 +91,13 @@ class Report:
 
 
 def compare(found: Found, baseline: str | None = None, only: Sequence[str] = ()) -> Report:
-    """With `only`, the report has those variants and the baseline. Holm's correction stays that over all."""
+    """Computes each variant's means and its paired differences from the baseline, within each condition.
+
+    Args:
+        found: The runs, from `find_runs`.
+        baseline: The variant to compare with. By default it is the sweep's baseline, or `Concurrent`, or the first.
+        only: If given, the report keeps only these variants and the baseline. Holm's correction still covers all.
+    """
     records = [row for record in found.records for row in _rows_of(record)]
     for name in filter(None, [baseline, *only]):
         require_choice("--baseline or --only", name, dict.fromkeys(record.variant for record in records))
@@ -112,7 +121,7 @@ def value(results: Results, metric: Metric | Quantity) -> float:
 
 
 def _rows_of(record: Record) -> Iterator[Record]:
-    """A run, and then each of its further readouts as a variant of its own."""
+    """Yields a run, and then each of its further readouts as if it were a run of a separate variant."""
     if not (run := record.results):
         yield record
         return
@@ -160,7 +169,7 @@ def _compare_variants(
 def _usable_runs(
     name: str, records: list[Record], seeds: set[int], measure: str, notes: list[str]
 ) -> dict[int, Results]:
-    """One variant's runs by their seeds. Notes name those that are missing, left out or in doubt."""
+    """Returns one variant's runs by seed, and adds notes on any that are missing, left out or doubtful."""
     runs: dict[int, Results] = {}
     remarks = defaultdict(list)
     for record in records:
@@ -196,7 +205,7 @@ def _reason_to_leave_out(record: Record, run: Results, earlier: dict[int, Result
 def _doubts_of_run(run: Results, seeds: dict[int, Results]) -> Iterator[str]:
     yield from run.get("notes", [])
     for part in corrected_since(run):
-        yield f"From before a correction to {part}. 'Runs to repeat' in CHANGELOG.md says whether to train it again."
+        yield f"From before a correction to {part}. See 'Runs to repeat' in CHANGELOG.md."
     is_object = isinstance(flatten(run["settings"]).get("data.benchmark"), dict)
     if is_object and not all_equal(each.get("data_fingerprint") for each in seeds.values()):
         yield "Its benchmark object holds other data than the earlier seeds', and may differ in more than its seed."
@@ -215,7 +224,7 @@ def _doubts_of_choice(choice: Choice | None) -> Iterator[str]:
 
 
 def _subtract(variant: Variant, base: Variant, metrics: list[Metric]) -> Iterator[str]:
-    """Sets the variant's differences from the baseline, over the seeds that both have. Yields doubts of them."""
+    """Sets the variant's differences from the baseline, over the seeds that both have, and yields any warnings."""
     pairs = [
         (run, base.runs[seed]) for seed, run in variant.runs.items() if seed in base.runs and variant is not base
     ]

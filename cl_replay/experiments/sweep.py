@@ -1,4 +1,4 @@
-"""What a sweep file asks for."""
+"""Reads and checks a sweep file."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -44,14 +44,18 @@ class Select:
 
 
 class Sweep:
-    """Every variant, under every condition, with every seed.
+    """A sweep file, with its grids expanded. It asks for every variant, under every condition, with every seed.
 
-    `grids` holds the grids that `select` chooses from, and `candidates` the settings of each of their points.
-    Without `select`, each point is one of the `variants`.
+    With `select`, `grids` holds each tuned variant's grid, and `candidates` holds the settings of all their points.
+    Without `select`, each point becomes one of the `variants`.
+
+    Args:
+        name: The path of a sweep file, or the name of one that ships with the package.
+        seeds: The seeds given on the command line, which replace those in the file.
+        flags: The command line's flags for every run.
     """
 
     def __init__(self, name: str, seeds: list[int] | None = None, flags: Sequence[str] = ()) -> None:
-        """`seeds` and `flags` come from the command line."""
         self.path, self.flags = find_config(name, SWEEPS), list(flags)
         self.file = file = _checked(SweepFile, read_yaml(self.path, ("variants", "conditions", "baseline")), name)
         require(file.variants, f"{name} names no variants")
@@ -80,7 +84,10 @@ class Sweep:
         require(set(self.seeds).isdisjoint(self.tuning_seeds), "select.seeds must not be among the reported seeds")
 
     def _grid(self, variant: str, own: Settings, private: Grid) -> Grid:
-        """A variant's settings beat the file's grid, and its own grid beats both."""
+        """Returns a variant's whole grid.
+
+        Its settings override the file's grid, and its own grid overrides both.
+        """
         check_argument(SweepFile, "grid", private)
         decided = names_in(own, *points(private)) | set(own)
         common = {flag: values for flag, values in self.file.grid.items() if not names_in({flag: None}) & decided}

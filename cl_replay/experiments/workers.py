@@ -16,7 +16,7 @@ START_METHOD = "forkserver" if sys.platform == "linux" else "spawn"
 
 
 def run_locally(runs: list[Run], jobs: int) -> None:
-    """Gives each run a process of its own, so that a crash leaves the others."""
+    """Trains up to `jobs` runs at a time. Each has its own process, so that a crash does not affect the others."""
     multiprocessing.set_forkserver_preload(["cl_replay.cli.preload"])
     if jobs > 1:
         _divide_cores_and_memory(jobs)
@@ -44,7 +44,7 @@ def run_locally(runs: list[Run], jobs: int) -> None:
 
 
 def _divide_cores_and_memory(jobs: int) -> None:
-    """Libraries count their threads as they are imported, so new processes must inherit these variables."""
+    """Gives each job an equal share, through environment variables, which libraries read when they are imported."""
     from cl_replay.data.storage import memory_budget
 
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
@@ -61,6 +61,6 @@ def _gpus_in_turn(jobs: int) -> list[str]:
 
 
 def _takes_any_gpu(run: Run) -> bool:
-    """Whether the run leaves it to the sweep which GPU it gets. A function does."""
+    """Whether the sweep may choose this run's GPU. It always may for a user's function."""
     trainer = run.config.get("trainer")
     return not trainer or (str(trainer["devices"]) == "1" and trainer["accelerator"] != "cpu")

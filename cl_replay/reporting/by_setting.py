@@ -46,7 +46,7 @@ def _settings(variant: Variant) -> Flat:
 
 
 def _setting_named(flag: str, varied: list[str]) -> str:
-    """The end of a name is enough."""
+    """Finds the setting that `--x` names among those that vary. The end of its name is enough."""
     found = [flag] if flag in varied else [name for name in varied if name.endswith(f".{flag}")]
     require(
         len(found) == 1, f"--x {flag} must name just one of the settings that vary: {', '.join(found or varied)}"
@@ -55,11 +55,11 @@ def _setting_named(flag: str, varied: list[str]) -> str:
 
 
 def _lines(points: list[Point], setting: str) -> dict[str, list[Point]]:
-    """Points make a line if their names differ only in the setting."""
+    """Groups the points into lines. Points belong to one line if their names differ only in the setting's value."""
     on_axis = SIZES if setting == MEMORY else (setting,)
     for point in points:
         point.name = _name_without(point.name, point, on_axis)
-    # A grid of sizes repeats a baseline that reads no buffer.
+    # A grid of buffer sizes repeats any baseline that never reads its buffer, so keep only one copy.
     points = list(unique_everseen(points, lambda point: (point.name, repr(point.settings))))
     if not all_unique((point.name, point.settings.get(setting)) for point in points):
         for point in points:  # The conditions vary something else.
@@ -68,7 +68,7 @@ def _lines(points: list[Point], setting: str) -> dict[str, list[Point]]:
 
 
 def _name_without(title: str, point: Point, settings: tuple[str, ...]) -> str:
-    """`ER` for `ER 200` or `ER-200`, and for a grid's `ER, buffer.capacity=200`."""
+    """Removes a setting's value from a name: `ER 200`, `ER-200` and `ER, buffer.capacity=200` become `ER`."""
     pieces = [
         piece
         for piece in title.split(", ")

@@ -18,7 +18,7 @@ class Best(str):
 class Column:
     title: str
     cells: dict[str, str]
-    """By the variant's name."""
+    """The text of each cell, by the variant's name."""
     explanation: str = ""
     """A sentence for the caption."""
 
@@ -66,7 +66,7 @@ def columns_of(comparison: Comparison, bold: bool, detect: float | None) -> dict
 
 
 def usual_columns(comparison: Comparison, columns: dict[str, Column], everything: bool) -> list[str]:
-    """The score and its difference come first, then other metrics and the costs. Empty columns are left out."""
+    """The names of the default columns: the score, its difference, other metrics and the costs, unless empty."""
     score, others = comparison.metrics[0], [x for x in comparison.metrics[1:] if _is_shown(x, comparison)]
     names = ["seeds", score.key, f"delta_{score.key}"]
     if any(pairs not in (EMPTY, columns["seeds"].cells[name]) for name, pairs in columns["pairs"].cells.items()):

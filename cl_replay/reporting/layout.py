@@ -43,7 +43,7 @@ class Table:
     caption: str
     header: list[str]
     rows: list[list[str]]
-    """Each begins with `names` cells of users' text, and goes on with our own figures."""
+    """In each row, the first `names` cells hold text from users, which must be escaped. The others hold numbers."""
     names: int = 1
     groups: list[str] = field(default_factory=list)
     """If conditions stand side by side, the condition of each column."""
@@ -51,7 +51,7 @@ class Table:
 
 
 def tables_of(report: Report, style: Style) -> list[Table]:
-    """The results come first, and then what supports them."""
+    """Returns the tables of results, followed by any tables of classes and of tuned settings."""
     groups = [report.comparisons] if style.side_by_side else [[each] for each in report.comparisons]
     tables = [_result_table(group, style) for group in groups]
     if len(tables) > 1:
@@ -108,7 +108,7 @@ def _caption(comparisons: list[Comparison], columns: list[Column], bold: bool) -
 
 
 def _choice_tables(comparison: Comparison) -> list[Table]:
-    """What `select` tried, if anything."""
+    """The table of the points that `select` tried, in a list that is empty if nothing was tuned."""
     choices = [variant.choice for variant in comparison.finished if variant.choice]
     if not choices:
         return []
@@ -142,7 +142,7 @@ def _class_table(comparison: Comparison) -> Table:
 
 
 def _recalls(variant: Variant) -> Iterator[tuple[float, str, float, float]]:
-    """For each class, the change from its best recall to its final one, its name, and those two."""
+    """Yields each class's change in recall, its name, its best recall and its final recall, as means over seeds."""
     recalls = defaultdict(list)
     for run in variant.runs.values():
         for each in run.get("per_class", []):

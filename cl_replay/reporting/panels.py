@@ -1,4 +1,4 @@
-"""What each plot of a report shows, as numbers. `plots` draws them, and the same go into a CSV file."""
+"""The numbers behind each plot of a report. `plots` draws them, and also writes them as CSV."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from cl_replay.results.metric_table import NEXT, Metric
 
 Points = list[tuple[int, Any]]
 Series = dict[Any, Estimate]
-"""An estimate at each x. The x of a level, which holds everywhere, is None."""
+"""Maps each x to an estimate. The x None stands for a horizontal line."""
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Panel:
     x_label: str
     y: Quantity
     series: dict[str, Series]
-    """By name. A variant with nothing to show has an empty one, so that it has the same colour in all plots."""
+    """The series by name. A variant with no data has an empty one, so that it keeps its colour in every plot."""
     kind: Literal["lines", "differences", "setting"] = "lines"
     condition: str = ""
 
@@ -105,7 +105,7 @@ def _curves(comparison: Comparison, points: Callable[[Results], Points]) -> dict
 
 
 def _against_cost(comparison: Comparison, cost: Quantity) -> Panel:
-    """It is empty unless the cost varies."""
+    """Plots each variant's score against a cost. The panel is empty if all variants cost the same."""
     score, series = axis_of(comparison.metrics[0]), {}
     for variant in comparison.finished:
         x = cost.unit * variant.estimates[cost.key].mean

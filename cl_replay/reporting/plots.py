@@ -36,7 +36,7 @@ MARKERS, DASHES = "os^DvPX<>*h", ("-", "--", "-.", ":")
 
 @rc_context(STYLE)
 def as_pdf(panels: list[Panel], width: float) -> bytes:
-    """A page for each panel."""
+    """Returns a PDF with one panel on each page. `width` is in inches."""
     with PdfPages(out := io.BytesIO(), metadata={"CreationDate": None}) as pdf:
         for panel in panels:
             pdf.savefig(_draw(panel, width))

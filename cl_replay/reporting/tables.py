@@ -1,4 +1,4 @@
-"""A report as text. Whatever users named stays plain text in every format."""
+"""Writes a report's tables as text, Markdown, LaTeX or CSV. Names from users are escaped in every format."""
 
 import csv
 import io
@@ -51,12 +51,14 @@ PDFLATEX_CHARACTERS = re.compile(
 def render(
     table: Table, form: str, text: Callable[[str], str], bold: str, figure: Callable[[str], str] = str
 ) -> str:
-    """A table in one of tabulate's formats.
+    """Writes a table as text.
 
     Args:
-        text: Escapes what users named.
-        bold: The template of a best cell.
-        figure: Writes one of our own figures.
+        table: The table to write.
+        form: The name of one of tabulate's formats.
+        text: A function that escapes names from users.
+        bold: The format string for a cell that holds the best mean.
+        figure: A function that formats a cell of numbers.
     """
 
     def marked(cell: str) -> str:
@@ -104,7 +106,7 @@ def as_csv(report: Report) -> str:
 
 
 def spreadsheet(rows: list[list[Any]]) -> str:
-    """CSV in which NaN is an empty cell, and no text is a formula."""
+    """Writes rows as CSV. NaN becomes an empty cell, and text that looks like a formula is escaped."""
 
     def cell(value: Any) -> Any:
         if isinstance(value, str):
@@ -146,7 +148,7 @@ def _latex_table(table: Table) -> str:
 
 
 def _latex_figure(cell: str) -> str:
-    """Signs look right only in math mode."""
+    """Puts numbers in math mode, where minus and plus-minus signs are typeset properly."""
     return "${}$".format(cell.replace("±", r"\pm").replace(" [", r"\ [")) if "." in cell else _latex(cell)
 
 

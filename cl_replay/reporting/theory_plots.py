@@ -22,7 +22,7 @@ RESERVOIR = TaskBalanced(24), Problem()
 
 
 def describe_setting(buffer: Buffer, problem: Problem, axis: str | None = None) -> str:
-    """All of a setting but what a plot varies along its `axis`."""
+    """Describes the problem and the buffer for a title, leaving out the quantity on the plot's `axis`."""
     values: Row = {name: getattr(problem, name) for name in ("tasks", "dim", "samples", "noise")}
     values["memory"] = f"{type(buffer).__name__}({', '.join(map(str, buffer.arguments().values()))})"
     truths = problem.truths

@@ -1,4 +1,4 @@
-"""Logging a run to Weights & Biases. Nothing that goes wrong there may cost the run."""
+"""Logs a run to Weights & Biases. No failure of W&B may stop the training."""
 
 import json
 import re
@@ -28,26 +28,27 @@ FINISH_SECONDS = 120
 TEARDOWN_SECONDS = 10
 ARTIFACT_FILES = ("results.json", "config.yaml", "last.ckpt")
 LOGS = "wandb/*run-2*"
-"""In the run's folder."""
+"""Matches W&B's log folders, within the run's folder."""
 LABEL_LETTERS = {"job_type": 64, "group": 128}
-"""The most that W&B's server takes."""
+"""The longest labels that W&B's server accepts."""
 
 
 @dataclass(eq=False)
 class WandbLog(Logger, Checkpoint):
-    """A trainer takes it as a logger, and as a callback after `folder`.
+    """Sends a run's config, metrics and results to W&B.
 
-    It is a `Checkpoint` only because Lightning calls those last, when the run's folder is open.
+    Give it to the trainer both as a logger and as a callback, after `folder`. It derives from `Checkpoint` only
+    because Lightning calls those callbacks last, when the run's folder is open.
     """
 
     folder: RunFolder
     config: dict[str, Any]
     options: dict[str, Any]
-    """For `wandb.init`."""
+    """Arguments for `wandb.init`."""
     artifact: bool = False
     run: Any = None
     is_logging: bool = False
-    """From the start of a fit until its end, or until W&B's first error."""
+    """True from the start of a fit until its end, or until W&B's first error."""
 
     name = "wandb"
     version = ""
@@ -77,7 +78,7 @@ class WandbLog(Logger, Checkpoint):
 
     def _start(self, module: Any) -> None:
         self.run = self._connect()
-        # Our own axes, because W&B's step starts again when an offline run resumes.
+        # We define our own axes, because W&B's step restarts from 0 when an offline run resumes.
         axes = {
             STEP: ["train/*", "anytime/*", f"{module.evaluated_split}/*"],
             "task": [*module.metrics(), *(f"{name}/*" for name in (module.measure, *module.readout_names[1:]))],
@@ -86,7 +87,7 @@ class WandbLog(Logger, Checkpoint):
             self.run.define_metric(axis)
             for name in names:
                 self.run.define_metric(name, step_metric=axis)
-        # After a kill these may never have been sent, and a fork has not sent them at all.
+        # Send the finished tasks' metrics again. A killed run may have lost them, and a fork never sent them.
         for task in range(len(module.history.matrix)):
             self.log_metrics(module.run_metrics.after_task(task))
 
@@ -151,7 +152,10 @@ class WandbLog(Logger, Checkpoint):
         return wandb.init(**options, mode="offline")
 
     def _identity(self) -> dict[str, Any]:
-        """The W&B run's id and place, stored at a folder's first start, so that any resume finds the same run."""
+        """Returns the W&B run's id, entity, project and name.
+
+        They are stored in the run's folder when it first starts, so that a resume continues the same W&B run.
+        """
         import wandb
 
         environment = wandb.setup().settings
@@ -194,7 +198,7 @@ def has_login() -> bool:
 
 
 def _end_service() -> None:
-    """Just after a timeout, W&B's service can miss the order to end, and `teardown` would wait for ever."""
+    """Stops W&B's background process, and kills it if needed. Just after a timeout, `teardown` can hang."""
     import wandb
 
     timer = threading.Timer(TEARDOWN_SECONDS, _kill_service)

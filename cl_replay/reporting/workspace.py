@@ -23,7 +23,7 @@ def build_workspace(
     logged: Sequence[str] = (),
     measure: str = "accuracy",
 ) -> Any:
-    """Takes the flags of `cl-replay workspace`. The `readouts` share the panels of the runs' first readout."""
+    """Builds the W&B view, without saving it. The arguments are the flags of `cl-replay workspace`."""
     try:
         import wandb_workspaces.reports.v2 as panels
         import wandb_workspaces.workspaces as workspaces
@@ -49,7 +49,7 @@ def build_workspace(
 
     if measure == "accuracy":
         measure = "error" if linear else measure
-        # A class's name begins with a capital. Which way a metric runs does not show in a panel.
+        # A capital letter marks a torchmetrics class. Whether higher is better does not matter to a panel.
         asked = {name: True for name in metrics if name in NAMED_METRICS or name[:1].isupper()}
         known = [metric for metric in stored_metrics(measure, scenario, anytime, asked) if metric != NEXT]
     else:

@@ -1,4 +1,4 @@
-"""Digests of what settings name but do not spell out: users' code, the values in objects, and files."""
+"""Digests of the things that settings refer to: users' code, the values inside objects, and files."""
 
 import dataclasses
 import inspect
@@ -20,12 +20,12 @@ WEIGHTS = (".weights", "backbone.name")  # These may name a folder, or a file wi
 CODE, FILES = "source-", "files-"
 """These begin the digest of an object with its code, and that of a folder or a file with no suffix."""
 UNKNOWN = "unknown"
-"""In place of the digest of something that cannot be compared, such as a lambda or a class from a notebook."""
+"""Stands for the digest of something that cannot be compared, such as a lambda or a class from a notebook."""
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, PurePath)
 
 
 def content_of(value: Any, field: str) -> dict[str, str]:
-    """A digest for each setting below `field` that needs one, by its dotted name."""
+    """Returns a digest for each setting in `value` that needs one, by its dotted name below `field`."""
     return {name: _file_digest(x) if isinstance(x, Path) else digest(x) for name, x in _named(value, field)}
 
 
@@ -35,19 +35,19 @@ def files_of(value: Any, field: str) -> set[Path]:
 
 
 def values_of(value: Any) -> list[str]:
-    """What an object holds, without its code."""
+    """Returns the values that an object holds, as text. Its code is not included."""
     return _Parts(value).values
 
 
 def digest(value: Any) -> str:
-    """Of what an object holds, and of the files that define it."""
+    """Returns a digest of the values that an object holds, and of the source files that define it."""
     parts = _Parts(value)
     code = sorted(map(source_text, parts.files)), sorted(map(_package_digest, parts.packages))
     return CODE + checksum([parts.values, *code])[:10] if parts.is_known else UNKNOWN
 
 
 def _named(value: Any, field: str) -> Iterator[tuple[str, Any]]:
-    """The settings that need a digest: each one's dotted name, and its object or its path."""
+    """Yields the dotted name of each setting that needs a digest, with its object or its path."""
     match value:
         case type():
             if _is_outside(value):

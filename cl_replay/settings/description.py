@@ -22,11 +22,11 @@ T = TypeVar("T")
 
 
 class Configurable:
-    """Remembers its constructor's arguments, which are the settings that a run records."""
+    """A base class that remembers its constructor's arguments, so that a run can record them as its settings."""
 
     _given: tuple[tuple[Any, ...], dict[str, Any]]
     _built: Mapping[str, Any] = {}
-    """The attributes that are named after arguments, as the constructor left them. One that it lacks is None."""
+    """The value that each argument's attribute had when the constructor returned, or None if it had none."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -44,7 +44,11 @@ class Configurable:
         super().__init__()
 
     def arguments(self) -> dict[str, Any]:
-        """Refuses an argument that was assigned later, since the constructor has neither checked nor used it."""
+        """Returns the constructor's arguments by name, including the defaults.
+
+        It raises an error if one was reassigned later, since the constructor has neither checked nor used the new
+        value.
+        """
         for name, built in self._built.items():
             now = vars(self).get(name)
             require(
@@ -76,7 +80,7 @@ def _remembering(constructor: Callable[..., None]) -> Callable[..., None]:
 
 
 def describe(value: Any) -> Any:
-    """`value` in strings, numbers, lists and dicts. Other objects are reduced to their class's name."""
+    """Converts `value` to strings, numbers, lists and dicts. An unknown object is reduced to its class's name."""
     match value:
         case Configurable():
             return _with_class(value, value.arguments())
@@ -104,7 +108,7 @@ def _with_class(value: Any, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _describe_module(module: Any) -> dict[str, str]:
-    """Enough to tell two networks or losses of one class apart."""
+    """Describes a module by its class and a checksum of its layers, which tells two of one class apart."""
     plain = {
         k: v
         for k, v in vars(module).items()
@@ -140,12 +144,12 @@ def rebuild(described: Any, field: str) -> Any:
 
 
 def from_settings(kind: type[T], settings: Mapping[str, Any]) -> T:
-    """A dataclass of those of the settings that it has fields for."""
+    """Builds the dataclass `kind` from the settings that match its fields, and ignores the others."""
     return kind(**{name: settings[name] for name in inspect.signature(kind).parameters if name in settings})
 
 
 def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any]]:
-    """Where two descriptions differ, by the dotted names of their flags."""
+    """Returns the old and the new value of each setting that differs between two descriptions, by dotted name."""
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return {} if old == new else {field: (old, new)}
     paths = old.get("class_path"), new.get("class_path")
@@ -161,7 +165,10 @@ def differences(old: Any, new: Any, field: str = "") -> dict[str, tuple[Any, Any
 
 
 def distinct_names(objects: Sequence[Configurable]) -> list[str]:
-    """The names of their classes. Those of one class get the arguments in which they differ, or else a number."""
+    """Names each object after its class.
+
+    Objects of the same class also get the arguments in which they differ, or a number if there are none.
+    """
     described = [(type(each).__name__, describe(each.arguments())) for each in objects]
     names, counts = [], Counter[str]()
     for name, arguments in described:
@@ -177,6 +184,7 @@ def distinct_names(objects: Sequence[Configurable]) -> list[str]:
 
 
 def import_object(field: str, path: str) -> Any:
+    """Imports the object at a dotted path. `field` is the setting to name in an error."""
     try:
         found = pkgutil.resolve_name(path)
         if inspect.ismodule(found) and "." in path:
@@ -194,6 +202,6 @@ def _is_metric_class(value: Any) -> bool:
 def _path(named: Any) -> str:
     module = named.__module__
     if module.startswith("cl_replay.replay."):
-        # By its choice, such as `cl_replay.replay.buffers`, so that a stored name survives a move between files.
+        # Name the subpackage, such as `cl_replay.replay.buffers`, so that the class can move between its files.
         module = ".".join(module.split(".")[:3])
     return f"{module}.{named.__qualname__}"

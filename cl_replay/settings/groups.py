@@ -4,7 +4,7 @@ FORKS_MAY_CHANGE = (
     *("model.replay", "model.learning", "model.review", "model.reestimate_batch_norm"),
     *("model.readout.class_weight", "model.readout.strength"),
 )
-"""A fork or an extension may change these, and all that lies below them."""
+"""A fork or an extension may change these settings, and any that are nested in them."""
 NEEDED_TO_PREDICT = ("data", "model.backbone", "model.head", "model.update", "model.model")
 """`test`, `predict` and `export` need the checkpoint's values of these."""
 INHERITED_DATA = (
@@ -19,6 +19,6 @@ DECISIVE_FLAGS = (
     *RECORDED_FLAGS,
     *("callbacks", "plugins", "devices", "num_nodes", "sync_batchnorm", "deterministic", "benchmark"),
 )
-"""The trainer's flags that make a sweep's run another run."""
+"""A change to one of these trainer flags makes a sweep train a new run."""
 UNSAVED = ("ckpt_path", "run_dir", "extend", "accept_changed_code", "config")
 """These say which run to carry on, so a saved config leaves them out."""

@@ -1,4 +1,4 @@
-"""The source files that users' code may run, found without running any."""
+"""Finds the source files that a user's code imports, without running any of them."""
 
 import ast
 import posixpath
@@ -14,7 +14,7 @@ LIBRARIES = {
     *("cl_replay", "torch", "torchvision", "torchmetrics", "lightning", "avalanche", "numpy", "scipy", "sklearn"),
     *sys.stdlib_module_names,
 }
-"""Packages that are known by name alone, so that an upgrade does not make every finished run a new one."""
+"""The packages whose version and code are ignored, so that upgrading one does not invalidate finished runs."""
 
 
 def with_imports(files: set[Path]) -> set[Path]:

@@ -15,7 +15,7 @@ from cl_replay.errors import UsageError, require
 
 F = TypeVar("F", bound=Callable[..., Any])
 UNCHECKED = "unchecked"
-"""Marks an `Annotated` type that is for the command line alone."""
+"""Marks an `Annotated` type that only the command line uses, and that `checked` skips."""
 _types, _annotations = cache(get_type_hints), cache(partial(get_type_hints, include_extras=True))
 
 
@@ -44,6 +44,7 @@ Positive = Annotated[float, Range(above=0)]
 
 
 def checked(function: F) -> F:
+    """Decorates a function so that each call checks its arguments against their annotations."""
     signature = inspect.signature(function)
 
     @wraps(function)
@@ -53,7 +54,7 @@ def checked(function: F) -> F:
             if name in given and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
                 check_argument(function, name, given[name])
             elif hasattr(parameter.default, "arguments"):
-                # A change to the default strategy, buffer or part would reach every later run.
+                # Copy a default strategy, buffer or part, so that changing it cannot affect later runs.
                 kwargs.setdefault(name, copy.deepcopy(parameter.default))
         return function(*args, **kwargs)
 
@@ -61,7 +62,10 @@ def checked(function: F) -> F:
 
 
 def check_argument(owner: Any, name: str, value: Any) -> None:
-    """`owner` is a function or a dataclass. A tuple or an array may stand for a list, and a path for text."""
+    """Checks a value against the annotation of `name` in `owner`, which is a function or a dataclass.
+
+    A tuple or an array is accepted for a list, and a path for a string.
+    """
     kind, annotation = _types(owner).get(name, Any), _annotations(owner).get(name)
     if UNCHECKED in str(annotation):
         return
@@ -81,7 +85,7 @@ def _forms(value: Any) -> Iterator[Any]:
 
 
 def _fits(value: Any, annotation: Any) -> bool:
-    # Here, so that importing a strategy needs PyTorch alone.
+    # This is imported late, so that importing a strategy needs only PyTorch.
     from typeguard import CollectionCheckStrategy, TypeCheckError, check_type
 
     with suppress(TypeCheckError):
@@ -91,7 +95,10 @@ def _fits(value: Any, annotation: Any) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """As a YAML file would give it. JSON has turned a stored setting's whole-number keys into text."""
+    """Converts a value to the types that a YAML file would give.
+
+    Keys that JSON has made text become numbers again.
+    """
     match value:
         case Mapping():
             return {int(key) if str(key).isdecimal() else key: _plain(item) for key, item in value.items()}

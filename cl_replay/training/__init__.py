@@ -1,4 +1,4 @@
-"""Lightning modules that carry plans out, and the callbacks around them."""
+"""The Lightning modules that train on a stream of tasks, and the callbacks that save and show their progress."""
 
 from cl_replay.extension.stream import ExtendedStream
 from cl_replay.training.callbacks.progress import StreamProgress

@@ -1,4 +1,4 @@
-"""The continual module for classification."""
+"""The Lightning module that trains a classifier on a stream of tasks."""
 
 import copy
 import math
@@ -66,29 +66,56 @@ NO_GRADIENT = "a frozen backbone has no gradient: set model.replay.similarity to
 
 
 class Classifier(ContinualModule):
-    """A backbone with heads, trained on a `TaskStream`.
+    """Trains a classifier on the tasks of a `TaskStream`, one after another, with replay.
+
+    The network is a backbone with an output layer, which is sized to fit the stream. A single call of `Trainer.fit`
+    trains on the whole stream. Before each task, the strategy makes a plan of one or more stages, and each stage is
+    trained with a new optimizer.
 
     Args:
-        replay: Which tasks are trained together, and in what order.
-        buffer: What is kept of old tasks.
-        backbone: ResNet18, ResNet7, ResNet32, MLP, Pretrained, TextEncoder, Imported, or a module giving features.
-        objective: The loss, or a list whose losses add up.
-        learning: The recipe for stages that learn the new task.
-        review: The recipe for reviews of the memory.
-        freeze_backbone: Train the heads alone, with the backbone in evaluation mode.
-        reestimate_batch_norm: By default, BatchNorm's statistics are estimated again after a stage that was too
-            short for them to settle. True estimates them from the memory after each task, and false never does.
-        evaluate: When to measure accuracy: after each task, each stage or each epoch, at the end, or never.
-        seed: For weights, shuffles and the buffer. By default the run's seed.
-        update: What happens to the gradient or the weights in each step, or a list that applies in order.
-        readout: How features become a prediction, or a list to measure side by side. The first is the run's own.
-        retrieval: Which kept samples join each step. With an online buffer, by default a uniform draw of a batch.
-        outputs: With a shared head, train and choose among the classes `seen` so far, or `all` from the start.
-        init: How linear and convolutional layers start, with zero biases. By default as their constructors choose.
-        evaluate_every: Measure accuracy inside tasks too, after every so many optimizer steps.
-        head: The output layer: Linear or Cosine.
-        first_task: The recipe for learning task 0, in place of `learning`, of which it takes no setting.
-        metrics: Further ones to measure: top5, macro_f1, balanced_accuracy, auroc, or torchmetrics classes.
+        replay: The strategy, which decides which tasks are trained together and in what order.
+        buffer: Decides which samples of old tasks are kept for replay.
+        backbone: The network that turns samples into features: ResNet18, ResNet7, ResNet32, MLP, Pretrained,
+            TextEncoder, Imported, or your own `nn.Module`. A module is copied, so yours stays untrained.
+        objective: The loss, or a list of losses that are added up.
+        learning: The recipe (epochs, batch size, optimizer and schedule) for stages that learn the new task.
+        review: The recipe for reviews, which are stages that train only on the buffer.
+        freeze_backbone: Train only the output layer, and keep the backbone in evaluation mode.
+        reestimate_batch_norm: When to recompute BatchNorm's running statistics. By default, they are recomputed
+            after any stage that was too short for them to settle. True recomputes them from the buffer after each
+            task, and false never does.
+        evaluate: When to measure accuracy: after each `task`, `stage` or `epoch`, only at the `end`, or `never`.
+        seed: The seed for the initial weights, the shuffling and the buffer. By default it is the seed that was
+            last given to `seed_everything`.
+        update: Changes the gradient or the weights in each step, as AGEM and WeightAverage do. The updates in a
+            list are applied in order.
+        readout: How features become a prediction. If you give a list, all are measured, and the first gives the
+            run's main results.
+        retrieval: Chooses the buffered samples that join each step. With an online buffer, the default draws one
+            batch uniformly at random.
+        outputs: Which classes compete when all tasks share one head: those `seen` so far, or `all` from the start.
+        init: How to initialise linear and convolutional layers, whose biases are then 0. By default each layer
+            keeps its own initialisation.
+        evaluate_every: Also measure accuracy inside tasks, each time that this many optimizer steps have passed.
+        head: The type of the output layer: Linear or Cosine.
+        first_task: A separate recipe for learning task 0. It inherits no settings from `learning`.
+        metrics: A list of further metrics to measure: top5, macro_f1, balanced_accuracy, auroc, or torchmetrics
+            classes.
+
+    Example:
+        ```python
+        from lightning import Trainer
+
+        from cl_replay import Concurrent
+        from cl_replay.data import TaskStream
+        from cl_replay.models import MLP
+        from cl_replay.replay import Recipe
+        from cl_replay.training import Classifier
+
+        model = Classifier(Concurrent(), backbone=MLP(), learning=Recipe(epochs=2), seed=0)
+        Trainer(max_epochs=-1, devices=1).fit(model, datamodule=TaskStream("digits"))
+        print(model.metrics()["acc"])
+        ```
     """
 
     stream_class = TaskStream
@@ -127,7 +154,7 @@ class Classifier(ContinualModule):
         if first_task:
             recipes["first_task"] = first_task
         super().__init__(replay, buffer, recipes, evaluate, seed)
-        vars(self)["backbone"] = backbone  # Not by assignment, or a module would count among the weights twice.
+        vars(self)["backbone"] = backbone  # An assignment would register a module's weights a second time.
         self.objective, self.update, self.readout, self.retrieval = objective, update, readout, retrieval
         self.head, self.outputs, self.init, self.first_task = head, outputs, init, first_task
         self.freeze_backbone, self.reestimate_batch_norm = freeze_backbone, reestimate_batch_norm
@@ -152,6 +179,7 @@ class Classifier(ContinualModule):
         self._check_settings()
 
     def objectives(self) -> list[Objective]:
+        """The objectives whose losses are added up in each step."""
         return list(always_iterable(self.objective))
 
     def _check_settings(self) -> None:
@@ -179,9 +207,14 @@ class Classifier(ContinualModule):
             )
 
     def forward(self, x: Tensor, task: int = 0, readout: str | None = None) -> Tensor:
-        """Scores for raw samples: of `task`'s classes, or with a shared head of all classes so far.
+        """Returns a score for each class.
 
-        They are by the named readout, or else the first. Those of the head are its logits.
+        With the default readout, the scores are the logits.
+
+        Args:
+            x: A batch of raw samples, with their channels first. The model standardises them itself.
+            task: The task whose classes to score. If all tasks share one head, all classes so far are scored.
+            readout: The name of the readout to use. By default it is the first.
         """
         readout = readout or self.readout_names[0]
         require_tasks("task", [task], len(self.layout.outputs))
@@ -199,14 +232,14 @@ class Classifier(ContinualModule):
         steps, flops = self.steps, self.flops
         kind = batch.x.shape, steps.memory.draw_sizes(), self.takes_step(batch_idx)
         flops.steps[kind] += 1
-        # Each epoch's second step is counted again, which shows a cost that depends on the data.
+        # Each epoch's second step is always counted, to detect a cost that depends on the data.
         if batch_idx == 1 or kind not in flops.costs:
             self._after_step.enter_context(flops.measuring_step(kind))
         for step in steps.of_part.values():
             step.batch, step.lr = batch, self.stage_optimizer.lr
         if batch.columns:
             steps.lent.watch(batch)
-        # Not in `training_step`, which LBFGS runs several times, and which has Lightning's mixed precision.
+        # Retrieval is not done in `training_step`, which runs in mixed precision, and several times under LBFGS.
         if steps.retrieval:
             steps.replayed = steps.retrieve()
 
@@ -224,7 +257,7 @@ class Classifier(ContinualModule):
         return loss
 
     def _loss(self, batch: Batch, forward: Callable[[Batch], Outputs]) -> tuple[Tensor, Outputs]:
-        """The parts change the batch, the network answers, and the objectives' losses add up."""
+        """Lets the parts change the batch, runs the network on it, and adds up the objectives' losses."""
         steps, losses = self.steps.of_part, []
         for key, part in self.method.batch_changers.items():
             batch = completed(part.change_batch(batch, steps[key]), type(part).__name__)
@@ -274,6 +307,7 @@ class Classifier(ContinualModule):
 
     @property
     def samples(self) -> SampleStore:
+        """The training samples that the current task may use."""
         size = self.learning.batch_size
         return SampleStore(self.stream, self.learner, self.method, self.cursor.task, self.device, size)
 
@@ -290,7 +324,7 @@ class Classifier(ContinualModule):
         backbone = [parameter for parameter in self.network.backbone.parameters() if parameter.requires_grad]
         heads = [*self.network.heads.parameters(), *self.network.parts.parameters()]
         is_split = heads and (backbone or self.cursor.task)  # A part may freeze the backbone later.
-        require(is_split, "backbone_lr needs our heads on a backbone that is trained: unset it")
+        require(is_split, "backbone_lr needs a trainable backbone with a separate head: unset it")
         return [{"params": heads}, {"params": backbone, "lr": recipe.backbone_lr}]
 
     def may_fuse(self) -> bool:
@@ -346,6 +380,7 @@ class Classifier(ContinualModule):
             self._settle_batch_norm()
 
     def _settle_batch_norm(self) -> None:
+        """Recomputes BatchNorm's statistics if the stage has had too few steps for them to follow the weights."""
         self._set_modes()
         if self.reestimate_batch_norm is None and batch_norm.updating_layers(self.network):
             steps = self.cursor.epoch * len(self.epoch_batches())
@@ -365,6 +400,7 @@ class Classifier(ContinualModule):
         return probe
 
     def network_probe(self) -> Probe:
+        """The object through which similarity measures and buffers read features, losses and gradients."""
         return ClassifierProbe(self.samples)
 
     def on_task_start(self) -> None:
@@ -380,7 +416,7 @@ class Classifier(ContinualModule):
         self.method.fitted = {}
         with self.flops.counting():
             if self.reestimate_batch_norm and not self.plan.memory_stages:
-                # The weights are final, and the records are of those.
+                # No stage follows, so `on_store` should see the network with its final statistics.
                 batch_norm.reestimate_from_memory(self.samples, self.seed)
             self.views.on_store()
 
@@ -393,7 +429,7 @@ class Classifier(ContinualModule):
         processes.broadcast(self.trainer.strategy, [*self.parameters(), *self.buffers(), *method.states_of_steps()])
         self.history.state_bytes = max(self.history.state_bytes, method.state_bytes())
         method.end_task()
-        # The check computes one sample's features, so this counts the task's, wherever they came from.
+        # The check computes one sample's features. Their cost is counted for every sample, even if it was cached.
         with self.flops.counting(times=self.stream.sizes[self.cursor.task]):
             features.check_features(self.stream, self.network)
         if self.plan.trains:
@@ -409,13 +445,13 @@ class Classifier(ContinualModule):
 
     @property
     def _tasks_to_measure(self) -> int:
-        """In the domain scenario the next task counts too, for forward transfer."""
+        """The tasks so far, and in the domain scenario also the next one, which forward transfer needs."""
         looks_ahead = self.scenario == "domain" and self.is_fitting and not self._mid_epoch
         return min(len(self.stream.sizes), self.tasks_learned + looks_ahead)
 
     @property
     def _can_fit_readout(self) -> bool:
-        """Whether the first readout has anything to be fitted to, if it needs that."""
+        """Whether the first readout can be used now. One that must be fitted needs some samples first."""
         has_samples = self.learner.plans and (self.memory.slots is None or len(self.memory.slots))
         return bool(has_samples) or not defines(self.method.readouts[self.readout_names[0]], "fit")
 
@@ -462,7 +498,11 @@ class Classifier(ContinualModule):
         }
 
     def _measure_ahead(self) -> None:
-        """As a task arrives: the untrained network on all tasks for FWT, or a trained one on this task."""
+        """Measures the network before it trains on the task that is arriving.
+
+        Before the first task, this measures the untrained network on all tasks, for FWT. Before a later task, it
+        measures the accuracy on that task, for `acc_next`.
+        """
         task, history = self.cursor.task, self.history
         if self.evaluate == "never":
             return
@@ -475,7 +515,7 @@ class Classifier(ContinualModule):
             history.next_accuracies = History.padded(history.next_accuracies, task) + History.padded([accuracy], 1)
 
     def _accuracies(self, tests: dict[int, Samples]) -> list[float]:
-        """Outside Lightning's loop, so that no callback takes these for a task's scores."""
+        """Measures outside Lightning's validation loop, so that no callback mistakes the values for results."""
         evaluation = Evaluation(self.method, tests, self.readout_names[:1])
         with evaluating(self.network), seeded(self.seed, "evaluation", self.cursor.task):
             for batch in self._evaluation_batches(tests):
@@ -496,12 +536,17 @@ class Classifier(ContinualModule):
 
     def on_test_start(self) -> None:
         super().on_test_start()
-        self.network.reveal(self.cursor.task - 1)  # Not the classes of an unfinished task.
+        self.network.reveal(self.cursor.task - 1)  # This hides the classes of an unfinished task.
 
     on_predict_start = on_test_start
 
     def predict_step(self, batch: Any) -> Tensor:
-        """The scores for a batch of samples. With a head for each task, a batch is `(x, ..., task)`."""
+        """Returns the scores for a batch of raw samples.
+
+        Args:
+            batch: A tensor of samples, or a tuple that begins with one. If the model has a head for each task, the
+                tuple must end with the task's number.
+        """
         x, task = (batch, None) if isinstance(batch, Tensor) else (batch[0], batch[-1])
         require(
             self.network.shared_head or isinstance(task, int),
@@ -544,15 +589,16 @@ class Classifier(ContinualModule):
             lightning_internals.allow_unused_parameters(self.trainer)
 
     def adapt_stream(self, stream: TaskStream) -> TaskStream:
+        """Returns the stream to train on. A subclass may return a changed copy."""
         return stream
 
     def _build(self, layout: Layout, saved: RunState | None = None) -> None:
-        """`saved` is the run whose weights are about to be loaded."""
+        """Builds the network, unless a suitable one exists. `saved` is the run whose weights will be loaded."""
         # `setup` builds before Lightning shows the checkpoint, whose backbone may have been built in another way.
         if hasattr(self, "network") and (not saved or self._can_become(saved)):
             require(
                 saved or (layout.outputs, layout.classes) == (self.layout.outputs, self.layout.classes),
-                "this model's outputs stand for other tasks or classes than this stream's: give it its own stream",
+                "this model was built for other tasks or classes than this stream has: use its own stream",
             )
             return
         self.layout, self.scenario = layout, layout.scenario
@@ -565,16 +611,22 @@ class Classifier(ContinualModule):
             require(network.shared_head, "model.outputs is for a shared head: set data.scenario to class")
             network.opens_all = True
         self.method.build(network, layout.scenario, self.seed)
-        for metric in self.further_metrics:  # So that one which cannot work fails before training.
+        for metric in self.further_metrics:  # A metric that cannot work should fail before training.
             metric.of(torch.eye(2, network.num_outputs).double().softmax(1), torch.arange(2))
         if hasattr(self, "settings") and self.settings["trainer"]["precision"] == "64-true":
             self.double()  # Lightning does so only after a checkpoint has been rounded to float32.
 
     def _can_become(self, saved: RunState) -> bool:
-        """Whether the present network is that of the checkpoint, or an earlier form of it."""
+        """Whether the current network is the checkpoint's, or can grow into it."""
         return saved.network["blueprint"] == self.network.blueprint and self.method.expanded <= saved.cursor.task
 
     def build_network(self, layout: Layout, saved: RunState | None) -> Network:
+        """Builds the backbone and the output layer.
+
+        Args:
+            layout: Describes the stream's samples, tasks and classes.
+            saved: The run whose weights are about to be loaded, if there is one.
+        """
         given, arguments = self.backbone, layout.network_arguments()
         require(layout.is_text or not isinstance(given, TextEncoder), "TextEncoder needs texts: set data.text")
         if isinstance(given, nn.Module):
@@ -591,7 +643,7 @@ class Classifier(ContinualModule):
         return network
 
     def _extend(self, parent: RunState) -> None:
-        """Forks from the run that the stream extends, and lets each owner grow to the new tasks and outputs."""
+        """Loads the finished run that the stream extends, and grows its state to the new tasks and outputs."""
         parent = replace(copy.deepcopy(parent), layout=self.layout, fingerprint=None, is_fork_point=True)
         parent.settings["data"] = self.settings["data"]
         require(
@@ -601,8 +653,8 @@ class Classifier(ContinualModule):
         has_sums = any(isinstance(each, FromSums) for each in self.method.readouts.values())
         require(
             not has_sums or parent.weights["network.heads.weight"].shape[1] == self.network.num_features,
-            "the table has new inputs, and this backbone passes them on as features, "
-            "of which the readout has kept no sums: start a new run, with a hidden layer",
+            "the table has new inputs, which this backbone passes on as new features, but the readout has sums "
+            "only for the old features: start a new run, with a hidden layer",
         )
         self.go_on_from(parent)
         comparison.check_fork(parent, self.learner)
@@ -629,7 +681,7 @@ class Classifier(ContinualModule):
             self.flops.try_on(self.network)
         # DDP does not average the gradient of a parameter that a part adds or unfreezes later.
         self._known_to_ddp = set(self.trained_parameters())
-        # Another class of network may not put its heads on its features.
+        # Features are computed in advance only for our own `Network`, whose heads are known to read them.
         if (
             self.freeze_backbone
             and not (self.finished or self.stream.store.augment)
@@ -637,11 +689,11 @@ class Classifier(ContinualModule):
             and type(self.network) is Network
         ):
             code = [x for name, x in self.content.items() if name == "model" or name.startswith("model.backbone")]
-            # Only a pretrained backbone's weights come again, so only its features are cached.
+            # Only a pretrained backbone has the same weights in other runs, so only its features are cached.
             identity = [describe(self.backbone), code] if self._is_pretrained else None
             self._after_fit.callback(setattr, self, "stream", self.stream)  # The features are for this fit alone.
             self.stream = features.with_features(self.stream, self.network, identity, self.trainer)
-        if self.cursor.task < len(self.learner.plans):  # The run goes on inside a task.
+        if self.cursor.task < len(self.learner.plans):  # The run is resuming in the middle of a task.
             self.network.reveal(self.cursor.task)
             self.method.make_teacher(self.learner.learned_tasks(self.cursor.task))
 
@@ -656,7 +708,7 @@ class Classifier(ContinualModule):
         notes = super().notes() + self.method.notes()
         normalizes_itself = getattr(self.backbone, "normalizes_itself", False)
         if self._is_pretrained and not (self.layout.is_text or normalizes_itself):
-            notes.append("Imported weights get samples at our size and scale. Pretrained gives a network its own.")
+            notes.append("Imported weights get this run's image size and scaling. Pretrained uses their own.")
         if normalizes_itself and self.stream.scaling not in (Standardization(), Standardization("none")):
             notes.append("data.standardize, mean and std have no effect: this backbone normalises its own input.")
         if missed := self.history.never_predicted:

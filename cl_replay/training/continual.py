@@ -1,4 +1,4 @@
-"""A whole stream of tasks as one `Trainer.fit`: what the classifier and the regressor share."""
+"""The base class of `Classifier` and `Regressor`, which trains a whole stream of tasks in one `Trainer.fit`."""
 
 import math
 from abc import ABC, abstractmethod
@@ -46,7 +46,15 @@ Evaluate = Literal["task", "stage", "epoch", "end", "never"]
 class ContinualModule(Configurable, LightningModule, ABC):
     """Trains on each task in turn, and remembers its position so that a run can resume.
 
-    Lightning sees one long sequence of epochs. `_train_stream` says what happens between them.
+    Lightning sees one long sequence of epochs, and `_train_stream` says what happens between them. The position is
+    kept in `cursor`, and the results so far are kept in `history`.
+
+    Args:
+        replay: The strategy, which plans the stages of each task.
+        buffer: Decides which samples of old tasks are kept.
+        recipes: The training settings for `learning` and `review` stages, and optionally for the `first_task`.
+        evaluate: When to evaluate.
+        seed: The seed of all random draws, or None for the one that was last given to `seed_everything`.
     """
 
     stream_class: ClassVar[type[Stream]]
@@ -58,10 +66,10 @@ class ContinualModule(Configurable, LightningModule, ABC):
     asked_metrics: Mapping[str, bool] = {}
     """For each name in `model.metrics`, whether higher is better."""
     accept_changed_code = False
-    """Whether to go on from a checkpoint although a method's code has changed since."""
+    """Set this to resume from a checkpoint even though your method's code has changed since it was written."""
     stream: Any
     settings: dict[str, Any]
-    """Those of the model, the data and the trainer, as plain data."""
+    """The settings of the model, the data and the trainer, as plain data."""
 
     def __init__(
         self, replay: Strategy, buffer: Buffer, recipes: dict[str, Recipe], evaluate: Evaluate, seed: int | None
@@ -85,12 +93,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self._initial_weights: dict[str, Tensor] = {}
         self._mid_epoch = False
         self._record: Callable[[Rows], None] | None = None
-        # What to undo or to finish at those times.
+        # Each holds clean-up work, which is done after the current step, validation or fit.
         self._after_step, self._after_validation, self._after_fit = ExitStack(), ExitStack(), ExitStack()
         self._save_arguments()
 
     def _save_arguments(self) -> None:
-        # Outside the constructor, where Lightning would also collect the objects themselves.
+        # If the constructor called this directly, Lightning would also collect the argument objects themselves.
         self.save_hyperparameters(describe(self.arguments()))
 
     def arguments(self) -> dict[str, Any]:
@@ -106,7 +114,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @abstractmethod
     def epoch_batches(self) -> Sequence[Tensor]:
-        """The row numbers of each batch of the present epoch."""
+        """Returns the row numbers of each batch of the current epoch."""
 
     @abstractmethod
     def load_batches(self, batches: Sequence[Tensor]) -> Iterator[Any]: ...
@@ -116,38 +124,40 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @abstractmethod
     def measured_rows(self) -> Rows:
-        """What the evaluation that is ending has found."""
+        """Returns each task's score in the evaluation that is just ending."""
 
     def check_before_training(self) -> None:
-        """After any checkpoint has been loaded, and before the run gets a folder."""
+        """Called after any checkpoint has been loaded, and before the run gets a folder."""
 
     def on_task_start(self) -> None:
-        """Before the task is planned."""
+        """Called when a task arrives, before it is planned."""
 
     def on_epoch_trained(self) -> None:
-        """Before the epoch's validation."""
+        """Called after each complete epoch, before its validation."""
 
     def on_stage_end(self) -> None:
-        """Before the stage's validation."""
+        """Called after a stage's last epoch, before its validation."""
 
     def on_task_stored(self) -> None:
-        """After the task has entered the memory, and before any stage on the memory alone."""
+        """Called after the task has entered the buffer, and before the plan's `memory_stages`."""
 
     def on_task_end(self) -> None:
-        """After the task's last stage, and before its validation."""
+        """Called after the task's last stage, before its validation."""
 
     def parameter_groups(self, recipe: Recipe) -> list[dict[str, Any]]:
+        """Returns the parameter groups for the optimizer of a stage with this recipe."""
         require(recipe.backbone_lr is None, f"backbone_lr needs a backbone, and {type(self).__name__} has none")
         return [{"params": self.trained_parameters()}]
 
     def may_fuse(self) -> bool:
+        """Whether the stage may use a fused optimizer."""
         # Lightning cannot clip for a fused optimizer under mixed precision.
         return self.device.type in ("cpu", "cuda") and not self.trainer.gradient_clip_val
 
     # The run.
 
     def _train_stream(self) -> Iterator[None]:
-        """From the cursor on. At each `yield`, Lightning trains the cursor's epoch."""
+        """Goes through the stream from the cursor's position. At each `yield`, Lightning trains one epoch."""
         hooks = TaskHooks(self._plan_task, self._restart, self._store_task, self.on_task_end, self._react)
         while not self._is_stopping:
             is_planned = self.cursor.task < len(self.learner.plans)
@@ -222,7 +232,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self._mid_epoch = False
         self.clock.tick()
         self.trainer.should_stop |= self.finished
-        # Now, and not only once the next task has been planned, so that a run can be tested or forked from here.
+        # Save before the next task is planned, so that a run can be tested or forked from this point.
         for callback in self.trainer.checkpoint_callbacks:
             callback.on_train_epoch_end(self.trainer, self)
 
@@ -231,12 +241,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.history.after_stage.append({"task": self.cursor.task, "stage": self.cursor.stage - 1, "row": row})
 
     def record_task(self, rows: Rows) -> None:
+        """Adds a finished task's scores to the history, logs its metrics, and moves on to the next task."""
         self.history.add_rows(rows, len(self.stream.sizes))
         self.training_log.write(self.run_metrics.after_task(self.cursor.task))
         self.cursor = Cursor(self.cursor.task + 1)
 
     def _validate(self, record: Callable[[Rows], None] | None) -> None:
-        """Between two epochs. A checkpoint that a callback saves at the end of this can be resumed."""
+        """Validates between two epochs, so that a checkpoint which a callback saves here can be resumed."""
         was_stopping, self._mid_epoch = self.trainer.should_stop, False
         self.allow_validation(record)
         lightning_internals.run_validation(self.trainer)
@@ -245,7 +256,10 @@ class ContinualModule(Configurable, LightningModule, ABC):
             self.trainer.should_stop = was_stopping  # Only the stage ends.
 
     def allow_validation(self, record: Callable[[Rows], None] | None) -> None:
-        """Inside an epoch, Lightning then validates after this step. `record` gets the rows that are found."""
+        """Turns Lightning's validation on for one pass, whose scores are then given to `record`.
+
+        If this is called inside an epoch, Lightning validates after the current step.
+        """
         self._record, self.trainer.limit_val_batches, self.trainer.val_check_batch = record, 1.0, 1
         self._after_validation.enter_context(self.clock.paused())
 
@@ -253,7 +267,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @LightningModule.trainer.setter  # type: ignore[attr-defined]
     def trainer(self, trainer: Trainer | None) -> None:
-        # As early as this, because `fit` then replaces an unset `max_epochs` by 1000, and reads the data.
+        # The trainer is checked this early because `fit` soon replaces an unset `max_epochs` with 1000.
         if trainer is not None and trainer.state.fn:
             check_trainer(trainer)
             fitting = trainer.fit_loop
@@ -269,7 +283,8 @@ class ContinualModule(Configurable, LightningModule, ABC):
         )
         if stage == "fit" and self.learner.plans and hasattr(self, "stream"):
             require(
-                stream.fingerprint == self.stream.fingerprint, "this model has begun on other data: build a new one"
+                stream.fingerprint == self.stream.fingerprint,
+                "this model was trained on other data: build a new one",
             )
         self.stream, self.training_log = stream, TrainingLog(trainer)
         flags = {flag: getattr(trainer, flag) for flag in RECORDED_FLAGS}
@@ -292,7 +307,11 @@ class ContinualModule(Configurable, LightningModule, ABC):
             restart(self, self._initial_weights)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """Lightning calls this before there is a plan, and we have it called again as each stage starts."""
+        """Returns the current stage's optimizer. Do not override this: set the optimizer in a recipe.
+
+        Lightning first calls this before there is a plan, and gets an optimizer that is never used. We make it call
+        again at the start of each stage.
+        """
         if self.stage_optimizer.running:
             return self.stage_optimizer.optimizer
         self.check_before_training()
@@ -341,7 +360,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         trainer, loss = self.trainer, outputs["loss"]
-        # On the CPU, a small tensor kept from each step would stop the allocator reusing the large ones' room.
+        # On the CPU, keeping a small tensor from every step would fragment the memory.
         loss = (loss.item() if loss.is_cpu else loss) * trainer.accumulate_grad_batches
         self.epoch.losses.append(loss)
         if not self.takes_step(batch_idx):
@@ -359,7 +378,10 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.clock.tick()
 
     def end_fit(self) -> None:
-        """The stream calls this after a failure, of which Lightning does not tell a module."""
+        """Undoes the changes that were made for this fit.
+
+        Lightning does not tell a module when a fit fails, so in that case the stream calls this method.
+        """
         for stack in (self._after_step, self._after_validation, self._after_fit):
             stack.close()
 
@@ -379,7 +401,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         rows = self.measured_rows()
         values = self.run_metrics.of_evaluation(rows, self.tasks_learned)
         values = {key: value for key, value in values.items() if f"{self.measure}/" not in key}
-        # Loggers get the plain names only after a task, since W&B plots those against the task.
+        # During a fit, names without a prefix reach loggers only after a task, since W&B plots them by task.
         self.log_dict(values, logger=not self.is_fitting, sync_dist=True)
         self.log_for_split(values)
         if self.is_fitting and self._record:
@@ -410,6 +432,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def finished(self) -> bool:
+        """Whether every task of the stream has been trained."""
         return self.cursor.task == len(self.stream.sizes)
 
     @property
@@ -418,7 +441,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def _is_stopping(self) -> bool:
-        """Whether to leave the next task unplanned."""
+        """Whether the trainer is about to stop, in which case the next task must not be planned."""
         return self.trainer.should_stop or 0 <= self.trainer.max_steps <= self.global_step
 
     @property
@@ -428,10 +451,12 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def plan(self) -> Plan:
+        """The plan of the current task."""
         return self.learner.plans[self.cursor.task]
 
     @property
     def stage(self) -> PlannedStage:
+        """The stage that is being trained."""
         return self.plan.all_stages[self.cursor.stage]
 
     @property
@@ -445,12 +470,13 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def recipe(self) -> Recipe:
+        """The current stage's recipe, with any changes that a `CustomStage` makes."""
         recipe, changes = self.recipes[self.recipe_name], self.stage.settings.get("recipe")
         return replace(recipe, **rebuild(changes, "a stage's recipe")) if changes else recipe
 
     @property
     def span(self) -> range:
-        """Those of the recipe's epochs that the stage trains."""
+        """The recipe's epochs that this stage trains. That is all of them, unless a `CustomStage` has a `span`."""
         ends = self.stage.settings.get("span", (0, 1))
         span = range(*(math.ceil(round(end * self.recipe.epochs, 6)) for end in ends))
         require(
@@ -465,7 +491,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def tasks_learned(self) -> int:
-        """How many tasks an evaluation's means cover: in `fit` those up to the present one, else the finished."""
+        """How many tasks an evaluation covers: the finished ones, and during `fit` also the current one."""
         return self.cursor.task + self.is_fitting
 
     @property
@@ -478,6 +504,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         return done % self.trainer.accumulate_grad_batches == 0 or done == len(self.epoch.batches)
 
     def epoch_generator(self, purpose: str) -> torch.Generator:
+        """Returns a generator that is seeded by the run's seed, this purpose and the current epoch."""
         return generator(self.seed, purpose, *self.cursor.seed_position)
 
     def trained_parameters(self) -> list[torch.nn.Parameter]:
@@ -487,7 +514,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
 
     @property
     def readout_names(self) -> list[str]:
-        """The ways of predicting that are measured side by side. The first gives the run's own matrix."""
+        """The names of the readouts that are measured. The first gives the run's main results."""
         return ["Head"]
 
     @property
@@ -496,11 +523,14 @@ class ContinualModule(Configurable, LightningModule, ABC):
         return RunMetrics(self.history, self.measure, stored, self.readout_names)
 
     def metrics(self) -> dict[str, float | None]:
-        """ACC, BWT and the others, of the run so far. Those that are undefined are None."""
+        """Returns ACC, BWT and the other metrics of the run so far, by their keys in `results.json`.
+
+        Accuracies are fractions. A metric is None if it is undefined, as BWT is after only one task.
+        """
         return self.run_metrics.of()
 
     def notes(self) -> list[str]:
-        """What a reader of the results should be told."""
+        """Returns the warnings that a reader of the results should see."""
         notes = [f"{name} cannot be compared between runs." for name, x in self.content.items() if x == UNKNOWN]
         for kind, recipe in self.recipes.items():
             notes += recipe.notes(f"model.{kind}")
@@ -526,7 +556,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         self.load_run_state(saved)
 
     def go_on_from(self, parent: RunState) -> None:
-        """Resumes or forks. The results record any change of settings or code."""
+        """Resumes or forks from a checkpoint, and records any allowed change of settings or code."""
         changed = comparison.check_for_training(
             parent, self.settings, self.stream.fingerprint, self.content, self.accept_changed_code
         )
@@ -559,7 +589,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         )
 
     def load_run_state(self, saved: RunState) -> None:
-        """All but the weights."""
+        """Loads everything in a checkpoint except the weights."""
         self.cursor, self._mid_epoch, self.history = saved.cursor, saved.mid_epoch, saved.history
         self.learner.plans = list(map(Plan.from_record, saved.history.plans))
         self._initial_weights = saved.initial_weights or self._initial_weights
@@ -571,7 +601,16 @@ class ContinualModule(Configurable, LightningModule, ABC):
     def load_from_checkpoint(  # type: ignore[override]
         cls, checkpoint_path: str | Path, map_location: Any = "cpu", **overrides: Any
     ) -> Self:
-        """The module as it was saved, with no need for its data. `overrides` replace its arguments."""
+        """Rebuilds a trained module from its checkpoint, in evaluation mode.
+
+        Its data is not needed.
+
+        Args:
+            checkpoint_path: A checkpoint, such as a run's `last.ckpt`.
+            map_location: The device to put the module on.
+            **overrides: Constructor arguments that replace the stored ones. You must pass any argument that was an
+                arbitrary object, such as an `nn.Module`, because a checkpoint does not store those.
+        """
         saved = RunState.read(checkpoint_path)
         arguments = saved.arguments("model") | overrides
         return (
@@ -579,7 +618,7 @@ class ContinualModule(Configurable, LightningModule, ABC):
         )
 
     def restore(self, saved: RunState) -> Self:
-        """Loads a run for inference, outside a trainer."""
+        """Loads a checkpoint's state and weights for inference, without a trainer."""
         self.load_run_state(saved)
         try:
             self.load_state_dict(saved.weights, assign=True)

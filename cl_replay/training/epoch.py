@@ -11,10 +11,10 @@ from torch import Tensor
 
 @dataclass
 class Loader:
-    """Gives the same batches however often it is started."""
+    """The data loader of one epoch. It gives the same batches every time that it is iterated."""
 
     batches: Sequence[Tensor]
-    """Of row numbers."""
+    """The row numbers of each batch."""
     load: Callable[[Sequence[Tensor]], Iterator[Any]]
 
     def __len__(self) -> int:
@@ -26,12 +26,12 @@ class Loader:
 
 @dataclass
 class Epoch:
-    """What an epoch's steps have done so far."""
+    """The losses and the number of samples of the epoch that is being trained."""
 
     batches: Sequence[Tensor]
     losses: list[Any] = field(default_factory=list)
     extra_samples: int = 0
-    """The rows that were trained on besides those of the batches."""
+    """How many rows were trained on in addition to `batches`, such as those that a retrieval drew."""
 
     @property
     def samples(self) -> int:

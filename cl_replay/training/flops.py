@@ -1,4 +1,4 @@
-"""Counting training's arithmetic by PyTorch's formulas. A count is right, or it is None."""
+"""Counts the floating-point operations of training. Where a count could be wrong, it is None instead."""
 
 import re
 from collections import Counter
@@ -19,11 +19,14 @@ from cl_replay.replay.similarity.probe import evaluating
 from cl_replay.training.trainer.processes import Processes, gather
 
 MULTIPLIES = re.compile(r"attention|rnn|lstm|gru|transformer|convolution|[._](tri)?linear|matmul|addbmm|_mm$")
-"""A kernel with such a name and no formula does arithmetic that we cannot count."""
+"""Matches the kernels that multiply matrices. If PyTorch has no formula for one of them, we cannot count it."""
 
 
 class FlopCounter(TorchDispatchMode):
-    """PyTorch's own counter also hooks every module, which fails where a part takes gradients of its own."""
+    """Adds up the FLOPs of the operators that run inside it, by PyTorch's formulas.
+
+    PyTorch's own counter also puts hooks on every module, which fail when a part computes its own gradients.
+    """
 
     supports_higher_order_operators = True
     total = 0
@@ -49,23 +52,24 @@ def _formula_for(operator: Any) -> Callable[..., int] | None:
 
 
 def _convolution_backward(gradient: Tensor, x: Tensor, weight: Tensor, *others: Any, out_val: Any) -> int:
-    """Each gradient costs what the forward pass did. PyTorch's formula forgets the groups."""
+    """Each gradient costs as much as the forward pass. PyTorch's own formula ignores a convolution's groups."""
     *_, is_transposed, _, _, wanted = others
     return sum(wanted[:2]) * conv_flop_count(x.shape, weight.shape, gradient.shape, is_transposed)  # type: ignore[arg-type]
 
 
 @dataclass
 class FlopMeter:
-    """Adds to `history.train_flops`, or makes it None.
+    """Keeps `history.train_flops` up to date, and sets it to None once something cannot be counted.
 
-    Counting every step would slow a small network several times, so steps of one kind are taken to cost the same.
+    Counting every step would make a small network several times slower. So steps are grouped into kinds, such as by
+    the shape of their batch, and all steps of one kind are assumed to cost the same.
     """
 
     history: History
     costs: dict[Hashable, int] = field(default_factory=dict)
-    """Of each kind of step in this stage."""
+    """The FLOPs of one step of each kind, in this stage."""
     steps: Counter[Hashable] = field(default_factory=Counter)
-    """How many of each kind this epoch has had."""
+    """How many steps of each kind this epoch has had."""
 
     @contextmanager
     def counting(self, times: int = 1) -> Iterator[FlopCounter]:
@@ -92,7 +96,10 @@ class FlopMeter:
         self.steps.clear()
 
     def try_on(self, network: Network) -> None:
-        """Before training, which the counter must never stop. A text's cost depends on its length."""
+        """Tries the counter before training, and gives up counting if it fails, so that it never stops a run.
+
+        It also gives up for texts, whose cost depends on their length.
+        """
         try:
             with torch.random.fork_rng([]), evaluating(network), self.counting(times=0):
                 network(network.example())

@@ -1,4 +1,4 @@
-"""A user's whole model and loss on a task stream."""
+"""Trains a user's whole model, with its own output layer and loss, on a stream of tasks."""
 
 import copy
 import warnings
@@ -29,13 +29,32 @@ IGNORED = ("training_step", "configure_optimizers")
 
 
 class OwnModel(Classifier):
-    """Trains your model in place, with no heads added. Of a LightningModule it uses `forward` alone.
+    """A `Classifier` that trains your complete model in place, and adds no output layer to it.
+
+    If the model is a `LightningModule`, only its `forward` is used. To use its `training_step` and its optimizer
+    too, call `fit_tasks` instead.
 
     Args:
-        model: From standardised samples to a logit for each class, in the stream's class order. On an Avalanche
-            benchmark, output `c` is the label `c`.
-        loss: Of logits and labels. An `objective` among the settings is added to it, or replaces the default one
-            if it has its own cross-entropy.
+        model: Maps standardised samples to one logit for each class, in the order of the stream's `class_order`. On
+            an Avalanche benchmark, output `c` stands for the label `c`.
+        loss: A function of the logits and the labels.
+        **settings: Any other arguments of `Classifier`. An `objective` is added to `loss`. If that objective has
+            its own cross-entropy, it replaces the default loss.
+
+    Example:
+        ```python
+        from lightning import Trainer
+        from torch import nn
+
+        from cl_replay.data import TaskStream
+        from cl_replay.replay import Recipe
+        from cl_replay.training import OwnModel
+
+        network = nn.Sequential(nn.Flatten(), nn.Linear(64, 100), nn.ReLU(), nn.Linear(100, 10))
+        module = OwnModel(network, learning=Recipe(epochs=2), seed=0)
+        Trainer(max_epochs=-1, devices=1).fit(module, datamodule=TaskStream("digits", scenario="class"))
+        print(module.metrics()["acc"])
+        ```
     """
 
     backbone: nn.Module
@@ -43,7 +62,7 @@ class OwnModel(Classifier):
     def __init__(
         self, model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor] = cross_entropy, **settings: Any
     ) -> None:
-        self._loss_function = [loss]  # In a list, or a module would count among the weights.
+        self._loss_function = [loss]  # The list stops a loss module from being registered as a submodule.
         super().__init__(backbone=model, **{"objective": [], **settings}, freeze_backbone=False)
         require(type(self.head) is Linear, "OwnModel adds no head: unset head, and build it into your model")
         self._notes = []
@@ -93,7 +112,7 @@ class OwnModel(Classifier):
 
 
 def _with_labels_as_outputs(stream: TaskStream) -> TaskStream:
-    """A benchmark's stream for a model that, as in Avalanche, has the output `c` for the class `c`."""
+    """Relabels a benchmark's stream so that output `c` stands for class `c`, as Avalanche's models expect."""
     layout, relabelled = stream.layout, copy.copy(stream)
     label_of: dict[int, Any] = dict(zip(chain(*layout.outputs), chain(*layout.classes), strict=True))
     labels: Any = layout.classes
@@ -101,7 +120,7 @@ def _with_labels_as_outputs(stream: TaskStream) -> TaskStream:
         return stream  # The domain scenario was asked for, to put different labels on one output.
     scenario = layout.scenario
     if stream.scenario is None and scenario == "task":
-        # Such a model takes no task label, so none may help it.
+        # The model is not given the task, so the task must not be used to mask its outputs.
         scenario = "class" if len(set(label_of.values())) == len(label_of) else "domain"
     table, store = [label_of[unit] for unit in range(len(label_of))], copy.copy(stream.store)
     store.train = store.train.relabelled(table)

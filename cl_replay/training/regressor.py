@@ -1,4 +1,4 @@
-"""The continual module for linear regression."""
+"""The Lightning module that trains a linear regression on a stream of tasks."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -29,17 +29,37 @@ ONE_WHOLE_STEP = Recipe(epochs=1, batch_size=sys.maxsize, lr=1.0, momentum=0.0, 
 
 
 class Regressor(ContinualModule):
-    """A linear model in float64, trained on a `RegressionStream`, a `RegressionFile` or an `ImageRegression`.
+    """Trains a linear model on regression tasks, one after another, with replay.
+
+    Its data is a `RegressionStream`, a `RegressionFile` or an `ImageRegression`. The model has no intercept, starts
+    with zero weights, and computes in float64.
 
     Args:
-        replay: Which tasks are trained together, and in what order.
-        buffer: What is kept of old tasks: TaskBalanced, Reservoir, PerClass (so per task) or Everything.
-        solver: Jump to where gradient descent would end, or run the recipes.
-        learning: With `sgd`, the recipe for stages with new data.
-        review: With `sgd`, the recipe for stages with memory alone.
-        evaluate: When to measure the errors.
-        seed: For shuffles and the buffer. By default the run's seed.
-        ridge: Each stage also pays this many times the squared distance from the weights that it began with.
+        replay: The strategy, which decides which tasks are trained together and in what order.
+        buffer: Decides which samples of old tasks are kept: TaskBalanced, Reservoir, PerClass or Everything. For
+            PerClass, each task counts as one class.
+        solver: `closed_form` jumps to the weights at which gradient descent would converge. `sgd` trains by the
+            recipes.
+        learning: With `sgd`, the recipe for stages that include new data.
+        review: With `sgd`, the recipe for stages that train only on the buffer.
+        evaluate: When to measure the errors: after each `task`, `stage` or `epoch`, only at the `end`, or `never`.
+        seed: The seed for the shuffling and the buffer. By default it is the seed that was last given to
+            `seed_everything`.
+        ridge: The weight of a penalty on the squared distance from the weights with which a stage began. It needs
+            the solver `closed_form`.
+
+    Example:
+        ```python
+        from lightning import Trainer
+
+        from cl_replay import Sequential
+        from cl_replay.data import RegressionStream
+        from cl_replay.training import Regressor
+
+        model = Regressor(Sequential(), seed=0)
+        Trainer(max_epochs=-1, accelerator="cpu").fit(model, datamodule=RegressionStream(seed=0))
+        print(model.metrics()["generalization"])
+        ```
     """
 
     stream_class = RegressionTasks
@@ -68,6 +88,11 @@ class Regressor(ContinualModule):
         self.solver, self.ridge = solver, ridge
 
     def forward(self, x: Tensor) -> Tensor:
+        """Returns a prediction for each sample.
+
+        Args:
+            x: The samples' features in float64, with one row for each sample.
+        """
         return x @ self.weights
 
     def setup(self, stage: str) -> None:
@@ -99,11 +124,11 @@ class Regressor(ContinualModule):
     def training_step(self, batch: tuple[Tensor, Tensor], batch_idx: int) -> Tensor:
         x, y = batch
         residuals = y - self(x)
-        # Over the dimension, not the batch: the curvature is then near 1, so one rate suits all sizes.
+        # Dividing by the dimension, not the batch size, keeps the curvature near 1, so one rate suits all sizes.
         loss = residuals.square().sum() / (2 * len(self.weights))
         if self.solver == "sgd":
             return loss
-        # The same value, with the whole way to the solution as its gradient.
+        # Return the same loss, but with a gradient such that one step at the rate 1 lands on the solution.
         left = residuals.detach()[:, None]
         is_gaussian = self.stream.ground_truth is not None and not self.ridge
         way = linear.closest_fit(x, left) if is_gaussian else linear.ridge_fit(x, left, self.ridge or 0)

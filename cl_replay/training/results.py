@@ -1,4 +1,4 @@
-"""A run's results, as `results.json` holds them and as they are printed."""
+"""Collects a run's results for `results.json`, and formats them for the terminal."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -79,7 +79,7 @@ def format_results(module: ContinualModule) -> Iterator[str]:
 
 
 def format_metrics(module: ContinualModule, values: Mapping[str, float]) -> Iterator[str]:
-    """The lines that `test` prints of the values that it logs. Each readout has a column."""
+    """The lines that `cl-replay test` prints, given the values that it logged. Each readout has a column."""
     cursor, metrics = module.cursor, module.run_metrics
     shown = [metric for metric in _shown(module) if metric.of_last_row]
     for task in range(cursor.task):
@@ -101,7 +101,7 @@ def format_metrics(module: ContinualModule, values: Mapping[str, float]) -> Iter
 
 
 def text_table(rows: Iterable[Sequence[Any]]) -> str:
-    """With labels on the left, and figures on the right."""
+    """A plain table whose first column is aligned to the left, and whose others are aligned to the right."""
     return tabulate(rows, tablefmt="plain", disable_numparse=True, colalign=["left"], stralign="right")
 
 
@@ -110,7 +110,7 @@ def _figures(metrics: Iterable[Metric], values: Mapping[str, float | None]) -> s
 
 
 def _shown(module: ContinualModule) -> list[Metric]:
-    """An error's label is a mere letter, so its key takes its place."""
+    """The metrics to print. In linear runs their labels are single letters, so their keys are printed instead."""
     shown = [metric for metric in module.run_metrics.stored if metric.is_shown_in(module.scenario)]
     return shown if module.measure == "accuracy" else [replace(metric, label=metric.key) for metric in shown]
 

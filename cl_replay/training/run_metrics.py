@@ -1,4 +1,4 @@
-"""From a run's matrices to its metrics, for each of its readouts."""
+"""Computes a run's metrics from its matrices of scores, for each of its readouts."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,7 +11,7 @@ from cl_replay.results.metric_table import MATRIX, Metric
 
 Matrices = dict[str, list[Row]]
 Rows = dict[str, list[float]]
-"""One evaluation: a value for each task, by the name of its matrix, such as `matrix` or `NearestMean/matrix`."""
+"""The result of one evaluation. It maps a matrix's name, such as `NearestMean/matrix`, to each task's score."""
 
 
 @dataclass
@@ -23,11 +23,11 @@ class RunMetrics:
 
     @property
     def prefixes(self) -> list[str]:
-        """What each readout's names begin with. The first readout's are the run's own, and have none."""
+        """The prefix of each readout's keys, such as `NearestMean/`. The first readout's is empty."""
         return ["", *(f"{readout}/" for readout in self.readouts[1:])]
 
     def matrices(self, prefix: str = "", tasks: int | None = None) -> Matrices:
-        """Those of a readout, up to a number of tasks. Rows that were not measured are null."""
+        """One readout's matrices for the first `tasks` tasks. A row that was not measured is filled with None."""
         recorded, found = {MATRIX: self.history.matrix, **self.history.other_matrices}, {}
         for name in dict.fromkeys(metric.matrix for metric in self.stored):
             rows = recorded.get(prefix + name, [])[:tasks]
@@ -35,7 +35,7 @@ class RunMetrics:
         return found
 
     def of(self, prefix: str = "", tasks: int | None = None) -> dict[str, float | None]:
-        """The metrics of those matrices. One that is undefined is None."""
+        """One readout's metrics after the first `tasks` tasks. A metric that is undefined is None."""
         matrices = self.matrices(prefix, tasks).items()
         tensors = {name: torch.tensor(np.array(rows or [[None]], dtype=float)) for name, rows in matrices}
         # These are measured for the first readout alone.
@@ -44,17 +44,17 @@ class RunMetrics:
         return {key: None if math.isnan(value) else value for key, value in values.items()}
 
     def after_task(self, task: int) -> dict[str, float]:
-        """What loggers get."""
+        """The values to log after this task."""
         return {"task": task, **self._by_name(task + 1)}
 
     def of_evaluation(self, rows: Rows, tasks: int) -> dict[str, float]:
-        """The metrics that need no earlier evaluation, over the first `tasks` tasks."""
+        """The metrics that a single evaluation can give, such as ACC, over the first `tasks` tasks."""
         matrices = {name: [History.padded(row[:tasks], tasks)] * tasks for name, row in rows.items()}
         history = replace(self.history, matrix=matrices[MATRIX], other_matrices=matrices)
         return replace(self, history=history, stored=[x for x in self.stored if x.of_last_row])._by_name(tasks)
 
     def _by_name(self, tasks: int) -> dict[str, float]:
-        """For all readouts: the metrics that are defined, and the last row."""
+        """Every readout's metrics and latest scores on each task, by the names under which they are logged."""
         values: dict[str, float] = {}
         for prefix in self.prefixes:
             row = self.matrices(prefix, tasks)[MATRIX][-1]

@@ -18,7 +18,7 @@ class TrainingLog:
     _pending: dict[str, Any] = field(default_factory=dict)
 
     def later(self, name: str, value: Tensor | float) -> None:
-        """A part's latest value goes out with the next write, since reading it now would wait for the device."""
+        """Keeps a part's value until the next write, since reading it now would wait for the GPU."""
         require(name not in ("loss", "epoch_loss", "lr"), f"train/{name} is the run's own: log under another name")
         is_number = value.numel() == 1 if isinstance(value, Tensor) else hasattr(value, "__float__")
         require(is_number, f"log takes one number, and {name} is not one")

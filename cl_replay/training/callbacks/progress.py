@@ -12,7 +12,11 @@ from cl_replay.replay.plan import format_plan, format_scores
 
 
 class StreamProgress(ProgressBar):
-    """Prints the device, each task's plan, and a bar for each stage."""
+    """A progress bar for streams of tasks, to use in place of Lightning's.
+
+    It prints the device, then each task's plan with any similarity scores, and shows one bar for each stage. It
+    takes no arguments: pass `callbacks=[StreamProgress()]` to the `Trainer`.
+    """
 
     def __init__(self) -> None:
         super().__init__()

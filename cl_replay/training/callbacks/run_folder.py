@@ -1,4 +1,4 @@
-"""The files of one run."""
+"""The callback that writes a run's checkpoints and results."""
 
 import itertools
 from contextlib import suppress
@@ -24,18 +24,36 @@ LAST = "last.ckpt"
 
 
 class RunFolder(Checkpoint):
-    """Writes `last.ckpt` at the end of an epoch when one is due, and `results.json` after each task.
+    """A callback that saves a run in a folder, so that it can be resumed, extended and reported on.
+
+    It writes `results.json` after each task, and `last.ckpt` at the end of an epoch whenever a checkpoint is due.
+    It refuses a folder in which it would overwrite another run.
 
     Args:
-        path: The folder. By default that of the `last.ckpt` being resumed, or a new one below the trainer's
-            `default_root_dir`.
-        keep_task_checkpoints: Also keep `task-N.ckpt` after each task, from which other runs can fork.
-        save_checkpoints: Whether to write any checkpoint.
-        config: The text of `config.yaml`, which the checkpoints then hold too.
-        keep_samples: Write the buffer's samples to `memory.pt` at the end, so that the run can be extended without
-            its training data.
-        checkpoint_seconds: The work after which a checkpoint is due; 0 for every epoch. By default 40 times as long
-            as writing one takes, up to 10 minutes.
+        path: The folder. By default it is the folder of the `last.ckpt` that is being resumed, or else a new folder
+            below the trainer's `default_root_dir`.
+        keep_task_checkpoints: Also write `task-N.ckpt` after each task. Other runs can fork from these.
+        save_checkpoints: If false, only the results are written.
+        config: Text to save as `config.yaml`, and in each checkpoint. The command line passes its config here.
+        keep_samples: Write the buffer's samples to `memory.pt` when the run ends, so that it can be extended
+            without its training data.
+        checkpoint_seconds: How long to train between checkpoints, where 0 saves after every epoch. By default it is
+            40 times as long as the last save took, and at most 10 minutes.
+
+    Example:
+        ```python
+        from lightning import Trainer
+
+        from cl_replay.data import TaskStream
+        from cl_replay.models import MLP
+        from cl_replay.replay import Recipe
+        from cl_replay.training import Classifier, RunFolder
+
+        model = Classifier(backbone=MLP(), learning=Recipe(epochs=2), seed=0)
+        trainer = Trainer(max_epochs=-1, devices=1, callbacks=[RunFolder("runs/saved")])
+        trainer.fit(model, datamodule=TaskStream("digits"))
+        model = Classifier.load_from_checkpoint("runs/saved/last.ckpt")
+        ```
     """
 
     def __init__(
@@ -63,7 +81,7 @@ class RunFolder(Checkpoint):
         self._monitors: list[Any] = []
 
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
-        # Not in `setup`: by now the settings and checkpoint are accepted, so a refused run leaves nothing.
+        # The folder is opened only after the settings and checkpoint are accepted, so a refused run leaves nothing.
         if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         self.path = trainer.strategy.broadcast(self._open(trainer, pl_module) if trainer.is_global_zero else None)
@@ -85,7 +103,7 @@ class RunFolder(Checkpoint):
             return
         self._saved = replace(cursor)
         task_ended = cursor.stage == cursor.epoch == 0
-        # A resume rewrites the results but not an earlier checkpoint, hence this order.
+        # The task's checkpoint comes first, because a run that resumes from `last.ckpt` would not write it again.
         if task_ended and self.keep_task_checkpoints:
             self._save(trainer, f"task-{cursor.task - 1}.ckpt")
         # A limit may end the next epoch halfway, where nothing can be saved.
@@ -115,10 +133,15 @@ class RunFolder(Checkpoint):
 
     @property
     def best_model_path(self) -> str:
-        """Lightning asks the first checkpoint callback for the `best` one. With no monitor, that is the last."""
+        """The checkpoint that `ckpt_path="best"` loads. It is `last.ckpt`, unless a callback monitors a metric."""
         return self._monitors[0].best_model_path if self._monitors else str(self.file(LAST)) if self.is_open else ""
 
     def file(self, name: str) -> Path:
+        """Returns the path of a file in the run's folder, which is known once `fit` has started.
+
+        Args:
+            name: The file's name, such as `results.json`.
+        """
         assert self.path is not None, "the folder is chosen when fit starts"
         return self.path / name
 
@@ -149,7 +172,7 @@ class RunFolder(Checkpoint):
         return path
 
     def _require_nothing_to_lose(self, path: Path) -> None:
-        """With no checkpoint to go on from, only what an unfinished start has left may be written over."""
+        """Refuses a folder with no `last.ckpt` if it holds more than the leftovers of an unfinished run."""
         files = list(path.glob("task-*.ckpt"))
         if results_in(path).get("complete") is not False:
             files = [path / RESULTS, *files, path / "metrics.csv"]

@@ -1,4 +1,4 @@
-"""Estimating BatchNorm's running statistics again, for the weights as they are now."""
+"""Recomputes BatchNorm's running statistics for the current weights."""
 
 import math
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def updating_layers(network: Network) -> list[Any]:
 
 @torch.no_grad()
 def reestimate(samples: SampleStore, batches: Sequence[Tensor], rng: torch.Generator | None = None) -> None:
-    """Gives the layers that are in training mode their average over these batches of rows."""
+    """Sets the statistics of each BatchNorm layer in training mode to their average over these batches."""
     network = samples.method.network
     batches = [rows for rows in batches if len(rows) > 1]  # One sample has no batch statistics.
     momenta = {layer: layer.momentum for layer in updating_layers(network) if batches}
@@ -37,7 +37,7 @@ def reestimate(samples: SampleStore, batches: Sequence[Tensor], rng: torch.Gener
 
 
 def settle(samples: SampleStore, stage: PlannedStage, recipe: Recipe, steps: int) -> None:
-    """After a stage of too few steps, passes over its samples once more, mixed and augmented as in training."""
+    """After too short a stage, recomputes the statistics on its samples, mixed and augmented as in training."""
     positions, rng = samples.in_reach(stage.tasks), torch.default_generator
     if steps < STEPS_TO_SETTLE and any(map(len, positions.values())):
         reestimate(samples, samples.mixed(positions, stage, recipe, rng)[:STEPS_TO_SETTLE], rng)

@@ -1,4 +1,4 @@
-"""Refusing what a part does that training would drop in silence."""
+"""Detects changes that a part makes and that training would silently lose."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,7 +11,10 @@ from cl_replay.replay.parts.access import Batch, Tensors
 
 
 class StrayWeights:
-    """Weights that a loss gives a gradient, and that the optimizer does not hold. Something else must move them."""
+    """Finds weights that the loss depends on, but that the optimizer does not hold.
+
+    If they get a gradient and still have not changed by the end of the epoch, nothing is training them.
+    """
 
     def __init__(self, loss: Tensor, optimizer: torch.optim.Optimizer, states: Iterable[Tensors]) -> None:
         trained = {parameter for group in optimizer.param_groups for parameter in group["params"]}
@@ -29,7 +32,7 @@ class StrayWeights:
 
 
 class LentColumns:
-    """A batch's columns are copies, so a write to one would not reach the memory."""
+    """Detects writes to a batch's columns. Those are copies, so such a write would never reach the buffer."""
 
     def __init__(self) -> None:
         self.columns: list[tuple[Tensors, set[Any]]] = []
@@ -50,7 +53,7 @@ class LentColumns:
 
 
 def _marks(columns: Tensors) -> set[Any]:
-    """A set tells tensors apart by their identity."""
+    """Each column's name, tensor and version, which a write raises. A set compares tensors by their identity."""
     return {(name, rows, rows._version) if isinstance(rows, Tensor) else (name,) for name, rows in columns.items()}
 
 

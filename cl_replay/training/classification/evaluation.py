@@ -22,7 +22,7 @@ from cl_replay.training.classification.method import Method
 from cl_replay.training.trainer.processes import Processes, gather, share_of
 
 Answers = dict[int, Tensors]
-"""One readout's: for each task that has test samples, a few values for each of them."""
+"""One readout's results. For each task with test samples, it has tensors with an entry for each sample."""
 
 
 class EvaluationBatch(NamedTuple):
@@ -52,11 +52,11 @@ class Evaluation:
     _batches: list[tuple[str, int, Tensors]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        self.further = [metric for metric in self.further if metric.name != "top5"]  # That needs no stored scores.
+        self.further = [metric for metric in self.further if metric.name != "top5"]  # `add` measures top-5 itself.
 
     @torch.no_grad()
     def add(self, batch: EvaluationBatch) -> Tensor:
-        """Returns the head's cross-entropy."""
+        """Scores one batch with every readout, and returns the head's mean cross-entropy on it."""
         x, y, task = batch
         network = self.method.network
         # Mixed precision is for training alone.
@@ -64,7 +64,7 @@ class Evaluation:
             logits, *by_readout = self.method.scores(x, task, self.readouts, self.are_features)
         losses = cross_entropy(network.mask(logits, task), y, reduction="none")
         for name, scores in zip(self.readouts, by_readout, strict=True):
-            # Even an output that a readout rules out beats one that the sample may not use.
+            # A readout's -inf becomes finite, so that it still beats the outputs that the sample may not use.
             usable = network.mask(scores.nan_to_num(), task)
             guesses = usable.argmax(1)
             values = {
@@ -82,7 +82,7 @@ class Evaluation:
         return losses.mean()
 
     def answers(self, processes: Processes) -> list[Answers]:
-        """For each readout, from the batches of all processes."""
+        """Joins the batches of all processes, and returns each readout's results."""
         mine = [(name, task, placed(values, CPU)) for name, task, values in self._batches]
         batches = defaultdict(list)
         for name, task, values in chain(*gather(processes, mine)):
@@ -96,7 +96,10 @@ class Evaluation:
         return list(answers.values())
 
     def rows(self, answers: Answers, tasks: int, learned: int) -> dict[str, list[float]]:
-        """A value for each task, by the name of its matrix. Values over all samples cover the first `learned`."""
+        """Returns each matrix's new row, which has a value for each of `tasks` tasks.
+
+        A metric over all samples so far covers only the first `learned` tasks.
+        """
         rows = {name: means(answers, name, tasks) for name in (MATRIX, TASK_IL_MATRIX, TOP5_MATRIX)}
         for metric in self.further:
             row = rows[f"matrix_{metric.name}"] = [_value(metric, answers, [task]) for task in range(tasks)]

@@ -1,4 +1,4 @@
-"""A network that changes shape between tasks. A checkpoint's network is rebuilt by making the same changes."""
+"""Lets parts change the network's shape between tasks, and repeats those changes when a checkpoint is loaded."""
 
 import inspect
 
@@ -50,7 +50,7 @@ def expand(method: Method, task: int, seed: int) -> None:
 
 
 def repeat_expansions(method: Method, learner: Learner, finished: int, seed: int) -> None:
-    """Gives the network the shape of a checkpoint's, from which `method` and `learner` have been loaded."""
+    """Grows the network to a checkpoint's shape. `method` and `learner` must have been loaded from it already."""
     states, method.states = method.states, {}  # These have their shapes already.
     for task in range(len(learner.plans) if method.defining("expand") else 0):
         if task == finished:
@@ -60,7 +60,10 @@ def repeat_expansions(method: Method, learner: Learner, finished: int, seed: int
 
 
 def _follow(method: Method, before: Shapes, now: Shapes) -> None:
-    """What a part keeps under a weight's name, such as its average, is padded with zeros or dropped with it."""
+    """Resizes the state that parts keep for each weight, such as its average, after that weight has changed shape.
+
+    New entries are 0. If the weight is gone, its state is dropped.
+    """
     for state in method.states.values():
         for name, value in list(state.items()):
             weight = name.rpartition(" ")[2]

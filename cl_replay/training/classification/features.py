@@ -1,4 +1,4 @@
-"""A frozen backbone's features, computed once. A pretrained one's are kept on disk, by each sample's content."""
+"""Computes a frozen backbone's features once. A pretrained backbone's features are also cached on disk."""
 
 import copy
 import sys
@@ -30,15 +30,16 @@ from cl_replay.replay.similarity.probe import evaluating
 
 BATCH = 32
 SHARD = 1024
-"""Samples in a file of the cache, so that little is lost to an interruption."""
+"""The number of samples in one file of the cache. It is small, so that an interruption loses little work."""
 Places = dict[str, tuple[Any, int]]
-"""For the hash of each sample, the samples that it is among and its row. A permuted stream holds no rows."""
+"""Maps each sample's hash to its set of samples and its row there. Rows are not copied, since they may be lazy."""
 
 
 def with_features(stream: TaskStream, network: Network, identity: Any, trainer: Trainer) -> TaskStream:
-    """A copy of the stream, which other models may use too, with the features of all its samples.
+    """Returns a copy of the stream that also holds the features of all its samples.
 
-    With the backbone's `identity`, the cache is used.
+    The original is left unchanged, since other models may use it. The cache on disk is used only if `identity`,
+    which describes the backbone, is given.
     """
     with seeded(0, "repeatable"):
         pair = stream.train.x[:2]
@@ -67,12 +68,12 @@ def check_features(stream: TaskStream, network: Network) -> None:
 
 
 def _features_of(network: Network, parts: list[Any], folder: Path | None, shows_progress: Any) -> Sequence[Tensor]:
-    """A row for each sample of each of `parts`, on the CPU."""
+    """Returns the features of each set of samples in `parts`, on the CPU."""
     keys = [short_hash(sample, 16).hex() for sample in sample_bytes(parts)]
     places = dict(zip(keys, ((part, row) for part in parts for row in range(len(part))), strict=True))
     known = _read(folder, network, places) if folder else {}
     missing = [key for key in places if key not in known]
-    if network.takes_tokens:  # Texts of one length need no padding.
+    if network.takes_tokens:  # Sorting texts by their length saves padding.
         missing.sort(key=lambda key: int((_samples(places, [key]) != PADDING).sum()))
     is_quiet = not (shows_progress and missing)
     for start in trange(0, len(missing), SHARD, desc="Features", file=sys.stdout, disable=is_quiet):
@@ -87,7 +88,7 @@ def _features_of(network: Network, parts: list[Any], folder: Path | None, shows_
 
 
 def _samples(places: Places, keys: list[str]) -> Any:
-    """Lazy images stay in their files."""
+    """Collects the samples with these hashes. Lazy images are not read yet."""
     rows = [places[key] for key in keys]
     if isinstance(first := rows[0][0], ImageFiles):
         return ImageFiles([part.pictures[row] for part, row in rows], first.decoder)
@@ -116,7 +117,11 @@ def _folder_of(network: Network, x: Tensor, identity: Any) -> Path:
 
 
 def _read(folder: Path, network: Network, places: Places) -> dict[str, Tensor]:
-    """No name can hold all that a backbone reads, so two samples of each file are computed again."""
+    """Reads the cached features of the samples in `places`.
+
+    The folder's name cannot capture everything that a backbone depends on. So two samples of each file are computed
+    again, and the file is ignored if they differ.
+    """
     known: dict[str, Tensor] = {}
     # The oldest file comes last and wins, so two runs that both computed a sample agree on it from then on.
     for path in sorted(folder.glob("*.npz"), reverse=True):

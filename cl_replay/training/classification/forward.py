@@ -15,21 +15,24 @@ from cl_replay.training.trainer.processes import ONE_PROCESS, Processes, share_o
 
 
 class Forward:
-    """The `processes` divide each batch among them."""
+    """Runs the network, and any teacher, on a batch.
+
+    Under DDP, each of the `processes` runs a share of its rows.
+    """
 
     def __init__(
         self, method: Method, task: int, processes: Processes = ONE_PROCESS, compiles: bool = False
     ) -> None:
         self.method, self.task, self.processes = method, task, processes
         network = self.network = method.network
-        # torch.compile finds the graphs of earlier epochs.
+        # torch.compile reuses the graphs that it compiled in earlier epochs.
         self.run = torch.compile(network.forward) if compiles else network
         self.choices = set((~network.hidden[: task + 1]).sum(1).tolist())
-        """How many outputs the tasks so far may use."""
+        """The distinct numbers of outputs that the tasks so far may use."""
         self.statistics = dict(network.backbone.named_buffers("backbone"))
 
     def __call__(self, batch: Batch, weights: Tensors | None = None) -> Outputs:
-        """`weights` stand in for the network's own of the same names."""
+        """Runs the batch. Any `weights` are used in place of the network's own weights of the same names."""
         network, teacher = self.network, self.method.teacher
         run: Callable[..., Any] = self.run
         # Only a pass that trains the network's own weights moves its statistics.
@@ -80,7 +83,10 @@ class Forward:
         )
 
     def _gathered(self, answers: list[Tensor], size: int) -> list[Tensor]:
-        """Each process has run its share and learns the others' answers, so any objective sees the whole batch."""
+        """Joins the outputs of all processes, so that an objective sees the whole batch.
+
+        Gradients flow only through this process's own rows.
+        """
         processes, flat = self.processes, [each.flatten(1) for each in answers]
         # A process with no share of a short batch adds zeros, since it still has to join the backward pass.
         share = torch.cat(flat, 1) * (processes.global_rank < size)

@@ -1,4 +1,4 @@
-"""What `model.metrics` asks for, as functions of class probabilities and labels."""
+"""The metrics that `model.metrics` can name, as functions of class probabilities and labels."""
 
 import inspect
 import warnings
@@ -25,7 +25,10 @@ def is_in_top5(scores: Tensor, labels: Tensor) -> Tensor:
 
 
 def _mean_over_classes(by_class: Callable[..., Tensor], fewest: int, scores: Tensor, labels: Tensor) -> Tensor:
-    """Over the classes that have samples, of which it needs `fewest`. An absent class must not count as 0."""
+    """Averages a metric over the classes that have samples, so that an absent class does not count as 0.
+
+    The result is NaN if fewer than `fewest` classes have samples.
+    """
     present = labels.unique()
     if len(present) < fewest:
         return torch.tensor(torch.nan)
@@ -48,7 +51,7 @@ class FurtherMetric:
 
     @classmethod
     def parse(cls, given: Any) -> "FurtherMetric":
-        """From one of our names, or from a torchmetrics class, its name, its path or an object of it."""
+        """Accepts one of our names, or a torchmetrics metric as a class, a class's name or path, or an object."""
         arguments = {}
         if isinstance(given, Mapping):
             is_plain = "class_path" in given and given.keys() <= {"class_path", "init_args"}

@@ -1,4 +1,4 @@
-"""A run's objectives, updates and readouts, and all that they remember."""
+"""A run's parts (its objectives, updates, readouts and retrieval), and the state that is kept for them."""
 
 import copy
 from collections import defaultdict
@@ -46,12 +46,15 @@ Viewer = Callable[[str], AbstractContextManager[View]]
 
 
 class Method:
-    """Each part has a key, under which its state is stored and its draws are seeded."""
+    """Holds a run's parts and everything that they remember, since the parts themselves hold no state.
+
+    Each part has a key, such as `objective 0`. The key names the part's state and seeds its random draws.
+    """
 
     network: Network
-    """From `build` on."""
+    """It is set by `build`."""
     expanded = 0
-    """For how many tasks the parts have changed the network's shape."""
+    """The number of tasks for which the parts' `expand` has been called."""
 
     def __init__(
         self,
@@ -97,11 +100,11 @@ class Method:
         self.end_task()
 
     def end_task(self) -> None:
-        """Drops all that lasts for one task."""
+        """Clears the state that lasts for only one task."""
         self.task_columns = Columns()
         """What `before_task` has recorded."""
         self.fitted: dict[str, Tensors] = {}
-        """For each readout that has been fitted to the present weights."""
+        """What each readout's `fit` returned, if it has been fitted to the current weights."""
         self.held_out: dict[int, Tensor] = {}
         """For each task, the positions that the present task's stages leave out."""
         self.old_heads: OldHeads | None = None
@@ -123,7 +126,7 @@ class Method:
             )
         whole = [type(objective).__name__ for objective in objectives if objective.has_cross_entropy]
         require(
-            len(whole) < 2, f"{' and '.join(whole)} each hold a cross-entropy, which would count twice: keep one"
+            len(whole) < 2, f"{' and '.join(whole)} each include a cross-entropy, which would count twice: keep one"
         )
         require(self.readouts.keys().isdisjoint(self.batch_changers), "a readout has no steps for change_batch")
         require(
@@ -149,10 +152,11 @@ class Method:
         return dict(own[:1]) or self.losses
 
     def defining(self, hook: str) -> dict[str, Part]:
+        """The parts that override this hook, by their keys."""
         return {key: part for key, part in self.parts.items() if defines(part, hook)}
 
     def build(self, network: Network, scenario: str, seed: int) -> None:
-        """Lets each part refuse the network, and hangs their modules in it."""
+        """Lets each part check the network, and adds the parts' own modules to it."""
         self.network, self.expanded, others = network, 0, self.others
         others.classes, others.opens_all = network.owns.sum(1).tolist(), network.opens_all
         if isinstance(network.heads, nn.Identity):
@@ -177,13 +181,13 @@ class Method:
             require_choice("needs_layers", layer, [name for name, _ in network.backbone.named_modules() if name])
 
     def set_module(self, key: str, module: Any) -> None:
-        """Hangs what a part's `build` or `expand` has given in the network."""
+        """Adds the module that a part's `build` or `expand` has returned to the network."""
         if module is not None:
             part = self.parts[key]
             require(
                 isinstance(module, nn.Module), f"{type(part).__name__} must return an nn.Module, not {module!r}"
             )
-            # A copy, or a module that the part holds would carry its training into the part's next run.
+            # A module that the part holds is copied, so that its training does not carry over to the next run.
             is_held = any(value is module for value in vars(part).values())
             self.network.parts[_module_name(key)] = copy.deepcopy(module) if is_held else module
 
@@ -202,12 +206,15 @@ class Method:
         return [note for part in self.others.parts for note in part.notes(self.others)]
 
     def make_teacher(self, learned: list[int]) -> None:
-        """From the network as it is now, or after a resume as it was when the task began."""
+        """Makes the frozen copy of the network, or of its old heads, that distillation needs.
+
+        After a resume, the teacher gets the weights that the network had when the task began.
+        """
         objectives = self.objectives.values()
         if learned and any(each.needs_old_heads for each in objectives):
             self.old_heads = OldHeads(self.network.heads_of(learned))
         if learned and any(each.needs_teacher for each in objectives):
-            # One that exists is from before the network grew.
+            # If a teacher exists already, it was copied before the network grew, and must keep that shape.
             self.teacher = self.teacher or copy.deepcopy(self.network).eval().requires_grad_(False)
             self.teacher.to(self.network.mean.device, self.network.mean.dtype)
             if self._teacher_weights:
@@ -215,7 +222,7 @@ class Method:
             self._teacher_weights = self.teacher.state_dict()
 
     def record(self, hook: str, count: int, viewer: Viewer) -> Tensors:
-        """The columns that the parts' `before_task` or `on_store` give for `count` samples."""
+        """Calls the parts' `before_task` or `on_store`, and returns their columns for `count` samples."""
         found: Tensors = {}
         for key, part in self.defining(hook).items():
             with viewer(key) as view:
@@ -240,7 +247,7 @@ class Method:
         return idle & ~self.old_heads.heads.any(0) if self.old_heads else idle
 
     def evaluation_weights(self) -> AbstractContextManager[None]:
-        """Meanwhile the network has the weights that an update wants evaluated, if one does."""
+        """A context in which the network has the weights that an update wants evaluated, such as an average."""
         wanted: Tensors = {}
         for key, update in self.updates.items():
             given = update.evaluation_weights(self.state_of(key))
@@ -249,7 +256,7 @@ class Method:
         return using_weights(self.network, wanted)
 
     def scores(self, x: Tensor, task: int, readouts: Sequence[str], are_features: bool = False) -> list[Tensor]:
-        """The logits, and then each readout's scores of all outputs. Validation, `test` and `predict` use this."""
+        """Returns the logits, followed by each readout's scores. Validation, `test` and `predict` all use this."""
         with self.evaluation_weights():
             features, logits = self.network(x, are_features=are_features, tasks=task)
         found = [logits]
@@ -277,14 +284,14 @@ class Method:
                 )
 
     def state_bytes(self) -> int:
-        """Of all that the method holds besides the memory's samples and their columns."""
+        """The size of all that the method stores, apart from the buffer's samples and their columns."""
         modules = nn.ModuleList(filter(None, [self.network.parts, self.teacher]))
         tensors = [*modules.parameters(), *modules.buffers(), *self.states.get(BUFFER, {}).values()]
         declared = sum(part.state_bytes(self.states[key]) for key, part in self.parts.items())
         return sum(tensor.nbytes for tensor in tensors) + declared + self.task_columns.nbytes
 
     def grow(self, before: int) -> None:
-        """From `before` outputs to an extension's: each state, and each column with an entry for each output."""
+        """Grows the parts' states and columns for an extension. `before` is the parent's number of outputs."""
         self.fitted, now, weights = {}, self.network.num_outputs, self.network.state_dict()
         for key, part in self.parts.items():
             part.grow(self.states[key], before, now)

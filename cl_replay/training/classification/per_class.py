@@ -15,7 +15,10 @@ NO_SAMPLES = dict.fromkeys(["label", "guess"], torch.empty(0))
 
 
 def record(history: History, layout: Layout, answers: Answers, tasks: int) -> None:
-    """For the classes of the first `tasks` tasks. A class that recurs has a best recall in each task."""
+    """Updates the history with the recall of each class in the first `tasks` tasks.
+
+    A class that appears in several tasks has a separate best recall in each, and these are then averaged.
+    """
     found = [answers.get(task, NO_SAMPLES) for task in range(tasks)]
     predicted = Counter(guess for each in found for guess in each["guess"].tolist())
     average = predicted.total() / sum(map(len, layout.outputs[:tasks]))

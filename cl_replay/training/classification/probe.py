@@ -1,4 +1,4 @@
-"""Measuring our own network, whose heads are known."""
+"""Lets similarity measures and buffers read features, losses and gradients from a `Classifier`'s network."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -1,4 +1,4 @@
-"""The training samples that a run may use, as batches with the values that its method has recorded for them."""
+"""Makes batches from the training samples that a run may use, with the columns that its parts have recorded."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,13 +23,17 @@ from cl_replay.training.classification.dropped_writes import LentColumns
 from cl_replay.training.classification.method import Method
 
 Positions = dict[int, Tensor]
-"""For some tasks, positions in each one's training set."""
+"""Maps a task to the positions of some samples within that task's training set."""
 NO_TASK = -1
 
 
 @dataclass
 class SampleStore:
-    """A *row* is a sample's number in the stream's `train`."""
+    """Gives access to the samples that the current task may use: its own, and those in the buffer.
+
+    A sample's *position* counts within its task's training set. Its *row* counts within the stream's `train`, which
+    holds all tasks.
+    """
 
     stream: TaskStream
     learner: Learner
@@ -40,22 +44,25 @@ class SampleStore:
 
     @property
     def new_task(self) -> int:
-        """The task whose samples are not replayed ones, until it has entered the buffer."""
+        """The task whose samples count as new and not as replayed.
+
+        It is `NO_TASK` once that has entered the buffer.
+        """
         return self.task if len(self.learner.memory.kept) == self.task < len(self.stream.sizes) else NO_TASK
 
     @property
     def tasks(self) -> list[int]:
-        """Those with any samples to use, the new one last."""
+        """The tasks that have samples to use, with the new task last."""
         kept = [task for task, size in enumerate(self.learner.memory.sizes) if size]
         return kept if self.new_task == NO_TASK else [*kept, self.new_task]
 
     @cached_property
     def keys(self) -> Tensor:
-        """Each row's key in a method's columns. They rise."""
+        """The key under which each row's columns are stored. The keys are in ascending order."""
         return sample_keys({task: self.stream.positions(task) for task in range(len(self.stream.sizes))})
 
     def positions(self, tasks: Iterable[int]) -> Positions:
-        """The kept samples of an old task, and all of the new one."""
+        """The usable samples of these tasks: the buffered ones of an old task, and all of the new task's."""
         return {task: self.learner.positions(task, self.stream.sizes[task]) for task in tasks}
 
     @property
@@ -67,21 +74,27 @@ class SampleStore:
         return dict(enumerate(self.learner.memory.kept))
 
     def trained(self, positions: Positions) -> Positions:
-        """Without any that a part holds out."""
+        """Removes the samples that a part has held out."""
         held = self.method.held_out
         return {task: x[~torch.isin(x, held[task])] if task in held else x for task, x in positions.items()}
 
     def in_reach(self, tasks: Iterable[int]) -> Positions:
-        """What may be looked at again. An online learner has only what its buffer holds, even of the new task."""
+        """The samples that may be read again.
+
+        With an online buffer, even the new task has only its buffered ones.
+        """
         slots = self.learner.memory.slots
         return self.positions(tasks) if slots is None else {task: slots.kept(task) for task in tasks}
 
     def retrieval_in(self, stage: PlannedStage) -> Retrieval | None:
-        """With one, the stage's batches are of new rows alone, to which each step adds its replayed ones."""
+        """The retrieval that this stage uses, if any.
+
+        With a retrieval, the stage's batches contain only new samples, and each step adds the replayed ones.
+        """
         return self.method.retrieval if self.learner.count_rows(stage)[0] else None
 
     def epoch(self, stage: PlannedStage, recipe: Recipe, rng: torch.Generator) -> Sequence[Tensor]:
-        """The rows of each step."""
+        """Returns the rows of each batch of one epoch."""
         retrieval = self.retrieval_in(stage)
         batches = self.mixed(self.positions([self.task] if retrieval else stage.tasks), stage, recipe, rng)
         return list(repeat_each(batches, retrieval.steps)) if retrieval else batches
@@ -89,7 +102,7 @@ class SampleStore:
     def mixed(
         self, positions: Positions, stage: PlannedStage, recipe: Recipe, rng: torch.Generator
     ) -> Sequence[Tensor]:
-        """The rows of these samples that are trained on, in the recipe's batches."""
+        """Shuffles these samples into batches of rows, as the recipe says. Held-out samples are left out."""
         positions = self.trained(positions)
         rows = self.rows(positions)
         require(len(rows), f"every sample of a stage of task {self.task} is held out")
@@ -103,7 +116,7 @@ class SampleStore:
     def batches(
         self, batches: Sequence[Tensor], new_task: int, rng: torch.Generator | None = None
     ) -> Iterator[Batch]:
-        """For each tensor of rows. With `rng`, the samples get the stream's augmentation."""
+        """Loads a batch for each tensor of rows. If `rng` is given, the samples are augmented."""
         return map(partial(self.batch, new_task), batches, self.stream.store.views(batches, rng))
 
     def batch(self, new_task: int, rows: Tensor, x: Tensor) -> Batch:
@@ -120,7 +133,7 @@ class SampleStore:
     def in_order(
         self, positions: Positions, size: int | None = None, new_task: int | None = None
     ) -> Iterator[Batch]:
-        """Not augmented, and with one task in a batch."""
+        """Loads these samples in order and without augmentation. No batch mixes two tasks."""
         by_task = (self.rows({task: each}) for task, each in positions.items() if len(each))
         batches = [batch for rows in by_task for batch in rows.split(size or self.batch_size)]
         return self.batches(batches, self.new_task if new_task is None else new_task)
@@ -146,7 +159,10 @@ class SampleStore:
 
 
 class StepMemory:
-    """The kept samples that a step can draw. They are numbered by task, or by slot while an online buffer fills."""
+    """The buffered samples that a training step can draw.
+
+    They are numbered task by task, or by their slots while an online buffer is being filled.
+    """
 
     def __init__(self, samples: SampleStore, stage_tasks: list[int], is_filling: bool) -> None:
         self.samples, self.slots = samples, samples.learner.memory.slots if is_filling else None
@@ -156,7 +172,7 @@ class StepMemory:
         self.refresh()
 
     def refresh(self) -> None:
-        """In NumPy, whose small operations are several times as quick."""
+        """Reads the buffer's contents again. It uses NumPy, which is several times faster on small arrays."""
         if self.slots is None:
             self.keys = sample_keys(self.samples.trained(self.samples.kept)).numpy()
         else:
@@ -164,7 +180,7 @@ class StepMemory:
         self.size, self.replayable = len(self.keys), np.flatnonzero(self._is_in_stage[self.keys // TASK_STRIDE])
 
     def draw_sizes(self) -> tuple[int, int]:
-        """The most that the two kinds of draw can give, on which a step's cost depends."""
+        """The most rows that `draw` and `draw_replayable` can return now. A step's FLOPs depend on these."""
         most = self._largest_draw or self.size
         return min(self.size, most), min(len(self.replayable), most)
 

@@ -22,7 +22,7 @@ from cl_replay.training.epoch import Epoch
 
 @dataclass
 class Steps:
-    """Builds each part's `Step` for one epoch, and serves what the part asks of it."""
+    """Builds each part's `Step` for one epoch, and implements the functions that a `Step` offers."""
 
     forward: Forward
     samples: SampleStore
@@ -30,14 +30,14 @@ class Steps:
     epoch: Epoch
     parameters: list[nn.Parameter]
     generator: Callable[[str], torch.Generator]
-    """For the part with this key."""
+    """Returns the generator of the part with a given key."""
     loss: Callable[[Batch, Callable[[Batch], Outputs]], tuple[Tensor, Outputs]]
     stepped: Callable[[list[Tensor]], list[Tensor]]
     log: Log
     replayed: Batch | None = None
-    """What has been retrieved for the present step."""
+    """The buffered samples that were retrieved for the current step."""
     outputs: Outputs = UNSET
-    """Those of the latest step's first pass."""
+    """The outputs of the latest step's first forward pass."""
 
     def __post_init__(self) -> None:
         samples, retrieval = self.samples, self.samples.retrieval_in(self.stage)
@@ -62,7 +62,7 @@ class Steps:
         return self.lent.watch(picked) if picked.y.shape[0] else None
 
     def join(self, batch: Batch, replayed: Batch) -> list[Batch]:
-        """The step's passes: one over all of its rows, or two if the retrieval sums their losses."""
+        """Returns a batch for each forward pass: one with all rows, or two if the retrieval sums two losses."""
         whole = self.lent.watch(joined(batch, replayed))
         for step in self.of_part.values():
             step.batch = whole
@@ -114,7 +114,10 @@ class Steps:
 
     @contextmanager
     def _trying(self) -> Iterator[None]:
-        """What a retrieval or a buffer tries out is not trained on, so it moves neither the count nor BatchNorm."""
+        """A context for forward passes that only choose samples.
+
+        They do not count as trained samples, and they leave BatchNorm's statistics unchanged.
+        """
         count, statistics = self.epoch.extra_samples, self.forward.copied_statistics()
         yield
         self.epoch.extra_samples = count
@@ -146,7 +149,7 @@ class Steps:
 
     @contextmanager
     def _view(self, batch: Batch, key: str) -> Iterator[View]:
-        """Of the step's new rows, with the answers of its own forward pass."""
+        """A view of the step's new rows, which reuses the outputs of the step's forward pass where it can."""
 
         def answer(given: Batch) -> Outputs:
             if given is batch and not self.method.batch_changers and not torch.is_grad_enabled():

@@ -1,4 +1,4 @@
-"""What a method's parts do while the network is not training, and the views that they do it with."""
+"""Calls the parts' hooks before and after a task, and builds the `View` that each hook receives."""
 
 import copy
 from collections.abc import Iterator
@@ -56,7 +56,10 @@ class Views:
             self._record("on_store", {self.task: memory.kept[-1]}, self.method.stored_columns)
 
     def column_bytes(self) -> int:
-        """What `on_store` records for one sample. The trial leaves the parts' states as they are."""
+        """The bytes that `on_store` records for one sample.
+
+        It is tried on one, and the parts' states are restored.
+        """
         method, states = self.method, self.method.states
         method.states = copy.deepcopy(states)
         columns = method.record("on_store", 1, partial(self._view, "on_store", {self.task: torch.arange(1)}))
@@ -72,7 +75,7 @@ class Views:
                 )
 
     def fit_readouts(self, names: list[str], learned: int) -> None:
-        """To the samples of the first `learned` tasks."""
+        """Fits each named readout that needs it to the available samples of the first `learned` tasks."""
         method, positions = self.method, self.samples.in_reach(x for x in self.samples.tasks if x < learned)
         for name in names:
             if defines(method.readouts[name], "fit") and name not in method.fitted:
@@ -81,7 +84,11 @@ class Views:
                     require(isinstance(fitted, dict), f"{name}.fit must return a dict of tensors")
 
     def calibrate_readouts(self, names: list[str], learned: int) -> None:
-        """On some of the kept samples and of the latest task's. An online learner has only those that it kept."""
+        """Fits the factor that turns each readout's scores into logits.
+
+        It uses a random subset of the buffer and of the latest task. With an online buffer, it uses only the
+        buffer.
+        """
         method, samples = self.method, self.samples
         positions = samples.in_reach(x for x in samples.tasks if x < learned)
         if self.learner.memory.slots is None:

@@ -1,1 +1,1 @@
-"""Fitting a stock Lightning Trainer to a stream of tasks."""
+"""Adapts an ordinary Lightning `Trainer` to a stream of tasks."""

@@ -1,4 +1,4 @@
-"""All that depends on Lightning's insides. test_lightning_internals.py has a test for each."""
+"""All uses of Lightning's private names. `test_lightning_internals.py` checks that they still work."""
 
 from typing import Any
 
@@ -7,18 +7,21 @@ from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy
 
 ALWAYS = -1
-"""As `reload_dataloaders_every_n_epochs`, this asks for a new loader even before the first epoch."""
+"""With this value of `reload_dataloaders_every_n_epochs`, Lightning reloads even before the first epoch."""
 
 
 def run_validation(trainer: Trainer) -> None:
-    """Lightning's validation loop, between two epochs."""
+    """Runs Lightning's validation loop between two epochs."""
     trainer.validating = True
     trainer.fit_loop.epoch_loop.val_loop.run()
     trainer.training = True
 
 
 def act_after_validation(callback: EarlyStopping | ModelCheckpoint) -> None:
-    """At the end of an epoch, where they act by default, the run has already moved on to its next stage."""
+    """Makes the callback act after validation.
+
+    By default it acts at the end of an epoch, but by then the run has already moved on to its next stage.
+    """
     if isinstance(callback, EarlyStopping):
         callback._check_on_train_epoch_end = False
     else:
@@ -39,7 +42,10 @@ def logged_steps(trainer: Trainer) -> int:
 
 
 def continue_logged_steps(trainer: Trainer, before: Trainer) -> None:
-    """So that the two trainers' logs share one axis. `max_steps` and schedules do not read this count."""
+    """Makes `trainer` log from the step at which `before` stopped, so that their logs share one axis.
+
+    This does not affect `max_steps` or any schedule.
+    """
     loop = trainer.fit_loop.epoch_loop
     loop._batches_that_stepped = logged_steps(before)
 

@@ -13,11 +13,14 @@ NEED_NO_VALIDATION_SET = ("test/", "train/", "task", "epoch", "step")
 
 
 class Monitors:
-    """A metric cannot be compared between tasks, since it covers more of them each time. So these start afresh.
+    """Checks the callbacks that monitor a metric, and resets them as the run moves on.
+
+    A metric covers more tasks each time that a task is added, so its earlier best value no longer means anything.
 
     Args:
+        callbacks: All of the trainer's callbacks.
         evaluate: The model's setting of that name.
-        split: `test` or `val`: what the run is evaluated on.
+        split: The split that the run is evaluated on, `test` or `val`.
     """
 
     def __init__(self, callbacks: list[Callback], evaluate: str, split: str) -> None:

@@ -1,4 +1,4 @@
-"""When a checkpoint is worth its cost."""
+"""Decides when to write a checkpoint, so that writing takes only a small share of a run's time."""
 
 import time
 from collections.abc import Iterator
@@ -6,16 +6,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 WORK_PER_WRITE = 40
-"""A checkpoint is due after this many times as long as the last one took, so writing takes a fortieth of a run."""
+"""A checkpoint is due after training for this many times as long as the last one took to write."""
 MOST_SECONDS = 600
 SHORT_EPOCH = 10
-"""In seconds. A stop signal waits for the end of an epoch no longer than this, which is within Slurm's grace."""
+"""A stop signal waits for the end of an epoch that takes fewer seconds than this. Slurm allows 30."""
 
 
 @dataclass
 class Pace:
     seconds: float | None
-    """The work that may be at risk. By default it follows from what a write costs."""
+    """The time between checkpoints. If it is None, it depends on how long a write takes."""
     # A run starts with a write, which sets these times.
     cost: float = 0.0
     written: float = 0.0

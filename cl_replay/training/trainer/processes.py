@@ -10,12 +10,12 @@ from torch import Tensor
 
 T = TypeVar("T")
 Processes = Any
-"""The trainer's strategy, which is for one device or for DDP."""
+"""The trainer's strategy, which is either for one device or for DDP."""
 ONE_PROCESS = SingleDeviceStrategy()
 
 
 def share_of(processes: Processes, count: int) -> slice:
-    """This process's rows of `count`. One that would have none repeats the last row."""
+    """Selects this process's share of `count` rows. A process that would get none repeats the last row."""
     return slice(min(processes.global_rank, count - 1), None, processes.world_size)
 
 
@@ -31,7 +31,7 @@ def mean(processes: Processes, value: Any) -> float:
 
 
 def average_gradients(processes: Processes, parameters: list[torch.nn.Parameter]) -> None:
-    """Of parameters that DDP does not know. One may have a gradient in only some of the processes."""
+    """Averages the gradients of parameters that DDP does not track. Some processes may have no gradient."""
     has_gradient = torch.tensor([x.grad is not None for x in parameters], device=processes.root_device)
     for parameter in compress(parameters, processes.reduce(has_gradient.float()).tolist()):
         own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad

@@ -1,4 +1,4 @@
-"""What a stream of tasks needs of a Trainer: a check of its flags and callbacks, and a few settings."""
+"""Checks that a trainer's flags and callbacks suit a stream of tasks, and adjusts a few of its settings."""
 
 import warnings
 
@@ -27,7 +27,7 @@ FIXED_FLAGS: dict[str, tuple[list[float | None], str]] = {
     "val_check_interval": ([1.0], EVALUATION),
     "check_val_every_n_epoch": ([1], EVALUATION),
 }
-"""The flags that must stay unset, each with the values that mean so, and the reason."""
+"""The flags that must stay unset. Each has the values that count as unset, and the reason for refusing others."""
 STOCK_CALLBACKS = (
     "Callback",
     "LambdaCallback",
@@ -47,15 +47,15 @@ STOCK_CALLBACKS = (
     "BasePredictionWriter",
     "SaveConfigCallback",
 )
-"""Those of Lightning's callbacks that work here. Any other is refused, including one that Lightning adds later."""
+"""Lightning's callbacks that work here. Its other callbacks are refused, including any that it adds later."""
 
 
 def check_trainer(trainer: Trainer) -> None:
-    """Refuses all that a stream of tasks cannot honour."""
+    """Refuses any flag, callback or strategy that cannot work with a stream of tasks."""
     if trainer.fast_dev_run:  # type: ignore[attr-defined]
         _lift_fast_dev_limits(trainer)
     for flag, (unset, reason) in FIXED_FLAGS.items():
-        # By their text, since a limit of 1 is one batch and a limit of 1.0 is all of them.
+        # Values are compared as text, since a limit of 1 means one batch and 1.0 means all of them.
         require(repr(getattr(trainer, flag, None)) in map(repr, unset), f"trainer.{flag} {reason}")
     require(trainer.accumulate_grad_batches > 0, "trainer.accumulate_grad_batches must be above 0")
     require((trainer.gradient_clip_val or 0) >= 0, "trainer.gradient_clip_val must be 0 or more")
@@ -70,7 +70,7 @@ def check_trainer(trainer: Trainer) -> None:
 
 
 def adapt_trainer(trainer: Trainer) -> None:
-    """For `fit`."""
+    """Prepares the trainer for `fit`."""
     trainer.reload_dataloaders_every_n_epochs = lightning_internals.ALWAYS  # type: ignore[attr-defined]
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
@@ -81,7 +81,7 @@ def adapt_trainer(trainer: Trainer) -> None:
 
 
 def silence_stray_warnings() -> None:
-    # Lightning's use of torch, which no user can mend.
+    # These warnings are caused by Lightning or by this package, so users can do nothing about them.
     warnings.filterwarnings("ignore", ".*isinstance.treespec, LeafSpec.. is deprecated")
     warnings.filterwarnings("ignore", "You have overridden `transfer_batch_to_device` in `LightningModule`")
     warnings.filterwarnings("ignore", r"Found \d+ module\(s\) in eval mode")  # Frozen layers are meant to be.
@@ -107,7 +107,10 @@ def _check_callback(callback: Callback) -> None:
 
 
 def _lift_fast_dev_limits(trainer: Trainer) -> None:
-    """The module shortens each stage itself, so that the whole stream is tried."""
+    """Removes the limits that `fast_dev_run` sets.
+
+    The module shortens each stage instead, so all tasks are tried.
+    """
     fitting, stepping = trainer.fit_loop, trainer.fit_loop.epoch_loop
     fitting.max_epochs = stepping.max_steps = -1
     trainer.limit_train_batches = trainer.limit_val_batches = trainer.limit_test_batches = 1.0

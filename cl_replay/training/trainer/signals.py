@@ -12,9 +12,10 @@ from cl_replay.training.trainer.pacing import Pace
 
 
 class HeldSignals:
-    """Holds Ctrl-C and SIGTERM back until the epoch ends, where it is short and earlier ones are not yet saved.
+    """Delays Ctrl-C and SIGTERM until the current epoch ends, so that the run can be saved first.
 
-    No run can be saved from inside an epoch. A second signal is passed on at once.
+    A run cannot be saved inside an epoch. A signal is delayed only if epochs are short and some are not yet saved.
+    A second signal is passed on at once.
     """
 
     def __init__(self, pace: Pace) -> None:
