@@ -20,6 +20,8 @@ def on_files(files, config):
     for module in MODULES:
         name = f"cl_replay.{module}".rstrip(".")
         pages[f"api/{module or name}.md"] = f"# {name}\n\n::: {name}\n"
+    # Users are given a stage, and never import its class.
+    pages["api/cl_replay.md"] += "\n::: cl_replay.replay.loop.stage.Stage\n    options: {show_root_heading: true}\n"
     for source, file in EXAMPLES.items():
         pages[_place_of(source)] = f"# {file.name}\n\n```{file.suffix[1:]}\n{file.read_text('utf-8')}```\n"
     for place, text in pages.items():
