@@ -77,7 +77,7 @@ def main() -> None:
     device = "cpu" if args.device == "cpu" else device_name(torch.device(args.device))
     print(f"{device}, torch {torch.__version__}: median (range) of {args.rounds} rounds\n")
     others = ["Avalanche", "bare loop", "Lightning"]
-    print(f"| network | threads | ours | {' | '.join([*others, *(f'ours / {name}' for name in others)])} |")
+    print(f"| workload | threads | ours | {' | '.join([*others, *(f'ours / {name}' for name in others)])} |")
     print("|---|" + "---:|" * 8, flush=True)
     with contextlib.ExitStack() as stack:
         folder, spawn = stack.enter_context(tempfile.TemporaryDirectory()), multiprocessing.get_context("spawn")

@@ -45,8 +45,8 @@ class Plan:
         scores: For each similarity measure that the strategy asked for, the score of each old task.
         sizes: The number of kept samples of each old task, followed by the size of the new task.
         memory_stages: Stages that follow once the new task has entered the buffer, and that train on kept samples
-            alone. They are reviews, unless none of `stages` trains the new task. Then the first one that does is a
-            learning stage.
+            alone. They are usually reviews. In a plan such as GDumb's, where no earlier stage has trained the new
+            task, the first of them that names it is a learning stage.
         memory_sizes: The number of kept samples of each task during `memory_stages`.
         from_scratch: Whether training starts from the initial weights.
 

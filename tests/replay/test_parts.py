@@ -218,11 +218,12 @@ BUILT_IN += [
     replay.BalancedSoftmax,
 ]
 BUILT_IN += [replay.EWC, replay.SI, replay.WA, replay.BiC, replay.LUCIR, replay.CLSER, replay.Mixup]
+BUILT_IN += [replay.DynamicExpansion, cl_replay.ReviewForgotten]
 
 
 @pytest.mark.parametrize("part", BUILT_IN)
 def test_a_built_in_method_is_one_screen_of_public_names(part):
-    source = inspect.getsource(inspect.getmodule(part))
-    assert len(source.splitlines()) <= 62
+    source = re.sub(r'(?s) *""".*?"""\n', "", inspect.getsource(inspect.getmodule(part)))  # Without its docstrings.
+    assert len(source.splitlines()) <= 56
     assert not re.search(r"\._(?!foreach_)[a-z]|cl_replay\.training", source)
     assert part.__name__ in {*cl_replay.__all__, *replay.__all__}

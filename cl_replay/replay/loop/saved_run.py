@@ -41,7 +41,8 @@ class SavedRun:
         for name, (old, new) in differences(saved, now).items():
             require(
                 may_lack and None in (old, new),
-                f"{self.path} holds a run whose {name} is {old}, not {new}: choose another folder",
+                f"{self.path} holds a run whose {name} is {old}, not {new}. To go on from it, give the same "
+                "arguments and list its tasks first. For a new run, choose another folder",
             )
 
     def restore(self, model: nn.Module, train_sets: Sequence[Any]) -> None:
