@@ -58,9 +58,10 @@ class Summary:
 
     def text(self, scenario: str, evaluated_on: str) -> str:
         train, test = self.splits.values()
+        name = "the whole folder" if train["name"] == "." else train["name"]
         meaning = "tokens" if self.axes == "NT" else AXIS_NAMES.get(len(self.shape), "values")
         lines = [
-            f"Read {train['samples']:,} training samples ({train['name']}) "
+            f"Read {train['samples']:,} training samples ({name}) "
             f"and {test['samples']:,} test samples ({test['name']}).",
             f"classes: {self.classes:,} ({listed(self.first_classes, 10)}{', ...' if self.classes > 10 else ''})",
             f"samples: {' x '.join(map(str, self.shape))} ({meaning}), {self.dtype}, "

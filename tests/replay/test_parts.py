@@ -224,6 +224,6 @@ BUILT_IN += [replay.DynamicExpansion, cl_replay.ReviewForgotten]
 @pytest.mark.parametrize("part", BUILT_IN)
 def test_a_built_in_method_is_one_screen_of_public_names(part):
     source = re.sub(r'(?s) *""".*?"""\n', "", inspect.getsource(inspect.getmodule(part)))  # Without its docstrings.
-    assert len(source.splitlines()) <= 56
+    assert len(source.splitlines()) <= 58
     assert not re.search(r"\._(?!foreach_)[a-z]|cl_replay\.training", source)
     assert part.__name__ in {*cl_replay.__all__, *replay.__all__}

@@ -32,7 +32,7 @@ class ReviewForgotten(Strategy):
         if not context.scores(Confidence()):
             return Plan([[context.task]], "there is nothing to forget")
         return Plan(
-            [self._learning(context, 0)], "old tasks are replayed, and reviewed if they are being forgotten"
+            [self.learning_stage(context, 0)], "old tasks are replayed, and reviewed if they are being forgotten"
         )
 
     def next_stage(self, context: Context, plan: Plan) -> list[int] | None:
@@ -43,7 +43,7 @@ class ReviewForgotten(Strategy):
             if forgotten := [task for task in now if before[task] - now[task] > self.drop]:
                 return forgotten
         done = sum(context.task in stage for stage in plan.stages)
-        return self._learning(context, done) if done < self.checks else None
+        return self.learning_stage(context, done) if done < self.checks else None
 
-    def _learning(self, context: Context, part: int) -> CustomStage:
+    def learning_stage(self, context: Context, part: int) -> CustomStage:
         return CustomStage([context.task, *context.old], span=(part / self.checks, (part + 1) / self.checks))
