@@ -53,9 +53,9 @@ def _section(comparison: Comparison) -> Iterator[str]:
     if comparison.condition:
         yield f"<h2>{escape(comparison.condition)}</h2>"
     yield from map(_plot, panels_of(comparison))
-    yield f'<h3>Mean {escape(comparison.measure)} on each task</h3><div class="maps">'
-    yield from _heat_maps(comparison)
-    yield "</div><h3>Plans and similarity scores</h3>"
+    if maps := "\n".join(_heat_maps(comparison)):
+        yield f'<h3>Mean {escape(comparison.measure)} on each task</h3><div class="maps">\n{maps}\n</div>'
+    yield "<h3>Plans and similarity scores</h3>"
     yield from map(_plans, comparison.finished)
 
 

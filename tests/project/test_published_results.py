@@ -4,6 +4,7 @@ import re
 import runpy
 import sys
 from itertools import product
+from pathlib import Path
 from statistics import fmean, stdev
 
 import pytest
@@ -93,6 +94,12 @@ def test_the_backtests_second_year_is_that_of_the_kept_runs():
     for variant in ("no replay", "replay", "retraining"):
         means = [100 * fmean(r.results["next_accuracies"][-12:]) for r in records if r.variant == variant]
         assert f"| {variant} | {fmean(means):.2f} ± {stdev(means):.2f} |" in PAGE
+
+
+def test_the_backtests_page_has_no_heading_for_the_matrix_that_it_lacks():
+    cli("report", RESULTS / "backtest", "--output=page.html")
+    page = Path("page.html").read_text()
+    assert "next ACC" in page and "on each task</h3>" not in page
 
 
 def test_every_study_has_an_entry():
