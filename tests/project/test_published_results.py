@@ -102,6 +102,17 @@ def test_the_backtests_page_has_no_heading_for_the_matrix_that_it_lacks():
     assert "next ACC" in page and "on each task</h3>" not in page
 
 
+def test_the_papers_comparison_is_that_of_the_kept_runs(capsys):
+    columns = ["acc", "delta_acc", "bwt_final", "delta_bwt_final"]
+    cli("report", RESULTS / "paper-5x5", "--format=markdown", "--table_only", "--columns", *columns)
+    assert tables_of(capsys.readouterr().out)[0] in tables_of(PAGE)
+    records = find_runs([RESULTS / "paper-5x5"]).records
+    for variant in ("concurrent", "hybrid"):
+        matrices = [r.results["matrix"] for r in records if (r.condition, r.variant) == ("corrupted", variant)]
+        cells = [f"{100 * fmean(matrix[task][task] for matrix in matrices):.1f}" for task in range(5)]
+        assert f"| {' | '.join([variant, *cells])} |" in PAGE
+
+
 def test_every_study_has_an_entry():
     entries = (RESULTS / "README.md").read_text()
     assert [each.name for each in RESULTS.iterdir() if each.is_dir() and f"`{each.name}`" not in entries] == []
