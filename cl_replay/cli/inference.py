@@ -31,6 +31,7 @@ from cl_replay.inference.prediction import (
     class_names,
     predictions,
     read_test_set,
+    repeated_rows,
     retired_names,
     scores_of,
     settle_task,
@@ -152,7 +153,7 @@ def _same_rows(cli: StreamCLI, runs: list[Run]) -> list[Inputs]:
 
 
 def _fair_rows(runs: list[Run], inputs: list[Inputs]) -> list[int]:
-    """Without the retired classes, and without the rows that only the new model was trained on."""
+    """Without the retired classes, repeated rows, and the rows that only the new model was trained on."""
     if retired := retired_names(runs[0].model):
         _warn(f"Rows of the retired classes are left out: {listed(retired)}.")
     by_model = [is_trained(run.saved, found.x).numpy() for run, found in zip(runs, inputs, strict=True)]
@@ -160,7 +161,10 @@ def _fair_rows(runs: list[Run], inputs: list[Inputs]) -> list[int]:
     flatters = by_new & ~by_old
     if count := flatters.sum():
         _warn(f"{count:,} rows are left out, since only the new model was trained on them.")
-    rows = np.flatnonzero(~(np.isin(inputs[0].labels, retired) | flatters)).tolist()
+    is_left_out = np.isin(inputs[0].labels, retired) | flatters
+    if "task" in inputs[0].shown:
+        is_left_out |= repeated_rows(inputs[0], runs[0].model.layout.encoding)
+    rows = np.flatnonzero(~is_left_out).tolist()
     require(rows, "no row is left to measure on: give rows that the new model has not seen as --input")
     if count := by_new[rows].sum():
         _warn(f"{count:,} rows equal a training sample, which makes the figures too high.")

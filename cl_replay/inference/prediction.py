@@ -1,6 +1,6 @@
 """A trained classifier's predictions, with the data's own class names."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from cl_replay.checkpoints import comparison
 from cl_replay.checkpoints.run_state import RunState
 from cl_replay.data.image_files import in_batches
 from cl_replay.data.inputs import Inputs
+from cl_replay.data.seen import sample_hashes
 from cl_replay.data.task_stream import TaskStream
 from cl_replay.data.tasks import Samples
 from cl_replay.errors import listed, require, require_tasks
@@ -78,6 +79,18 @@ def read_test_set(model: Classifier, saved: RunState, stream: TaskStream, task: 
     gone = sorted(set(tasks) - set(names["task"]))
     warnings = [f"There is no test data of task {listed(gone)}."] if gone else []
     return Inputs(Samples.joined([stream.test[number] for number in tasks]).x, warnings, names, labels)
+
+
+def repeated_rows(test_set: Inputs, encoding: dict[str, Any] | None) -> list[bool]:
+    """Marks the rows of a run's test set that an earlier task has too, as when each month's file repeats the last.
+
+    A row that occurs several times within its task counts as a common case, and not as a repeat.
+    """
+    tasks = test_set.shown["task"]
+    hashes, ids = sample_hashes([test_set.x], encoding).tolist(), test_set.shown.get("id", [""] * len(tasks))
+    rows = list(zip(zip(hashes, test_set.labels, ids, strict=True), tasks, strict=True))
+    counts, first_task = Counter(rows), dict(reversed(rows))
+    return [first_task[row] < task and counts[row, task] == 1 for row, task in rows]
 
 
 def _chosen_tasks(model: Classifier, task: int | None) -> Sequence[int]:

@@ -218,6 +218,17 @@ def test_the_page_on_tables_goes_from_two_files_to_a_verdict_and_an_export(capsy
     assert "task 0 are gone" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize("owner", ["--data.id=customer", "--data.ignore=[customer]"])
+def test_a_verdict_counts_a_row_once_although_each_months_file_repeats_it(owner):
+    write_rows("january.csv", customers(200))
+    write_rows("february.csv", customers(200) + customers(100, 1, month=2))
+    settings = ["--config=table", "--data.label=outcome", owner, "--model.learning.epochs=1"]
+    cli("fit", *settings, "--data.source=january.csv", "--run_dir=january")
+    cli("fit", "--extend=january", "--data.source=february.csv", "--run_dir=february")
+    cli("test", "--ckpt_path=february/last.ckpt", "--versus=january/last.ckpt", "--json=verdict.json")
+    assert json.loads(Path("verdict.json").read_text())["rows"] == 300 / 5
+
+
 def test_a_checkpoint_on_labelled_arrays(npz, config, capsys):
     cli("fit", f"--config={config}", "--data.scenario=class", "--run_dir=run")
     capsys.readouterr()
