@@ -156,6 +156,7 @@ def _from_format_3(saved: Stored) -> None:
     }
     saved["network"] = {name: saved.pop(name, None) for name in ("blueprint", "frozen_parameters", "frozen_layers")}
     saved.pop("frozen", None)
+    saved["memory"] = _memory(saved["memory"])
     if constants := saved.pop("method_constants", None):
         stored = constants["stored_columns"].items()
         if by_slot := constants.get("slot_columns"):
@@ -169,6 +170,11 @@ def _from_format_3(saved: Stored) -> None:
             "teacher": constants["teacher"],
         }
     saved["format"] = 4
+
+
+def _memory(state: Stored) -> Stored:
+    """With many tasks, the positions of all were joined in one tensor."""
+    return state | {"kept": state["kept"].split(state["sizes"])} if "sizes" in state else state
 
 
 def _layout(layout: Stored | None) -> Stored | None:
@@ -242,7 +248,7 @@ def loop_state(state: Stored) -> Stored:
     state = {"method": None, "matrices": None, "other_scores": {}, "may_repeat": may_repeat, **state}
     for part in ("matrices", "other_scores"):  # Up to format 3, a scorecard's name began with its number of tasks.
         state[part] = state[part] and {re.sub(r"^\[\d+, ", "[", name): x for name, x in state[part].items()}
-    return {"records": [], "random_sets": [], **state}
+    return {"records": [], "random_sets": [], **state, "memory": _memory(state["memory"])}
 
 
 def trainer_state(state: Stored) -> Stored:

@@ -115,6 +115,15 @@ def test_a_loops_state_goes_on_as_in_the_release(release):
     assert pin_release.rest_of_loop(loop) == EXPECTED[release]["loop"]
 
 
+def test_a_loops_state_with_joined_positions_goes_on():
+    """The third release stored a memory of more than 20 tasks in this form."""
+    state, loop = torch.load(THIRD / "loop.pt", weights_only=True), pin_release.new_loop()
+    kept = state["memory"]["kept"]
+    state["memory"] |= {"kept": torch.cat(kept), "sizes": list(map(len, kept))}
+    loop.load_state_dict(state)
+    assert pin_release.rest_of_loop(loop) == EXPECTED[THIRD]["loop"]
+
+
 def test_a_run_with_a_setting_that_the_release_lacked_is_another_variant(capsys):
     [folder] = (FIRST / "sweep").glob("concurrent-seed0-*")
     cli("fit", "--config", folder / "config.yaml", "--seed_everything=1", "--model.init=xavier", "--run_dir=new")

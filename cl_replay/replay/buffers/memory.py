@@ -99,9 +99,7 @@ class Memory:
         if self.slots is not None:
             require("slots" in state, "this state is not from an online buffer")
             self.slots.load_state_dict(state["slots"])
-        # An earlier release joined the positions of many tasks.
-        kept = state["kept"].split(state["sizes"]) if "sizes" in state else state["kept"]
-        self.kept = [positions.to("cpu", copy=True) for positions in kept]
+        self.kept = [positions.to("cpu", copy=True) for positions in state["kept"]]
         self.seen = state["seen"]
 
     def _checked(self, chosen: list[Tensor], offered: list[Tensor]) -> list[Tensor]:
