@@ -128,6 +128,8 @@ class StreamCLI(LightningCLI):
         if "--help_all" in args:
             parser.parse_args(["--help"])
         if others := [word for word in args if not word.startswith("--") or re.match(r"[^=]*\bhelp(=|$)", word)]:
+            if re.match(r"--model\.\w+\.help", others[0]):  # The parser knows a part only through its model.
+                others.insert(0, "--model.help=Classifier")
             parser.parse_args(others)  # It prints the help, or names the word that is no flag.
         # With defaults, the parser would check every class's arguments many times over.
         given = parser.parse_object(merge(args, Run, self.trains), defaults=False)

@@ -12,6 +12,7 @@ from more_itertools import always_iterable, split_before
 
 from cl_replay import linear
 from cl_replay.cli.arguments import joined, plain_message, read_flag
+from cl_replay.cli.help import short_help
 from cl_replay.cli.merging import Arguments, Setting
 from cl_replay.errors import UsageError, require
 from cl_replay.linear.analysis import Row, analyse, curve
@@ -22,6 +23,7 @@ from cl_replay.replay.strategies import Concurrent
 from cl_replay.reporting.theory_plots import FIGURES, GAPS, describe_setting, save_curves
 from cl_replay.reporting.theory_table import format_theory
 
+DESCRIPTION = "Computes the exact forgetting F and generalization error G of replay in linear regression."
 PLOT_TRIALS = 1000
 
 
@@ -63,6 +65,8 @@ class Flags:
 
 
 def theory(arguments: list[str]) -> None:
+    if {"-h", "--help"}.intersection(arguments):
+        return print(short_help("theory", DESCRIPTION, {}), end="")
     if "" not in sys.path:
         sys.path.append("")
     args, given = _parse(joined(arguments))
@@ -90,15 +94,13 @@ def theory(arguments: list[str]) -> None:
 
 def _parse(words: list[str]) -> tuple[Namespace, set[str]]:
     """All settings, and the names of those that were given. Several values after one flag make a list."""
-    parser = ArgumentParser(
-        prog="cl-replay theory",
-        description="Exact and simulated forgetting F and generalization error G in linear regression.",
-        exit_on_error=False,
-    )
+    parser = ArgumentParser(prog="cl-replay theory", description=DESCRIPTION, exit_on_error=False)
     parser.add_class_arguments(linear.Problem, skip={"truths"}, as_group=False)
     parser.add_class_arguments(Flags, as_group=False)
+    if "--help_all" in words:
+        parser.parse_args(["--help"])
     try:
-        parser.parse_args([word for word in words if re.match(r"-h$|[^=]*\bhelp(=|$)", word)])  # Help exits here.
+        parser.parse_args([word for word in words if re.match(r"[^=]*\bhelp(=|$)", word)])  # Help exits here.
         given: Arguments = {}
         for flag, *more in split_before(words, lambda word: word.startswith("--")):
             name, value = read_flag(flag)

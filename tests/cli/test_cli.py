@@ -301,7 +301,12 @@ def test_none_is_null_under_a_wandb_agent_alone(monkeypatch):
 
 @pytest.mark.parametrize(
     ("flags", "shown"),
-    [(["--help_all"], "--keep_samples"), (["--model.help", "Classifier"], "--model.freeze_backbone")],
+    [
+        (["--help_all"], "--keep_samples"),
+        (["--model.help", "Classifier"], "--model.freeze_backbone"),
+        (["--model.replay.help", "Hybrid"], "--model.replay.max_reviews"),
+        (["--model.objective.help", "DERPlusPlus"], "--model.objective.alpha"),
+    ],
 )
 def test_help(capsys, flags, shown):
     with pytest.raises(SystemExit, match="0"):

@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -137,11 +138,23 @@ def test_the_theory_command_refuses_mistakes(capsys, flags, named):
     assert named in refused(capsys, "theory", *flags)
 
 
-@pytest.mark.parametrize(("flags", "shown"), [(["-h"], "--stored"), (["--replay.help", "Hybrid"], "max_reviews")])
+@pytest.mark.parametrize(
+    ("flags", "shown"), [(["--help_all"], "--stored"), (["--replay.help", "Hybrid"], "max_reviews")]
+)
 def test_the_theory_commands_help(capsys, flags, shown):
     with pytest.raises(SystemExit, match="0"):
         cli("theory", "--json", *flags)
     assert shown in capsys.readouterr().out
+
+
+def test_the_theory_commands_short_help_fits_a_screen_and_names_only_real_flags(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "120")
+    cli("theory", "-h")
+    short = capsys.readouterr().out
+    with pytest.raises(SystemExit, match="0"):
+        cli("theory", "--help_all")
+    named, real = (set(re.findall(r"--[\w.]+\w", text)) for text in (short, capsys.readouterr().out))
+    assert len(short.splitlines()) < 25 and named - real == {"--help_all"}
 
 
 def rows(path):
