@@ -5,7 +5,7 @@ set:
 seeds: 5
 conditions:
   corrupted: {config: cifar100-5x5-corrupt}
-  clean: {config: cifar100-5x5}
+  clean: {config: cifar100-5x5, trainer.precision: bf16-mixed}
 variants:
   concurrent: {model.replay: Concurrent}
   hybrid: {}
