@@ -54,13 +54,15 @@ class SmallMapConv(nn.Module):
 
 
 def convert(network: ResNet) -> ResNet:
-    """Replaces the convolutions of the network's last two groups, in place."""
+    """Changes the network in place."""
     for (first, second), side in ((network.layer3, 2), (network.layer4, 1)):
         first.conv1 = SmallMapConv(first.conv1, 2 * side)
         first.downsample[0] = SmallMapConv(first.downsample[0], 2 * side)
         first.conv2 = SmallMapConv(first.conv2, side)
         second.conv1 = SmallMapConv(second.conv1, side)
         second.conv2 = SmallMapConv(second.conv2, side)
+    # ReLU and max pooling commute, and pooling first leaves ReLU a quarter of the pixels.
+    network.relu, network.maxpool = network.maxpool, network.relu
     return network.to(memory_format=torch.channels_last)
 
 
