@@ -155,30 +155,47 @@ class _Widen(nn.Module):
 class ResNet7(Backbone):
     """A shallow residual network for small images. It shrinks them early, which makes it cheap to train.
 
-    A stem with a stride of 2 is followed by two stages and a 1x1 convolution. Each stage has a convolution with max
-    pooling, and then a residual convolution.
+    A stem that halves the image's sides is followed by two stages and a 1x1 convolution. Each stage has a
+    convolution with max pooling, and then a residual convolution.
 
     Args:
         widths: The number of channels in the stem and in each of the two stages.
         features: The number of channels in the last convolution, which is the number of features.
+        stem: The first layer, which by default is a 4x4 convolution with a stride of 2. `3x3-pool` is a 3x3
+            convolution with max pooling, which sees finer detail.
     """
 
     def __init__(
         self,
         widths: Annotated[tuple[int, int, int], Range(above=0, at_most=4096)] = (32, 64, 256),
         features: Annotated[int, Range(above=0, at_most=16_384)] = 1024,
+        stem: Literal["3x3-pool"] | None = None,
     ) -> None:
-        self.widths, self.features = widths, features
+        self.widths, self.features, self.stem = widths, features, stem
 
     def build(self, shape: Sequence[int]) -> nn.Module:
-        block = partial(Conv2dNormActivation, activation_layer=nn.SiLU, inplace=False)
-        layers = [*block(_channels(shape), self.widths[0], 4, 2)]
+        channels, width = _channels(shape), self.widths[0]
         require(min(shape[1:]) >= 8, f"ResNet7 needs images of 8 x 8 or more, not of shape {tuple(shape)}: use MLP")
+        layers = _pooling_block(channels, width) if self.stem else [*_block(channels, width, 4, 2)]
         for narrow, wide in pairwise(self.widths):
-            convolution, *activation = block(narrow, wide)
-            layers += [convolution, nn.MaxPool2d(2), *activation, _Residual(*block(wide, wide))]
-        layers += block(self.widths[-1], self.features, 1)
-        return _pooled(layers).to(memory_format=torch.channels_last)
+            layers += [*_pooling_block(narrow, wide), _Residual(*_block(wide, wide))]
+        layers += _block(self.widths[-1], self.features, 1)
+        return nn.Sequential(*layers, _MeanOfPixels()).to(memory_format=torch.channels_last)
+
+
+_block = partial(Conv2dNormActivation, activation_layer=nn.SiLU, inplace=False)
+
+
+def _pooling_block(narrow: int, wide: int) -> list[nn.Module]:
+    convolution, *activation = _block(narrow, wide)
+    return [convolution, nn.MaxPool2d(2), *activation]
+
+
+class _MeanOfPixels(nn.Module):
+    """Global average pooling whose gradient has its channels last. Torch's own slows the layers before it down."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.permute(0, 2, 3, 1).mean((1, 2))
 
 
 def _channels(shape: Sequence[int]) -> int:

@@ -38,17 +38,27 @@ def test_resnet32_has_the_published_size():
     assert sum(isinstance(layer, nn.Conv2d | nn.Linear) for layer in network.modules()) == 32
 
 
-def test_resnet7s_size_by_hand():
-    network = ResNet7((2, 3, 5), 7).build([3, 8, 8])
-    convolutions = 3 * 2 * 16 + (2 * 3 + 3 * 3 + 3 * 5 + 5 * 5) * 9 + 5 * 7
+@pytest.mark.parametrize(("stem", "kernel"), [(None, 16), ("3x3-pool", 9)])
+def test_resnet7s_size_by_hand(stem, kernel):
+    network = ResNet7((2, 3, 5), 7, stem).build([3, 8, 8])
+    convolutions = 3 * 2 * kernel + (2 * 3 + 3 * 3 + 3 * 5 + 5 * 5) * 9 + 5 * 7
     assert sum(each.numel() for each in network.parameters()) == convolutions + 2 * (2 + 3 + 3 + 5 + 5 + 7)
     assert network(torch.zeros(2, 3, 8, 8)).shape == (2, 7)
     with pytest.raises(UsageError, match="8 x 8 or more"):
         ResNet7().build([3, 7, 32])
 
 
-def test_our_preset_has_pycils_tasks_and_memory():
-    (ours, stream), (theirs, published) = preset("cifar100-b0"), preset("pycil-wa")
+@pytest.mark.parametrize("stem", [None, "3x3-pool"])
+def test_resnet7s_features_are_the_means_of_maps_an_eighth_as_wide(stem):
+    network, x = ResNet7((2, 3, 5), 7, stem).build([3, 16, 32]), torch.randn(2, 3, 16, 32)
+    maps = network[:-1](x)
+    assert maps.shape == (2, 7, 2, 4)
+    torch.testing.assert_close(network(x), nn.AdaptiveAvgPool2d(1)(maps).flatten(1))
+
+
+@pytest.mark.parametrize("name", ["cifar100-b0", "cifar100-b0-expand"])
+def test_our_presets_have_pycils_tasks_and_memory(name):
+    (ours, stream), (theirs, published) = preset(name), preset("pycil-wa")
     assert (stream.split.class_order, stream.split.classes_per_task) == (
         published.split.class_order,
         published.split.classes_per_task,
