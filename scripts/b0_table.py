@@ -15,8 +15,9 @@ HEAD = """\
 | method | seeds | last accuracy | average accuracy | parameters | training FLOPs |
 |---|---:|---:|---:|---:|---:|"""
 OURS = {
+    "cifar100-b0-expand": "**`cifar100-b0-expand`**, which grows its network",
     "cifar100-b0": "**`cifar100-b0`**",
-    "cifar100-b0-review": "the same with a balanced review",
+    "cifar100-b0-review": "`cifar100-b0` with a balanced review",
     "cifar100-b0-joint": "its network and recipe on all data at once",
 }
 PYCIL = """\
@@ -24,7 +25,7 @@ PYCIL = """\
 | PyCIL's iCaRL | | 49.5 | | 0.46M | 4.8e15 |
 | PyCIL's BiC | | 51 | | 0.46M | |
 | PyCIL's WA | | 52 | | 0.46M | 4.8e15 |
-| PyCIL's DER, which grows its network | | 58.5 | | 4.6M | |
+| PyCIL's DER, which grows its network | | 58.5 | | 4.6M | 1.2e16 |
 | PyCIL's FOSTER | | 61.5 | | | |"""
 
 

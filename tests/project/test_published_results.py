@@ -38,7 +38,7 @@ COLUMNS = {
 }
 WITHOUT_TABLE = ["cifar100-30-epochs", "cifar100-30-epochs-class", "cifar100-reviews", "table1-narrow"]
 PUBLISHED = ["online-mnist", "online-mnist-clser", "permuted-mnist", "online-cifar100", "online-cifar100-scr"]
-B0 = ["cifar100-b0", "cifar100-b0-review", "cifar100-b0-joint"]
+B0 = ["cifar100-b0", "cifar100-b0-expand", "cifar100-b0-review", "cifar100-b0-joint"]
 
 
 def tables_of(text):
