@@ -121,3 +121,11 @@ def test_each_readout_is_logged(config):
     last = [row for row in (as_dict(record.item) for record in sent("run", "history")) if "acc" in row][-1]
     assert last["NearestMean/acc"] == results("run")["readouts"]["NearestMean"]["acc"]
     assert last["acc"] == results("run")["acc"]
+
+
+def test_the_records_stay_with_their_run_when_the_process_has_changed_its_folder(config, monkeypatch):
+    wandb.init().finish()  # This starts W&B's service, which keeps the present folder.
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    cli("fit", "--config", config, "--run_dir=run", "--wandb")
+    assert len(sent("run", "run")) == 1
