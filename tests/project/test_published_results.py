@@ -103,15 +103,19 @@ def test_the_backtests_page_has_no_heading_for_the_matrix_that_it_lacks():
     assert "next ACC" in page and "on each task</h3>" not in page
 
 
-def test_the_papers_comparison_is_that_of_the_kept_runs(capsys):
-    columns = ["acc", "delta_acc", "bwt_final", "delta_bwt_final"]
-    cli("report", RESULTS / "paper-5x5", "--format=markdown", "--table_only", "--columns", *columns)
-    assert tables_of(capsys.readouterr().out)[0] in tables_of(PAGE)
-    records = find_runs([RESULTS / "paper-5x5"]).records
-    for variant in ("concurrent", "hybrid"):
-        matrices = [r.results["matrix"] for r in records if (r.condition, r.variant) == ("corrupted", variant)]
-        cells = [f"{100 * fmean(matrix[task][task] for matrix in matrices):.1f}" for task in range(5)]
-        assert f"| {' | '.join([variant, *cells])} |" in PAGE
+@pytest.mark.parametrize(("sweep", "bwt"), [("paper-5x5", "bwt_final"), ("paper-table1", "bwt")])
+def test_the_papers_tables_are_those_of_the_kept_runs(sweep, bwt, capsys):
+    columns = ["acc", "delta_acc", bwt, f"delta_{bwt}"]
+    cli("report", RESULTS / sweep, "--format=markdown", "--table_only", "--columns", *columns)
+    records = find_runs([RESULTS / sweep]).records
+    streams = dict.fromkeys(record.condition for record in records)
+    ours = re.sub(r" \([-+.\d]+\)", "", PAGE)  # Without the papers' figures.
+    for stream, (_, *rows) in zip(streams, tables_of(capsys.readouterr().out), strict=True):
+        for row in rows:
+            assert f"| {stream} {' '.join(row)}" in ours
+            matrices = [r.results["matrix"] for r in records if (r.condition, r.variant) == (stream, row[1])]
+            learned = [f"{100 * fmean(x[task][task] for x in matrices):.1f}" for task in range(len(matrices[0]))]
+            assert f"| {' | '.join([stream, row[1], *learned])} |" in PAGE
 
 
 def test_every_study_has_an_entry():
