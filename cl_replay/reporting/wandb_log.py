@@ -127,6 +127,7 @@ class WandbLog(Logger, Checkpoint):
         import wandb
 
         settings = {"init_timeout": START_SECONDS, "finish_timeout": FINISH_SECONDS, "finish_timeout_raises": True}
+        assert self.folder.path is not None  # The folder is open.
         # W&B's service would read a relative path from the folder in which it was started.
         options = {**self.options, **self._identity(), "dir": self.folder.path.absolute(), "config": self.config}
         options["settings"] = {**settings, "console": "off", "silent": True, **options.get("settings", {})}

@@ -118,6 +118,18 @@ def test_the_papers_tables_are_those_of_the_kept_runs(sweep, bwt, capsys):
             assert f"| {' | '.join([stream, row[1], *learned])} |" in PAGE
 
 
+def test_the_short_last_batchs_figures_are_those_of_the_kept_runs():
+    short = [record.results for record in find_runs([RESULTS / "paper-short-batch"]).records]
+    records = find_runs([RESULTS / "paper-5x5"]).records
+    even = {r.seed: r.results["acc"] for r in records if (r.condition, r.variant) == ("corrupted", "concurrent")}
+    for name in ("acc", "bwt_final"):
+        values = [100 * run[name] for run in short]
+        assert f"{fmean(values):.2f} ± {stdev(values):.2f}" in PAGE
+    changes = [100 * (run["acc"] - even[run["seed"]]) for run in short]
+    mean, margin = fmean(changes), 2.7764 * stdev(changes) / 5**0.5  # Student's t for five seeds.
+    assert f"{mean:+.2f} [{mean - margin:+.2f}, {mean + margin:+.2f}]" in PAGE
+
+
 def test_every_study_has_an_entry():
     entries = (RESULTS / "README.md").read_text()
     assert [each.name for each in RESULTS.iterdir() if each.is_dir() and f"`{each.name}`" not in entries] == []
