@@ -40,6 +40,8 @@ def columns_of(comparison: Comparison, bold: bool, detect: float | None) -> dict
         columns[name] = Column(
             label, {row: EMPTY if math.isnan(x) else f"{x:,.{digits}f}" for row, x in means.items()}
         )
+    has_pairs = any(len(v.differences[score].values) > 1 for v in variants)
+    precision = "with its 95% interval" if has_pairs else "and one pair gives no interval"
     for metric in comparison.metrics:
         key, label = metric.key, metric.label
         columns[key] = Column(label, {v.name: spread(v.estimates[key], metric) for v in variants})
@@ -48,7 +50,7 @@ def columns_of(comparison: Comparison, bold: bool, detect: float | None) -> dict
         columns[f"delta_{key}"] = Column(
             f"Δ {label}",
             {v.name: _interval(v.differences[key], metric) for v in variants},
-            f"Δ is the difference from {baseline}, paired by seed, with its 95% interval.",
+            f"Δ is the difference from {baseline}, paired by seed, {precision}.",
         )
         columns[f"p_{key}"] = Column(
             f"Holm p, {label}",

@@ -99,8 +99,8 @@ def _caption(comparisons: list[Comparison], columns: list[Column], bold: bool) -
         return "No run has finished."
     splits = " and ".join(sorted({run.get("evaluated_on", "") for run in runs}))
     counts = " or ".join(map(str, sorted({len(variant.runs) for each in comparisons for variant in each.finished})))
-    seeds = "1 seed" if counts == "1" else f"{counts} seeds"
-    sentences = [f"{_unit(runs[0], splits)}, mean ± standard deviation over {seeds}."]
+    seeds = "from 1 seed" if counts == "1" else f"mean ± standard deviation over {counts} seeds"
+    sentences = [f"{_unit(runs[0], splits)}, {seeds}."]
     sentences += (column.explanation for column in columns if column.figures)
     if bold:
         sentences.append("The best mean is marked.")

@@ -58,6 +58,13 @@ def test_intervals_match_scipy(capsys):
     assert float(figures(capsys, "--baseline=other")["base", "acc"]["difference_mean"]) == pytest.approx(-0.0076)
 
 
+@pytest.mark.parametrize("seeds", [1, 2])
+def test_the_caption_promises_a_spread_only_if_the_table_has_one(capsys, seeds):
+    write_sweep({"base": BASE[:seeds], "other": OTHER[:seeds]})
+    caption, table = report(capsys).split("\n", 1)
+    assert ("±" in caption) == ("±" in table) == ("95%" in caption) == ("[" in table) == (seeds > 1)
+
+
 def test_unfinished_and_missing_seeds_are_named_and_left_out_of_pairs(capsys):
     def change(variant, seed, results):
         results["complete"] = (variant, seed) != ("base", 0)
