@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from cl_replay.linear.planning import NO_NETWORK, NoFormula, linear_learner, no_
 from cl_replay.linear.problem import Problem
 from cl_replay.linear.solver import LinearProbe, closest_fit
 from cl_replay.replay.buffers import Buffer
-from cl_replay.replay.learner import Learner
+from cl_replay.replay.learner import Learner, TaskHooks
 from cl_replay.replay.plan import Strategy
 from cl_replay.replay.similarity import Probe
 from cl_replay.results.metric_table import average_accuracy, final_backward_transfer
@@ -125,16 +126,15 @@ class _Trials:
         for size in self.problem.sizes:
             self.uses += 1
             probe = LinearProbe(self.problem.ground_truth, self.weights[0, :, 0], self._first_trial)
-            plan = self.learner.plan(size, probe)
-            if plan.from_scratch:
-                self.weights.zero_()
-            for stage in plan.stages:
-                self._fit(stage)
-            self.learner.store(no_labels(size), Probe(NO_NETWORK))
-            for stage in plan.memory_stages:
-                self._fit(stage)
+            hooks = TaskHooks(
+                plan=partial(self.learner.plan, size, probe),
+                restart=self.weights.zero_,
+                store=partial(self.learner.store, no_labels(size), Probe(NO_NETWORK)),
+            )
+            for _, stage in self.learner.stages(hooks):
+                self._fit(stage.tasks)
             errors = torch.stack([(self.weights - truth).square().sum(1) for truth in self.truths], 2)
-            rows.append(errors if plan.trains else errors.fill_(torch.nan))
+            rows.append(errors if self.learner.plans[-1].trains else errors.fill_(torch.nan))
         return torch.stack(rows, 2)
 
     def _fit(self, tasks: list[int]) -> None:
