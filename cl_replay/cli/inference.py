@@ -1,7 +1,5 @@
 """The commands that train nothing: `test`, `predict`, `export` and `samples`."""
 
-import csv
-import io
 import json
 import sys
 from collections.abc import Sequence
@@ -37,7 +35,7 @@ from cl_replay.inference.prediction import (
     settle_task,
 )
 from cl_replay.inference.verdict import Verdict, check_max_loss
-from cl_replay.reporting.tables import spreadsheet_text
+from cl_replay.reporting.tables import spreadsheet
 from cl_replay.settings.description import describe
 from cl_replay.training import Classifier
 from cl_replay.training.results import format_metrics
@@ -285,10 +283,8 @@ def _select(table: Table, rows: Sequence[int]) -> Table:
 
 
 def _write_table(table: Table, path: str | None) -> None:
-    text = io.StringIO()
-    csv.writer(text if path else sys.stdout, lineterminator="\n").writerows(
-        [spreadsheet_text(cell) if isinstance(cell, str) else cell for cell in row]
-        for row in [table, *zip(*table.values(), strict=True)]
-    )
+    text = spreadsheet([table, *zip(*table.values(), strict=True)])
     if path:
-        write_text(Path(path).expanduser(), text.getvalue())
+        write_text(Path(path).expanduser(), text)
+    else:
+        print(text, end="")

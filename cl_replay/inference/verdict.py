@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import stdtrit
 from torch import Tensor
 
 from cl_replay.common.files import printable
 from cl_replay.errors import listed, require, require_choice
+from cl_replay.experiments.estimates import Estimate
 from cl_replay.results.metric_table import metrics_for
 from cl_replay.training.classification.further_metrics import FurtherMetric
 from cl_replay.training.results import text_table
@@ -155,7 +155,7 @@ class Verdict:
     def _accuracy(self) -> dict[str, float]:
         """Returns the figures of accuracy, with the interval of the paired t-test."""
         new, old = self.new.is_right[self.rows], self.old.is_right[self.rows]
-        return self._figures(new.mean(), old.mean(), _margin(new.astype(float) - old))
+        return self._figures(new.mean(), old.mean(), Estimate.of((new.astype(float) - old).tolist()).margin)
 
     def _further(self, metric: FurtherMetric) -> dict[str, float]:
         """Returns another metric's figures. Its jackknife leaves out the same rows for both models."""
@@ -166,8 +166,8 @@ class Verdict:
         margin = math.nan
         if self.is_pair and len(self.rows) >= GROUPS:
             groups = np.random.default_rng(0).permutation(len(self.rows)) % GROUPS
-            pairs = np.array([values(self.rows[groups != group]) for group in range(GROUPS)])
-            margin = (GROUPS - 1) * _margin(pairs[:, 0] - pairs[:, 1])
+            pairs = [values(self.rows[groups != group]) for group in range(GROUPS)]
+            margin = (GROUPS - 1) * Estimate.of([new - old for new, old in pairs]).margin
         new, old = values(self.rows)
         return self._figures(new, old, margin)
 
@@ -175,12 +175,6 @@ class Verdict:
         change = new - old
         compared = zip(COMPARED, (old, new, change, change - margin, change + margin), strict=True)
         return dict(compared) if self.is_pair else {"new": new}
-
-
-def _margin(values: np.ndarray) -> float:
-    """Returns half the width of the 95% t interval of the values' mean."""
-    count = len(values)
-    return stdtrit(count - 1, 0.975) * values.std(ddof=1) / math.sqrt(count) if count > 1 else math.nan
 
 
 def check_max_loss(max_loss: float | dict[str, float], further: Sequence[FurtherMetric]) -> None:

@@ -5,7 +5,7 @@ import io
 import math
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import zip_longest
 from typing import Any
@@ -105,19 +105,19 @@ def as_csv(report: Report) -> str:
     return spreadsheet(rows)
 
 
-def spreadsheet(rows: list[list[Any]]) -> str:
+def spreadsheet(rows: Iterable[Iterable[Any]]) -> str:
     """Writes rows as CSV. NaN becomes an empty cell, and text that looks like a formula is escaped."""
 
     def cell(value: Any) -> Any:
         if isinstance(value, str):
-            return spreadsheet_text(value)
+            return _spreadsheet_text(value)
         return None if value is None or math.isnan(value) else value
 
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(cell, row) for row in rows)
     return text.getvalue()
 
 
-def spreadsheet_text(words: str) -> str:
+def _spreadsheet_text(words: str) -> str:
     """The text, with a `'` in front if a spreadsheet would run it as a formula."""
     is_formula = words.lstrip().startswith(("=", "+", "-", "@")) and not re.fullmatch(r"-\d+", words)
     return f"'{printable(words)}" if is_formula else printable(words)
