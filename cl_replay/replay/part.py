@@ -54,10 +54,11 @@ class Combination:
 
     def require_own_weights(self, part: "Part") -> None:
         """Refuses any other part, such as `WeightAverage`, that would replace the weights that `part` has set."""
-        for other in self.parts:
+        others = list(self.parts)
+        others.remove(part)  # Only once, since one object may be listed twice.
+        for other in others:
             require(
-                other is part
-                or not (hasattr(other, "evaluation_weights") and defines(other, "evaluation_weights")),
+                not (hasattr(other, "evaluation_weights") and defines(other, "evaluation_weights")),
                 f"{type(other).__name__} evaluates other weights than those of {type(part).__name__}: keep one",
             )
 

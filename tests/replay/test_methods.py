@@ -320,3 +320,16 @@ def test_each_goes_on_in_an_extension(npz, objective):
 def test_a_combination_that_means_nothing_is_refused(npz, settings, scenario, reason):
     with pytest.raises(UsageError, match=reason):
         fit(tiny_model(**settings), tiny_stream(npz, scenario=scenario))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"objective": [CLSER(), CLSER(0.1)]},
+        {"objective": CLSER(), "update": replay.WeightAverage()},
+        {"update": [replay.WeightAverage()] * 2},
+    ],
+)
+def test_two_averages_to_evaluate_are_refused_before_any_training(settings):
+    with pytest.raises(UsageError, match="evaluates other weights"):
+        tiny_model(**settings)

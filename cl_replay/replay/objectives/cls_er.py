@@ -5,7 +5,9 @@ from typing import Annotated
 import torch
 from torch import Tensor
 
+from cl_replay.errors import require
 from cl_replay.replay.objectives.base import Penalty, mean_where
+from cl_replay.replay.part import Combination
 from cl_replay.replay.parts.access import Batch, Outputs, Step, Tensors
 from cl_replay.replay.updates.base import Update, move_towards
 from cl_replay.settings.type_checks import NonNegative, Range
@@ -51,6 +53,10 @@ class CLSER(Penalty, Update):
 
     def evaluation_weights(self, state: Tensors) -> Tensors:
         return {name.removeprefix("stable "): x for name, x in state.items() if name.startswith("stable ")}
+
+    def check_with(self, others: Combination) -> None:
+        count = sum(isinstance(part, CLSER) for part in others.parts)
+        require(count == 1, "each CLSER evaluates other weights, and only one set can be measured: keep one")
 
 
 def _averages(step: Step) -> list[list[Tensor]]:
