@@ -17,7 +17,7 @@ model:
     scheduler: OneCycleLR
     scheduler_interval: step
   learning:
-    epochs: 10
+    epochs: 15
     batch_size: 64
     optimizer: ConvMuon
     lr: 0.08

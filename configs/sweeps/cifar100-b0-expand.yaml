@@ -1,6 +1,6 @@
 # The preset in mixed precision, which is quicker on a CPU with bfloat16.
 base: cifar100-b0-expand
-seeds: [1]
+seeds: [1, 2]
 set:
   trainer.precision: bf16-mixed
   model.first_task.optimizer_args: {bfloat16: true}
