@@ -24,6 +24,12 @@ def logged(folder):
     return list(csv.DictReader((Path(folder) / "metrics.csv").read_text().splitlines()))
 
 
+def test_progress_claims_no_number_of_stages_while_the_strategy_may_add_more(config, capsys):
+    cli("fit", "--config", config, "--model.replay=ReviewForgotten", "--model.replay.checks=2")
+    out = capsys.readouterr().out
+    assert "task 1, stage 1 (learning)" in out and "stage 1/" not in out
+
+
 def test_a_run_reads_well_and_logs_what_it_saves(config, capsys):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

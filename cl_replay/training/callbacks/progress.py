@@ -47,8 +47,10 @@ class StreamProgress(ProgressBar):
         if news := [line for line in lines if is_new_task or line not in self._announced]:
             print(*news, sep="\n", flush=True)
         self._announced = lines
+        # A strategy that reacts has not chosen its later stages yet.
+        of_all = "" if pl_module.replay.reacts else f"/{len(pl_module.plan.all_stages)}"
         title = (
-            f"  task {cursor.task}, stage {cursor.stage + 1}/{len(pl_module.plan.all_stages)} "
+            f"  task {cursor.task}, stage {cursor.stage + 1}{of_all} "
             f"({pl_module.stage_kind}), epoch {cursor.epoch + 1}/{epochs}"
         )
         if self._bar.disable:
