@@ -18,7 +18,7 @@ OURS = {
     "cifar100-b0-expand": "**`cifar100-b0-expand`**, which grows its network",
     "cifar100-b0": "**`cifar100-b0`**",
     "cifar100-b0-review": "`cifar100-b0` with a balanced review",
-    "cifar100-b0-joint": "its network and recipe on all data at once",
+    "cifar100-b0-joint": "`cifar100-b0` on all data at once",
 }
 PYCIL = """\
 | PyCIL's replay | | 41 | | 0.46M | 2.2e15 |
