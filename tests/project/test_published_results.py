@@ -35,6 +35,7 @@ COLUMNS = {
     "cifar100-map-class": "acc delta_acc p_acc",
     "cifar100-map-task": "acc delta_acc",
     "cifar100-forgotten": "acc delta_acc bwt samples",
+    "cifar100-forgotten-task": "acc delta_acc bwt samples",
 }
 WITHOUT_TABLE = ["cifar100-30-epochs", "cifar100-30-epochs-class", "cifar100-reviews", "table1-narrow"]
 PUBLISHED = ["online-mnist", "online-mnist-clser", "permuted-mnist", "online-cifar100", "online-cifar100-scr"]
